@@ -1,0 +1,28 @@
+"""What every reader returns: the examples that can be used, and the files that cannot."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True, slots=True)
+class Example:
+    """One thing to learn from. It says where the content is and how large, and holds none of it."""
+
+    file: str
+    text: str = ""
+    start_s: float = 0.0  # Where in a longer recording this clip begins.
+    duration_s: float = 0.0
+    height: int = 0
+    width: int = 0
+    variant: int = 0  # Tells apart a family's augmentations of one file, such as a flip.
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    file: str
+    reason: str
+
+
+@dataclass
+class Listing:
+    examples: list[Example] = field(default_factory=list)
+    skipped: list[Skipped] = field(default_factory=list)
