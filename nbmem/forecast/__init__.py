@@ -1,0 +1,1 @@
+"""The dry run, the forecast made from it, and the planner."""

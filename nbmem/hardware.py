@@ -1,0 +1,112 @@
+"""This machine, and presets such as the free Colab T4."""
+
+import os
+import shutil
+import subprocess
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+
+from nbmem.errors import InputError, suggest
+from nbmem.units import GIB, MIB
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What one run may use. The speeds are what training sustains, roughly; only times are made from them."""
+
+    name: str
+    title: str
+    gpu_bytes: int | None  # None where the CPU stands in for the device.
+    host_bytes: int
+    disk_bytes: int
+    capability: tuple[int, int] = (0, 0)
+    flops_16_per_s: float = 1.5e11
+    flops_32_per_s: float = 1.5e11
+    memory_bytes_per_s: float = 1.5e10
+    gpus: int = 1
+    link_bytes_per_s: float = 6e9
+    disk_bytes_per_s: float = 2e8
+
+    @property
+    def is_gpu(self) -> bool:
+        return self.gpu_bytes is not None
+
+    @property
+    def has_bf16(self) -> bool:
+        # torch.cuda.is_bf16_supported() counts emulation, and says yes on a T4.
+        return not self.is_gpu or self.capability >= (8, 0)
+
+
+def _gib(amount: float) -> int:
+    return int(amount * GIB)
+
+
+# Host RAM and disk are what an idle runtime leaves free. Sustained speeds are taken as 40% of the data sheet's
+# 16-bit rate, 60% of its fp32 rate and 70% of its bandwidth.
+PRESETS = {
+    preset.name: preset
+    for preset in (
+        Hardware("t4", "Free Colab T4", _gib(14.563), _gib(11.4), _gib(65), (7, 5), 26e12, 4.9e12, 2.2e11),
+        Hardware("l4", "Colab L4", _gib(22.161), _gib(51), _gib(65), (8, 9), 48e12, 18e12, 2.1e11),
+        Hardware("a100", "Colab A100 40 GB", _gib(39.494), _gib(81), _gib(65), (8, 0), 125e12, 12e12, 1.1e12),
+        Hardware("kaggle", "Kaggle 2 x T4", _gib(14.563), _gib(27), _gib(19), (7, 5), 26e12, 4.9e12, 2.2e11, gpus=2),
+        Hardware("v100", "V100 16 GB", _gib(15.77), _gib(30), _gib(200), (7, 0), 50e12, 9.4e12, 6.3e11),
+        Hardware("2080ti", "RTX 2080 Ti", _gib(10.57), _gib(30), _gib(200), (7, 5), 22e12, 8.1e12, 4.3e11),
+        Hardware("3090", "RTX 3090", _gib(23.56), _gib(30), _gib(200), (8, 6), 28e12, 21e12, 6.6e11),
+        Hardware("cpu", "CPU with Colab's RAM", None, _gib(11.4), _gib(65)),
+    )
+}
+NAMES = ("here", *PRESETS)
+
+
+def find(name: str, out: str | os.PathLike = ".") -> Hardware:
+    """A preset, or for `here` what is free now on this machine and on the disk that holds `out`."""
+    name = str(name).lower()
+    if name == "here":
+        return _this_gpu(this_cpu(out)) or this_cpu(out)
+    if name not in PRESETS:
+        raise InputError(f"There is no hardware called {name}. {suggest(name, NAMES)}")
+    return PRESETS[name]
+
+
+def this_cpu(out: str | os.PathLike = ".") -> Hardware:
+    folder = Path(out).absolute()
+    disk_bytes = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
+    flops_per_s = 8e10 * (psutil.cpu_count(logical=False) or 1)
+    return Hardware("here", "This machine's CPU", None, _free_host_bytes(), disk_bytes, (0, 0), *[flops_per_s] * 2)
+
+
+def _free_host_bytes() -> int:
+    """A container sees the whole machine's RAM, and is killed at its own limit."""
+    free_bytes = psutil.virtual_memory().available
+    try:
+        group = Path("/sys/fs/cgroup")
+        usage = dict(line.split() for line in (group / "memory.stat").read_text().splitlines())
+        return min(free_bytes, int((group / "memory.max").read_text()) - int(usage["anon"]))
+    except (OSError, ValueError, KeyError):
+        return free_bytes
+
+
+def _this_gpu(cpu: Hardware) -> Hardware | None:
+    """Asks the driver, which costs neither torch's import nor a CUDA context."""
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    if visible in ("", "-1"):
+        return None
+    query = ["nvidia-smi", "--query-gpu=name,memory.free,compute_cap", "--format=csv,noheader,nounits"]
+    try:
+        answer = subprocess.run(query + ([f"--id={visible}"] if visible else []), capture_output=True, text=True)
+        cards = answer.stdout.splitlines()
+        title, free_mib, capability = cards[0].split(", ")
+        major, minor = map(int, capability.split("."))
+        free_bytes = int(free_mib) * MIB
+    except (OSError, ValueError, IndexError):
+        return None
+    alike = PRESETS[next((name for name in PRESETS if name in title.lower().replace(" ", "")), "t4")]
+    alike = replace(alike, name="here", title=title, gpu_bytes=free_bytes, capability=(major, minor), gpus=len(cards))
+    return replace(alike, host_bytes=cpu.host_bytes, disk_bytes=cpu.disk_bytes)
+
+
+def on_colab() -> bool:
+    return "COLAB_RELEASE_TAG" in os.environ

@@ -1,0 +1,1 @@
+"""Counting memory, moving tensors between tiers, and every call into torch.cuda."""

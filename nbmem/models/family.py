@@ -1,0 +1,188 @@
+"""What a family tells the rest of nbmem about its models.
+
+The same code runs on CUDA, on the CPU and on tensors that hold no data. So whatever runs on the device makes its
+tensors with `device=`, draws no random numbers but dropout's, and lets no shape depend on a tensor's values.
+"""
+
+import importlib
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from nbmem import catalog
+from nbmem.catalog.entries import FamilyEntry
+from nbmem.catalog.source import Source
+from nbmem.data.examples import Example, Listing
+from nbmem.recipe import Recipe
+from nbmem.runs.samples import Sample
+
+Tensors = dict[str, Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Part:
+    """A network, and how to fill it with weights."""
+
+    name: str
+    build: Callable[[], nn.Module]  # Its parameters are made without data, and filled one at a time afterwards.
+    weight_files: Callable[[], list[Path]]  # Safetensors or torch files. May download. Spare tensors are ignored.
+    rename: Callable[[str], str] = str  # From a key in those files to a key of the module.
+    # For random_weights, by key and shape, where PyTorch's usual start (ones, zeros, uniform by fan-in) is wrong.
+    initial_value: Callable[[str, torch.Size, torch.Generator], Tensor | None] = lambda *_: None
+    fp32_layers: tuple[str, ...] = ()  # Glob patterns of layers that overflow fp16. "*" is the whole network.
+    fp32_streams: bool = False  # Whether under fp16 it passes fp32 tensors to 16-bit layers, and so needs autocast.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """A network that examples pass through before the loss. While it is frozen, its outputs can be cached."""
+
+    part: Part | str  # A network of its own, or the name of a submodule of the trained one.
+    reads: Literal["file", "text"]  # All that its outputs depend on, beside the model and `settings`.
+    inputs: Callable[[Example], Tensors]  # On the host, for one example.
+    largest_inputs: Callable[[Sequence[Example]], Tensors]  # Only shapes and dtypes count. There may be no examples.
+    run: Callable[[nn.Module, Tensors, torch.dtype], Tensors]  # A batch of inputs -> what the batch gains.
+    settings: tuple[Any, ...] = ()  # The options that change its outputs.
+
+
+class Bench(Protocol):
+    """The model as it stands in memory, lent for scores and samples: in eval mode, with no gradients."""
+
+    model: nn.Module
+    device: torch.device
+    dtype: torch.dtype  # What floating inputs of the model are cast to.
+    batch_size: int  # How many examples may pass through the model at once.
+
+    def batch(self, examples: Sequence[Example]) -> Tensors:
+        """These examples on the device, through the encoders, with the same noise every time."""
+
+    def borrow(self, part: Part) -> AbstractContextManager[nn.Module]:
+        """Another network, such as a decoder, on the device for as long as the context lasts."""
+
+
+class Family(ABC):
+    """Until `fetch` is called, only `Source.config` and `Source.local` may be used: forecasts download nothing."""
+
+    never_trained: ClassVar[tuple[str, ...]] = ()  # Glob patterns of parameters that stay frozen under any split.
+    padding: ClassVar[Mapping[str, float]] = {}  # What each input is padded with in a batch, where that is not 0.
+
+    def __init__(self, entry: FamilyEntry, source: Source, options: Mapping[str, Any]) -> None:
+        self.entry, self.source, self.options = entry, source, options
+
+    # The model.
+
+    @abstractmethod
+    def network(self) -> Part:
+        """The network that is trained."""
+
+    @abstractmethod
+    def blocks(self, model: Any) -> list[nn.Module]:
+        """Its repeated blocks, in the order in which they run. None contains another."""
+
+    def nested_blocks(self, model: Any) -> list[nn.Module]:
+        """Modules inside or around the blocks that are worth recomputing on their own as well."""
+        return []
+
+    def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
+        """Modules, or chains that feed each other directly, that are wide inside and treat each row on its own."""
+        return []
+
+    def encoders(self) -> list[Encoder]:
+        return []
+
+    # The data.
+
+    def fetch(self, examples: Sequence[Example]) -> None:  # noqa: B027
+        """Get the small files, such as a tokenizer, and whatever is derived from the training examples."""
+
+    def screen(self, listing: Listing) -> Listing:
+        """The listing without what this model cannot take. Called after `fetch`."""
+        return listing
+
+    def variants(self, example: Example) -> list[Example]:
+        """Every form in which training may pass this example to the encoders."""
+        return [example]
+
+    def vary(self, example: Example, rng: random.Random) -> Example:
+        """The variant for one step."""
+        return rng.choice(self.variants(example))
+
+    def batches(self, examples: Sequence[Example], batch_size: int, rng: random.Random) -> list[list[Example]]:
+        """One pass over the data. Every pass has the same number of batches."""
+        order = rng.sample(list(examples), len(examples))
+        starts = range(0, len(order), batch_size)
+        return [[order[(start + offset) % len(order)] for offset in range(batch_size)] for start in starts]
+
+    @abstractmethod
+    def inputs(self, example: Example, generator: torch.Generator, training: bool) -> Tensors:
+        """On the host: what the loss needs of one example beside the encoders' outputs, its noise included."""
+
+    @abstractmethod
+    def largest_inputs(self, examples: Sequence[Example]) -> Tensors:
+        """`inputs` for the worst example, or with no examples the worst allowed. Only shapes and dtypes count."""
+
+    def worst_batches(self, examples: Sequence[Example], batch_size: int) -> list[tuple[int, Tensors]]:
+        """The batches that may need most memory, each as its size and one example's inputs."""
+        return [(batch_size, self.largest_inputs(examples))]
+
+    # Training and its results.
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
+        """The fp32 sum of the loss, and the count that it is a sum over. `rng` is alike in a step's micro-batches."""
+
+    def remarks(self, bench: Bench, examples: Sequence[Example]) -> list[str]:
+        """What the user should know before the first step."""
+        return []
+
+    def scores(self, bench: Bench, examples: Sequence[Example]) -> dict[str, float]:
+        """Scores on the validation examples, other than the loss."""
+        return {}
+
+    @abstractmethod
+    def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
+        """What to sample: the user's files or prompts as examples or, when none is asked for, the usual ones."""
+
+    @abstractmethod
+    def sample(self, bench: Bench, requests: Sequence[Example], stem: Path) -> list[Sample]:
+        """Try the model. The names of the files that it writes begin with `stem`."""
+
+    @abstractmethod
+    def rehearse(self, bench: Bench, batch: Tensors) -> None:
+        """For the forecast: the hungriest iteration of `scores` and of `sample`, given the worst encoded batch."""
+
+    @abstractmethod
+    def export(self, folder: Path, weights: "ExportedWeights") -> None:
+        """Write the model in the layout that its own library loads."""
+
+
+class ExportedWeights(Protocol):
+    """The trained network's state: trained tensors from a save, frozen ones as they came."""
+
+    names: list[str]
+    dtype: torch.dtype  # The widest floating type among them.
+
+    def read(self, name: str) -> Tensor: ...
+
+    def write(self, file: Path) -> None:
+        """All of them, as one safetensors file, one tensor at a time."""
+
+
+def load_family(recipe: Recipe) -> Family:
+    entry, source = catalog.find(recipe.model, recipe.random_weights)
+    family = importlib.import_module(f"nbmem.models.{entry.name}.family").FAMILY
+    return family(entry, source, entry.read_options(recipe.options))
+
+
+def write_twin(family_name: str, folder: Path) -> Recipe:
+    """A tiny model of the family in the hub's layout, a little made-up data, and a recipe that trains in seconds."""
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return importlib.import_module(f"nbmem.models.{family_name}.twin").write_twin(folder)

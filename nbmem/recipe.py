@@ -1,0 +1,176 @@
+"""Every setting of a run, each declared once. The widgets, the command line and the YAML file are views of this."""
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nbmem import settings as parse
+from nbmem.errors import InputError, suggest
+from nbmem.settings import Setting
+
+FORMAT_VERSION = 1
+AUTO = ("auto",)
+
+
+def _setting(default: Any, help: str, parser: Any = None, choices: tuple[str, ...] = ()) -> Any:
+    return field(default=default, metadata={"setting": Setting(default, help, parser, choices)})
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Recipe:
+    """What to train, on what, and how. `auto` is nbmem's to decide; any other value is never changed."""
+
+    model: str = _setting("whisper-tiny", "A catalog name, a hub id or a folder.", parse.text)
+    data: str | None = _setting(None, "The folder or list file to train on.", parse.text)
+    validation_data: str | None = _setting(None, "What to score on. By default a small share of data.", parse.text)
+    options: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    random_weights: bool = _setting(
+        False, "Download no weights: rehearse at full size, or train from scratch.", parse.boolean
+    )
+    train: str = _setting(
+        "all", "What is trained: all, a named split, last:N, or glob patterns. The rest is frozen.", parse.patterns
+    )
+    precision: str = _setting(
+        "auto",
+        "Mixed keeps trained weights in fp32 and computes in 16 bits. True keeps everything in 16 bits.",
+        choices=("auto", "fp32", "fp16-mixed", "bf16-mixed", "fp16-true", "bf16-true"),
+    )
+    frozen_precision: str = _setting(
+        "auto", "Quantize the frozen layers of the repeated blocks.", choices=("auto", "nf4", "int8")
+    )
+    fp32_layers: str | None = _setting(None, "Glob patterns of layers that overflow 16 bits.", parse.patterns)
+    checkpointing: str | float = _setting(
+        "auto",
+        "Recompute activations instead of keeping them: in every block, in a share of them, or nested (deep).",
+        parse.share,
+        ("auto", "off", "blocks", "deep"),
+    )
+    optimizer: str = _setting(
+        "auto",
+        "AdamW keeps 8 bytes for each trained weight, 8-bit AdamW 2, Adafactor almost none.",
+        choices=("auto", "adamw", "adamw-8bit", "adafactor"),
+    )
+    step_in_backward: str | bool = _setting(
+        "auto", "Update each tensor as its gradient appears, so all gradients never exist at once.", parse.boolean, AUTO
+    )
+    clipping: str = _setting(
+        "auto",
+        "Clip gradients by their joint norm, by the previous step's, or each by its own.",
+        choices=("auto", "off", "global", "previous", "per-tensor"),
+    )
+    max_grad_norm: str | float = _setting("auto", "The norm that gradients are clipped to.", parse.positive, AUTO)
+    offload: str = _setting(
+        "auto",
+        "The slowest tier allowed. Only what exceeds the budget leaves the device.",
+        choices=("auto", "off", "cpu", "disk"),
+    )
+    encoders: str = _setting(
+        "auto",
+        "cache runs each frozen encoder once over the data, then frees it.",
+        choices=("auto", "cache", "resident"),
+    )
+    batch_size: str | int = _setting("auto", "Examples per update.", parse.count, AUTO)
+    micro_batch_size: str | int = _setting("auto", "Examples that pass through the model at once.", parse.count, AUTO)
+    steps: str | int = _setting("auto", "How many updates. The default grows with the data.", parse.count, AUTO)
+    epochs: float | None = _setting(None, "Passes over the data, in place of steps.", parse.positive)
+    lr: str | float = _setting("auto", "The learning rate at the end of warm-up.", parse.positive, AUTO)
+    warmup_steps: str | int = _setting("auto", "Steps over which the learning rate rises.", parse.whole, AUTO)
+    weight_decay: float = _setting(0.0, "Decoupled weight decay, on matrices only.", parse.non_negative)
+    seed: int = _setting(0, "Fixes the order of the data and all noise.", parse.whole)
+    save_every: str | int = _setting("auto", "Steps between saves.", parse.count, AUTO)
+    eval_every: str | int = _setting("auto", "Steps between scores on the validation data.", parse.count, AUTO)
+    gpu_memory: str | None = _setting(None, "A budget for the device, such as 6GiB. It is enforced.", parse.size)
+    host_memory: str | None = _setting(None, "A budget for the run's host RAM. It is enforced.", parse.size)
+
+    def __init__(self, model: str | os.PathLike | None = None, **values: Any) -> None:
+        options = values.pop("options", None) or {}
+        if not isinstance(options, Mapping):
+            raise InputError(f"options cannot be {options!r}. Use a mapping, such as {{'language': 'sw'}}.")
+        for name in values.keys() - SETTINGS.keys():
+            raise InputError(f"There is no setting called {name}. {_suggest_setting(name)}")
+        for name, setting in SETTINGS.items():
+            object.__setattr__(self, name, setting.read(name, model if name == "model" else values.get(name)))
+        object.__setattr__(self, "options", dict(options))
+        self._check_combinations()
+
+    def _check_combinations(self) -> None:
+        if self.epochs is not None and self.steps != "auto":
+            raise InputError("Both steps and epochs are set. Keep one of them.")
+        if self.step_in_backward is True and self.clipping == "global":
+            raise InputError(
+                "clipping=global needs all gradients at once, which step_in_backward never has. "
+                "Use clipping=previous or per-tensor."
+            )
+        if self.clipping == "off" and self.max_grad_norm != "auto":
+            raise InputError("max_grad_norm has no effect with clipping=off. Remove one of them.")
+        if self.fp32_layers and self.precision == "fp32":
+            raise InputError("fp32_layers has no effect with precision=fp32. Remove one of them.")
+        for part, whole in (("micro_batch_size", "batch_size"), ("warmup_steps", "steps")):
+            small, large = getattr(self, part), getattr(self, whole)
+            if "auto" not in (small, large) and small > large:
+                raise InputError(f"{part} ({small}) is more than {whole} ({large}). Lower {part}.")
+
+    def __repr__(self) -> str:
+        return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._stated().items())})"
+
+    def _stated(self) -> dict[str, Any]:
+        """The model, and whatever differs from the defaults."""
+        defaults = Recipe().to_dict()
+        return {name: value for name, value in self.to_dict().items() if name == "model" or value != defaults[name]}
+
+    def replace(self, **changes: Any) -> "Recipe":
+        return Recipe(**self.to_dict() | changes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return dataclasses.asdict(self)
+
+    def to_yaml(self) -> str:
+        return yaml.safe_dump({"version": FORMAT_VERSION} | self._stated(), sort_keys=False, allow_unicode=True)
+
+    def save(self, path: str | os.PathLike) -> None:
+        Path(path).write_text(self.to_yaml(), encoding="utf-8")
+
+    @classmethod
+    def load(cls, path: str | os.PathLike) -> "Recipe":
+        """Read a YAML file. Paths in it are relative to the working directory, as on the command line."""
+        try:
+            values = yaml.load(Path(path).read_bytes(), _TextLoader)
+        except OSError as error:
+            raise InputError(f"The recipe {path} cannot be read: {error.strerror}. Check the path.") from None
+        except yaml.YAMLError as error:
+            raise InputError(f"The recipe {path} is not valid YAML: {' '.join(str(error).split())}") from None
+        if not isinstance(values, dict):
+            raise InputError(f"The recipe {path} should hold lines such as `model: whisper-tiny`.")
+        if values.pop("version", "1") != str(FORMAT_VERSION):
+            raise InputError(f"The recipe {path} was written by a newer nbmem. Upgrade nbmem to read it.")
+        return cls(**values)
+
+
+SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in dataclasses.fields(Recipe) if f.metadata}
+
+
+def _suggest_setting(name: str) -> str:
+    from nbmem import catalog
+
+    if name in catalog.all_options():
+        return f"It is an option of some models: write options={{{name!r}: ...}}."
+    return suggest(name, SETTINGS)
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text for each setting to parse: YAML takes `off` and `no` for false, and `1e-5` for text."""
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in ("null", "~") else node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        names = [key.value for key, _ in node.value]
+        for name in names:
+            if names.count(name) > 1:
+                raise yaml.YAMLError(f"{name} is set twice. Keep one.")
+        return super().construct_mapping(node, deep)

@@ -1,0 +1,122 @@
+"""How one setting is declared and read. Recipe fields and family options are both settings.
+
+Every parser takes text as well as Python values, because the command line, the widgets and YAML all hand over text.
+"""
+
+import math
+import os
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from nbmem.errors import InputError, suggest
+
+
+@dataclass(frozen=True)
+class Setting:
+    default: Any
+    help: str
+    parse: Callable[[Any], Any] | None = None  # For values outside `choices`. Its ValueError says what is expected.
+    choices: tuple[str, ...] = ()
+
+    def read(self, name: str, value: Any) -> Any:
+        """The value in its one canonical form, or an InputError that names the setting."""
+        if value is None or (isinstance(value, str) and not value.strip()):
+            return self.default
+        word = str(value).strip().lower()
+        if word in self.choices:
+            return word
+        if value is False and "off" in self.choices:
+            return "off"
+        if self.parse is None:
+            raise InputError(f"{name} cannot be {value!r}. {suggest(word, self.choices)}")
+        try:
+            return self.parse(value)
+        except ValueError as expected:
+            allowed = " or ".join(filter(None, [", ".join(self.choices), str(expected)]))
+            raise InputError(f"{name} cannot be {value!r}. Use {allowed}.") from None
+
+
+def text(value: Any) -> str:
+    if not isinstance(value, str | os.PathLike):
+        raise ValueError("text")
+    return str(value)
+
+
+def texts(value: Any) -> tuple[str, ...]:
+    """A list, or one text with an item on each line."""
+    items = value if isinstance(value, list | tuple) else text(value).splitlines()
+    return tuple(text(item).strip() for item in items if text(item).strip())
+
+
+def patterns(value: Any) -> str:
+    """Words or glob patterns, as a list or with commas between them."""
+    return ",".join(part.strip() for item in texts(value) for part in item.split(",") if part.strip())
+
+
+def boolean(value: Any) -> bool:
+    word = str(value).strip().lower()
+    if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):
+        raise ValueError("true or false")
+    return word in ("true", "yes", "on", "1")
+
+
+def _number(value: Any, expected: str, accept: Callable[[float], bool]) -> float:
+    try:
+        number = float(str(value))
+    except ValueError:
+        raise ValueError(expected) from None
+    if not (math.isfinite(number) and accept(number)):
+        raise ValueError(expected)
+    return number
+
+
+def count(value: Any) -> int:
+    return int(_number(value, "a whole number from 1 up", lambda n: 1 <= n < 2**53 and n.is_integer()))
+
+
+def whole(value: Any) -> int:
+    return int(_number(value, "a whole number from 0 up", lambda n: 0 <= n < 2**53 and n.is_integer()))
+
+
+def positive(value: Any) -> float:
+    return _number(value, "a number above 0", lambda n: n > 0)
+
+
+def non_negative(value: Any) -> float:
+    return _number(value, "a number from 0 up", lambda n: n >= 0)
+
+
+def share(value: Any) -> float:
+    return _number(value, "a share from 0 to 1", lambda n: 0 <= n <= 1)
+
+
+def resolution(value: Any) -> str:
+    """`768`, or `576x1024` as height x width."""
+    sides = value if isinstance(value, list | tuple) else re.split("[x×]", str(value).lower())
+    sides = [str(side).strip() for side in sides]
+    if len(sides) not in (1, 2) or not all(side.isdecimal() and int(side) for side in sides):
+        raise ValueError("a size such as 768, or 576x1024 as height x width")
+    return "x".join(sides)
+
+
+def height_and_width(size: str) -> tuple[int, int]:
+    sides = size.split("x")
+    return int(sides[0]), int(sides[-1])
+
+
+def size_bytes(value: Any) -> int:
+    """`6GiB`, `500 MB` or a count of bytes. A small bare number is refused: whoever writes 6 does not mean bytes."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b|b?)", str(value).strip().lower())
+    if match:
+        number, prefix, binary = match.groups()
+        size = float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")
+    if not match or size < 1024:
+        raise ValueError("a size with its unit, such as 6GiB or 500MiB")
+    return int(size)
+
+
+def size(value: Any) -> str:
+    size_bytes(value)
+    return str(value).replace(" ", "")

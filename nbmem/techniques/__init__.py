@@ -1,0 +1,1 @@
+"""Ways to save memory. Each applies to modules and parameters, and knows no family."""

@@ -1,0 +1,1 @@
+"""The step, the loop, the engine, saves and the export."""

@@ -1,0 +1,1 @@
+"""The panel and the plots. Nothing here imports torch."""
