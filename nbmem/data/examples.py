@@ -14,6 +14,9 @@ class Example:
     height: int = 0
     width: int = 0
     variant: int = 0  # Tells apart a family's augmentations of one file, such as a flip.
+    segments: tuple[tuple[float, float, str], ...] = ()  # Of a cut from a long recording: start, end in the clip, text.
+    speaker: str = ""
+    fps: float = 0.0  # Of the video file, before any stride. A frame folder has none, and its times count frames.
 
 
 @dataclass(frozen=True, slots=True)
