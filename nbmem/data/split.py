@@ -19,7 +19,7 @@ def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
         return list(examples), list(examples)
     wanted = min(MOST_EXAMPLES, math.ceil(SHARE * len(examples)))
     # Names without the folder that they share, so that a copy of the data elsewhere splits alike.
-    shared = os.path.commonprefix([example.file for example in examples]).rfind(os.sep) + 1
+    shared = len(os.path.commonpath({example.file for example in examples}))
     recordings = [example.file[shared:] for example in examples]
     speakers = [example.speaker or recording for example, recording in zip(examples, recordings, strict=True)]
     most = max(wanted, int(MOST_SHARE_GIVEN_UP * len(examples)))
