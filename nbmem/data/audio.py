@@ -1,51 +1,179 @@
-"""Speech with its transcripts."""
+"""Speech with its transcripts: short clips as they are, and long recordings cut at their listed times."""
 
-import json
-from dataclasses import replace
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
+import soundfile
+import soxr
 
-from nbmem.data.examples import Example, Listing, Skipped
-from nbmem.data.files import locate, usable
-from nbmem.errors import InputError
+from nbmem.data import ffmpeg
+from nbmem.data.columns import Row
+from nbmem.data.examples import Example, Listing, Skipped, UnusableError
+from nbmem.data.files import AUDIO, VIDEOS, usable
+from nbmem.data.sources import find_rows
+
+LONGEST_PAUSE_S = 5.0  # A longer gap between neighbours may hold speech that nobody transcribed.
+SLACK_S = 1.0  # How far subtitles may overlap, or outlast their recording.
+_UNSPACED = "[\u0e00-\u0eff\u3000-\u30ff\u4e00-\u9fff\uff00-\uffef]"  # Thai, Lao, Japanese and Chinese.
 
 
 def read_audio(path: str, *, min_s: float, max_s: float) -> Listing:
-    found, listing = locate(path), Listing()
-    lists = [found / "metadata.csv", found / "data.list"] if found.is_dir() else [found]
-    for table in [file for file in lists if file.exists()][:1]:
-        for line in table.read_text(encoding="utf-8").splitlines():
-            if line.startswith("{"):
-                name, text = json.loads(line)["wav"], json.loads(line)["txt"]
+    by_file = defaultdict(list)
+    for row in find_rows(path, (*AUDIO, *VIDEOS), needs_text=True, subtitles=True):
+        by_file[row.file].append(row)
+    listing = Listing()
+    for file, rows in by_file.items():
+        try:
+            clips = list(_clips(file, rows, max_s))
+        except UnusableError as error:
+            clips = [error.skipped]
+        for clip in clips:
+            if isinstance(clip, Skipped):
+                listing.skipped.append(clip)
+            elif reason := _wrong_length(clip, min_s, max_s):
+                listing.skipped.append(Skipped(file, reason))
             else:
-                cells = line.split("|") if "|" in line else line.split(",", 1)
-                name, text = cells[0], cells[-1]
-            if name in ("file_name", "audio_file"):
-                continue
-            file = table.parent / (name if "." in name else f"wavs/{name}.wav")
-            example = replace(audio_example(str(file)), text=text)
-            if min_s <= example.duration_s <= max_s:
-                listing.examples.append(example)
-            else:
-                listing.skipped.append(Skipped(str(file), f"is not between {min_s:g} and {max_s:g} s long"))
-    return usable(listing, path)
+                listing.examples.append(clip)
+    return usable(listing, path, "audio files (such as WAV, FLAC, MP3, OGG or M4A)")
 
 
 def audio_example(file: str) -> Example:
-    import soundfile
-
-    found = str(locate(file))
-    try:
-        return Example(found, duration_s=soundfile.info(found).duration)
-    except soundfile.LibsndfileError as error:
-        raise InputError(f"{file} cannot be read as audio.") from error
+    file = str(Path(file).expanduser().absolute())
+    return Example(file, duration_s=_duration_s(file))
 
 
 def load_audio(example: Example, sample_rate: int) -> np.ndarray:
-    import soundfile
-    import soxr
+    """Float32, with the channels averaged."""
+    if (sound := _open(example.file)) is not None:
+        with sound, suppress(soundfile.LibsndfileError):  # ffmpeg reads past damage that stops libsndfile.
+            sound.seek(round(example.start_s * sound.samplerate))
+            channels = sound.read(round(example.duration_s * sound.samplerate) or -1, "float32", always_2d=True)
+            samples = np.nan_to_num(channels.mean(axis=1), posinf=1, neginf=-1)
+            return soxr.resample(samples, sound.samplerate, sample_rate)
+    lead_s = min(example.start_s, 0.5)  # Lossy decoders need what came just before.
+    length = ["-t", f"{lead_s + example.duration_s:.6f}"] if example.duration_s else []
+    mono = ["-ac", "1", "-af", f"aresample={sample_rate}:first_pts=0:rematrix_maxval=1"]
+    raw = ffmpeg.run(example.file, "-map", "0:a:0", *length, *mono, "-f", "f32le", start_s=example.start_s - lead_s)
+    samples = np.frombuffer(raw, np.float32)[round(lead_s * sample_rate) :]
+    return samples[: round(example.duration_s * sample_rate) or None].copy()
 
-    with soundfile.SoundFile(example.file) as sound:
-        sound.seek(round(example.start_s * sound.samplerate))
-        samples = sound.read(round(example.duration_s * sound.samplerate) or -1, "float32", always_2d=True)
-        return soxr.resample(samples.mean(axis=1), sound.samplerate, sample_rate)
+
+def _open(file: str) -> soundfile.SoundFile | None:
+    """None for what is left to ffmpeg: other formats, and an MP3 that states no length, which libsndfile guesses."""
+    try:
+        with Path(file).open("rb") as stream:
+            start = stream.read(10)
+            if start.startswith(b"ID3"):
+                stream.seek(10 + sum(byte << 7 * place for place, byte in enumerate(reversed(start[6:]))))
+            if start.startswith((b"ID3", b"\xff")) and not re.search(b"Xing|Info", stream.read(64)):
+                return None
+        if not start:
+            raise UnusableError(file, "is empty")
+        return soundfile.SoundFile(os.fsencode(file))
+    except OSError as error:
+        raise UnusableError(file, f"cannot be opened ({error.strerror})") from error
+    except soundfile.LibsndfileError:
+        return None
+
+
+def _duration_s(file: str) -> float:
+    if (sound := _open(file)) is None:
+        duration_s = max((end_s for _, end_s in ffmpeg.timeline(file, "0:a:0")), default=0.0)
+    else:
+        with sound:
+            duration_s = sound.frames / sound.samplerate
+            if sound.frames and _is_cut_off(sound):
+                raise UnusableError(file, "ends earlier than its header says: copy it again")
+    if duration_s <= 0:
+        raise UnusableError(file, "is empty")
+    ffmpeg.check_duration(file, duration_s)
+    return duration_s
+
+
+def _is_cut_off(sound: soundfile.SoundFile) -> bool:
+    if sizes := re.search(r"data : (\d+) \(should be (\d+)\)", sound.extra_info):
+        return int(sizes[2]) + 1024 < int(sizes[1]) < 2**31 - 2**16  # Programs that stream state the largest size.
+    try:
+        sound.seek(max(0, sound.frames - 2048))
+        return not len(sound.read(1))
+    except soundfile.LibsndfileError:
+        return True
+
+
+def _clips(file: str, rows: list[Row], max_s: float) -> Iterator[Example | Skipped]:
+    for row in rows:
+        if not row.text and not row.problem:
+            where = _during(*row.span_s) if row.span_s else ", in a list or in a .txt beside it"
+            row.problem = f"has no transcript{where}"
+    yield from (Skipped(file, row.problem) for row in rows if row.problem)
+    if all(row.problem for row in rows):
+        return
+    duration_s = _duration_s(file)
+    start_s, end_s = rows[0].span_s or (0, 0)
+    if len(rows) == 1 and start_s > 0.05 and abs(end_s - start_s - duration_s) < 0.05:
+        rows[0].span_s = None  # The times are those of the recording that this clip was already cut from.
+    whole = [row for row in rows if not row.span_s and not row.problem]
+    if len({row.text for row in whole}) > 1:
+        yield Skipped(file, "is listed with different transcripts: keep one, or add start and end columns")
+    else:
+        yield from (Example(file, row.text, duration_s=duration_s, speaker=row.speaker) for row in whole)
+    yield from _cut(file, rows, duration_s, max_s)
+
+
+def _cut(file: str, rows: list[Row], duration_s: float, max_s: float) -> Iterator[Example | Skipped]:
+    """Neighbours by one speaker, merged. No clip spans a row that was skipped, whose speech would have no text."""
+    timed, end_s = [], 0.0
+    for row in rows:
+        if row.span_s or row.problem:
+            start_s, end_s = row.span_s or (end_s - 1e-6, end_s)
+            timed.append((start_s, end_s, row))
+    run: list[tuple[float, float, Row]] = []
+    for start_s, end_s, row in sorted(timed, key=lambda part: part[0]):
+        outside = start_s >= duration_s or end_s > duration_s + SLACK_S
+        if outside and not row.problem:
+            yield Skipped(
+                file, f"lasts {duration_s:.2f} s, but has a text{_during(start_s, end_s)}: times are in seconds"
+            )
+        end_s = min(end_s, duration_s)
+        if run:
+            last_end_s, last = run[-1][1:]
+            adjoins = -SLACK_S <= start_s - last_end_s <= LONGEST_PAUSE_S and end_s > last_end_s
+            if (
+                row.problem
+                or outside
+                or not adjoins
+                or row.speaker != last.speaker
+                or round(end_s - run[0][0], 6) > max_s
+            ):
+                yield _merge(file, run)
+                run = []
+        if not row.problem and not outside:
+            run.append((max(start_s, run[-1][1]) if run else start_s, end_s, row))
+    if run:
+        yield _merge(file, run)
+
+
+def _merge(file: str, run: list[tuple[float, float, Row]]) -> Example:
+    start_s, speaker = run[0][0], run[0][2].speaker
+    segments = tuple((round(start - start_s, 6), round(end - start_s, 6), row.text) for start, end, row in run)
+    text = re.sub(f"(?<={_UNSPACED})\n(?={_UNSPACED})", "", "\n".join(text for _, _, text in segments))
+    return Example(file, text.replace("\n", " "), start_s, segments[-1][1], segments=segments, speaker=speaker)
+
+
+def _wrong_length(clip: Example, min_s: float, max_s: float) -> str:
+    lasts = f"lasts {clip.duration_s:.2f} s"
+    if clip.segments:
+        lasts = f"has a text{_during(clip.start_s, clip.start_s + clip.duration_s)} that {lasts}"
+    if clip.duration_s > max_s:
+        fix = "split that text" if clip.segments else "cut it, or add subtitles or start and end columns"
+        return f"{lasts}, which is too long for this model's {max_s:g} s: {fix}"
+    return f"{lasts}, which is too short for this model's {min_s:g} s" if clip.duration_s < min_s else ""
+
+
+def _during(start_s: float, end_s: float) -> str:
+    return f" from {start_s:.2f} to {end_s:.2f} s"

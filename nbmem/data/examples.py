@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, field
 
+from nbmem.errors import InputError
+
 
 @dataclass(frozen=True, slots=True)
 class Example:
@@ -22,10 +24,18 @@ class Example:
 @dataclass(frozen=True, slots=True)
 class Skipped:
     file: str
-    reason: str
+    reason: str  # Continues a sentence that begins with the file: "has no caption".
 
 
 @dataclass
 class Listing:
     examples: list[Example] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
+
+
+class UnusableError(InputError):
+    """One file is at fault. A reader skips it and goes on; anywhere else this is the user's message."""
+
+    def __init__(self, file: object, reason: str) -> None:
+        super().__init__(f"{file} {reason}.")
+        self.skipped = Skipped(str(file), reason)

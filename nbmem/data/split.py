@@ -10,7 +10,7 @@ from nbmem.seeds import seed_for
 
 SHARE = 0.05
 MOST_EXAMPLES = 64
-MOST_SHARE_GIVEN_UP = 0.2  # What training may lose for the sake of holding out whole speakers or recordings.
+FEWEST_GROUPS = 3  # Training gives up a third of the examples at most to hold out whole speakers or recordings.
 
 
 def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
@@ -22,22 +22,35 @@ def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
     shared = len(os.path.commonpath({example.file for example in examples}))
     recordings = [example.file[shared:] for example in examples]
     speakers = [example.speaker or recording for example, recording in zip(examples, recordings, strict=True)]
-    most = max(wanted, int(MOST_SHARE_GIVEN_UP * len(examples)))
-    held = _whole_groups(speakers, wanted, most) or _whole_groups(recordings, wanted, most)
-    # With only a few long recordings, the end of the last one is the least like the rest.
-    held = held or list(range(len(examples) - wanted, len(examples)))
-    scored = sorted(held[index * len(held) // MOST_EXAMPLES] for index in range(MOST_EXAMPLES))
+    held = _whole_groups(speakers, wanted) or _whole_groups(recordings, wanted)
     absent = set(held)
+    if not held:  # One or two long recordings: the end of the last is the least like the rest.
+        held = list(range(len(examples) - wanted, len(examples)))
+        absent = set(held) | _overlapping(examples, held[0])
+    scored = {held[index * len(held) // MOST_EXAMPLES] for index in range(MOST_EXAMPLES)}
     training = [example for index, example in enumerate(examples) if index not in absent]
-    return training, [examples[index] for index in dict.fromkeys(scored)]
+    return training, [examples[index] for index in sorted(scored)]
 
 
-def _whole_groups(names: list[str], wanted: int, most: int) -> list[int]:
+def _whole_groups(names: list[str], wanted: int) -> list[int]:
     groups = defaultdict(list)
     for index, name in enumerate(names):
         groups[name].append(index)
-    held: list[int] = []
-    for name in sorted(groups, key=seed_for):
-        if len(held) < wanted and len(held) + len(groups[name]) <= most:
-            held += groups[name]
-    return held if 2 * len(held) >= wanted else []
+    order = sorted(groups, key=seed_for)
+    for most in (wanted, max(wanted, len(names) // FEWEST_GROUPS)):
+        held: list[int] = []
+        for name in order:
+            if len(held) < wanted and len(held) + len(groups[name]) <= most:
+                held += groups[name]
+        if 2 * len(held) >= wanted:
+            return held
+    return []
+
+
+def _overlapping(examples: Sequence[Example], first_held: int) -> set[int]:
+    """Earlier windows that share frames with the first one held out. The very first always stays to train on."""
+    held = examples[first_held]
+    earlier = [index for index in range(1, first_held) if examples[index].file == held.file]
+    return {
+        index for index in earlier if 0 < held.start_s - examples[index].start_s < examples[index].duration_s - 1e-3
+    }

@@ -1,0 +1,115 @@
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from nbmem.data import limits
+from nbmem.data.audio import read_audio
+from nbmem.data.images import read_images
+from nbmem.data.video import read_videos
+from nbmem.errors import InputError
+
+
+def read(path):
+    return read_audio(str(path), min_s=0.1, max_s=30)
+
+
+def texts(path):
+    return [clip.text for clip in read(path).examples]
+
+
+@pytest.mark.parametrize(
+    "reader", [read, lambda path: read_images(path, captions=True), lambda path: read_videos(path, frames=2, stride=1)]
+)
+def test_missing_and_empty_folders(tmp_path, reader):
+    with pytest.raises(InputError, match=r"no folder or file at .*absent"):
+        reader(str(tmp_path / "absent"))
+    with pytest.raises(InputError, match="holds no"):
+        reader(str(tmp_path))
+
+
+def test_nested_folders_with_lists_and_sidecars_among_clutter(tmp_path, write_tone):
+    for name in ["a/1.wav", "b/10.wav", "b/2.wav", "b/3.wav", "b/._2.wav", "__MACOSX/b/2.wav", ".trash/2.wav"]:
+        write_tone(name)
+    (tmp_path / "a/metadata.csv").write_text("file,text\n1.wav,one\n")
+    (tmp_path / "b/2.TXT").write_text("two\r\n")
+    (tmp_path / "b/10.wav.txt").write_text("ten", "utf-16")
+    (tmp_path / "README.txt").write_text("Digits, spoken.")
+    (tmp_path / "b/loop").symlink_to(tmp_path)
+    assert texts(tmp_path) == ["one", "two", "ten"]
+    assert [Path(skip.file).name for skip in read(tmp_path).skipped] == ["3.wav"]
+
+
+def test_a_test_folder_beside_train_is_not_trained_on(tmp_path, write_tone):
+    for name in ["train", "test"]:
+        write_tone(f"{name}/a.wav").with_suffix(".txt").write_text(name)
+    assert texts(tmp_path) == ["train"]
+    assert "validation_data" in read(tmp_path).skipped[0].reason
+    assert texts(tmp_path / "test") == ["test"]
+
+
+@pytest.mark.parametrize("prefix", ["", "D:\\old\\"])
+def test_a_missing_file_gives_its_text_to_no_namesake(tmp_path, write_tone, prefix):
+    write_tone("bo/1.wav")
+    (tmp_path / "metadata.csv").write_text(f"file,text\n{prefix}ann/1.wav,by ann\n{prefix}bo/1.wav,by bo\n")
+    assert texts(tmp_path) == ["by bo"]
+
+
+def test_a_name_that_fits_two_files_is_not_guessed(tmp_path, write_tone):
+    write_tone("ann/1.wav"), write_tone("bo/1.wav")
+    (tmp_path / "metadata.csv").write_text("file,text\n1.wav,one\n")
+    with pytest.raises(InputError, match=r"could be .*ann/1.wav or .*bo/1.wav"):
+        read(tmp_path)
+
+
+def test_two_lists_need_a_choice(tmp_path, write_tone):
+    write_tone("1.wav")
+    for name in ["old", "new"]:
+        (tmp_path / f"{name}.csv").write_text(f"file,text\n1.wav,{name}\n")
+    with pytest.raises(InputError, match="several lists"):
+        read(tmp_path)
+    assert texts(tmp_path / "new.csv") == ["new"]
+
+
+def test_a_zip_is_read_and_read_again_when_it_changes(tmp_path, write_tone):
+    clip = write_tone("set/clips/été.wav")
+    for text in ["one", "two"]:
+        (clip.parent / "metadata.csv").write_text(f"file,text\nété.wav,{text}\n", "utf-8")
+        assert texts(shutil.make_archive(tmp_path / "clips", "zip", tmp_path / "set")) == [text]
+
+
+@pytest.mark.parametrize("name", ["../../../escaped.wav", "{}/escaped.wav", "a\\..\\..\\escaped.wav"])
+def test_a_zip_cannot_write_outside_its_folder(tmp_path, monkeypatch, name):
+    monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / "cache"))
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr(name.format(tmp_path), "x")
+    with pytest.raises(InputError, match="outside the zip"):
+        read(tmp_path / "a.zip")
+    assert [file.name for file in tmp_path.rglob("*") if file.is_file()] == ["a.zip"]
+
+
+def test_zips_that_are_cut_off_or_expand_too_far(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "ZIP_GRACE_BYTES", 1000)
+    file = tmp_path / "a.zip"
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.wav", bytes(1_000_000))
+    with pytest.raises(InputError, match="100 times its size"):
+        read(file)
+    file.write_bytes(file.read_bytes()[:-40])
+    with pytest.raises(InputError, match="damaged or incomplete"):
+        read(file)
+
+
+def test_a_huge_list_is_refused_unread(tmp_path):
+    with (tmp_path / "metadata.csv").open("wb") as file:
+        file.truncate(limits.LIST_BYTES + 1)
+    with pytest.raises(InputError, match="limit of 512 MiB"):
+        read(tmp_path)
+
+
+def test_the_readers_load_no_torch():
+    code = "import sys, nbmem.data.audio, nbmem.data.video, nbmem.data.split; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

@@ -1,0 +1,91 @@
+"""Datasets by id come from a stand-in for the hub, on this machine."""
+
+import hashlib
+import http.server
+import json
+import os
+import subprocess
+import sys
+import threading
+
+import pytest
+
+from nbmem.data.audio import read_audio
+from nbmem.errors import InputError
+
+
+@pytest.fixture
+def digits(write_tone):
+    datasets = pytest.importorskip("datasets")
+    import pyarrow
+
+    sounds = [{"bytes": write_tone("a.wav", seconds).read_bytes(), "path": None} for seconds in (1, 2)]
+    table = pyarrow.table({"audio": sounds, "sentence": ["007", "NA"], "speaker_id": [1, 2]})
+    return datasets.Dataset(table, fingerprint="digits").cast_column("audio", datasets.Audio())
+
+
+def test_a_missing_folder_that_looks_like_an_id(tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(InputError, match=r"no folder or file at .*data/clips.*Hugging Face dataset"):
+        read_audio("data/clips", min_s=0.1, max_s=30)
+
+
+@pytest.mark.slow
+def test_a_saved_dataset(tmp_path, digits):
+    from datasets import DatasetDict
+
+    DatasetDict(train=digits, test=digits.select([1])).save_to_disk(tmp_path / "saved")
+    clips = read_audio(str(tmp_path / "saved"), min_s=0.1, max_s=30).examples
+    assert [(clip.text, clip.duration_s, clip.speaker) for clip in clips] == [("007", 1, "1"), ("NA", 2, "2")]
+    assert [clip.text for clip in read_audio(str(tmp_path / "saved/test"), min_s=0.1, max_s=30).examples] == ["NA"]
+
+
+@pytest.mark.slow
+def test_a_dataset_by_id(tmp_path, digits):
+    digits.to_parquet(tmp_path / "train.parquet")
+    digits.select([1]).to_parquet(tmp_path / "test.parquet")
+    files = {file.name: file.read_bytes() for file in tmp_path.glob("*.parquet")}
+    entries = [{"type": "file", "path": name, "size": len(content), "oid": name} for name, content in files.items()]
+    commit = "0" * 40
+
+    class Hub(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = self.path.partition("?")[0]
+            name = path.rpartition("/")[2]
+            if "/resolve/" in path:
+                body = files.get(name)
+            elif "/tree/" in path or "/paths-info/" in path:
+                body = json.dumps(entries).encode() if name in (commit, "main") else None
+            else:
+                body = json.dumps({"id": "ann/digits", "sha": commit}).encode()
+            self.send_response(200 if body else 404)
+            headers = {
+                "Content-Length": len(body or b""),
+                "ETag": hashlib.sha256(body or b"").hexdigest(),
+                "X-Repo-Commit": commit,
+            }
+            for header in (headers if body else headers | {"X-Error-Code": "EntryNotFound"}).items():
+                self.send_header(*header)
+            self.end_headers()
+            self.wfile.write(body if body and self.command != "HEAD" else b"")
+
+        do_HEAD = do_POST = do_GET
+
+    code = """
+import datasets
+from nbmem.data.audio import read_audio
+datasets.config.USE_PARQUET_EXPORT = False
+for name in ["ann/digits", "ann/digits:test"]:
+    print(*(clip.text for clip in read_audio(name, min_s=0, max_s=9).examples))
+"""
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        settings = {"HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}", "HF_HOME": str(tmp_path / "home")}
+        settings |= {"HF_UPDATE_DOWNLOAD_COUNTS": "0", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HUB_OFFLINE": "0"}
+        settings |= {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1", "NO_PROXY": "127.0.0.1"}
+        try:
+            printed = subprocess.check_output([sys.executable, "-c", code], env=os.environ | settings, text=True)
+        finally:
+            server.shutdown()
+    assert printed == "007 NA\nNA\n"
