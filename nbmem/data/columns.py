@@ -1,6 +1,7 @@
 """What the columns of a list are called, and one row of it read."""
 
 import re
+import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
@@ -47,7 +48,8 @@ def find_roles(header: tuple[str, ...]) -> dict[str, int]:
 def read_row(header: tuple[str, ...], cells: list[str]) -> Row:
     roles = find_roles(header)
     values = {role: cells[index].strip() for role, index in roles.items() if index < len(cells)}
-    row = Row(values.get("file", ""), tidy(values.get("text", "")), values.get("speaker", ""))
+    speaker = unicodedata.normalize("NFKC", values.get("speaker", "")).casefold().rstrip(".")
+    row = Row(values.get("file", ""), tidy(values.get("text", "")), speaker)
     if row.text in ("#NAME?", "#VALUE!", "#REF!"):
         row.problem = "has a text that a spreadsheet turned into a date or an error: format the column as text"
     if values.get("start") or values.get("end"):
@@ -60,6 +62,7 @@ def read_row(header: tuple[str, ...], cells: list[str]) -> Row:
 
 
 def seconds(time: str) -> float:
+    time = unicodedata.normalize("NFKC", time)
     parts = re.fullmatch(r"(?:(?:(\d+):)?(\d+):)?(\d*[.,]?\d*(?:[eE][-+]?\d+)?) ?(?:s|sec)?", time)
     if not parts:
         raise ValueError(time)

@@ -28,6 +28,8 @@ def read_list(file: Path, *, needs_text: bool) -> list[Row]:
     if file.name in ("wav.scp", "text"):
         return _kaldi_rows(file.parent)
     text = read_text(file, limits.LIST_BYTES).strip("\n")
+    if not text.strip():
+        raise UnusableError(file, "is empty")
     if text.count("\n") > limits.FILES:
         raise UnusableError(file, f"has more than the limit of {limits.FILES:,} rows")
     if re.match(r'\s*(\[\s*)?\{\s*"', text) or file.suffix.lower() in (".json", ".jsonl"):
@@ -48,7 +50,8 @@ def _separator(lines: list[str]) -> str:
     for line in lines:
         if beside := re.search(rf'{FILE_END}"? *([{SEPARATORS}])|([{SEPARATORS}])[^{SEPARATORS}]*{FILE_END}"?$', line):
             return beside[1] or beside[2]
-    return "|" if any("|" in line for line in lines) else "\t"
+    after_ids = [match[1] for line in lines if (match := re.match(rf"[^{SEPARATORS}]*([{SEPARATORS}])", line))]
+    return max(SEPARATORS, key=after_ids.count)
 
 
 def _table_rows(file: Path, table: Table, separator: str, needs_text: bool) -> list[Row]:
@@ -56,17 +59,18 @@ def _table_rows(file: Path, table: Table, separator: str, needs_text: bool) -> l
     named = (index for index, cells in enumerate(table) if any(re.search(rf"{FILE_END}\s*$", cell) for cell in cells))
     first_file = next(named, 0)
     headers = [cells for cells in table[:TOP_ROWS] if _header_rank(cells) == 2]
-    if not headers and first_file and "file" in find_roles(tuple(table[first_file - 1])):
-        headers = [table[first_file - 1]]
+    headers = headers or [cells for cells in table[: first_file or 1] if "file" in find_roles(tuple(cells))][-1:]
     if headers:
         header, body = tuple(headers[0]), table[table.index(headers[0]) + 1 :]
         _check_header(file, header, needs_text)
     else:
         body = table[first_file:]
         header = _infer_header(file, body, separator, needs_text)
+    if not body:
+        raise UnusableError(file, "has a header, but no rows")
     while len(header) > 1 and not header[-1].strip():
         header = header[:-1]
-    while body and all(len(cells) > len(header) and not cells[-1].strip() for cells in body):
+    while all(len(cells) > len(header) and not cells[-1].strip() for cells in body):
         body = [cells[:-1] for cells in body]  # Every line ends in a separator.
     text_is_last = find_roles(header).get("text") == len(header) - 1
     if needs_text and separator and len(body) > 2 and min(map(len, body)) == max(map(len, body)) > len(header):
@@ -99,15 +103,17 @@ def _infer_header(file: Path, body: Table, separator: str, needs_text: bool) -> 
     position = next((index for index, cell in enumerate(body[0]) if re.search(rf"{FILE_END}\s*$", cell)), 0)
     if not needs_text or width == 1:
         return (*[""] * position, "file")
-    if separator == "|" and position == 0 and sum(len(cells) == 3 for cells in body) > len(body) / 2:
-        # LJSpeech's last column is its text with the numbers spelled out. Other lists end in a speaker or a length.
-        for cells in body:
-            cells[1:] = [cells[1], cells[-1].strip() or cells[1]] if 1 < len(cells) <= 3 else cells[1:]
-        middle, last = ({cells[index] for cells in body if len(cells) == 3} for index in (1, 2))
-        spelled = {text for text in last if text in middle or any(map(str.isalpha, text))}
-        if len(spelled) >= 0.8 * len(middle) and len("".join(spelled)) >= 0.8 * len("".join(middle)):
+    # LJSpeech's third column is its second with the numbers spelled out. Other lists end in a speaker or a length.
+    pairs = [cells[1:3] for cells, filled in zip(body, widths, strict=True) if filled == 3]
+    if position == 0 and len(pairs) > len(body) / 2:
+        middle, last = map(set, zip(*pairs, strict=True))
+        spelled = {text for text in last if separator == "|" and any(map(str.isalpha, text))}
+        as_rich = len(spelled) >= 0.8 * len(middle) and len("".join(spelled)) >= 0.8 * len("".join(middle))
+        if as_rich or len(middle & last) >= len(middle) / 2:
+            for cells, filled in zip(body, widths, strict=True):
+                cells[1:] = cells[filled - 1 : filled] * 2 if 1 < filled <= 3 else cells[1:]
             return "file", "", "text"
-    elif width == 2 and position < 2:
+    if width == 2 and position < 2 and (separator != "|" or len(pairs) <= len(body) / 2):
         return ("text", "file") if position else ("file", "text")
     raise UnusableError(file, "does not say which column is the text: give it a header with file_name and text")
 

@@ -76,16 +76,16 @@ def _choose_list(folder: Path, names: list[str], finder: Finder, captioned: bool
         if usual:
             return folder / usual[0], _listed_rows(folder / usual[0], finder, needs_text=True)
     stems = {fold(name).partition(".")[0] for name in names if name.lower().endswith(MEDIA)}
+    others = [name for name in names if name.lower().endswith(_TABLES) or fold(name).partition(".")[0] not in stems]
     working, failures = {}, []
-    for name in [] if captioned else names:
-        if not name.lower().endswith(_LISTS) or (
-            name.lower().endswith(".txt") and fold(name).partition(".")[0] in stems
-        ):
-            continue
+    for name in [] if captioned else [name for name in others if name.lower().endswith(_LISTS)]:
         try:
             rows = _listed_rows(folder / name, finder, needs_text=True)
-            if not any(row.text and not row.problem for row in rows):
-                raise UnusableError(folder / name, "gives a text for no file in its folder")
+            # A stray caption such as "cat, asleep" beside cat.jpg reads as a list of one row.
+            fewest = 2 if len(stems) > 1 and not name.lower().endswith(_TABLES) else 1
+            if sum(bool(row.text) and not row.problem for row in rows) < fewest:
+                first = next((f" ({row.file} {row.problem})" for row in rows if row.problem), "")
+                raise UnusableError(folder / name, f"gives a text for no file in its folder{first}")
             working[name] = rows
         except UnusableError as error:
             if name.lower().endswith(_TABLES):

@@ -41,9 +41,10 @@ def read_text(file: Path, most_bytes: int) -> str:
 
 
 def tidy(text: str) -> str:
-    """On one line, without control characters, and with accents composed as tokenizers expect them."""
-    one_line = re.sub(r" *[\t\n\r][\t\n\r ]*", " ", text)
-    return unicodedata.normalize("NFC", re.sub("[\x00-\x1f\x7f\ud800-\udfff]", "", one_line)).strip()
+    """On one line, with plain spaces and no control codes, and with accents composed as tokenizers expect them."""
+    one_line = re.sub(r" *[\t\n\r\xa0\u202f\u2028]\s*", " ", text)
+    printable = re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f\ud800-\udfff]", "", one_line)
+    return unicodedata.normalize("NFC", printable).strip()
 
 
 def _decode(raw: bytes) -> str:

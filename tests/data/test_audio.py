@@ -142,7 +142,7 @@ def test_a_long_recording_is_cut_and_merged_up_to_the_limit(tmp_path, write_tone
 
 def test_no_clip_spans_a_skipped_row_a_long_pause_or_two_speakers(tmp_path, write_tone):
     write_tone("t.wav", 60)
-    rows = ["0,1,a,x", "1,2,,x", "2,3,b,x", "3,soon,lost,x", "4,5,c,x", "12,13,你,x", "13,14,好,x", "14,15,e,y"]
+    rows = ["0,1,a,x", "1,2,,x", "2,3,b,x", "3,soon,lost,x", "4,5,c,x", "12,13,你,x", "13,14,好,X", "14,15,e,y"]
     rows += ["15,50,too long,y", "59,70,past the end,y"]
     (tmp_path / "a.csv").write_text(
         "file,start,end,text,speaker\n" + "\n".join(f"t.wav,{row}" for row in rows), "utf-8"

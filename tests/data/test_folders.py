@@ -65,6 +65,13 @@ def test_a_name_that_fits_two_files_is_not_guessed(tmp_path, write_tone):
         read(tmp_path)
 
 
+def test_a_stray_caption_is_not_taken_for_a_list(tmp_path, write_tone):
+    write_tone("cat.wav").with_suffix(".txt").write_text("its own")
+    write_tone("dog.wav")
+    (tmp_path / "deleted.txt").write_text("cat, asleep")
+    assert texts(tmp_path) == ["its own"]
+
+
 def test_two_lists_need_a_choice(tmp_path, write_tone):
     write_tone("1.wav")
     for name in ["old", "new"]:

@@ -59,6 +59,9 @@ FORMS = {
     "quoted pipes": written([HEADER, *ROWS], delimiter="|"),
     "f5": joined("|", [("audio_file", "text"), *ROWS]),
     "ljspeech": joined("|", [(name[:-4], text, text) for name, text in ROWS]),
+    "ljspeech through a spreadsheet": written([(name[:-4], text, text) for name, text in ROWS], delimiter=";"),
+    "speaker in the middle": joined("|", [(name, "12", text) for name, text in ROWS]),
+    "no-break spaces": CLEAN.replace("she said", "she\xa0said"),
     "all quoted": written([HEADER, *ROWS], quoting=csv.QUOTE_ALL),
     "nothing quoted": joined(",", [HEADER, *ROWS]),
     "no header": written(ROWS),
@@ -118,6 +121,7 @@ def test_windows_code_pages(folder, encoding, text):
     ("content", "cause"),
     [
         (b"", "is empty"),
+        (b"file_name,text\n", "no rows"),
         (b"file_name,label\na.wav,x\n", "no text column among file_name, label"),
         (b"file_name,text,Text\na.wav,x,y\n", "two columns named text"),
         (b"a.wav,one,george\nb.wav,two,george\n", "which column is the text"),

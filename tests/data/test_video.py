@@ -53,7 +53,7 @@ def test_each_window_of_a_video_has_exactly_its_frames(tmp_path, stills, ffmpeg,
 def test_a_video_trimmed_without_encoding_starts_where_it_was_cut(tmp_path, stills, ffmpeg):
     ffmpeg("-r", 10, "-i", stills / "frame%d.png", *EVEN, tmp_path / "whole.mp4")
     ffmpeg("-ss", 1.5, "-i", tmp_path / "whole.mp4", "-c", "copy", tmp_path / "cut.mp4")
-    (tmp_path / "list.csv").write_text("video,start,end\nwhole.mp4,1.5,3\n")
+    (tmp_path / "list.csv").write_text("video,start,end\n,s,s\nwhole.mp4,1.5,3\n")
     assert numbers(tmp_path / "cut.mp4") == numbers(tmp_path / "list.csv") == WINDOWS[3:]
 
 
