@@ -17,7 +17,7 @@ class Hardware:
     """What one run may use. The speeds are what training sustains, roughly; only times are made from them."""
 
     name: str
-    title: str
+    title: str  # As it reads inside a sentence.
     gpu_bytes: int | None  # None where the CPU stands in for the device.
     host_bytes: int
     disk_bytes: int
@@ -48,14 +48,16 @@ def _gib(amount: float) -> int:
 PRESETS = {
     preset.name: preset
     for preset in (
-        Hardware("t4", "Free Colab T4", _gib(14.563), _gib(11.4), _gib(65), (7, 5), 26e12, 4.9e12, 2.2e11),
-        Hardware("l4", "Colab L4", _gib(22.161), _gib(51), _gib(65), (8, 9), 48e12, 18e12, 2.1e11),
-        Hardware("a100", "Colab A100 40 GB", _gib(39.494), _gib(81), _gib(65), (8, 0), 125e12, 12e12, 1.1e12),
-        Hardware("kaggle", "Kaggle 2 x T4", _gib(14.563), _gib(27), _gib(19), (7, 5), 26e12, 4.9e12, 2.2e11, gpus=2),
-        Hardware("v100", "V100 16 GB", _gib(15.77), _gib(30), _gib(200), (7, 0), 50e12, 9.4e12, 6.3e11),
-        Hardware("2080ti", "RTX 2080 Ti", _gib(10.57), _gib(30), _gib(200), (7, 5), 22e12, 8.1e12, 4.3e11),
-        Hardware("3090", "RTX 3090", _gib(23.56), _gib(30), _gib(200), (8, 6), 28e12, 21e12, 6.6e11),
-        Hardware("cpu", "CPU with Colab's RAM", None, _gib(11.4), _gib(65)),
+        Hardware("t4", "a free Colab T4", _gib(14.563), _gib(11.4), _gib(65), (7, 5), 26e12, 4.9e12, 2.2e11),
+        Hardware("l4", "a Colab L4", _gib(22.161), _gib(51), _gib(65), (8, 9), 48e12, 18e12, 2.1e11),
+        Hardware("a100", "a Colab A100 (40 GB)", _gib(39.494), _gib(81), _gib(65), (8, 0), 125e12, 12e12, 1.1e12),
+        Hardware(
+            "kaggle", "one of Kaggle's two T4s", _gib(14.563), _gib(27), _gib(19), (7, 5), 26e12, 4.9e12, 2.2e11, gpus=2
+        ),
+        Hardware("v100", "a V100 (16 GB)", _gib(15.77), _gib(30), _gib(200), (7, 0), 50e12, 9.4e12, 6.3e11),
+        Hardware("2080ti", "an RTX 2080 Ti", _gib(10.57), _gib(30), _gib(200), (7, 5), 22e12, 8.1e12, 4.3e11),
+        Hardware("3090", "an RTX 3090", _gib(23.56), _gib(30), _gib(200), (8, 6), 28e12, 21e12, 6.6e11),
+        Hardware("cpu", "a CPU with Colab's RAM", None, _gib(11.4), _gib(65)),
     )
 }
 NAMES = ("here", *PRESETS)
@@ -75,7 +77,7 @@ def this_cpu(out: str | os.PathLike = ".") -> Hardware:
     folder = Path(out).absolute()
     disk_bytes = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     flops_per_s = 8e10 * (psutil.cpu_count(logical=False) or 1)
-    return Hardware("here", "This machine's CPU", None, _free_host_bytes(), disk_bytes, (0, 0), *[flops_per_s] * 2)
+    return Hardware("here", "this machine's CPU", None, _free_host_bytes(), disk_bytes, (0, 0), *[flops_per_s] * 2)
 
 
 def _free_host_bytes() -> int:
@@ -104,7 +106,14 @@ def _this_gpu(cpu: Hardware) -> Hardware | None:
     except (OSError, ValueError, IndexError):
         return None
     alike = PRESETS[next((name for name in PRESETS if name in title.lower().replace(" ", "")), "t4")]
-    alike = replace(alike, name="here", title=title, gpu_bytes=free_bytes, capability=(major, minor), gpus=len(cards))
+    alike = replace(
+        alike,
+        name="here",
+        title=f"this machine's {title}",
+        gpu_bytes=free_bytes,
+        capability=(major, minor),
+        gpus=len(cards),
+    )
     return replace(alike, host_bytes=cpu.host_bytes, disk_bytes=cpu.disk_bytes)
 
 

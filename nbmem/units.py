@@ -2,6 +2,13 @@
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
+CATEGORIES = ("weights", "gradients", "optimizer", "activations")
+Breakdown = dict[str, int]  # Bytes by category.
+
+
+def total_bytes(breakdown: Breakdown) -> int:
+    return sum(breakdown.values())
+
 
 def format_bytes(size_bytes: float) -> str:
     if abs(size_bytes) >= GIB:

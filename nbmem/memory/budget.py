@@ -1,0 +1,63 @@
+"""What a run may use: the hardware, narrowed by the recipe's `gpu_memory` and `host_memory`."""
+
+from dataclasses import dataclass
+
+from nbmem.hardware import Hardware
+from nbmem.recipe import Recipe
+from nbmem.settings import size_bytes
+from nbmem.units import MIB, format_bytes
+
+# What a card holds beside tensors. Out-of-memory reports from Colab's T4 show a context of 0.13 GiB, and 0.26 to
+# 0.55 GiB cached but unusable. Newer cards load more kernels.
+CONTEXT_BYTES = {False: 150 * MIB, True: 450 * MIB}  # By whether the card has bf16.
+WORKSPACE_BYTES = 150 * MIB  # cuBLAS and cuDNN.
+FRAGMENTED_SHARE = 0.035
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Without a GPU the process holds both budgets, and the device's tensors also count against the machine's RAM."""
+
+    hardware: Hardware
+    gpu_memory_bytes: int | None = None
+    host_memory_bytes: int | None = None
+
+    @classmethod
+    def of(cls, recipe: Recipe, hardware: Hardware) -> "Budget":
+        return cls(hardware, *(size_bytes(size) if size else None for size in (recipe.gpu_memory, recipe.host_memory)))
+
+    @property
+    def enforced_bytes(self) -> int | None:
+        """The cap on the allocator, which the context lies outside."""
+        if self.gpu_memory_bytes is None or not self.hardware.is_gpu:
+            return self.gpu_memory_bytes
+        return max(1, self.gpu_memory_bytes - CONTEXT_BYTES[self.hardware.has_bf16])
+
+    @property
+    def host_bytes(self) -> int:
+        """For all that is not the device's."""
+        return min(self.hardware.host_bytes, self.host_memory_bytes or self.hardware.host_bytes)
+
+    @property
+    def process_bytes(self) -> int:
+        if self.hardware.is_gpu:
+            return self.host_bytes
+        return min(self.hardware.host_bytes, self.host_bytes + self.device_bytes(0))
+
+    def device_bytes(self, host_use_bytes: int) -> int:
+        """For tensors and overhead, when the rest of the process uses this much host RAM."""
+        free_bytes = self.hardware.gpu_bytes or max(0, self.hardware.host_bytes - host_use_bytes)
+        return min(free_bytes, self.gpu_memory_bytes or free_bytes)
+
+    def overhead_bytes(self, peak_bytes: int) -> int:
+        if not self.hardware.is_gpu:
+            return 0
+        return CONTEXT_BYTES[self.hardware.has_bf16] + WORKSPACE_BYTES + int(FRAGMENTED_SHARE * peak_bytes)
+
+    def check_host(self, process_peak_bytes: int, device_peak_bytes: int) -> None:
+        device_share_bytes = 0 if self.hardware.is_gpu else self.gpu_memory_bytes or device_peak_bytes
+        if self.host_memory_bytes and process_peak_bytes - device_share_bytes > self.host_memory_bytes:
+            raise MemoryError(
+                f"Out of host RAM: the run took {format_bytes(process_peak_bytes - device_share_bytes)}, "
+                f"and host_memory allows {format_bytes(self.host_memory_bytes)}."
+            )

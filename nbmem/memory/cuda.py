@@ -1,0 +1,117 @@
+"""Every call into torch.cuda."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nbmem.errors import InputError
+from nbmem.memory.meter import Meter
+from nbmem.units import MIB, Breakdown
+
+STAGING_BYTES = 32 * MIB  # Pinned memory rounds up to a power of two, so two small buffers carry everything.
+
+
+def is_available() -> bool:
+    return torch.cuda.is_available()
+
+
+def open_card(limit_bytes: int | None) -> torch.device:
+    if not is_available():
+        raise InputError(
+            f"This machine has a GPU that torch {torch.__version__} cannot use. Install a CUDA build of torch, "
+            'or set CUDA_VISIBLE_DEVICES="" to train on the CPU.'
+        )
+    card = torch.device("cuda", torch.cuda.current_device())
+    oldest = min((int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name[:3] == "sm_"), default=0)
+    major, minor = torch.cuda.get_device_capability(card)
+    if 10 * major + minor < oldest:
+        raise InputError(
+            f"torch {torch.__version__} has no kernels for this {torch.cuda.get_device_name(card)}. "
+            "Choose a T4 or a newer card, or install an older torch."
+        )
+    if limit_bytes is not None:
+        cap(card, limit_bytes)
+    return card
+
+
+def cap(card: torch.device, limit_bytes: int | None) -> None:
+    total_bytes = torch.cuda.get_device_properties(card).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, (limit_bytes or total_bytes) / total_bytes), card)
+
+
+def release_cache() -> None:
+    torch.cuda.empty_cache()
+
+
+class CudaMeter(Meter):
+    """Reads the allocator's counters, which cost nothing per operation. Whatever has no tag is an activation."""
+
+    def __init__(self, card: torch.device) -> None:
+        self._card = card
+        self._read_at_s = 0.0
+        super().__init__(granularity_bytes=512)
+        self.take_peak()
+
+    def tag(self, tensor: Tensor, category: str) -> None:
+        if tensor.is_cuda:
+            super().tag(tensor, category)
+        if time.monotonic() - self._read_at_s > 0.005:  # Reading at every gradient would slow the step.
+            self._read()
+
+    def peak(self) -> Breakdown:
+        self._read()
+        return super().peak()
+
+    def take_peak(self) -> Breakdown:
+        peak = super().take_peak()
+        torch.cuda.reset_peak_memory_stats(self._card)
+        return peak
+
+    def _adopt(self, storage: torch.UntypedStorage) -> Any:
+        return self._add(storage)
+
+    def _read(self) -> None:
+        self._read_at_s = time.monotonic()
+        peak_bytes = torch.cuda.max_memory_allocated(self._card)
+        if peak_bytes > self._peak_bytes:
+            self._mark_peak()
+            self._peak["activations"] += peak_bytes - self._peak_bytes
+            self._peak_bytes = peak_bytes
+
+
+class Staging:
+    """Copies between the card and the host on a side stream, while the main stream computes."""
+
+    def __init__(self, card: torch.device) -> None:
+        self._card = card
+        self._stream = torch.cuda.Stream(card)
+        self._buffers = [torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
+
+    def mark(self) -> Any:
+        """The point in the main stream's work that a copy asked for now must wait for."""
+        return torch.cuda.current_stream(self._card).record_event()
+
+    def copy(self, flat: Tensor, inward: bool, exchange: Callable[[Any, int], None], mark: Any) -> None:
+        """`exchange(buffer, offset)` fills or empties one pinned buffer while the other is in transit."""
+        self._stream.wait_event(mark)
+        arrived: tuple[Any, int] | None = None
+        with torch.cuda.stream(self._stream):
+            for index, offset in enumerate(range(0, len(flat), STAGING_BYTES)):
+                part = flat[offset : offset + STAGING_BYTES]
+                buffer = self._buffers[index % 2][: len(part)]
+                if inward:
+                    exchange(buffer.numpy(), offset)
+                    self._stream.synchronize()
+                    part.copy_(buffer, non_blocking=True)
+                else:
+                    self._stream.synchronize()
+                    buffer.copy_(part, non_blocking=True)
+                    if arrived:
+                        exchange(*arrived)
+                    arrived = buffer.numpy(), offset
+        self._stream.synchronize()
+        if arrived:
+            exchange(*arrived)

@@ -1,0 +1,97 @@
+"""Where a step runs: a CUDA card, the CPU standing in for one, or `meta` standing in for any hardware."""
+
+import contextlib
+import os
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any
+from unittest import mock
+
+import torch
+import torch.fx.experimental._config
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from nbmem.hardware import Hardware
+from nbmem.memory import cuda
+from nbmem.memory.dry_ledger import META, DryLedger
+from nbmem.memory.ledger import Ledger
+from nbmem.memory.meter import Meter
+from nbmem.memory.stand_in import StandIn
+from nbmem.memory.strict import Strict
+from nbmem.memory.widening import Widening
+
+
+class Device:
+    """`limit_bytes` is enforced: by the allocator's cap on CUDA, and elsewhere by the ledger."""
+
+    def __init__(self, hardware: Hardware, *, dry: bool = False, limit_bytes: int | None = None) -> None:
+        self.hardware, self.dry = hardware, dry
+        self.stand_in = StandIn(hardware)
+        self._computing = False
+        self.meter: Meter
+        if dry:
+            self.place, self.meter = META, DryLedger(hardware, limit_bytes)
+        elif hardware.is_gpu:
+            self.place = cuda.open_card(limit_bytes)
+            self.meter = cuda.CudaMeter(self.place)
+        else:
+            self.place, self.meter = torch.device("cpu"), Ledger(limit_bytes=limit_bytes)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.place.type == "cuda"
+
+    def counting(self) -> contextlib.AbstractContextManager:
+        return self.meter if isinstance(self.meter, Ledger) else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def computing(self, in_16_bits: bool) -> Iterator[None]:
+        """Inside, and inside `counting`, models compute as they would on the hardware."""
+        with contextlib.ExitStack() as stack:
+            if not self.is_cuda and not self._computing:
+                stack.enter_context(mock.patch.object(self, "_computing", True))
+                if in_16_bits and not self.hardware.is_gpu:
+                    stack.enter_context(Widening())
+                if os.environ.get("NBMEM_STRICT"):
+                    stack.enter_context(Strict())
+                if in_16_bits or self.dry:
+                    stack.enter_context(self.stand_in)
+                if self.dry:
+                    config: Any = torch.fx.experimental._config
+                    stack.enter_context(config.patch(meta_nonzero_assume_all_nonzero=True))
+            yield
+
+    def autocast(self, dtype: torch.dtype | None) -> torch.autocast:
+        """Off for None. Its cache would hold a 16-bit copy of every weight until the forward pass ends."""
+        return torch.autocast("cuda" if self.is_cuda else "cpu", dtype, dtype is not None, cache_enabled=False)
+
+    def upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """Always a copy, on a CPU too: otherwise tests there would pass with a transfer missing."""
+        return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.place).copy_(tensor.detach())
+
+    def download(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        with on_host():
+            return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu").copy_(tensor.detach())
+
+    def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
+        """Do work that leaves no new tensor behind. A dry run does it once for each key."""
+        if isinstance(self.meter, DryLedger):
+            self.meter.repeat(key, work)
+        else:
+            work()
+
+    def release(self) -> None:
+        """Give back the memory of whatever was just dropped."""
+        if self.is_cuda:
+            cuda.release_cache()
+
+
+@contextlib.contextmanager
+def on_host() -> Iterator[None]:
+    """Work that belongs to the host, which no ledger may take for the device's."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_disable_current_modes())
+        stack.enter_context(torch._C._DisableAutocast())
+        while torch._C._len_torch_function_stack():
+            stack.enter_context(torch.overrides._pop_mode_temporarily())
+        yield

@@ -1,0 +1,69 @@
+"""A meter for devices whose allocator keeps no counts: it sees every operation, and counts the storages made."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from nbmem.memory.meter import Meter
+from nbmem.units import format_bytes
+
+
+class EagerMode(TorchDispatchMode):
+    """Nothing here is compiled, and guarding against the compiler would double the cost of each operation."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+
+
+@functools.cache
+def allocates(operation: Any) -> bool:
+    fresh = operation is torch.ops.aten.lift_fresh.default  # How torch.tensor() announces what it made.
+    return fresh or any(result.alias_info is None for result in operation._schema.returns)
+
+
+class Ledger(Meter, EagerMode):
+    """Counts while it is entered, and runs out of memory at `limit_bytes` as a GPU would."""
+
+    def __init__(self, *, limit_bytes: int | None = None, granularity_bytes: int = 1, dry: bool = False) -> None:
+        Meter.__init__(self, granularity_bytes)
+        EagerMode.__init__(self)
+        self.limit_bytes = limit_bytes
+        self.timeline: list[tuple[int, ...]] | None = None  # If a list, it gains `live` at each allocation.
+        self._dry = dry
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        result = self._run(func, args, kwargs or {})
+        if allocates(func):
+            for tensor in tensors_in(result):
+                counted = tensor.is_meta == self._dry and not tensor.is_sparse
+                if counted and id(storage := tensor.untyped_storage()) not in self._entries:
+                    self._add(storage)
+            self._observe()
+        return result
+
+    def _run(self, operation: Any, args: tuple, kwargs: dict) -> Any:
+        return operation(*args, **kwargs)
+
+    def _observe(self) -> None:
+        if self.timeline is not None:
+            self.timeline.append(tuple(self.live.values()))
+        if self.live_bytes > self._peak_bytes:
+            self._mark_peak()
+        if self.limit_bytes is not None and self.live_bytes > self.limit_bytes:
+            raise torch.OutOfMemoryError(
+                f"Out of memory: tensors need {format_bytes(self.live_bytes)}, "
+                f"and the budget leaves them {format_bytes(self.limit_bytes)}."
+            )

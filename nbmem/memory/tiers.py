@@ -1,0 +1,86 @@
+"""Room for tensors off the device, in host RAM and then on disk, and the one way in and out of it."""
+
+import os
+import tempfile
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import UntypedStorage
+
+from nbmem.folders import cache_folder
+from nbmem.memory import cuda
+from nbmem.memory.device import Device
+
+
+@dataclass
+class Slot:
+    size_bytes: int
+    disk_offset: int | None  # None in host RAM.
+    array: np.ndarray | None = None
+
+
+class Tiers:
+    """One background thread makes every move, in the order asked, so a read never overtakes a write."""
+
+    def __init__(self, device: Device, host_room_bytes: int) -> None:
+        self.host_bytes = self.disk_bytes = self.moved_bytes = 0
+        self._device, self._host_room_bytes = device, host_room_bytes
+        self._mover = ThreadPoolExecutor(1)
+        self._staging: cuda.Staging | None = None
+        self._file: Any = None
+
+    def reserve(self, size_bytes: int) -> Slot:
+        if self.host_bytes + size_bytes <= self._host_room_bytes:
+            self.host_bytes += size_bytes
+            return Slot(size_bytes, None, None if self._device.dry else np.empty(size_bytes, np.uint8))
+        if self._file is None and not self._device.dry:
+            # It has no name, so the space comes back however the process ends.
+            self._file = tempfile.TemporaryFile(dir=cache_folder("offload"))  # noqa: SIM115
+        self.disk_bytes += size_bytes
+        return Slot(size_bytes, self.disk_bytes - size_bytes)
+
+    def move(self, pairs: list[tuple[UntypedStorage, Slot]], *, inward: bool) -> Future:
+        """Starts copying from the slots (inward) or to them. The caller keeps the storages alive until it is done."""
+        self.moved_bytes += sum(slot.size_bytes for _, slot in pairs)
+        if self._device.dry:
+            done: Future = Future()
+            done.set_result(None)
+            return done
+        if self._device.is_cuda and self._staging is None:
+            self._staging = cuda.Staging(self._device.place)
+        mark = self._staging.mark() if self._staging else None
+        return self._mover.submit(self._copy, list(pairs), inward, mark)
+
+    def close(self) -> None:
+        self._mover.shutdown()
+        if self._file:
+            self._file.close()
+
+    def _copy(self, pairs: list[tuple[UntypedStorage, Slot]], inward: bool, mark: Any) -> None:
+        while pairs:  # Emptied, so that this thread is never the one that frees a storage.
+            storage, slot = pairs.pop(0)
+            flat = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)[: slot.size_bytes]
+
+            def exchange(buffer: np.ndarray, offset: int, slot: Slot = slot) -> None:
+                self._exchange(slot, buffer, offset, inward)
+
+            if self._staging and flat.is_cuda:
+                self._staging.copy(flat, inward, exchange, mark)
+            else:
+                exchange(flat.numpy(), 0)
+
+    def _exchange(self, slot: Slot, buffer: np.ndarray, offset: int, inward: bool) -> None:
+        if slot.array is not None:
+            part = slot.array[offset : offset + len(buffer)]
+            np.copyto(*((buffer, part) if inward else (part, buffer)))
+            return
+        # Not a mapped file, whose pages would count as the process's own memory.
+        transfer, done = os.preadv if inward else os.pwritev, 0
+        while done < len(buffer):
+            count = transfer(self._file.fileno(), [buffer[done:].data], (slot.disk_offset or 0) + offset + done)
+            if not count:
+                raise OSError("The file of offloaded tensors ended early.")
+            done += count
