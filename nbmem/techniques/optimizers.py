@@ -1,0 +1,200 @@
+"""The three update rules. Each updates one tensor, a slice at a time, and never waits for the device."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from nbmem.memory.device import Device, on_host
+from nbmem.memory.tensor_files import Spec
+from nbmem.techniques import bnb
+from nbmem.techniques.rounding import Rounder
+
+BETAS, EPSILON = (0.9, 0.999), 1e-8
+
+
+@dataclass
+class Update:
+    """One tensor's update. Rules see the weight and its gradient in fp32, and in slices along the first axis."""
+
+    weight: Tensor
+    raw_gradient: Tensor
+    factor: Tensor  # Undoes the loss scale, and clips. Zero when the update is skipped.
+    counts: Tensor  # One, or zero when the update is skipped.
+    state: dict[str, Tensor]
+    step: int
+    lr: float
+    weight_decay: float
+    slice_size: int
+    rounder: Rounder | None
+    seed: int
+
+    def view_as(self, *shape: int) -> list[slice]:
+        self.weight, self.raw_gradient = self.weight.view(shape), self.raw_gradient.reshape(shape)
+        rows = max(1, self.slice_size // math.prod(self.weight.shape[1:]))
+        return [slice(start, start + rows) for start in range(0, len(self.weight), rows)]
+
+    def gradient(self, rows: slice) -> Tensor:
+        """A copy, in which nothing is infinite."""
+        return self.raw_gradient[rows].to(torch.float32, copy=True).mul_(self.factor).nan_to_num_(0.0, 0.0, 0.0)
+
+    @contextmanager
+    def editing(self, rows: slice) -> Iterator[Tensor]:
+        stored = self.weight[rows]
+        exact = stored.float()
+        yield exact
+        if self.rounder:
+            self.rounder.round_into(stored, exact, self.seed + rows.start * self.weight.stride(0))
+
+
+class Rule(ABC):
+    def __init__(self, device: Device) -> None:
+        self.device = device
+
+    @staticmethod
+    @abstractmethod
+    def state(shape: torch.Size) -> dict[str, Spec]:
+        """What is kept for a weight of this shape. It all starts at zero."""
+
+    @abstractmethod
+    def apply(self, update: Update) -> None: ...
+
+
+class AdamW(Rule):
+    @staticmethod
+    def state(shape: torch.Size) -> dict[str, Spec]:
+        moment = (torch.float32, (shape.numel(),))
+        return {"steps": (torch.float32, ()), "mean": moment, "mean_square": moment}
+
+    def apply(self, update: Update) -> None:
+        state, skipped = update.state, 1 - update.counts
+        state["steps"] += update.counts
+        if update.rounder is None:
+            update.slice_size = update.weight.numel()  # The fused kernel needs no copies, and so no slices.
+        divisor = update.factor.reciprocal()
+        for rows in update.view_as(-1):
+            with update.editing(rows) as weight:
+                torch._fused_adamw_(
+                    *([weight], [update.raw_gradient[rows].float()]),
+                    *([state["mean"][rows]], [state["mean_square"][rows]], [], [state["steps"]]),
+                    lr=update.lr,
+                    beta1=BETAS[0],
+                    beta2=BETAS[1],
+                    weight_decay=update.weight_decay,
+                    eps=EPSILON,
+                    amsgrad=False,
+                    maximize=False,
+                    grad_scale=divisor,
+                    found_inf=skipped,
+                )
+
+
+class AdamW8Bit(AdamW):
+    """bitsandbytes' kernel, handed fp32 slices because on 16-bit weights it would round to nearest."""
+
+    BLOCK, SMALLEST = 256, 4096  # As in bitsandbytes, small tensors keep fp32 moments.
+
+    def __init__(self, device: Device) -> None:
+        super().__init__(device)
+        with on_host():
+            maps = [
+                torch.empty(256) if device.dry else bnb.functional().create_dynamic_map(signed=signed)
+                for signed in (True, False)
+            ]
+        self._maps = [device.upload(values) for values in maps]
+
+    @staticmethod
+    def state(shape: torch.Size) -> dict[str, Spec]:
+        if shape.numel() < AdamW8Bit.SMALLEST:
+            return AdamW.state(shape)
+        codes, scales = (torch.uint8, (shape.numel(),)), (torch.float32, (-(-shape.numel() // AdamW8Bit.BLOCK),))
+        return {"mean_codes": codes, "square_codes": codes, "mean_scales": scales, "square_scales": scales}
+
+    def apply(self, update: Update) -> None:
+        state = update.state
+        if "mean" in state:
+            super().apply(update)
+            return
+        for rows in update.view_as(-1):
+            blocks = slice(rows.start // self.BLOCK, rows.stop // self.BLOCK)
+            with update.editing(rows) as weight:
+                gradient, moved = update.gradient(rows), weight.clone()
+                if not self.device.dry:
+                    bnb.functional().optimizer_update_8bit_blockwise(
+                        *("adam", gradient, moved, state["mean_codes"][rows], state["square_codes"][rows]),
+                        *(*BETAS, 0.0, 0.0, EPSILON, update.step, update.lr, *self._maps),
+                        *(state["mean_scales"][blocks], state["square_scales"][blocks], update.weight_decay),
+                    )
+                weight.lerp_(moved, update.counts)
+                del gradient, moved
+
+
+class Adafactor(Rule):
+    """The rule of transformers' Adafactor with a set learning rate, without momentum or scaling by the weight.
+
+    A convolution is factored as one matrix. Factoring each little kernel would keep two thirds of a full moment.
+    """
+
+    FLOOR = 1e-30
+
+    @staticmethod
+    def state(shape: torch.Size) -> dict[str, Spec]:
+        if len(shape) < 2:
+            return {"steps": (torch.float32, ()), "mean_square": (torch.float32, (shape.numel(),))}
+        rows, columns = shape[0], shape.numel() // shape[0]
+        return {"steps": (torch.float32, ()), "rows": (torch.float32, (rows,)), "columns": (torch.float32, (columns,))}
+
+    def apply(self, update: Update) -> None:
+        state = update.state
+        state["steps"] += update.counts
+        pace = state["steps"].clamp(min=1).pow_(-0.8).mul_(update.counts)
+        if "mean_square" in state:
+            self._apply_to_vector(update, pace)
+        else:
+            self._apply_to_matrix(update, pace)
+
+    def _apply_to_vector(self, update: Update, pace: Tensor) -> None:
+        slices = update.view_as(-1)
+        gradient, mean_square = update.gradient(slice(None)), update.state["mean_square"]
+        mean_square.lerp_(gradient.square().add_(self.FLOOR), pace)
+        gradient.mul_(mean_square.clamp(min=self.FLOOR).rsqrt_())
+        gradient.div_(gradient.square().mean().sqrt_().clamp_(min=1))
+        for rows in slices:
+            with update.editing(rows) as weight:
+                self._decay(weight, update).add_(gradient[rows], alpha=-update.lr)
+
+    def _apply_to_matrix(self, update: Update, pace: Tensor) -> None:
+        by_row, by_column = update.state["rows"], update.state["columns"]
+        slices = update.view_as(len(by_row), -1)
+        column_sums = torch.zeros_like(by_column)
+        for rows in slices:
+            squares = update.gradient(rows).square_()
+            by_row[rows].lerp_(squares.mean(1).add_(self.FLOOR), pace)
+            column_sums += squares.sum(0)
+        by_column.lerp_(column_sums.div_(len(by_row)).add_(self.FLOOR), pace)
+        row_factors = by_row.clamp(min=self.FLOOR).rsqrt_().mul_(by_row.mean().sqrt_())
+        column_factors = by_column.clamp(min=self.FLOOR).rsqrt_()
+        # The step's size is known only once every slice has been seen, so a tensor of several is read again.
+        weights = column_factors.square()
+        sizes = [
+            (squares if len(slices) == 1 else update.gradient(rows).square_()).mv(weights).sqrt_() for rows in slices
+        ]
+        del squares
+        rms = torch.linalg.vector_norm(torch.cat(sizes).mul_(row_factors)) / math.sqrt(update.weight.numel())
+        row_factors.div_(rms.clamp_(min=1))
+        for rows in slices:
+            with update.editing(rows) as weight:
+                self._decay(weight, update).addcmul_(
+                    update.gradient(rows).mul_(column_factors), row_factors[rows, None], value=-update.lr
+                )
+
+    @staticmethod
+    def _decay(weight: Tensor, update: Update) -> Tensor:
+        return weight.mul_(1 - update.lr * update.weight_decay * update.counts) if update.weight_decay else weight
+
+
+RULES: dict[str, type[Rule]] = {"adamw": AdamW, "adamw-8bit": AdamW8Bit, "adafactor": Adafactor}

@@ -1,0 +1,48 @@
+"""Which dtype each weight is held in, and which the model computes in."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from nbmem.memory.device import Device
+from nbmem.splits import matches
+from nbmem.techniques.wrapping import wrap_forward
+
+_DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+
+
+class Precision:
+    """A precision such as `fp16-mixed`, applied to one network."""
+
+    def __init__(self, name: str, model: nn.Module, fp32_layers: Sequence[str], fp32_streams: bool) -> None:
+        self.dtype = torch.float32 if "*" in fp32_layers else _DTYPES[name[:4]]
+        self._mixed = name.endswith("mixed")
+        self._fp32_layers = [module for path, module in model.named_modules() if path and matches(path, fp32_layers)]
+        # BatchNorm's statistics are fp32, and CUDA wants its weights to match them.
+        exact = self._fp32_layers + [module for module in model.modules() if isinstance(module, _BatchNorm)]
+        self._exact = {id(weight) for module in exact for weight in module.parameters()}
+        # Where every weight and stream has one dtype, autocast would only add fp32 copies of activations.
+        casts = self.dtype != torch.float32 and (self._mixed or fp32_streams or self._fp32_layers)
+        self.autocast_dtype = self.dtype if casts else None
+
+    def of(self, weight: Tensor) -> torch.dtype:
+        if not weight.is_floating_point():
+            return weight.dtype
+        return torch.float32 if id(weight) in self._exact or (self._mixed and weight.requires_grad) else self.dtype
+
+    def shield_fp32_layers(self, device: Device, undo: ExitStack) -> None:
+        def in_fp32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            with device.autocast(None):
+                return forward(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+
+        if self.autocast_dtype:
+            for module in self._fp32_layers:
+                wrap_forward(module, in_fp32, undo)
+
+
+def _widen(value: Any) -> Any:
+    return value.float() if isinstance(value, Tensor) and value.is_floating_point() else value

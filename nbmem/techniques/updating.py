@@ -1,0 +1,134 @@
+"""From gradients to new weights: clipping, skipping what overflowed, and stepping during the backward pass."""
+
+import functools
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import torch
+from torch import Tensor, nn
+
+from nbmem.memory.device import Device
+from nbmem.recipe import Recipe
+from nbmem.seeds import seed_for
+from nbmem.techniques.loss_scale import LossScale
+from nbmem.techniques.optimizers import RULES, Update
+from nbmem.techniques.rounding import Rounder
+
+
+class Updater:
+    """Every check stays on the device until `step`, which waits for it once."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        state: dict[str, dict[str, Tensor]],
+        recipe: Recipe,
+        device: Device,
+        bring: Callable[[Tensor], None],
+        undo: ExitStack,
+    ) -> None:
+        """`state` is the optimizer's, by parameter name. `bring` gets a weight and its state onto the device."""
+        self.lr, self.steps, self.previous_norm = float(recipe.lr), 0, 0.0
+        self.scale = LossScale(model, recipe.precision, undo)
+        self._recipe, self._device, self._state, self._bring = recipe, device, state, bring
+        self._weights = {name: weight for name, weight in model.named_parameters() if name in state}
+        self._rule = RULES[recipe.optimizer](device)
+        self._slice_size = 2**22 if device.hardware.is_gpu else 2**19  # A CPU likes them to stay in its cache.
+        narrow = [weight for weight in self._weights.values() if weight.itemsize == 2]
+        longest = max((_longest_slice(weight, self._slice_size) for weight in narrow), default=0)
+        self._rounder = Rounder(narrow[0].dtype, longest, device) if narrow else None
+        self._norms: dict[str, Tensor] = {}
+        self._losses: list[Tensor] = []
+        self._unscale: Tensor | float = 1.0
+        self._at_once = False
+        for name, weight in self._weights.items():
+            undo.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name)))
+
+    def backward(self, loss: Tensor, *, last: bool, correction: Tensor | float = 1.0) -> None:
+        """Gradients add up until the `last` micro-batch, and are then multiplied by `correction`."""
+        self._losses.append(loss.detach())
+        self._unscale = correction / self.scale.value
+        self._at_once = last and self._recipe.step_in_backward is True
+        try:
+            (loss * self.scale.value).backward()
+        finally:
+            self._at_once = False
+
+    @torch.no_grad()
+    def step(self) -> bool:
+        """Updates whatever still has a gradient, and says whether every gradient was finite."""
+        waiting = [name for name, weight in self._weights.items() if weight.grad is not None]
+        if self._recipe.step_in_backward is True:
+            for name in waiting:
+                self._update(name, self._measure(name))
+        elif waiting:
+            joint_norm = torch.linalg.vector_norm(torch.stack([self._measure(name) for name in reversed(waiting)]))
+            for name in waiting:
+                self._update(name, joint_norm)
+        self.steps += 1
+        norms, losses, self._norms, self._losses = self._norms, self._losses, {}, []
+        if self._device.dry or not norms:
+            return True
+        values = torch.stack([sum(losses[1:], losses[0]).float().sum(), *norms.values()]).cpu()
+        loss_is_finite, *finite = values.isfinite().tolist()
+        overflowed = next((name for name, good in zip(norms, finite, strict=True) if not good), None)
+        if overflowed is None:
+            self.previous_norm = values[1:].norm().item()
+        self.scale.record(loss_is_finite, overflowed)
+        return overflowed is None
+
+    @torch.no_grad()
+    def _on_gradient(self, name: str, weight: Tensor) -> None:
+        assert weight.grad is not None
+        self._device.meter.tag(weight.grad, "gradients")
+        if self._at_once:
+            self._update(name, self._measure(name))
+
+    def _measure(self, name: str) -> Tensor:
+        gradient = self._weights[name].grad
+        assert gradient is not None
+        if gradient.itemsize == 2 and gradient.numel() > self._slice_size and gradient.is_cpu:
+            # A CPU makes an fp32 copy to take the norm in fp32.
+            pieces = gradient.reshape(-1).split(self._slice_size)
+            gradient = torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in pieces])
+        self._norms[name] = torch.linalg.vector_norm(gradient, dtype=torch.float32).mul_(self._unscale)
+        return self._norms[name]
+
+    def _update(self, name: str, known_norm: Tensor) -> None:
+        """`known_norm` covers every gradient, or only this one during the backward pass."""
+        weight, recipe = self._weights[name], self._recipe
+        self._bring(weight)
+
+        def apply() -> None:
+            assert weight.grad is not None
+            counts = known_norm.isfinite().float()
+            update = Update(
+                weight.data,
+                weight.grad,
+                factor=(self._clip(name, known_norm) * counts).mul_(self._unscale).nan_to_num_(0.0),
+                counts=counts,
+                state=self._state[name],
+                step=self.steps + 1,
+                lr=self.lr,
+                weight_decay=recipe.weight_decay if weight.ndim > 1 else 0.0,
+                slice_size=self._slice_size,
+                rounder=self._rounder if weight.itemsize == 2 else None,
+                seed=seed_for(recipe.seed, self.steps, name),
+            )
+            self._rule.apply(update)
+
+        self._device.repeat((recipe.optimizer, weight.shape, weight.dtype), apply)
+        weight.grad = None
+
+    def _clip(self, name: str, known_norm: Tensor) -> Tensor | float:
+        if self._recipe.clipping == "off":
+            return 1.0
+        norm = known_norm if self._recipe.clipping == "global" else self._norms[name]
+        if self._recipe.clipping == "previous":
+            norm = norm.clamp(min=self.previous_norm)  # Its own norm still catches a sudden spike.
+        return (float(self._recipe.max_grad_norm) / (norm + 1e-6)).clamp_(max=1.0)
+
+
+def _longest_slice(weight: Tensor, slice_size: int) -> int:
+    row_size = weight.numel() // len(weight) if weight.ndim else 1
+    return min(weight.numel(), max(slice_size, row_size))
