@@ -7,7 +7,7 @@ tensors with `device=`, draws no random numbers but dropout's, and lets no shape
 import importlib
 import random
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,8 +70,11 @@ class Bench(Protocol):
 class Family(ABC):
     """Until `fetch` is called, only `Source.config` and `Source.local` may be used: forecasts download nothing."""
 
-    never_trained: ClassVar[tuple[str, ...]] = ()  # Glob patterns of parameters that stay frozen under any split.
+    never_trained: tuple[str, ...] = ()  # Glob patterns of parameters that stay frozen under any split.
     padding: ClassVar[Mapping[str, float]] = {}  # What each input is padded with in a batch, where that is not 0.
+    passes_per_sample: int = 1  # Of one example through the network, which tells what a sample costs beforehand.
+    formats: ClassVar[Mapping[str, str]] = {}  # What `export_as` can write, each with a line of help.
+    export_links_save: ClassVar[bool] = False  # Whether `export` writes the weights just as a save holds them.
 
     def __init__(self, entry: FamilyEntry, source: Source, options: Mapping[str, Any]) -> None:
         self.entry, self.source, self.options = entry, source, options
@@ -97,6 +100,10 @@ class Family(ABC):
     def encoders(self) -> list[Encoder]:
         return []
 
+    def asks_for_checkpointing(self) -> bool:
+        """Whether the model's own config does, which `auto` then follows."""
+        return False
+
     # The data.
 
     def fetch(self, examples: Sequence[Example]) -> None:  # noqa: B027
@@ -120,6 +127,16 @@ class Family(ABC):
         starts = range(0, len(order), batch_size)
         return [[order[(start + offset) % len(order)] for offset in range(batch_size)] for start in starts]
 
+    def bucket(self, example: Example) -> Hashable:
+        """Examples can share a batch only if this is equal."""
+        return None
+
+    def validation_batches(self, examples: Sequence[Example], batch_size: int) -> list[list[Example]]:
+        buckets: dict[Hashable, list[Example]] = {}
+        for example in examples:
+            buckets.setdefault(self.bucket(example), []).append(example)
+        return [alike[at : at + batch_size] for alike in buckets.values() for at in range(0, len(alike), batch_size)]
+
     @abstractmethod
     def inputs(self, example: Example, generator: torch.Generator, training: bool) -> Tensors:
         """On the host: what the loss needs of one example beside the encoders' outputs, its noise included."""
@@ -142,7 +159,11 @@ class Family(ABC):
         """What the user should know before the first step."""
         return []
 
-    def scores(self, bench: Bench, examples: Sequence[Example]) -> dict[str, float]:
+    def predict(self, bench: Bench, batch: Tensors) -> list[str]:
+        """An answer for each example of a batch, where there are `scores` to give."""
+        return []
+
+    def scores(self, answers: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
         """Scores on the validation examples, other than the loss."""
         return {}
 
@@ -156,11 +177,15 @@ class Family(ABC):
 
     @abstractmethod
     def rehearse(self, bench: Bench, batch: Tensors) -> None:
-        """For the forecast: the hungriest iteration of `scores` and of `sample`, given the worst encoded batch."""
+        """For the forecast: the hungriest iteration of `predict` and of `sample`, given the worst encoded batch."""
 
     @abstractmethod
     def export(self, folder: Path, weights: "ExportedWeights") -> None:
         """Write the model in the layout that its own library loads."""
+
+    def export_as(self, format: str, path: Path, weights: "ExportedWeights") -> None:
+        """Write the model in one of `formats`."""
+        raise NotImplementedError
 
 
 class ExportedWeights(Protocol):
@@ -171,7 +196,9 @@ class ExportedWeights(Protocol):
 
     def read(self, name: str) -> Tensor: ...
 
-    def write(self, file: Path) -> None:
+    def spec(self, name: str) -> tuple[torch.dtype, Sequence[int]]: ...
+
+    def write(self, file: Path, prefix: str = "", extra: Tensors | None = None) -> None:
         """All of them, as one safetensors file, one tensor at a time."""
 
 

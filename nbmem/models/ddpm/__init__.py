@@ -1,0 +1,1 @@
+"""Unconditional image diffusion, on the UNet of diffusers."""
