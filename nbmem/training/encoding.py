@@ -1,0 +1,52 @@
+"""Runs each frozen encoder over the examples that its cache lacks, one encoder at a time."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from nbmem.data.examples import Example
+from nbmem.memory.device import Device, on_host
+from nbmem.models.family import Encoder, Family, Tensors
+from nbmem.recipe import Recipe
+from nbmem.techniques.encode_once import EncodedCache
+from nbmem.training.engine import Engine
+from nbmem.training.feed import applies
+from nbmem.training.networks import frozen_network
+
+Progress = Callable[[str, int, int], None]  # What is being done, how much of it is, and how much there is.
+
+
+def encode_one(encoder: Encoder, module: nn.Module, engine: Engine, inputs: Tensors) -> Tensors:
+    """One example at a time, so that an entry does not depend on its neighbours."""
+    with torch.no_grad(), engine.forward_pass():
+        batch = {name: engine.device.upload(tensor)[None] for name, tensor in inputs.items()}
+        return {name: tensor[0] for name, tensor in encoder.run(module, batch, engine.precision.dtype).items()}
+
+
+def fill_cache(
+    family: Family, encoder: Encoder, examples: Sequence[Example], recipe: Recipe, device: Device, progress: Progress
+) -> EncodedCache:
+    cache = EncodedCache(_fingerprint(family, encoder, recipe), encoder.reads)
+    paths = {cache.path(example): example for example in examples if applies(encoder, example)}
+    if missing := [example for path, example in paths.items() if not cache.holds(path)]:
+        with frozen_network(family, encoder.part, recipe, device) as (module, engine):
+            for done, example in enumerate(missing):
+                progress("Encoding the data", done, len(missing))
+                with on_host():
+                    inputs = encoder.inputs(example)
+                outputs = encode_one(encoder, module, engine, inputs)
+                with on_host():
+                    cache.write(example, {name: device.download(tensor) for name, tensor in outputs.items()})
+                del outputs
+    return cache
+
+
+def _fingerprint(family: Family, encoder: Encoder, recipe: Recipe) -> tuple:
+    part, path = (family.network(), encoder.part) if isinstance(encoder.part, str) else (encoder.part, "")
+    files = [] if recipe.random_weights else [file.resolve() for file in part.weight_files()]
+    # A downloaded file is named by its hash. Any other may have been replaced under the same name.
+    weights = [(file.name, file.stat().st_size, family.source.folder and file.stat().st_mtime_ns) for file in files]
+    model = family.source.hub_id or str(family.source.folder or family.source.name)
+    precision = recipe.precision, recipe.fp32_layers
+    return model, part.name, path, weights or recipe.seed, encoder.settings, precision

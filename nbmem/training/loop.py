@@ -1,0 +1,220 @@
+"""The one training loop: encode, load, score, step, save, score again, export."""
+
+import contextlib
+import dataclasses
+import shutil
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from nbmem.data.examples import Example
+from nbmem.memory.budget import Budget
+from nbmem.memory.device import Device
+from nbmem.memory.host import peak_resident_bytes, resident_bytes
+from nbmem.models.family import Family, Tensors
+from nbmem.runs import saves
+from nbmem.runs.folder import RunFolder
+from nbmem.seeds import seed_for
+from nbmem.techniques.averaging import Average
+from nbmem.training.data import Data
+from nbmem.training.encoding import Progress, fill_cache
+from nbmem.training.export import export
+from nbmem.training.feed import Feed, Schedule
+from nbmem.training.networks import build_frozen_as_asked, cached_encoders
+from nbmem.training.plan import Plan
+from nbmem.training.saves import restore_optimizer, write_save
+from nbmem.training.workbench import Workbench
+from nbmem.units import total_bytes
+
+SAVE_EVERY_S = 30 * 60  # Whatever `save_every` says.
+SAMPLING_SHARE, SAMPLING_FLOOR_S = 0.1, 20.0  # Of a run's time; and what is too little to grudge a short one.
+
+
+class Stopped(Exception):
+    """Raised only where the weights are whole."""
+
+
+@contextlib.contextmanager
+def open_workbench(
+    family: Family,
+    plan: Plan,
+    device: Device,
+    examples: Sequence[Example],
+    progress: Progress,
+    saved: Sequence[Path] = (),
+    trains: bool = True,
+) -> Iterator[Workbench]:
+    """Caches the encoders' outputs for these examples, and only then loads the model."""
+    recipe = plan.recipe
+    model = build_frozen_as_asked(family, recipe)
+    with device.counting(), device.computing(recipe.precision != "fp32"):
+        progress("Getting the model", 0, 0)
+        caches = [
+            fill_cache(family, encoder, examples, recipe, device, progress) if cached else None
+            for encoder, cached in zip(family.encoders(), cached_encoders(family, model, recipe), strict=True)
+        ]
+        progress("Loading the model", 0, 0)
+        with Workbench(family, model, plan, device, Feed(family, caches), saved=saved, trains=trains) as bench:
+            yield bench
+
+
+def with_variants(family: Family, examples: Sequence[Example]) -> list[Example]:
+    return [variant for example in examples for variant in (example, *family.variants(example))]
+
+
+@dataclasses.dataclass
+class Loop:
+    """Goes on from the last good save in `folder`, if there is one."""
+
+    family: Family
+    data: Data
+    plan: Plan
+    budget: Budget
+    folder: RunFolder
+    should_stop: Callable[[], bool]
+    seconds_per_step: float  # The forecast, until there is a measurement.
+    keeps_best: bool = False
+
+    def __post_init__(self) -> None:
+        self._recipe, self._steps, self._log = self.plan.recipe, int(self.plan.recipe.steps), self.folder.log
+        self._device = Device(self.budget.hardware, limit_bytes=self.budget.enforced_bytes)
+        self._schedule = Schedule(self.family, self.data.training, self._recipe)
+        self._requests = self.family.requests([], self.data.validation)
+        self._save = saves.last_good(self.folder.saves, self._notify)
+        self._step = self._save.step if self._save else 0
+        self._saved_at_s, self._reported = time.monotonic(), ("", 0.0)
+        self._sampling_s, self._sample_s = 0.0, self._forecast_sample_s()
+        self._device_peak_bytes = 0
+
+    def run(self) -> str:
+        """Returns the status: finished or stopped. After an error nothing is saved: a step may be half done."""
+        examples = [*self._schedule.ever_met(), *self.data.validation, *with_variants(self.family, self._requests)]
+        saved = [self._save.weights_file] if self._save else []
+        self._log("from", step=self._step)
+        try:
+            with open_workbench(self.family, self.plan, self._device, examples, self._progress, saved) as bench:
+                self._bench = bench
+                self._train()
+        except Stopped:
+            return "stopped"
+        assert self._save
+        self._log("phase", doing="Exporting", done=0, total=0)
+        export(self.family, self._recipe, self._save, self.folder.model)
+        self._log("memory", phase="exporting", **self._measure())
+        return "finished"
+
+    def _train(self) -> None:
+        bench, engine = self._bench, self._bench.engine
+        averages = self.family.options.get("ema")
+        self._average = Average(engine.trained(), engine.store, self._steps) if averages else None
+        if self._save:
+            restore_optimizer(self._save, engine, self._average)
+        self._log("memory", phase="loading", **self._measure())
+        if not self._save:
+            with bench.evaluating():
+                for remark in self.family.remarks(bench, self.data.validation):
+                    self._notify(remark)
+            self._look(scored=True)
+        try:
+            self._take_steps()
+        except Stopped:
+            self._write_save()
+            raise
+        self._write_save()
+        if self._average:
+            self._average.replace_weights()
+        self._look(scored=True)
+
+    def _take_steps(self) -> None:
+        def load(step: int) -> Tensors:
+            return self._bench.feed.for_training(self._schedule.examples(step), seed_for(self._recipe.seed, step))
+
+        with ThreadPoolExecutor(1) as loader:
+            coming = loader.submit(load, self._step + 1) if self._step < self._steps else None
+            while coming:
+                self._progress("Training", 0, 0)
+                started_s, step, batch = time.monotonic(), self._step + 1, coming.result()
+                coming = loader.submit(load, step + 1) if step < self._steps else None
+                lr = self._schedule.lr(step)
+                loss = self._bench.train_step(step, batch, lr).item()
+                self._step, self.seconds_per_step = step, time.monotonic() - started_s
+                if self._average:
+                    self._average.follow(step)
+                self._log("step", step=step, loss=loss, lr=lr, seconds=self.seconds_per_step, **self._measure())
+                is_overdue = time.monotonic() - self._saved_at_s > SAVE_EVERY_S
+                if step % int(self._recipe.save_every) == 0 or is_overdue:
+                    self._write_save()
+                if step % int(self._recipe.eval_every) == 0 and coming:
+                    self._look(scored=False)
+
+    def _look(self, scored: bool) -> None:
+        """Scores the model and samples from it."""
+        scores = self._bench.validate(self.data.validation, scored=scored, progress=self._progress)
+        self._log("score", step=self._step, scores=scores, **self._measure())
+        if self.keeps_best and self._step:
+            self._keep_if_best(scores["loss"])
+        allowed_s = max(SAMPLING_SHARE * self._steps * self.seconds_per_step, SAMPLING_FLOOR_S)
+        is_last = self._step == self._steps
+        # The samples at the end matter most, so the earlier ones leave time for them.
+        if self._sampling_s + self._sample_s * (1 if is_last else 2) <= allowed_s:
+            self._sample()
+        elif is_last:
+            self._notify("Samples would have taken over a tenth of the run's time. Get them with `nbmem sample`.")
+
+    def _keep_if_best(self, loss: float) -> None:
+        if loss < saves.best_loss(self.folder.saves):
+            best = self.folder.saves / saves.BEST
+            if self._step < self._steps:
+                write_save(best, self._bench.engine, None, best_loss=loss)
+            else:
+                shutil.rmtree(best, ignore_errors=True)  # The last save is the best.
+
+    def _forecast_sample_s(self) -> float:
+        """A pass without gradients takes about a third of a training pass."""
+        pass_s = self.seconds_per_step / 3 / len(self._schedule.examples(1))
+        return pass_s * self.family.passes_per_sample * len(self._requests)
+
+    def _sample(self) -> None:
+        self._progress("Sampling", 0, 0)
+        started_s = time.monotonic()
+        try:
+            self.folder.samples.mkdir(exist_ok=True)
+            with self._bench.evaluating():
+                samples = self.family.sample(
+                    self._bench, self._requests, self.folder.samples / f"step-{self._step:06d}"
+                )
+            self._log("samples", step=self._step, samples=[self.folder.describe(sample) for sample in samples])
+        except Exception as error:  # A sample is never worth a run.
+            self._notify(f"Sampling at step {self._step} failed, and training goes on. {error}")
+        self._device.release()
+        self._sample_s = time.monotonic() - started_s
+        self._sampling_s += self._sample_s
+        self._log("memory", phase="sampling", **self._measure())
+
+    def _write_save(self) -> None:
+        if self._step > (self._save.step if self._save else 0):
+            self._log("phase", doing="Saving", done=0, total=0)
+            self._reported = "", 0.0
+            saves.make_room(self.folder.saves, keep=self._save)
+            self._save = write_save(saves.step_folder(self.folder.saves, self._step), self._bench.engine, self._average)
+            self._saved_at_s = time.monotonic()
+            self._log("save", step=self._step)
+
+    def _measure(self) -> dict:
+        """Memory since the last measurement. This is also where the budget for host RAM is enforced."""
+        breakdown = self._device.meter.take_peak()
+        self._device_peak_bytes = max(self._device_peak_bytes, total_bytes(breakdown))
+        self.budget.check_host(peak_resident_bytes(), self._device_peak_bytes)
+        host = {"host_bytes": resident_bytes(), "host_peak_bytes": peak_resident_bytes()}
+        return {"peak_bytes": total_bytes(breakdown), "breakdown": breakdown} | host
+
+    def _progress(self, doing: str, done: int, total: int) -> None:
+        if self.should_stop():
+            raise Stopped
+        if doing != self._reported[0] or (total and time.monotonic() - self._reported[1] > 1):
+            self._reported = doing, time.monotonic()
+            self._log("phase", doing=doing, done=done, total=total)
+
+    def _notify(self, text: str) -> None:
+        self._log("notice", text=text)

@@ -1,0 +1,58 @@
+"""Writing what resuming needs. `nbmem.runs.saves` finds and verifies it again."""
+
+import json
+import shutil
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from nbmem.memory.device import on_host
+from nbmem.memory.tensor_files import TensorFile, write_tensors
+from nbmem.runs import saves
+from nbmem.runs.saves import Save
+from nbmem.techniques.averaging import Average
+from nbmem.training.engine import Engine
+
+
+def changed_by_training(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Trained weights, and buffers such as BatchNorm's statistics."""
+    return {name: one for name, one in tensors.items() if one.requires_grad or not isinstance(one, nn.Parameter)}
+
+
+def write_save(folder: Path, engine: Engine, average: Average | None, *, best_loss: float | None = None) -> Save:
+    """`folder` appears whole or not at all. A save kept for its `best_loss` holds the weights alone."""
+    partial = folder.with_name(folder.name + saves.PARTIAL)
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+    state, numbers = engine.state()
+    files: dict[str, tuple[Mapping[str, Tensor], Callable[[Tensor], Tensor]]]
+    files = {saves.WEIGHTS: (changed_by_training(engine.tensors), engine.store.get)}
+    if best_loss is None:
+        files[saves.OPTIMIZER] = state, engine.store.get
+        if average:
+            files[saves.AVERAGE] = average.weights, Tensor.detach
+    try:
+        with on_host():
+            hashes = {name: _write(partial / name, *content) for name, content in files.items()}
+        manifest = {"version": saves.FORMAT_VERSION, "step": numbers["steps"], "optimizer": numbers, "sha256": hashes}
+        (partial / saves.MANIFEST).write_text(json.dumps(manifest | {"loss": best_loss}, indent=1))
+    except OSError:
+        shutil.rmtree(partial, ignore_errors=True)  # On a full disk, this is the room needed to say so.
+        raise
+    shutil.rmtree(folder, ignore_errors=True)
+    return Save.open(partial.rename(folder))
+
+
+def _write(path: Path, tensors: Mapping[str, Tensor], get: Callable[[Tensor], Tensor]) -> str:
+    specs = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+    return write_tensors(path, specs, lambda name: get(tensors[name]))
+
+
+def restore_optimizer(save: Save, engine: Engine, average: Average | None) -> None:
+    engine.load_state(TensorFile(save.folder / saves.OPTIMIZER).read, save.manifest["optimizer"])
+    if average:
+        file = TensorFile(save.folder / saves.AVERAGE)
+        with on_host():
+            for name, weight in average.weights.items():
+                weight.copy_(file.read(name))
