@@ -1,0 +1,182 @@
+"""The fastest settings that fit. Whatever changes the numbers is given up only when nothing else is left."""
+
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from nbmem.forecast.situation import Situation
+from nbmem.forecast.tracing import Trace
+from nbmem.recipe import Recipe
+from nbmem.training.networks import is_frozen
+from nbmem.training.plan import Plan
+from nbmem.units import total_bytes
+
+WORTH_A_CHANGE = 0.95  # Stepping in backward changes the clipping, so it must save 5% of the time to be chosen.
+CACHE_SHARE_OF_DISK = 0.5
+
+
+def choose(recipe: Recipe, situation: Situation) -> Plan:
+    """Decides every `auto` that bears on memory. Where nothing fits, it returns the leanest plan."""
+    # A step is nearly always the hungriest phase, and the quickest way to compare plans.
+    plan = _Search(recipe, situation, situation.tracer.step).run()
+    whole, step = situation.tracer.whole(plan), situation.tracer.step(plan)
+    if whole.peak != step.peak and situation.excess_bytes(total_bytes(whole.peak), plan.recipe, whole) > 0:
+        return _Search(recipe, situation, situation.tracer.whole).run()
+    return plan
+
+
+class _Search:
+    def __init__(self, asked: Recipe, situation: Situation, trace: Callable[[Plan], Trace]) -> None:
+        self._asked, self._situation, self._trace = asked, situation, trace
+        self._micro_batches = self._choices("micro_batch_size", *_even_splits(int(asked.batch_size)))
+
+    def run(self) -> Plan:
+        for variants in self._numerics():
+            best = None
+            for recipe in variants:
+                plan = self._fastest_resident(recipe)
+                if plan and (best is None or self._seconds(plan) < WORTH_A_CHANGE * self._seconds(best)):
+                    best = plan
+                if best and best.recipe.checkpointing == "off":
+                    break
+            if best:
+                return self._settle_offload(best)
+        return self._settle_offload(self._offloaded(recipe))
+
+    def _choices(self, name: str, *if_auto: Any) -> list:
+        return list(if_auto) if (asked := getattr(self._asked, name)) == "auto" else [asked]
+
+    def _numerics(self) -> Iterator[list[Recipe]]:
+        """Each precision and optimizer, from the most exact to the leanest; each without and with step in backward."""
+        hardware = self._situation.budget.hardware
+        half = "bf16" if hardware.has_bf16 else "fp16"
+        fast = f"{half}-mixed" if hardware.is_gpu or self._asked.fp32_layers else "fp32"
+        ladder = [(fast, "adamw"), (fast, "adamw-8bit"), (fast, "adafactor")]
+        ladder += [(f"{half}-true", "adamw-8bit"), (f"{half}-true", "adafactor")]
+        allowed = [(self._choices("precision", one)[0], self._choices("optimizer", other)[0]) for one, other in ladder]
+        in_backward = self._choices(
+            "step_in_backward", *([False] if self._asked.clipping == "global" else [False, True])
+        )
+        for precision, optimizer in dict.fromkeys(allowed):
+            recipe = self._asked.replace(precision=precision, optimizer=optimizer)
+            recipe = recipe.replace(encoders=self._choices("encoders", self._encoders(recipe))[0])
+            yield [
+                recipe.replace(
+                    step_in_backward=at_once, clipping=self._choices("clipping", "previous" if at_once else "global")[0]
+                )
+                for at_once in in_backward
+            ]
+
+    def _encoders(self, recipe: Recipe) -> str:
+        situation = self._situation
+        if recipe.encoders != "auto" or not any(is_frozen(one, situation.model) for one in situation.family.encoders()):
+            return "resident"
+        cache_bytes, _ = situation.cache_size(recipe.replace(encoders="cache"))
+        return "cache" if cache_bytes <= CACHE_SHARE_OF_DISK * situation.budget.hardware.disk_bytes else "resident"
+
+    def _fastest_resident(self, recipe: Recipe) -> Plan | None:
+        """Either the whole batch with as few checkpoints as fit, or as large a micro-batch as fits with none."""
+        sizes, blocks = self._micro_batches, self._situation.footprint(recipe).blocks
+        shares = ["off", *(round(count / blocks, 3) for count in range(1, blocks)), "blocks"]
+        shares = self._choices(
+            "checkpointing", *(shares[-1:] if self._situation.family.asks_for_checkpointing() else shares)
+        )
+
+        def plan(size: int, checkpointing: Any) -> Plan:
+            return Plan(recipe.replace(micro_batch_size=size, checkpointing=checkpointing))
+
+        def by_size(checkpointing: Any) -> Plan | None:
+            return self._first_fit([plan(size, checkpointing) for size in sizes], lambda: [-size for size in sizes])
+
+        def freed_bytes() -> list[int]:
+            growth_bytes = self._trace(plan(sizes[0], shares[0])).block_bytes
+            return [0, *itertools.accumulate(max(1, size) for size in growth_bytes)]
+
+        if self._excess_bytes(fastest := plan(sizes[0], shares[0])) <= 0:
+            return fastest
+        if recipe.step_in_backward and self._asked.step_in_backward == "auto":
+            sizes = sizes[:1]  # Micro-batches keep every gradient, which undoes stepping in backward.
+        found = [self._first_fit([plan(sizes[0], share) for share in shares], freed_bytes), by_size(shares[0])]
+        if fits := [plan for plan in found if plan]:
+            return min(fits, key=self._seconds)
+        return by_size(shares[-1]) or by_size(self._choices("checkpointing", "deep")[0])
+
+    def _first_fit(self, plans: Sequence[Plan], positions: Callable[[], Sequence[int]]) -> Plan | None:
+        """Plans go from hungry to lean, and memory falls about in line with their rising `positions`."""
+        if self._excess_bytes(plans[0]) <= 0:
+            return plans[0]
+        low, high = 0, len(plans) - 1
+        if self._excess_bytes(plans[high]) > 0:
+            return None
+        at = positions()
+        while high - low > 1:
+            over, under = self._excess_bytes(plans[low]), -self._excess_bytes(plans[high])
+            aim = at[low] + (at[high] - at[low]) * over / (over + under)
+            middle = next((index for index in range(low + 1, high) if at[index] >= aim), high - 1)
+            low, high = (middle, high) if self._excess_bytes(plans[middle]) > 0 else (low, middle)
+        return plans[high]
+
+    def _offloaded(self, recipe: Recipe) -> Plan:
+        sizes = self._micro_batches
+        blocks, deep = (self._choices("checkpointing", setting)[0] for setting in ("blocks", "deep"))
+        options = dict.fromkeys([(sizes[0], blocks), (sizes[0], deep), (sizes[-1], deep)])
+        tried = []
+        for size, checkpointing in options:
+            plan = Plan(recipe.replace(micro_batch_size=size, checkpointing=checkpointing))
+            tried.append(plan if recipe.offload == "off" else self._least_offload(plan))
+            if self._excess_bytes(tried[-1]) <= 0 and not self._lacks_room(tried[-1]):
+                return tried[-1]
+        return min(tried, key=lambda plan: total_bytes(self._trace(plan).peak))
+
+    def _least_offload(self, plan: Plan) -> Plan:
+        """The first blocks to leave save nothing, because up to three are on the device as visitors."""
+        block_bytes = self._situation.footprint(plan.recipe).largest_block_bytes
+        best, wanted_bytes = plan, 2 * block_bytes
+        for attempt in range(8):
+            excess_bytes = self._traced_excess_bytes(best)
+            if excess_bytes <= 0:
+                break
+            wanted_bytes += excess_bytes + block_bytes * attempt // 2
+            plan = replace(plan, offload_bytes=wanted_bytes)
+            if self._traced_excess_bytes(plan) < excess_bytes:
+                best = plan
+            if self._trace(plan).offloaded_bytes < wanted_bytes:
+                break  # There is nothing left to offload.
+        return best
+
+    def _settle_offload(self, plan: Plan) -> Plan:
+        trace = self._trace(plan)
+        room_bytes = self._situation.host_room_bytes(plan.recipe, trace)
+        needed = "off" if not plan.offload_bytes else "cpu" if trace.offloaded_bytes <= room_bytes else "disk"
+        offload = self._choices("offload", needed)[0]
+        # Where the disk is not allowed the host takes it all, and the estimate says whether it can.
+        room_bytes = max(room_bytes, trace.offloaded_bytes) if offload == "cpu" else room_bytes
+        return Plan(plan.recipe.replace(offload=offload), plan.offload_bytes, room_bytes if plan.offload_bytes else 0)
+
+    def _lacks_room(self, plan: Plan) -> bool:
+        trace = self._trace(plan)
+        return plan.recipe.offload == "cpu" and trace.offloaded_bytes > self._situation.host_room_bytes(
+            plan.recipe, trace
+        )
+
+    def _excess_bytes(self, plan: Plan) -> int:
+        """Without a trace, where the weights, their state and their gradients are too much already."""
+        recipe, footprint = plan.recipe, self._situation.footprint(plan.recipe)
+        keeps_gradients = not recipe.step_in_backward or recipe.micro_batch_size != recipe.batch_size
+        floor_bytes = footprint.resting_bytes + keeps_gradients * footprint.gradient_bytes
+        if not plan.offload_bytes and (excess_bytes := self._situation.excess_bytes(floor_bytes, recipe)) > 0:
+            return excess_bytes
+        return self._traced_excess_bytes(plan)
+
+    def _traced_excess_bytes(self, plan: Plan) -> int:
+        trace = self._trace(plan)
+        return self._situation.excess_bytes(total_bytes(trace.peak), plan.recipe, trace)
+
+    def _seconds(self, plan: Plan) -> float:
+        return self._trace(plan).compute_s
+
+
+def _even_splits(batch_size: int) -> list[int]:
+    """For each number of passes, the smallest micro-batch that gives it."""
+    return list(dict.fromkeys(-(-batch_size // passes) for passes in range(1, batch_size + 1)))

@@ -1,0 +1,184 @@
+"""The run itself, on tensors that hold no data."""
+
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from nbmem.hardware import Hardware
+from nbmem.memory.device import Device, on_host
+from nbmem.memory.dry_ledger import DryLedger
+from nbmem.models.family import Family, Tensors
+from nbmem.recipe import Recipe
+from nbmem.training.data import Data
+from nbmem.training.encoding import encode_one
+from nbmem.training.feed import Feed, for_encoder, size_of, split
+from nbmem.training.networks import build_frozen_as_asked, cached_encoders, frozen_network
+from nbmem.training.plan import Plan
+from nbmem.training.workbench import Workbench
+from nbmem.units import CATEGORIES, Breakdown, total_bytes
+
+T = TypeVar("T")
+TIMELINE_POINTS = 160
+# The settings that a trace depends on, beside the model, its options and the data.
+_TRACED = (
+    *("train", "precision", "frozen_precision", "fp32_layers", "checkpointing", "optimizer", "step_in_backward"),
+    *("encoders", "batch_size", "micro_batch_size"),
+)
+
+
+@dataclass(frozen=True)
+class Trace:
+    peaks: dict[str, Breakdown]  # By phase.
+    compute_s: float  # This and what follows are for one step.
+    timeline: list[Breakdown]
+    block_bytes: list[int]  # What each block's forward pass left alive.
+    batch_bytes: int
+    offloaded_bytes: int
+    moved_bytes: int
+    quadratic_attention: bool
+
+    @property
+    def peak(self) -> Breakdown:
+        return max(self.peaks.values(), key=total_bytes)
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """One encoder's pass over its largest input."""
+
+    peak: Breakdown
+    outputs: Tensors
+    seconds: float
+    largest_weight: int
+
+
+@dataclass
+class Tracer:
+    """Remembers its answers, because planning and the panel ask the same questions again."""
+
+    family: Family
+    data: Data
+    hardware: Hardware
+    _known: dict[Any, Any] = field(default_factory=dict)
+
+    def remember(self, key: Hashable, find: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = find()
+        return self._known[key]
+
+    def step(self, plan: Plan) -> Trace:
+        """Loading and one step."""
+        return self.remember(self._key(plan), lambda: self._trace(plan, rest=False))
+
+    def whole(self, plan: Plan) -> Trace:
+        """Every phase of the run. Saving and exporting put nothing more on the device."""
+        return self.remember(("whole", self._key(plan)), lambda: self._trace(plan, rest=True))
+
+    def encoded(self, index: int, recipe: Recipe) -> Encoded:
+        key = "encoded", index, recipe.precision, recipe.fp32_layers
+        return self.remember(key, lambda: self._trace_encoder(index, recipe))
+
+    def _trace_encoder(self, index: int, recipe: Recipe) -> Encoded:
+        encoder, inputs, (device, ledger) = self.family.encoders()[index], self._encoder_inputs[index], self._device()
+        with (
+            ledger,
+            device.computing(recipe.precision != "fp32"),
+            frozen_network(self.family, encoder.part, recipe, device) as (module, engine),
+        ):
+            ledger.seconds = 0.0
+            outputs = encode_one(encoder, module, engine, inputs)
+            return Encoded(ledger.peak(), outputs, ledger.seconds, max(one.numel() for one in module.parameters()))
+
+    def _key(self, plan: Plan) -> tuple:
+        return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in _TRACED)
+
+    def _device(self) -> tuple[Device, DryLedger]:
+        device = Device(self.hardware, dry=True)
+        assert isinstance(device.meter, DryLedger)
+        return device, device.meter
+
+    @functools.cached_property
+    def _encoder_inputs(self) -> list[Tensors]:
+        return [encoder.largest_inputs(self.data.training + self.data.validation) for encoder in self.family.encoders()]
+
+    def _worst_batch(self, recipe: Recipe, cached: Sequence[bool]) -> Tensors:
+        def weight(batch: tuple[int, Tensors]) -> int:
+            return min(batch[0], int(recipe.micro_batch_size)) * sum(tensor.nbytes for tensor in batch[1].values())
+
+        examples, size = self.data.training + self.data.validation, int(recipe.batch_size)
+        size, row = max(self.remember(("batches", size), lambda: self.family.worst_batches(examples, size)), key=weight)
+        for index, inputs in enumerate(self._encoder_inputs):
+            row = row | (self.encoded(index, recipe).outputs if cached[index] else for_encoder(index, inputs))
+        return {name: torch.empty(size, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
+
+    def _trace(self, plan: Plan, rest: bool) -> Trace:
+        recipe, (device, ledger) = plan.recipe, self._device()
+        model = build_frozen_as_asked(self.family, recipe)
+        cached = cached_encoders(self.family, model, recipe)
+        batch, feed = self._worst_batch(recipe, cached), Feed(self.family, [None] * len(cached))
+        encoding = [self.encoded(index, recipe).peak for index, is_cached in enumerate(cached) if is_cached]
+        with (
+            ledger,
+            device.computing(recipe.precision != "fp32"),
+            Workbench(self.family, model, replace(plan, host_room_bytes=0), device, feed) as bench,
+        ):
+            trace = self.remember(self._key(plan), lambda: _trace_step(bench, batch, device, ledger))
+            if not rest:
+                return trace
+            peaks = {"encoding": max(encoding, key=total_bytes)} if encoding else {}
+            peaks |= trace.peaks
+            ledger.take_peak()
+            with bench.evaluating():
+                piece = bench.on_device(split(batch, bench.batch_size)[0])
+                bench.loss(piece)
+                peaks["validation"] = ledger.take_peak()
+                self.family.rehearse(bench, piece)
+                peaks["sampling"] = ledger.take_peak()
+        return replace(trace, peaks=peaks)
+
+
+def _trace_step(bench: Workbench, batch: Tensors, device: Device, ledger: DryLedger) -> Trace:
+    """Two micro-batches show all that more would: one that starts the gradients, and one that adds to them."""
+    tiers, loading = bench.engine.tiers, ledger.take_peak()
+    passes = -(-size_of(batch) // bench.batch_size)
+    with on_host():
+        traced = {name: tensor[: 2 * bench.batch_size] for name, tensor in batch.items()}
+    block_bytes = _watch_growth(bench.engine.layout.blocks, ledger)
+    ledger.seconds, ledger.timeline, tiers.moved_bytes = 0.0, [], 0
+    bench.train_step(1, traced, lr=1e-5)
+    timeline, ledger.timeline = ledger.timeline, None
+    repeats = max(1.0, size_of(batch) / size_of(traced))
+    return Trace(
+        peaks={"loading": loading, "training": ledger.take_peak()},
+        compute_s=ledger.seconds * repeats,
+        timeline=_thin(timeline),
+        block_bytes=block_bytes,
+        batch_bytes=sum(tensor.nbytes for tensor in batch.values()),
+        offloaded_bytes=tiers.disk_bytes,
+        moved_bytes=int(tiers.moved_bytes * max(1.0, passes / 2)),
+        quadratic_attention=device.stand_in.quadratic_attention,
+    )
+
+
+def _watch_growth(blocks: Sequence[nn.Module], ledger: DryLedger) -> list[int]:
+    growth_bytes = [0] * len(blocks)
+
+    def count(index: int, sign: int, *_: Any) -> None:
+        if torch.is_grad_enabled():
+            growth_bytes[index] += sign * ledger.live["activations"]
+
+    for index, block in enumerate(blocks):
+        block.register_forward_pre_hook(functools.partial(count, index, -1))
+        block.register_forward_hook(functools.partial(count, index, 1), always_call=True)
+    return growth_bytes
+
+
+def _thin(timeline: list[tuple[int, ...]]) -> list[Breakdown]:
+    """The worst moment of each stretch, so that no peak is lost."""
+    stretch = -(-len(timeline) // TIMELINE_POINTS)
+    worst = (max(timeline[start : start + stretch], key=sum) for start in range(0, len(timeline), stretch))
+    return [dict(zip(CATEGORIES, moment, strict=True)) for moment in worst]
