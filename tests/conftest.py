@@ -1,6 +1,21 @@
+import functools
+import os
 from pathlib import Path
 
 import pytest
+
+import nbmem
+from nbmem import hardware
+from nbmem.runs import launch
+from nbmem.runs.folder import RunFolder
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Twins are too small to share, and idle threads spin.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def strict_and_apart(tmp_path_factory):
+    """Every test is held to CUDA's rules, and leaves the user's own cache alone."""
+    os.environ.update(NBMEM_STRICT="1", NBMEM_CACHE=str(tmp_path_factory.mktemp("cache")))
 
 
 @pytest.fixture(scope="session")
@@ -9,3 +24,33 @@ def shared():
     if not folder.is_dir():
         pytest.skip("needs the reference data in ../shared")
     return folder
+
+
+@pytest.fixture(scope="session")
+def twin(tmp_path_factory):
+    """twin("whisper") is a recipe for that family's tiny model, with a little data."""
+    from nbmem.models.family import write_twin
+
+    return functools.cache(lambda family: write_twin(family, tmp_path_factory.mktemp(family)))
+
+
+@pytest.fixture
+def train_here(tmp_path_factory):
+    """As nbmem.train, but in this process and on its CPU, so that the libraries are imported only once."""
+    from nbmem.worker.training import train
+
+    def run(recipe, out=None, should_stop=lambda: False, force=False):
+        folder = RunFolder(out or tmp_path_factory.mktemp("run"))
+        with launch.begin(recipe, folder):
+            folder.log("status", status=train(recipe, folder, hardware.this_cpu(), force, should_stop))
+        return nbmem.Run(folder.path)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def forecast_here():
+    """forecast_here(recipe, "t4").estimate, in this process."""
+    from nbmem.worker.questions import forecast
+
+    return lambda recipe, name="cpu": forecast(recipe, hardware.find(name))

@@ -1,0 +1,5 @@
+import sys
+
+from nbmem.cli import main
+
+sys.exit(main())

@@ -1,0 +1,31 @@
+"""What can be refused in a moment, before torch is imported or anything is downloaded."""
+
+from nbmem import catalog
+from nbmem.data.examples import Listing
+from nbmem.errors import InputError
+from nbmem.hardware import Hardware
+from nbmem.recipe import Recipe
+
+
+def check_settings(recipe: Recipe, hardware: Hardware) -> None:
+    family, _ = catalog.find(recipe.model, recipe.random_weights)
+    family.read_options(recipe.options)
+    if recipe.precision.startswith("bf16") and not hardware.has_bf16:
+        raise InputError(
+            f"{hardware.title} has no bf16: it would be emulated, slowly, and attention would fall to a kernel that "
+            f"needs far more memory. Use precision={recipe.precision.replace('bf16', 'fp16')}."
+        )
+
+
+def read_data(recipe: Recipe) -> tuple[Listing, Listing | None]:
+    """What `data` holds, and `validation_data` if there is any."""
+    family, _ = catalog.find(recipe.model, recipe.random_weights)
+    options = family.read_options(recipe.options)
+    listing = family.read_data(recipe.data, options) if recipe.data else Listing()
+    return listing, family.read_data(recipe.validation_data, options) if recipe.validation_data else None
+
+
+def require_data(recipe: Recipe) -> None:
+    if not recipe.data:
+        family, _ = catalog.find(recipe.model, recipe.random_weights)
+        raise InputError(f"There is no data to train on. Set `data`. {family.data_help}")

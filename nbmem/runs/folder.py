@@ -1,0 +1,84 @@
+"""What is where in a run folder, and who may write to it."""
+
+import dataclasses
+import fcntl
+import json
+import math
+import os
+import time
+from pathlib import Path
+from typing import IO, Any
+
+from nbmem.errors import InputError
+from nbmem.runs.samples import Sample
+
+FORMAT_VERSION = 1
+
+
+class RunFolder:
+    def __init__(self, path: str | os.PathLike) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.recipe = self.path / "recipe.yaml"
+        self.plan = self.path / "plan.json"
+        self.events = self.path / "events.jsonl"
+        self.saves = self.path / "saves"
+        self.samples = self.path / "samples"
+        self.model = self.path / "model"
+        self.output = self.path / "worker.log"  # Whatever the libraries print, and the traceback of a failure.
+        self.stop_request = self.path / ".stop"
+        self._lock = self.path / ".lock"
+
+    def log(self, kind: str, **fields: Any) -> None:
+        line = json.dumps({"kind": kind, "time": round(time.time(), 3)} | _finite(fields))
+        with self.events.open("a+b") as file:
+            file.seek(max(0, file.tell() - 1))
+            torn = file.read(1) not in (b"", b"\n")  # By a kill in mid-line.
+            file.write(b"\n" * torn + line.encode() + b"\n")
+
+    def describe(self, sample: Sample) -> dict[str, Any]:
+        """For an event. The file is named from here, because the folder may be moved."""
+        return dataclasses.asdict(sample) | {"file": sample.file and os.path.relpath(sample.file, self.path)}
+
+    def read_plan(self) -> dict[str, Any] | None:
+        try:
+            return json.loads(self.plan.read_bytes())
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            raise InputError(f"{self.plan} is damaged. Restore it, or train into a new folder.") from None
+
+    def claim(self) -> IO[bytes]:
+        """The right to train here, for as long as the file stays open. It dies with the process that holds it."""
+        file = self._lock.open("ab")
+        for _ in range(10):  # Someone may be asking `is_claimed` at this very moment.
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return file
+            except BlockingIOError:
+                time.sleep(0.05)
+        file.close()
+        raise InputError(f"Another run is training in {self.path}. Stop it first, or choose another folder.")
+
+    def is_claimed(self) -> bool:
+        try:
+            with self._lock.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        except OSError:
+            pass
+        return False
+
+
+def write_whole(path: Path, text: str) -> None:
+    """Readers see the old text or the new, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    partial.write_text(text, encoding="utf-8")
+    partial.replace(path)
+
+
+def _finite(value: Any) -> Any:
+    """JSON has no NaN."""
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value

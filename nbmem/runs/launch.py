@@ -1,0 +1,121 @@
+"""Forecasts and runs, asked for from a process that never imports torch."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+from nbmem import catalog
+from nbmem import hardware as machines
+from nbmem.errors import InputError
+from nbmem.recipe import Recipe
+from nbmem.runs import child, saves
+from nbmem.runs.checks import check_settings, read_data, require_data
+from nbmem.runs.estimate import Estimate
+from nbmem.runs.folder import FORMAT_VERSION, RunFolder, write_whole
+from nbmem.runs.resuming import check_resumable
+from nbmem.runs.run import Run, workers
+
+
+def ask_forecaster(job: str, recipe: Recipe, hardware: str = "here", **arguments: Any) -> Any:
+    machine = machines.find(hardware)
+    check_settings(recipe, machine)
+    return child.forecaster.ask(job, recipe=recipe, hardware=machine, **arguments)
+
+
+def estimate(recipe: Recipe, hardware: str = "here") -> Estimate:
+    """Forecasts the whole run, with no weights, and for a catalog name no network."""
+    return Estimate.from_dict(ask_forecaster("estimate", recipe, hardware, advice="always"))
+
+
+def planned(recipe: Recipe, hardware: str = "here") -> Estimate:
+    answer = Estimate.from_dict(ask_forecaster("estimate", recipe, hardware, advice="if-unfit"))
+    if not answer.fits:
+        raise InputError(" ".join(answer.advice))
+    return answer
+
+
+def plan(recipe: Recipe, hardware: str = "here") -> Recipe:
+    """The recipe with every `auto` decided: the fastest settings that fit."""
+    return planned(recipe, hardware).recipe
+
+
+def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run:
+    """Starts training in a child process, and returns. If `out` holds this run already, it goes on from there.
+
+    `force` trains even if the forecast says that the run cannot fit.
+    """
+    recipe, folder = _anchored(recipe), RunFolder(out)
+    if folder.is_claimed():
+        if recipe != Recipe.load(folder.recipe):
+            raise InputError(f"Another run is training in {out}. Stop it first, or choose another folder.")
+        return Run(out)
+    child.forecaster.close()  # Before the free RAM is counted.
+    machine = machines.find("here", out)
+    check_settings(recipe, machine)
+    if _has_progress(folder):
+        if not check_resumable(recipe, folder, machine, force):
+            return Run(out)
+    else:
+        _check_is_free(folder)
+    require_data(recipe)
+    read_data(recipe)
+    with begin(recipe, folder) as claim, folder.output.open("ab") as output:
+        workers[folder.path] = worker = child.spawn(output, output, pass_fds=(claim.fileno(),))
+    child.send(worker, "train", recipe=recipe, folder=folder.path, hardware=machine, force=force)
+    return Run(out)
+
+
+def train(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run:
+    """As `start`, and then shows the run until it ends. An interrupt saves and stops it."""
+    return start(recipe, out, force=force).watch()
+
+
+def resume(folder: str | os.PathLike, *, force: bool = False) -> Run:
+    """Goes on with a run from its last save, and shows it until it ends."""
+    return train(asked_of(folder), folder, force=force)
+
+
+def asked_of(folder: str | os.PathLike) -> Recipe:
+    """The recipe that a run was started with, `auto`s included."""
+    return Recipe.load(RunFolder(Run(folder).folder).recipe)
+
+
+def begin(recipe: Recipe, folder: RunFolder) -> Any:
+    """Claims the folder and notes the start. Returns the claim."""
+    try:
+        folder.path.mkdir(parents=True, exist_ok=True)
+        claim = folder.claim()
+    except OSError as error:
+        raise InputError(f"Nothing can be written to {folder.path}: {error.strerror}. Choose another folder.") from None
+    folder.stop_request.unlink(missing_ok=True)
+    if not _has_progress(folder):  # At most an attempt that never reached a save.
+        folder.events.write_bytes(b"")
+        folder.plan.unlink(missing_ok=True)
+        for stale in (folder.samples, folder.saves):
+            shutil.rmtree(stale, ignore_errors=True)
+        write_whole(folder.recipe, recipe.to_yaml())
+    folder.log("start", version=FORMAT_VERSION)
+    return claim
+
+
+def _has_progress(folder: RunFolder) -> bool:
+    return folder.events.exists() and bool(saves.kept(folder.saves) or folder.model.exists())
+
+
+def _check_is_free(folder: RunFolder) -> None:
+    ours = (folder.recipe, folder.plan, folder.saves, folder.samples, folder.model)
+    if not folder.events.exists() and (taken := next((path for path in ours if path.exists()), None)):
+        raise InputError(f"{folder.path} holds no run, and one would overwrite its {taken.name}. Choose a new folder.")
+
+
+def _anchored(recipe: Recipe) -> Recipe:
+    """With absolute paths, so that the run can be resumed from any directory."""
+    paths = {"data": recipe.data, "validation_data": recipe.validation_data}
+    if recipe.model.lower() not in catalog.models():
+        paths["model"] = recipe.model
+    found = {name: Path(path).expanduser().absolute() for name, path in paths.items() if path}
+    recipe = recipe.replace(**{name: os.path.normpath(path) for name, path in found.items() if path.exists()})
+    family, _ = catalog.find(recipe.model, recipe.random_weights)
+    options = family.read_options(recipe.options)
+    return recipe.replace(options={name: options[name] for name in recipe.options})

@@ -1,0 +1,167 @@
+"""A run, running or ended, as read from its folder."""
+
+import os
+import signal
+import subprocess
+import time
+from pathlib import Path
+from typing import Any
+
+from nbmem import hardware
+from nbmem.errors import InputError, RunError
+from nbmem.recipe import Recipe
+from nbmem.runs import child
+from nbmem.runs.estimate import Estimate
+from nbmem.runs.folder import RunFolder
+from nbmem.runs.history import History
+from nbmem.runs.samples import Sample, Samples
+
+# The workers that this process started, by folder. Dropping one would close its pipe, and so stop it.
+workers: dict[Path, subprocess.Popen] = {}
+
+
+class Run:
+    """Every property is read afresh, so the same object follows a run to its end."""
+
+    def __init__(self, folder: str | os.PathLike) -> None:
+        self._files = RunFolder(folder)
+        self.folder = self._files.path
+        if not self._files.events.is_file():
+            raise InputError(f"{folder} holds no run: it has no events.jsonl. Give the folder that was `out`.")
+        self._history = History(self._files.events).refresh()
+
+    @property
+    def history(self) -> History:
+        return self._history.refresh()
+
+    @property
+    def forecast(self) -> Estimate | None:
+        """None until the run is planned."""
+        plan = self._files.read_plan()
+        return Estimate.from_dict(plan["estimate"]) if plan else None
+
+    @property
+    def recipe(self) -> Recipe:
+        """With every `auto` decided, once the run is planned."""
+        forecast = self.forecast
+        return forecast.recipe if forecast else Recipe.load(self._files.recipe)
+
+    @property
+    def status(self) -> str:
+        """`running`, `finished`, `stopped` or `failed`."""
+        if self._files.is_claimed():
+            return "running"
+        status = self.history.status["status"]
+        return "failed" if status == "running" else status
+
+    @property
+    def error(self) -> str | None:
+        """Why the run failed."""
+        if self.status != "failed":
+            return None
+        worker, saved_step = workers.get(self.folder), self.history.saved_step
+        cause = self.history.status.get("error") or child.cause_of_death(worker.wait() if worker else None)
+        return cause + (f" The save of step {saved_step} is kept, and resuming goes on from it." if saved_step else "")
+
+    @property
+    def steps(self) -> int:
+        return len(self.history.steps)
+
+    @property
+    def losses(self) -> list[float | None]:
+        return [step["loss"] for step in self.history.steps]
+
+    @property
+    def peak_bytes(self) -> int:
+        """Measured on the device."""
+        return self.history.peak_bytes
+
+    @property
+    def forecast_bytes(self) -> int | None:
+        return forecast.peak_bytes if (forecast := self.forecast) else None
+
+    @property
+    def seconds_per_step(self) -> float | None:
+        return self.history.seconds_per_step
+
+    @property
+    def before(self) -> dict[str, float] | None:
+        return self.history.scores.get(0)
+
+    @property
+    def after(self) -> dict[str, float] | None:
+        return self.history.scores.get(self.steps) if self.status == "finished" else None
+
+    @property
+    def model(self) -> Path | None:
+        """The exported folder, once there is one."""
+        return self._files.model if self._files.model.is_dir() else None
+
+    def to_dict(self) -> dict[str, Any]:
+        names = "status", "steps", "losses", "peak_bytes", "forecast_bytes", "seconds_per_step", "before", "after"
+        values = {"recipe": self.recipe.to_dict()} | {name: getattr(self, name) for name in names}
+        host_peak_bytes = self.history.host_peak_bytes
+        return values | {
+            "host_peak_bytes": host_peak_bytes,
+            "model": self.model and str(self.model),
+            "error": self.error,
+        }
+
+    def watch(self) -> "Run":
+        """Shows the run until it ends. An interrupt saves and stops it, and a second one kills it."""
+        from nbmem.ui.views import open_view
+
+        with open_view(self) as refresh:
+            try:
+                self._wait(refresh)
+            except KeyboardInterrupt:
+                try:
+                    self.stop(wait=False)
+                    self._wait(refresh)
+                except KeyboardInterrupt:
+                    self._kill()
+                    raise
+        if error := self.error:
+            raise (InputError if self.history.status.get("is_input_error") else RunError)(error)
+        return self
+
+    def stop(self, wait: bool = True) -> "Run":
+        """The step in progress ends, and is saved."""
+        if self._files.is_claimed():
+            self._files.stop_request.touch()
+        if wait:
+            self._wait(lambda: None)
+        return self
+
+    def sample(self, *inputs: str | os.PathLike) -> Samples:
+        """Tries the last save on files or prompts, whichever the model takes, or with none on the usual ones."""
+        if self.status == "running":
+            raise InputError("The run is using the device. Stop it first, or look in its samples folder.")
+        here = hardware.find("here", self.folder)
+        answers = child.ask_once("sample", folder=self.folder, asked=list(map(str, inputs)), hardware=here)
+        return Samples(Sample(**answer) for answer in answers)
+
+    def export(self, to: str | os.PathLike | None = None, *, save: int | str = "last", format: str = "model") -> Path:
+        """Writes a kept save, named by its step, `last` or `best`, to the run's `model` folder or to a new path."""
+        if to is not None and Path(to).expanduser().exists():
+            raise InputError(f"{to} exists already. Name a new path, so that nothing is overwritten.")
+        target = Path(to).expanduser().absolute() if to else None
+        return Path(child.ask_once("export", folder=self.folder, to=target, save=str(save), format=format))
+
+    def __repr__(self) -> str:
+        return f"<Run {self.folder}: {self.status} at step {self.steps}>"
+
+    def _wait(self, meanwhile: Any) -> None:
+        while self._files.is_claimed():
+            meanwhile()
+            time.sleep(0.2)
+        if worker := workers.get(self.folder):
+            worker.wait()
+        meanwhile()
+
+    def _kill(self) -> None:
+        worker = workers.get(self.folder)
+        if self._files.is_claimed() and (pid := worker.pid if worker else self.history.pid):
+            os.kill(pid, signal.SIGKILL)
+            self._wait(lambda: None)
+            self._files.log("status", status="stopped")

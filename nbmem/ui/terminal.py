@@ -1,0 +1,86 @@
+"""Runs and data as plain text."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from tqdm import tqdm
+
+from nbmem.data.examples import Listing
+from nbmem.runs.run import Run
+from nbmem.units import format_bytes, format_seconds
+
+SHOWN_EXAMPLES = 5
+LOG_EVERY_S = 15  # Where the output is a file, a redrawn bar would fill it.
+
+
+def scores_text(scores: dict[str, float]) -> str:
+    return ", ".join(
+        f"{name} not finite"
+        if value is None
+        else f"{name} {value:.4g}"
+        if name == "loss"
+        else f"{name.upper()} {value:.1%}"
+        for name, value in scores.items()
+    )
+
+
+@contextlib.contextmanager
+def progress_bar(run: Run) -> Iterator[Callable[[], None]]:
+    said: set[str] = set()
+    logged_at_s = time.monotonic()
+
+    def refresh() -> None:
+        nonlocal logged_at_s
+        history, forecast = run.history, run.forecast
+        lines = [forecast.verdict, *forecast.reasons] if forecast else []
+        lines += history.notices + [f"Step {step}: {scores_text(one)}" for step, one in history.scores.items()]
+        for line in lines:
+            if line not in said:
+                said.add(line)
+                tqdm.write(line, sys.stderr)
+        phase, bar.n = history.phase, len(history.steps)
+        bar.total = int(forecast.recipe.steps) if forecast else 1
+        bar.desc = phase["doing"] + (f" ({phase['done']} of {phase['total']})" if phase["total"] else "")
+        if history.steps:
+            last, left_s = history.steps[-1], (bar.total - bar.n) * (history.seconds_per_step or 0)
+            loss = scores_text({"loss": last["loss"]})
+            bar.postfix = f"{loss}, peak {format_bytes(last['peak_bytes'])}, {format_seconds(left_s)} left"
+        if sys.stderr.isatty():
+            bar.refresh()
+        elif time.monotonic() - logged_at_s > LOG_EVERY_S:
+            logged_at_s = time.monotonic()
+            print(
+                f"{bar.desc}, step {bar.n} of {bar.total}{f', {bar.postfix}' if bar.postfix else ''}", file=sys.stderr
+            )
+
+    with open_bar() as bar:
+        yield refresh
+
+
+def open_bar() -> tqdm:
+    layout = "{desc} |{bar:20}| {n}/{total}{postfix}"
+    bar = tqdm(total=1, bar_format=layout, leave=False, disable=not sys.stderr.isatty())
+    bar.desc = bar.postfix = ""
+    return bar
+
+
+def run_text(run: Run) -> str:
+    forecast = run.forecast
+    lines = [f"The run {run.status} after {run.steps} steps."]
+    lines += [
+        f"{name:<8}{scores_text(scores)}" for name, scores in (("Before", run.before), ("After", run.after)) if scores
+    ]
+    if forecast and run.peak_bytes:
+        measured = f"{format_bytes(run.peak_bytes)} measured on {forecast.hardware}"
+        lines.append(f"{'Peak':<8}{measured}; the forecast was {format_bytes(forecast.peak_bytes)}")
+    lines.append(f"{'Model':<8}{run.model}" if run.status == "finished" else f"Go on with: nbmem resume {run.folder}")
+    return "\n".join(lines)
+
+
+def listing_text(title: str, listing: Listing) -> str:
+    lines = [f"{title}: {len(listing.examples):,} examples, {len(listing.skipped):,} skipped"]
+    lines += [f"  {example.file}  {example.text}".rstrip() for example in listing.examples[:SHOWN_EXAMPLES]]
+    lines += ["  ..."] * (len(listing.examples) > SHOWN_EXAMPLES)
+    return "\n".join(lines + [f"Skipped {one.file}: {one.reason}" for one in listing.skipped])

@@ -1,0 +1,1 @@
+"""The child process: it answers forecasts, or plans and then trains."""

@@ -1,0 +1,77 @@
+"""Reads one job a line from standard input, and writes one reply a line. torch is imported when a job needs it."""
+
+import json
+import os
+import queue
+import signal
+import sys
+import threading
+import traceback
+from pathlib import Path
+from typing import Any
+
+from nbmem.errors import InputError
+from nbmem.hardware import Hardware
+from nbmem.recipe import Recipe
+from nbmem.worker.failures import describe_failure
+
+
+def main() -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What libraries print must not be taken for a reply.
+    jobs: queue.Queue[dict[str, Any]] = queue.Queue()
+    stop = threading.Event()
+    threading.Thread(target=_listen, args=(jobs, stop), daemon=True).start()
+    while True:
+        job = jobs.get()
+        name = job.pop("job")
+        os.chdir(job.pop("directory"))
+        arguments = {key: _READERS.get(key, lambda value: value)(value) for key, value in job.items()}
+        if name == "train":
+            _train(arguments, stop)
+        try:
+            from nbmem.worker.questions import QUESTIONS
+
+            reply = {"answer": QUESTIONS[name](**arguments)}
+        except Exception as error:
+            reply = describe_failure(error)
+            if not isinstance(error, InputError):
+                reply["error"] += f"\n{traceback.format_exc()}"
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+_READERS: dict[str, Any] = {
+    "recipe": lambda values: Recipe(**values),
+    "hardware": lambda values: Hardware(**values | {"capability": tuple(values["capability"])}),
+    "folder": Path,
+}
+
+
+def _listen(jobs: queue.Queue, stop: threading.Event) -> None:
+    """The end of the input is the parent's death. A run then saves before it ends."""
+    is_training = False
+    for line in os.fdopen(os.dup(sys.stdin.fileno())):
+        job = json.loads(line)
+        is_training = job["job"] == "train"
+        jobs.put(job)
+    if not is_training:
+        os._exit(0)
+    stop.set()
+
+
+def _train(arguments: dict[str, Any], stop: threading.Event) -> None:
+    def interrupt(number: int, _: Any) -> None:
+        stop.set()
+        signal.signal(number, signal.SIG_DFL)  # So that a second one kills.
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+    from nbmem.worker.training import train_and_report
+
+    status = train_and_report(**arguments, should_stop=stop.is_set)
+    sys.stdout.flush()
+    os._exit(int(status == "failed"))  # Tearing the libraries down in order takes seconds, and saves nothing.
+
+
+if __name__ == "__main__":
+    main()

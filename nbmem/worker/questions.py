@@ -1,0 +1,115 @@
+"""The jobs that have an answer."""
+
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from nbmem.errors import InputError
+from nbmem.forecast.estimating import Forecast
+from nbmem.forecast.tracing import Tracer
+from nbmem.hardware import Hardware
+from nbmem.memory.budget import Budget
+from nbmem.memory.device import Device
+from nbmem.models.family import Family, load_family
+from nbmem.recipe import Recipe
+from nbmem.runs import saves
+from nbmem.runs.folder import RunFolder
+from nbmem.runs.saves import Save
+from nbmem.training import export as exporting
+from nbmem.training.data import Data
+from nbmem.training.loop import open_workbench, with_variants
+from nbmem.training.plan import Plan
+
+KEPT_TRACERS = 4
+_tracers: dict[str, Tracer] = {}
+
+
+def forecast(recipe: Recipe, hardware: Hardware) -> Forecast:
+    data = Data.read(recipe)
+    key = json.dumps([recipe.model, recipe.random_weights, recipe.options, hardware.title], default=str)
+    tracer = _tracers.pop(key, None)
+    if tracer is None or (tracer.data.training, tracer.data.validation) != (data.training, data.validation):
+        family = load_family(recipe)
+        if recipe.random_weights and data.training:
+            family.fetch(data.training)  # From scratch, the model's shape may follow from the data.
+        tracer = Tracer(family, data, hardware)
+    _tracers[key] = tracer
+    if len(_tracers) > KEPT_TRACERS:
+        del _tracers[next(iter(_tracers))]
+    return Forecast(recipe, tracer, hardware)
+
+
+def estimate(recipe: Recipe, hardware: Hardware, advice: str) -> dict[str, Any]:
+    """`advice` is always, if-unfit or never."""
+    answer = forecast(recipe, hardware)
+    advised = advice == "always" or (advice == "if-unfit" and not answer.estimate.fits)
+    return (answer.advised() if advised else answer.estimate).to_dict()
+
+
+def savings(recipe: Recipe, hardware: Hardware) -> list[dict[str, Any]]:
+    return forecast(recipe, hardware).savings()
+
+
+def sample(folder: Path, asked: list[str], hardware: Hardware) -> list[dict[str, Any]]:
+    files = RunFolder(folder)
+    save = _find_save(files, "last")
+    plan, family, data = _reopen(files)
+    if not (requests := family.requests(asked, data.validation)):
+        raise InputError("The run's data is gone, so there are no usual samples. Name the files to try.")
+    device = Device(hardware, limit_bytes=Budget.of(plan.recipe, hardware).enforced_bytes)
+    files.samples.mkdir(exist_ok=True)
+    stem = files.samples / f"step-{save.step:06d}-{time.strftime('%Y%m%d-%H%M%S')}"
+    examples = with_variants(family, requests)
+    with (
+        open_workbench(family, plan, device, examples, lambda *_: None, save.result_files, trains=False) as bench,
+        bench.evaluating(),
+    ):
+        return [dataclasses.asdict(one) for one in family.sample(bench, requests, stem)]
+
+
+def export(folder: Path, to: str | None, save: str, format: str) -> str:
+    files = RunFolder(folder)
+    found = _find_save(files, save)
+    plan, family, _ = _reopen(files)
+    target = Path(to) if to else files.model if format == "model" else files.path / f"{format}.safetensors"
+    exporting.export(family, plan.recipe, found, target, format)
+    return str(target)
+
+
+def doctor(hardware: Hardware, check: str | None) -> dict[str, Any]:
+    from nbmem.worker import examining
+
+    return examining.examine(hardware, check)
+
+
+def _find_save(files: RunFolder, name: str) -> Save:
+    folders = {folder.name.removeprefix("step-").lstrip("0"): folder for folder in saves.kept(files.saves)}
+    if not folders:
+        raise InputError(f"The run in {files.path} has no save yet. Train it for a step or more.")
+    if (files.saves / saves.BEST).exists():
+        folders["best"] = files.saves / saves.BEST
+    if name not in (*folders, "last", "best"):
+        raise InputError(
+            f"No save of step {name} is kept. Choose from: {', '.join(dict.fromkeys([*folders, 'best', 'last']))}."
+        )
+    if not (save := saves.verified(folders[name]) if name in folders else saves.last_good(files.saves)):
+        raise InputError(f"The save {folders[name]} is damaged. Choose another.")
+    return save
+
+
+def _reopen(files: RunFolder) -> tuple[Plan, Family, Data]:
+    stored = files.read_plan() or {}
+    recipe = Recipe(**stored["recipe"])
+    family = load_family(recipe)
+    try:
+        data = Data.read(recipe)
+    except InputError:
+        data = Data()  # A trained model should not need its data.
+    family.fetch(data.training)
+    return Plan(recipe, stored["offload_bytes"], stored["host_room_bytes"]), family, data
+
+
+QUESTIONS: dict[str, Callable[..., Any]] = {job.__name__: job for job in (estimate, savings, sample, export, doctor)}
