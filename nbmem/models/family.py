@@ -72,6 +72,7 @@ class Family(ABC):
 
     never_trained: tuple[str, ...] = ()  # Glob patterns of parameters that stay frozen under any split.
     padding: ClassVar[Mapping[str, float]] = {}  # What each input is padded with in a batch, where that is not 0.
+    from_data: Any = None  # What `fetch` derived from examples, as JSON. A run keeps it, and sets it before `fetch`.
     passes_per_sample: int = 1  # Of one example through the network, which tells what a sample costs beforehand.
     formats: ClassVar[Mapping[str, str]] = {}  # What `export_as` can write, each with a line of help.
     export_links_save: ClassVar[bool] = False  # Whether `export` writes the weights just as a save holds them.

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from nbmem.data.examples import Example
 from nbmem.memory.device import Device
@@ -53,6 +54,8 @@ class Workbench(ExitStack):
                 network = frozen_network(family, encoder.part, self.recipe, device)
                 self._encoders[index] = encoder, *self.enter_context(network)
         self._frozen = [module for encoder, module, _ in self._encoders.values() if is_frozen(encoder, model)]
+        norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.affine]
+        self._frozen += [norm for norm in norms if not norm.weight.requires_grad]  # Their statistics stay too.
         self._set_training()
 
     def train_step(self, step: int, batch: Tensors, lr: float) -> Tensor:

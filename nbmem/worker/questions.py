@@ -108,6 +108,7 @@ def _reopen(files: RunFolder) -> tuple[Plan, Family, Data]:
         data = Data.read(recipe)
     except InputError:
         data = Data()  # A trained model should not need its data.
+    family.from_data = stored["from_data"]
     family.fetch(data.training)
     return Plan(recipe, stored["offload_bytes"], stored["host_room_bytes"]), family, data
 

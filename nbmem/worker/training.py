@@ -60,7 +60,7 @@ def train(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool, shou
         estimate, plan = forecast.estimate, forecast.plan
         stored = {"version": FORMAT_VERSION, "on_gpu": hardware.is_gpu, "examples": data.fingerprint()}
         stored |= dataclasses.asdict(plan) | {"reasons": estimate.reasons, "estimate": estimate.to_dict()}
-        write_whole(files.plan, json.dumps(stored))
+        write_whole(files.plan, json.dumps(stored | {"from_data": family.from_data}))
         best_bytes = 2 * forecast.situation.footprint(plan.recipe).result_bytes
         keeps_best = estimate.disk_bytes + best_bytes < 0.8 * hardware.disk_bytes
         budget = Budget.of(asked, hardware)
