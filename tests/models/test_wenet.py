@@ -1,0 +1,234 @@
+"""The family outside a run: train.yaml, units, features, decoding and WeNet's folder."""
+
+import copy
+import json
+import random
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+import yaml
+from torch.nn.utils.rnn import pad_sequence
+
+from nbmem.catalog.wenet import CONFORMER, ENTRY, U2PP
+from nbmem.data.examples import Listing
+from nbmem.errors import InputError
+from nbmem.models.family import load_family
+from nbmem.models.wenet.config import FeatureConfig, read_config
+from nbmem.models.wenet.features import augment
+from nbmem.models.wenet.twin import TEXTS, shrink, write_twin
+from nbmem.models.wenet.units import SPECIAL, Splitter, Units
+from nbmem.recipe import Recipe
+from nbmem.training.loading import build_empty
+
+
+def changed(train_yaml, name, value):
+    section = result = copy.deepcopy(train_yaml)
+    *parents, key = name.split(".")
+    for parent in parents:
+        section = section.setdefault(parent, {})
+    section[key] = value
+    return result
+
+
+def fetched(recipe):
+    family = load_family(recipe)
+    examples = ENTRY.read_data(recipe.data, family.options).examples
+    family.fetch(examples)
+    return family, examples
+
+
+def batch_of(family, examples):
+    rows = [family.inputs(example, torch.Generator(), training=False) for example in examples]
+    columns = {key: [row[key] for row in rows] for key in rows[0]}
+    return {key: pad_sequence(cells, True) if cells[0].ndim else torch.stack(cells) for key, cells in columns.items()}
+
+
+def export(family, folder):
+    state = family.network().build().state_dict()
+    family.export(folder, SimpleNamespace(names=list(state), read=state.get))
+    return yaml.safe_load((folder / "train.yaml").read_text())
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    torch.manual_seed(0)
+    return write_twin(tmp_path)
+
+
+@pytest.mark.parametrize("entry", ENTRY.models, ids=lambda entry: entry.name)
+def test_the_catalog_states_the_released_recipes(entry, shared):
+    family = load_family(Recipe(entry.name))
+    released = yaml.safe_load((shared / "models/configs" / entry.name / "train.yaml").read_text())
+    assert family.config == read_config(released)
+    assert sum(parameter.numel() for parameter in build_empty(family.network()).parameters()) == entry.parameters
+
+
+def test_a_catalog_name_says_where_its_weights_are():
+    with pytest.raises(InputError, match=r"archive.*random_weights"):
+        load_family(Recipe("wenet-u2pp")).fetch([])
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("encoder", "squeezeformer"),
+        ("model", "transducer"),
+        ("predictor", "rnn"),
+        ("tokenizer", "whisper"),
+        ("encoder_conf", "large"),
+        ("encoder_conf.input_layer", "linear"),
+        ("encoder_conf.pos_enc_layer_type", "rope_pos"),
+        ("encoder_conf.use_dynamic_left_chunk", True),
+        ("encoder_conf.never_heard_of", 3),
+        ("encoder_conf.num_blocks", "many"),
+        ("encoder_conf.cnn_module_kernel", 8),
+        ("decoder_conf.attention_heads", 3),
+        ("decoder_conf.tie_word_embedding", True),
+        ("model_conf.ctc_weight", 2),
+        ("model_conf.reverse_weight", 0.3),
+        ("model_conf.length_normalized_loss", True),
+        ("dataset_conf.feats_type", "mfcc"),
+        ("dataset_conf.resample_conf.resample_rate", 8000),
+        ("input_dim", 40),
+    ],
+)
+def test_what_nbmem_lacks_is_refused_by_name(name, value):
+    with pytest.raises(InputError, match=name.rpartition(".")[2]):
+        read_config(changed(CONFORMER, name, value))
+
+
+@pytest.mark.parametrize(
+    ("file", "content"),
+    [
+        ("units.txt", None),
+        ("units.txt", "a 0\nb 5\nc 1\n"),
+        ("units.txt", "<blank> 0\n<unk> 1\n<sos/eos> 2\n"),
+        ("units.txt", "<blank> 0\n<unk> 1\n▁THE 2\n"),
+        ("global_cmvn", None),
+        ("global_cmvn", "[ 1 2 3 ]"),
+        ("global_cmvn", '{"mean_stat": [1], "var_stat": [2], "frame_num": 1}'),
+    ],
+)
+def test_a_missing_or_damaged_file_is_named(recipe, tmp_path, file, content):
+    path = tmp_path / "model" / file
+    path.write_text(content, encoding="utf-8") if content else path.unlink()
+    with pytest.raises(InputError, match=file):
+        fetched(recipe)
+
+
+def test_an_old_folder_is_read_and_exported_in_todays_layout(recipe, tmp_path):
+    old = {key: value for key, value in shrink(U2PP).items() if not key.startswith(("cmvn", "tokenizer"))}
+    old |= {"cmvn_file": "exp/gone/global_cmvn", "is_json_cmvn": True, "output_dim": 7}
+    (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(old))
+    family, _ = fetched(recipe)
+    assert family.network().build().sos == 6
+    exported = export(family, tmp_path / "out")
+    assert exported["tokenizer_conf"]["special_tokens"]["<eos>"] == 6
+    assert (exported["cmvn"], exported["cmvn_conf"]["cmvn_file"]) == ("global_cmvn", "global_cmvn")
+    assert fetched(recipe.replace(model=tmp_path / "out"))[0].statistics == family.statistics
+
+
+def test_random_weights_take_units_and_statistics_from_the_data(recipe, tmp_path):
+    for file in ("units.txt", "global_cmvn", "final.pt"):
+        (tmp_path / "model" / file).unlink()
+    (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(shrink(CONFORMER)))
+    family, examples = fetched(recipe.replace(random_weights=True))
+    assert family.units.symbols == [*SPECIAL, "a", "b", "c", "▁"]
+    features = torch.cat([family.inputs(example, torch.Generator(), False)["features"] for example in examples])
+    std, mean = torch.std_mean(family.network().build().encoder.global_cmvn(features), 0)
+    assert mean.abs().max() < 0.02
+    assert (std - 1).abs().max() < 0.02
+    assert export(family, tmp_path / "out")["output_dim"] == 7
+    assert json.loads((tmp_path / "out/global_cmvn").read_text())["frame_num"] == len(features)
+
+
+def test_units_follow_the_models_case_and_spacing():
+    units = Units([*SPECIAL, "A", "你", "好"], Splitter(False, None))
+    assert units.encode(" 你 好 a!") == [4, 5, 3, 1]
+    assert units.unknown(" 你 好 a!") == ["!"]
+    for whole_words, count in ((False, 8), (True, 2)):
+        units = Units.gather(["six five"], Splitter(whole_words, None))
+        assert len(units.encode("five  six")) == count
+        assert units.decode(units.encode("five  six")) == "five six"
+
+
+def test_word_pieces_travel_with_the_export(recipe, tmp_path):
+    from sentencepiece import SentencePieceTrainer
+
+    with (tmp_path / "model/pieces.model").open("wb") as file:
+        texts = (text.upper() for text in TEXTS)
+        SentencePieceTrainer.train(sentence_iterator=texts, model_writer=file, vocab_size=12, model_type="bpe")
+    train_yaml = changed(shrink(U2PP) | {"tokenizer": "bpe"}, "tokenizer_conf.bpe_path", "data/lang/pieces.model")
+    (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(train_yaml))
+    export(fetched(recipe.replace(random_weights=True))[0], tmp_path / "out")
+    units = fetched(recipe.replace(model=tmp_path / "out"))[0].units
+    assert len(units.encode("ab c")) < 4
+    assert units.decode(units.encode("ab c")) == "AB C"
+
+
+def test_transcripts_that_cannot_be_learnt_are_reported(recipe):
+    family, (example, *_) = fetched(recipe)
+    texts = ["ab", "ab é", "ab" * 10, "x y", "ab" * 100]
+    listing = family.screen(Listing([replace(example, text=text) for text in texts]))
+    assert [kept.text for kept in listing.examples] == texts[:3]
+    assert len(listing.skipped) == 2
+    unknown, short = family.remarks(None, listing.examples)
+    assert unknown.endswith("é")
+    assert short.startswith("1 of 15 clips")
+
+
+def test_the_largest_inputs_bound_every_augmented_example(recipe):
+    family, examples = fetched(recipe)
+    rows = [
+        family.inputs(example, torch.Generator().manual_seed(seed), True) for example in examples for seed in range(6)
+    ]
+    for key, largest in family.largest_inputs(examples).items():
+        assert largest.shape == max(row[key].shape for row in rows)
+
+
+def test_augmentation_masks_bounded_spans_and_copies_only_from_the_past():
+    features = torch.arange(1.0, 101)[:, None].expand(100, 80)
+    for seed in range(20):
+        masked = augment(features, FeatureConfig(time_masks=(2, 5), frequency_masks=(1, 7)), random.Random(seed)) == 0
+        assert 1 <= masked.all(1).sum() <= 10
+        assert 1 <= masked.all(0).sum() <= 7
+        copied = augment(features, FeatureConfig(substitutions=(3, 10)), random.Random(seed))
+        assert (copied <= features).all()
+        assert 1 <= (copied != features).any(1).sum() <= 30
+    trimmed = {len(augment(features, FeatureConfig(most_trimmed=70), random.Random(seed))) for seed in range(20)}
+    assert 50 < min(trimmed) < 100
+
+
+def test_dynamic_chunks_vary_in_training_only_and_alike_in_micro_batches(recipe):
+    family, examples = fetched(recipe)
+    model = family.network().build()
+
+    def loss(examples, seed):
+        return family.loss(model, batch_of(family, examples), torch.float32, random.Random(seed))[0].item()
+
+    losses = [loss(examples[:2], seed) for seed in range(8)]
+    assert len(set(losses)) > 1
+    assert losses == pytest.approx([loss(examples[:1], seed) + loss(examples[1:2], seed) for seed in range(8)])
+    model.eval()
+    assert len({loss(examples[:2], seed) for seed in range(8)}) == 1
+
+
+def test_a_very_short_clip_trains_alone_under_batch_norm(tmp_path):
+    family, examples = fetched(write_twin(tmp_path, shrink(CONFORMER)))
+    batch = batch_of(family, [replace(examples[0], duration_s=0.02)])
+    assert family.loss(family.network().build(), batch, torch.float32, random.Random(0))[0].isfinite()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ctc_weight", [0, 1])
+def test_either_head_learns_to_transcribe(recipe, ctc_weight):
+    family, examples = fetched(recipe.replace(options={"ctc_weight": ctc_weight}))
+    model, batch = family.network().build().eval(), batch_of(family, examples[:2])
+    optimizer = torch.optim.Adam(model.parameters(), 0.003)
+    for _ in range(100):
+        family.loss(model, batch, torch.float32, random.Random(0))[0].backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert family.predict(SimpleNamespace(model=model), batch) == list(TEXTS[:2])

@@ -1,0 +1,125 @@
+"""WeNet under the techniques, and whole runs."""
+
+import shutil
+
+import pytest
+import torch
+import yaml
+
+from nbmem import hardware
+from nbmem.catalog.wenet import CONFORMER, U2PP
+from nbmem.memory.device import Device
+from nbmem.models.family import load_family
+from nbmem.models.wenet.twin import shrink, write_twin
+from nbmem.training.data import Data
+from nbmem.training.loop import open_workbench
+from nbmem.training.plan import Plan
+from nbmem.worker import questions
+
+KINDS = {"conformer": CONFORMER, "u2pp": U2PP, "transformer": CONFORMER | {"encoder": "transformer"}}
+PLAIN = {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "micro_batch_size": 4, "steps": 2}
+TECHNIQUES = {
+    "plain": {},
+    "deep, step in backward": {"checkpointing": "deep", "step_in_backward": True, "optimizer": "adafactor"},
+    "fp16-true, 8-bit": {"precision": "fp16-true", "optimizer": "adamw-8bit", "checkpointing": 0.5},
+    "bf16-mixed, micro-batches": {"precision": "bf16-mixed", "micro_batch_size": 2, "checkpointing": "blocks"},
+    "nf4": {"train": "attention", "frozen_precision": "nf4"},
+}
+
+
+def twin_with_dropout(folder, kind):
+    torch.manual_seed(0)
+    train_yaml = shrink(KINDS[kind])
+    for section in (train_yaml["encoder_conf"], train_yaml["decoder_conf"]):
+        section |= {key: 0.2 for key in section if key.endswith("dropout_rate")}
+    return write_twin(folder, train_yaml).replace(**PLAIN)
+
+
+def workbench(recipe, offload_bytes=0, **settings):
+    decided = {"checkpointing": "off", "clipping": "off", "offload": "off", "encoders": "resident"}
+    family = load_family(recipe := recipe.replace(**decided | settings))
+    examples = Data.read(recipe).screened(family).training[:4]
+    plan = Plan(recipe, offload_bytes)
+    return open_workbench(family, plan, Device(hardware.this_cpu()), examples, lambda *_: None), examples
+
+
+def state_of(folder):
+    return torch.load(folder / "final.pt")
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_checkpointing_changes_no_gradient_and_no_batch_statistic(tmp_path, kind):
+    recipe = twin_with_dropout(tmp_path, kind)
+
+    def gradients_and_buffers(checkpointing):
+        opened, examples = workbench(recipe, checkpointing=checkpointing)
+        with opened as bench:
+            torch.manual_seed(0)
+            with bench.engine.forward_pass():
+                loss, _ = bench.loss(bench.batch(examples))
+            names, weights = zip(*bench.model.named_parameters(), strict=True)
+            gradients = torch.autograd.grad(loss, weights)
+            buffers = {name: buffer.clone() for name, buffer in bench.model.named_buffers()}
+            return dict(zip(names, gradients, strict=True)) | buffers
+
+    plain = gradients_and_buffers("off")
+    for checkpointing in (0.5, "blocks", "deep"):
+        torch.testing.assert_close(gradients_and_buffers(checkpointing), plain, rtol=0, atol=0)
+    assert [int(count) for name, count in plain.items() if "tracked" in name] == ([1] if kind == "conformer" else [])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("technique", [*TECHNIQUES, "offload"])
+@pytest.mark.parametrize(("ctc_weight", "idle", "busy"), [(0, "ctc.", "decoder."), (1, "decoder.", "encoder.")])
+def test_one_head_alone_trains_under_every_technique(tmp_path, ctc_weight, idle, busy, technique):
+    recipe = twin_with_dropout(tmp_path, "conformer").replace(options={"ctc_weight": ctc_weight})
+    settings = TECHNIQUES.get(technique, {"offload": "disk", "checkpointing": "blocks", "offload_bytes": 10**9})
+    opened, examples = workbench(recipe, **settings)
+    with opened as bench:
+        batch = bench.feed.for_validation(examples)
+        before = bench.validate(examples, scored=True, progress=lambda *_: None)["loss"]
+        for step in range(1, 9 if "fp16" in technique else 4):  # Under fp16 the loss scale must settle first.
+            assert bench.train_step(step, batch, lr=2e-3).isfinite()
+        assert bench.validate(examples, scored=False, progress=lambda *_: None)["loss"] < before
+        trained = [name for name, weight in bench.model.named_parameters() if weight.requires_grad]
+    assert any(name.startswith(busy) for name in trained)
+    assert not any(name.startswith(idle) for name in trained)
+
+
+def test_the_export_scripts_alike_with_and_without_checkpointing(tmp_path, train_here):
+    recipe = twin_with_dropout(tmp_path, "conformer")
+    inputs, outputs = (10 + torch.randn(2, 40, 80), torch.tensor([40, 31])), []
+    for checkpointing in ("off", "blocks"):
+        exported = train_here(recipe.replace(checkpointing=checkpointing)).model
+        assert {file.name for file in exported.iterdir()} == {"final.pt", "global_cmvn", "train.yaml", "units.txt"}
+        model = load_family(recipe.replace(model=exported)).network().build().eval()
+        model.load_state_dict(state_of(exported))
+        assert model.encoder.encoders[0].conv_module.norm.num_batches_tracked == recipe.steps
+        outputs.append(torch.jit.script(model)(*inputs))
+        torch.testing.assert_close(outputs[-1], model(*inputs))
+    torch.testing.assert_close(*outputs, rtol=0, atol=0)
+
+
+def test_a_frozen_encoder_is_exported_as_it_came_even_from_an_old_checkpoint(tmp_path, train_here):
+    recipe, original = twin_with_dropout(tmp_path, "conformer"), state_of(tmp_path / "model")
+    torch.save({name: one for name, one in original.items() if not name.endswith(".pe")}, tmp_path / "model/final.pt")
+    exported = state_of(train_here(recipe.replace(train="decoder")).model)
+    changed = {name.partition(".")[0] for name in original if not torch.equal(original[name], exported[name])}
+    assert changed == {"decoder", "ctc"}
+
+
+def test_a_run_from_scratch_keeps_its_units_when_the_data_is_gone(tmp_path, train_here):
+    run = train_here(twin_with_dropout(tmp_path, "transformer").replace(random_weights=True))
+    shutil.rmtree(tmp_path / "data")
+    questions.export(folder=run.folder, to=tmp_path / "again", save="last", format="model")
+    for file in ("units.txt", "global_cmvn"):
+        assert (tmp_path / "again" / file).read_bytes() == (run.model / file).read_bytes()
+
+
+def test_train_yaml_can_ask_for_checkpointing(tmp_path, forecast_here):
+    recipe = twin_with_dropout(tmp_path, "transformer")
+    assert forecast_here(recipe).plan.recipe.checkpointing == "off"
+    train_yaml = yaml.safe_load((tmp_path / "model/train.yaml").read_text())
+    train_yaml["encoder_conf"]["gradient_checkpointing"] = True
+    (shutil.copytree(tmp_path / "model", tmp_path / "asks") / "train.yaml").write_text(yaml.safe_dump(train_yaml))
+    assert forecast_here(recipe.replace(model=tmp_path / "asks")).plan.recipe.checkpointing == "blocks"
