@@ -1,0 +1,144 @@
+"""F5-TTS: forecasts for a T4, the price of checkpointing, a twin that learns a clip, and the full size for real.
+
+`python -m benchmarks.f5 [forecasts] [checkpointing] [overfitting] [full-size]` runs those parts, or all of them.
+"""
+
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import soundfile
+import torch
+
+import nbmem
+from benchmarks.harness import FORECAST_COLUMNS, against_forecast, print_table, shared, train
+from nbmem import hardware
+from nbmem.catalog.f5 import FRAMES_PER_S
+from nbmem.memory.device import Device
+from nbmem.models.f5.flow import continue_mel
+from nbmem.models.f5.twin import write_model
+from nbmem.models.family import load_family
+from nbmem.training.data import Data
+from nbmem.training.loading import Weights
+from nbmem.training.loop import open_workbench
+from nbmem.training.plan import Plan
+from nbmem.units import format_bytes, total_bytes
+from nbmem.worker.questions import forecast
+
+# The whole batch passes at once, and nothing is offloaded.
+WHOLE = {"batch_size": 64, "micro_batch_size": 64, "offload": "off"}
+PLAIN = WHOLE | {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "checkpointing": "off"}
+MIXED = PLAIN | {"precision": "fp16-mixed"}
+LEAN = WHOLE | {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
+SHARES = ("off", 0.5, "blocks")
+ROUNDS = 6
+
+
+def write_clips(folder: Path, ljspeech: Path, clips: list[str], frames: int | None = None) -> Path:
+    """Some of LJSpeech's clips in F5's own list, cut to `frames`."""
+    texts = {line.split("|")[0]: line.split("|")[2] for line in (ljspeech / "metadata.csv").read_text().splitlines()}
+    folder.mkdir()
+    lines = ["audio_file|text"]
+    for index, clip in enumerate(clips):
+        wave, rate = soundfile.read(ljspeech / "wavs" / f"{clip}.wav")
+        soundfile.write(folder / f"{index}.wav", wave[: frames and int((frames - 0.5) / FRAMES_PER_S * rate)], rate)
+        lines.append(f"{index}.wav|{texts[clip]}")
+    (folder / "metadata.csv").write_text("\n".join(lines))
+    return folder
+
+
+def forecasts(_: Path) -> None:
+    def row(model: str, name: str, settings: dict) -> list[str]:
+        estimate = forecast(nbmem.Recipe(model, **settings), hardware.find("t4")).estimate
+        sizes = estimate.peak_bytes, estimate.breakdown["activations"], estimate.peak_bytes + estimate.overhead_bytes
+        return [model, name, *map(format_bytes, sizes)]
+
+    cases = [
+        ("f5tts-v1-base", "fp32, AdamW", PLAIN),
+        *(("f5tts-v1-base", f"fp16-mixed, checkpointing {one}", MIXED | {"checkpointing": one}) for one in SHARES),
+        *((model, "lean", LEAN) for model in ("f5tts-v1-base", "e2tts-base", "f5-mmdit")),
+    ]
+    print_table(
+        ("model", "settings", "tensors", "activations at the peak", "with overhead"), (row(*at) for at in cases)
+    )
+
+
+def checkpointing(folder: Path) -> None:
+    data = write_clips(folder / "data", shared("data/ljspeech"), ["LJ001-0004", "LJ001-0006"])
+    held_out = write_clips(folder / "held-out", shared("data/ljspeech"), ["LJ001-0008"])
+
+    def rows() -> Iterator[list[str]]:
+        for backbone in ("DiT", "UNetT", "MMDiT"):
+            torch.manual_seed(0)
+            write_model(folder / backbone, backbone, dim=384, depth=6, heads=6, dim_head=64, dropout=0.1)
+            recipe = nbmem.Recipe(folder / backbone, data=data, validation_data=held_out, **PLAIN)
+            results = _compare_shares(recipe)
+            for share, (peak_bytes, step_s, loss) in zip(SHARES, results, strict=True):
+                extra = statistics.median(one / plain for one, plain in zip(step_s, results[0][1], strict=True)) - 1
+                yield [backbone, str(share), format_bytes(peak_bytes), f"{extra:+.0%}", f"{loss:.6f}"]
+
+    print_table(("backbone", "checkpointing", "tensors", "extra time", "validation loss"), rows())
+
+
+def _compare_shares(recipe: nbmem.Recipe) -> list[tuple[int, list[float], float]]:
+    """For each share: the peak, the processor time of each step but the first, and the validation loss."""
+    family, results = load_family(recipe), []
+    data, decided = Data.read(recipe).screened(family), forecast(recipe, hardware.this_cpu()).plan.recipe
+    for share in SHARES:
+        device, step_s = Device(hardware.this_cpu()), []
+        with open_workbench(family, Plan(decided.replace(checkpointing=share)), device, [], _quiet) as bench:
+            for step in range(1, ROUNDS + 1):
+                batch, started_s = bench.feed.for_training(data.training, step), time.process_time()
+                bench.train_step(step, batch, lr=3e-4)
+                step_s.append(time.process_time() - started_s)
+            loss = bench.validate(data.validation, scored=False, progress=_quiet)["loss"]
+            results.append((total_bytes(device.meter.take_peak()), step_s[1:], loss))
+    return results
+
+
+def _quiet(*_: object) -> None:
+    pass
+
+
+def overfit(ljspeech: Path, folder: Path, run: Callable = nbmem.train) -> dict[str, float]:
+    """How far sampled frames are from a clip's real ones, given its text and its first 30 frames."""
+    torch.manual_seed(0)
+    write_model(folder / "twin", dim=160, text_dim=64)
+    data = write_clips(folder / "clip", ljspeech, ["LJ001-0008"])
+    recipe = nbmem.Recipe(folder / "twin", data=data, steps=700, lr=3e-3, options={"sample_steps": 2})
+    trained = run(recipe, folder / "run").model
+    family = load_family(recipe)
+    inputs = family.inputs(Data.read(recipe).screened(family).training[0], torch.Generator().manual_seed(1), False)
+    mel, ids, noise = (inputs[name][None] for name in ("mel", "ids", "noise"))
+    known, real = mel[:, :30], mel[:, 30:]
+    guesses = {"the clip's average frame": real.mean(1, keepdim=True)}
+    for name, stage in (("before", recipe), ("after", recipe.replace(model=trained))):
+        part = load_family(stage).network()
+        model = part.build().eval().requires_grad_(False)
+        weights = Weights(part, model, stage)
+        model.load_state_dict({key: weights.read(key) for key in model.state_dict()})
+        guesses[name] = continue_mel(model, known, ids, noise, 32, torch.float32)
+    return {name: float((guess - real).abs().mean()) for name, guess in guesses.items()}
+
+
+def overfitting(folder: Path) -> None:
+    distances = overfit(shared("data/ljspeech"), folder)
+    print_table(("frames", "mean distance in log-mel"), ((name, f"{far:.2f}") for name, far in distances.items()))
+
+
+def full_size(folder: Path) -> None:
+    data = write_clips(folder / "data", shared("data/ljspeech"), ["LJ001-0001", "LJ001-0003"] * 2, frames=800)
+    held_out = write_clips(folder / "held-out", shared("data/ljspeech"), ["LJ001-0008"])
+    settings = {"data": data, "validation_data": held_out, "steps": 2, "options": {"sample_steps": 1}}
+    result = train(nbmem.Recipe("f5tts-v1-base", random_weights=True, **settings, **LEAN))
+    print_table(FORECAST_COLUMNS, [against_forecast("f5tts-v1-base, lean, 4 x 800 frames", result)])
+
+
+if __name__ == "__main__":
+    parts = {part.__name__.replace("_", "-"): part for part in (forecasts, checkpointing, overfitting, full_size)}
+    for name in sys.argv[1:] or parts:
+        with tempfile.TemporaryDirectory() as scratch:
+            parts[name](Path(scratch))

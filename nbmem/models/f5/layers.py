@@ -1,0 +1,141 @@
+"""What the backbones share. Sequences are [batch, positions, width], and `valid` is false at their padding."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nbmem.models.f5.architecture import Architecture
+
+EPS = 1e-6
+
+
+def zero_padding(sequence: Tensor, valid: Tensor) -> Tensor:
+    return sequence.masked_fill(~valid[..., None], 0)
+
+
+def modulate(sequence: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    # Autocast widens the norm's result, and backward would keep it that wide.
+    normed = functional.layer_norm(sequence, sequence.shape[-1:], eps=EPS).to(sequence.dtype)
+    return normed * (1 + scale) + shift
+
+
+def frequencies(width: int, device: torch.device | None = None) -> Tensor:
+    return 10_000 ** -(torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)
+
+
+def add_positions(sequence: Tensor, last_position: int | None = None) -> Tensor:
+    positions = torch.arange(sequence.shape[1], device=sequence.device).clamp(0, last_position)
+    angles = positions[:, None] * frequencies(sequence.shape[2], sequence.device)
+    return sequence + torch.cat([angles.cos(), angles.sin()], -1).to(sequence.dtype)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.time_mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, time: Tensor, dtype: torch.dtype) -> Tensor:
+        """[batch] -> [batch, 1, width]. The angles reach 1000, which 16 bits cannot resolve."""
+        rates = 1000 * 10_000 ** -torch.linspace(0, 1, 128, device=time.device, dtype=torch.float32)
+        angles = time[:, None, None] * rates
+        return self.time_mlp(torch.cat([angles.sin(), angles.cos()], -1).to(dtype))
+
+
+class Rotary(nn.Module):
+    inv_freq: Tensor
+
+    def __init__(self, head_width: int) -> None:
+        super().__init__()
+        self.register_buffer("inv_freq", frequencies(head_width))
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        """The cosines and sines that `rotate` takes: [2, positions, 1, half a head]."""
+        angles = torch.arange(sequence.shape[1], device=sequence.device)[:, None, None] * self.inv_freq
+        return torch.stack([angles.cos(), angles.sin()])
+
+
+def rotate(heads: Tensor, turns: Tensor, count: int | None = None) -> Tensor:
+    """Turn adjacent channels of [batch, positions, heads, width] by position: in the first `count` heads, or in all."""
+    if count is not None:
+        return torch.cat([rotate(heads[:, :, :count], turns), heads[:, :, count:]], 2)
+    cos, sin = turns.to(heads.dtype)
+    even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
+    return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
+
+
+class Modulation(nn.Module):
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.linear, self.outputs = nn.Linear(width, outputs * width), outputs
+
+    def forward(self, time: Tensor) -> tuple[Tensor, ...]:
+        return self.linear(functional.silu(time)).chunk(self.outputs, -1)
+
+
+class FeedForward(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        widen = nn.Sequential(nn.Linear(arch.dim, arch.dim * arch.ff_mult), nn.GELU("tanh"))
+        self.ff = nn.Sequential(widen, nn.Dropout(arch.dropout), nn.Linear(arch.dim * arch.ff_mult, arch.dim))
+
+    def forward(self, sequence: Tensor) -> Tensor:
+        return self.ff(sequence)
+
+
+class AttentionBase(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.arch = arch
+        self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm = self.projections()
+        self.to_out = nn.Sequential(nn.Linear(arch.heads * arch.dim_head, arch.dim), nn.Dropout(arch.dropout))
+
+    def projections(self) -> list[nn.Module]:
+        """For one stream: query, key and value, then the norms of the first two."""
+        arch = self.arch
+        linears = [nn.Linear(arch.dim, arch.heads * arch.dim_head) for _ in "qkv"]
+        return [*linears, *(nn.RMSNorm(arch.dim_head, EPS) if arch.qk_norm else nn.Identity() for _ in "qk")]
+
+    def heads(self, sequence: Tensor, turns: Tensor, *projections: nn.Module) -> list[Tensor]:
+        *linears, q_norm, k_norm = projections
+        query, key, value = (linear(sequence).unflatten(-1, (self.arch.heads, -1)) for linear in linears)
+        normed = (q_norm(query), k_norm(key))
+        return [*(rotate(heads.to(value.dtype), turns, self.arch.pe_attn_head) for heads in normed), value]
+
+    def attend(self, heads: list[Tensor], valid: Tensor) -> Tensor:
+        query, key, value = (part.transpose(1, 2) for part in heads)
+        mask = valid[:, None, None] if self.arch.attn_mask_enabled else None
+        return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
+
+
+class Attention(AttentionBase):
+    def forward(self, sequence: Tensor, valid: Tensor, turns: Tensor) -> Tensor:
+        heads = self.heads(sequence, turns, self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm)
+        return zero_padding(self.to_out(self.attend(heads, valid)), valid)
+
+
+class ConvPositions(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.conv1d = nn.ModuleDict({key: nn.Conv1d(width, width, 31, padding=15, groups=16) for key in ("0", "2")})
+
+    def forward(self, sequence: Tensor, valid: Tensor | None = None) -> Tensor:
+        def masked(branch: Tensor) -> Tensor:
+            return branch if valid is None else zero_padding(branch, valid)
+
+        branch = masked(sequence)
+        for convolution in self.conv1d.values():
+            branch = functional.mish(masked(convolution(branch.mT).mT))
+        return sequence + branch
+
+
+class ConvNeXt(nn.Module):
+    """The layers that the text encoder's blocks and the vocoder's have in common."""
+
+    def __init__(self, width: int, inner_width: int) -> None:
+        super().__init__()
+        self.dwconv = nn.Conv1d(width, width, 7, padding=3, groups=width)
+        self.norm = nn.LayerNorm(width, EPS)
+        self.pwconv1, self.pwconv2 = nn.Linear(width, inner_width), nn.Linear(inner_width, width)
+
+    def widen(self, sequence: Tensor) -> Tensor:
+        return functional.gelu(self.pwconv1(self.norm(self.dwconv(sequence.mT).mT)))

@@ -1,0 +1,96 @@
+"""MMDiT: sound and text run as two streams with weights of their own, and meet in attention."""
+
+import torch
+from torch import Tensor, nn
+
+from nbmem.models.f5.architecture import Architecture
+from nbmem.models.f5.layers import (
+    AttentionBase,
+    ConvPositions,
+    FeedForward,
+    Modulation,
+    Rotary,
+    TimeEmbedding,
+    add_positions,
+    modulate,
+    zero_padding,
+)
+
+Pair = tuple[Tensor, Tensor]  # For the audio stream, and for the text stream.
+
+
+class JointAttention(AttentionBase):
+    def __init__(self, arch: Architecture, last: bool) -> None:
+        super().__init__(arch)
+        self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm = self.projections()
+        self.to_out_c = nn.Identity() if last else nn.Linear(arch.heads * arch.dim_head, arch.dim)
+
+    def forward(self, audio: Tensor, text: Tensor, valid: Pair, turns: Pair) -> Pair:
+        audio_heads = self.heads(audio, turns[0], self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm)
+        text_heads = self.heads(text, turns[1], self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm)
+        heads = [torch.cat(pair, 1) for pair in zip(audio_heads, text_heads, strict=True)]
+        audio, text = self.attend(heads, torch.cat(valid, 1)).split([audio.shape[1], text.shape[1]], 1)
+        return zero_padding(self.to_out(audio), valid[0]), zero_padding(self.to_out_c(text), valid[1])
+
+
+class Block(nn.Module):
+    """Nothing reads the text after the last block, so there it only feeds attention."""
+
+    def __init__(self, arch: Architecture, last: bool) -> None:
+        super().__init__()
+        self.attn_norm_x, self.attn_norm_c = Modulation(arch.dim, 6), Modulation(arch.dim, 2 if last else 6)
+        self.attn = JointAttention(arch, last)
+        self.ff_x, self.ff_c = FeedForward(arch), None if last else FeedForward(arch)
+
+    def forward(self, audio: Tensor, text: Tensor, time: Tensor, valid: Pair, turns: Pair) -> Pair:
+        shift, scale, *audio_gates = self.attn_norm_x(time)
+        if self.ff_c:
+            text_shift, text_scale, *text_gates = self.attn_norm_c(time)
+        else:
+            text_scale, text_shift = self.attn_norm_c(time)
+        attended = self.attn(modulate(audio, scale, shift), modulate(text, text_scale, text_shift), valid, turns)
+        audio = _advance(audio, attended[0], self.ff_x, *audio_gates)
+        return audio, _advance(text, attended[1], self.ff_c, *text_gates) if self.ff_c else text
+
+
+def _advance(stream: Tensor, attended: Tensor, feed_forward: nn.Module, *modulation: Tensor) -> Tensor:
+    gate, ff_shift, ff_scale, ff_gate = modulation
+    stream = stream + gate * attended
+    return stream + ff_gate * feed_forward(modulate(stream, ff_scale, ff_shift))
+
+
+class TextEmbedding(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.text_embed, self.masks_filler = nn.Embedding(arch.text_num_embeds + 1, arch.dim), arch.text_mask_padding
+
+    def forward(self, ids: Tensor, drop_text: bool) -> Tensor:
+        text = add_positions(self.text_embed(torch.zeros_like(ids) if drop_text else ids), last_position=1023)
+        return zero_padding(text, ids > 0) if self.masks_filler else text
+
+
+class AudioEmbedding(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.linear, self.conv_pos_embed = nn.Linear(2 * arch.mel_dim, arch.dim), ConvPositions(arch.dim)
+
+    def forward(self, noisy: Tensor, known: Tensor) -> Tensor:
+        return self.conv_pos_embed(self.linear(torch.cat([noisy, known], -1)))
+
+
+class MMDiT(nn.Module):
+    def __init__(self, arch: Architecture) -> None:
+        super().__init__()
+        self.time_embed, self.rotary_embed = TimeEmbedding(arch.dim), Rotary(arch.dim_head)
+        self.text_embed, self.audio_embed = TextEmbedding(arch), AudioEmbedding(arch)
+        self.transformer_blocks = nn.ModuleList(Block(arch, index == arch.depth - 1) for index in range(arch.depth))
+        self.norm_out, self.proj_out = Modulation(arch.dim, 2), nn.Linear(arch.dim, arch.mel_dim)
+
+    def forward(
+        self, noisy: Tensor, known: Tensor, ids: Tensor, time: Tensor, valid: Tensor, drop_text: bool = False
+    ) -> Tensor:
+        audio, text = self.audio_embed(noisy, known), self.text_embed(ids, drop_text)
+        time, turns = self.time_embed(time, noisy.dtype), (self.rotary_embed(audio), self.rotary_embed(text))
+        for block in self.transformer_blocks:
+            audio, text = block(audio, text, time, (valid, ids > 0), turns)
+        return self.proj_out(modulate(audio, *self.norm_out(time)))

@@ -1,0 +1,131 @@
+"""Every F5-TTS backbone through the engine: checkpointing, 16 bits, samples and the export."""
+
+import random
+
+import pytest
+import soundfile
+import torch
+from safetensors.torch import load_file
+
+from benchmarks.f5 import overfit
+from nbmem import hardware
+from nbmem.catalog.f5 import HOP, SAMPLE_RATE
+from nbmem.memory.device import Device
+from nbmem.models.f5 import vocos
+from nbmem.models.f5.family import KEY_PREFIX
+from nbmem.models.f5.twin import write_model
+from nbmem.models.family import load_family
+from nbmem.training.data import Data
+from nbmem.training.loading import Weights, build_empty
+from nbmem.training.loop import open_workbench
+from nbmem.training.plan import Plan
+from nbmem.worker import questions
+
+BACKBONES = ["DiT", "UNetT", "MMDiT"]
+
+
+@pytest.fixture
+def with_backbone(twin, tmp_path):
+    def recipe(backbone, **arch):
+        torch.manual_seed(0)
+        write_model(tmp_path / backbone, backbone, **arch)
+        return twin("f5").replace(model=tmp_path / backbone)
+
+    return recipe
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_checkpointing_leaves_gradients_equal_with_dropout_on(with_backbone, forecast_here, backbone):
+    recipe = with_backbone(backbone, dropout=0.3).replace(precision="fp32", step_in_backward=False, micro_batch_size=4)
+    family, plan = load_family(recipe), forecast_here(recipe.replace(checkpointing="off")).plan
+    clips = Data.read(recipe).screened(family).training[-4:]
+
+    def backward(checkpointing, seed=0):
+        chosen = Plan(plan.recipe.replace(checkpointing=checkpointing))
+        with open_workbench(family, chosen, Device(hardware.this_cpu()), clips, lambda *_: None) as bench:
+            runs = []
+            for block in family.blocks(bench.model):
+                next(one for one in block.modules() if isinstance(one, torch.nn.Dropout)).register_forward_pre_hook(
+                    lambda *_: runs.append(1)
+                )
+            torch.manual_seed(seed)
+            total, count = family.loss(bench.model, bench.batch(clips), torch.float32, random.Random(0))
+            return torch.autograd.grad(total / count, list(bench.model.parameters())), len(runs)
+
+    plain, runs = backward("off")
+    assert runs == 2
+    assert not torch.equal(plain[0], backward("off", seed=1)[0][0])
+    for checkpointing, least_runs in ((0.5, 3), ("blocks", 4), ("deep", 5)):
+        gradients, runs = backward(checkpointing)
+        assert runs >= least_runs
+        torch.testing.assert_close(gradients, plain, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "fp16-true"])
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_every_backbone_keeps_to_the_rules_of_a_t4(with_backbone, forecast_here, backbone, precision):
+    recipe = with_backbone(backbone, qk_norm="rms_norm", attn_mask_enabled=True)
+    forecast = forecast_here(recipe.replace(precision=precision, checkpointing="blocks"), "t4")
+    assert forecast.estimate.fits
+    assert not forecast.tracer.whole(forecast.plan).quadratic_attention
+
+
+@pytest.mark.parametrize("backbone", BACKBONES)
+def test_a_run_speaks_before_and_after_and_exports_upstreams_layout(with_backbone, train_here, backbone):
+    recipe = with_backbone(backbone)
+    run = train_here(recipe.replace(precision="fp16-true", optimizer="adafactor", step_in_backward=True, offload="off"))
+    assert run.after["loss"] < run.before["loss"]
+    (before, rate), (after, _) = map(soundfile.read, sorted((run.model.parent / "samples").glob("*.wav")))
+    assert rate == SAMPLE_RATE and before.shape == after.shape and abs(before - after).max() > 0
+    original, exported = load_file(f"{recipe.model}/model.safetensors"), load_file(run.model / "model.safetensors")
+    assert exported.keys() == {*original, "initted", "step"}
+    assert (exported["initted"].dtype, exported["step"].dtype) == (torch.bool, torch.int64)
+    assert exported[f"{KEY_PREFIX}rotary_embed.inv_freq"].dtype == torch.float32
+
+
+@pytest.mark.slow
+def test_the_export_of_the_average_is_a_model_to_train_on(twin, train_here):
+    recipe = twin("f5").replace(steps=10)
+    plain, averaged = train_here(recipe), train_here(recipe.replace(options=recipe.options | {"ema": True}))
+    assert averaged.losses == plain.losses and averaged.peak_bytes == plain.peak_bytes
+    assert averaged.after != plain.after
+    assert train_here(recipe.replace(model=averaged.model, steps=1)).before == pytest.approx(averaged.after)
+
+
+def test_speech_takes_the_pace_of_the_reference_however_long_the_text(twin, train_here):
+    recipe = twin("f5")
+    voice = {"reference_audio": f"{recipe.data}/wavs/bead.wav", "reference_text": "bead"}
+    run = train_here(recipe.replace(options=recipe.options | voice, steps=1))
+    texts = ["a faded cabbage", "a faded cabbage, " * 3]
+    samples = questions.sample(run.model.parent, texts, hardware.this_cpu())
+    for text, sample in zip(texts, samples, strict=True):
+        assert soundfile.info(sample["file"]).frames / HOP == pytest.approx(len(text) * 31 / 4, rel=0.1)
+
+
+def test_a_training_checkpoint_gives_its_averaged_weights(with_backbone, tmp_path):
+    recipe, file = with_backbone("DiT"), tmp_path / "DiT" / "model.safetensors"
+    averaged = {key: tensor.clone() for key, tensor in load_file(file).items()}
+    live = {key.removeprefix("ema_model."): tensor + 1 for key, tensor in averaged.items()}
+    torch.save({"ema_model_state_dict": averaged, "model_state_dict": live, "update": 7}, file.with_suffix(".pt"))
+    file.unlink()
+    part = load_family(recipe).network()
+    weights = Weights(part, build_empty(part), recipe)
+    assert all(torch.equal(weights.read(key.removeprefix(KEY_PREFIX)), value) for key, value in averaged.items())
+
+
+def test_from_scratch_the_backbone_starts_shut_and_the_vocoder_stays_real(with_backbone):
+    recipe = with_backbone("MMDiT").replace(random_weights=True)
+    family = load_family(recipe)
+    part, source = family.network(), vocos.find_vocos(family.source)
+    weights = Weights(part, build_empty(part), recipe)
+    assert not weights.read("transformer_blocks.0.attn_norm_c.linear.weight").any()
+    assert weights.read("transformer_blocks.0.attn.to_q.weight").any()
+    part = vocos.vocos_part(source)
+    stored = torch.load(source.local(vocos.WEIGHTS))["head.out.weight"]
+    assert torch.equal(Weights(part, build_empty(part), recipe).read("head.out.weight"), stored)
+
+
+@pytest.mark.slow
+def test_a_twin_overfits_a_clip_until_its_sampled_mel_is_close(shared, tmp_path, train_here):
+    distances = overfit(shared / "data/ljspeech", tmp_path, train_here)
+    assert distances["after"] < distances["the clip's average frame"] / 2 < distances["before"] / 2
