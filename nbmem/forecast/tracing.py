@@ -109,8 +109,11 @@ class Tracer:
         def weight(batch: tuple[int, Tensors]) -> int:
             return min(batch[0], int(recipe.micro_batch_size)) * sum(tensor.nbytes for tensor in batch[1].values())
 
-        examples, size = self.data.training + self.data.validation, int(recipe.batch_size)
-        size, row = max(self.remember(("batches", size), lambda: self.family.worst_batches(examples, size)), key=weight)
+        def candidates() -> list[tuple[int, Tensors]]:
+            sides = [self.data.training, self.data.validation] if self.data.validation else [self.data.training]
+            return [batch for side in sides for batch in self.family.worst_batches(side, int(recipe.batch_size))]
+
+        size, row = max(self.remember(("batches", recipe.batch_size), candidates), key=weight)
         for index, inputs in enumerate(self._encoder_inputs):
             row = row | (self.encoded(index, recipe).outputs if cached[index] else for_encoder(index, inputs))
         return {name: torch.empty(size, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
