@@ -1,0 +1,109 @@
+"""Stable Video Diffusion, HunyuanDiT and Flux: `python -m benchmarks.diffusion [NAME ...]`.
+
+`forecasts` and `batches` are dry runs for a free Colab T4, and run by default. The other names each train one model
+here for real, at full size with random weights. That takes many minutes, and for Flux 45 GiB of disk.
+"""
+
+import sys
+from collections.abc import Iterator
+
+import nbmem
+from benchmarks.harness import FORECAST_COLUMNS, against_forecast, print_table, shared, train
+from nbmem import Recipe, hardware
+from nbmem.units import format_bytes
+from nbmem.worker.questions import forecast
+
+LEANEST = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
+SMALL_CLIP = {"resolution": "320x512"}
+
+FORECASTS = {
+    "SVD-XT, 576x1024": Recipe("svd-xt"),
+    "SVD-XT, 576x1024, leanest": Recipe("svd-xt", **LEANEST),
+    "SVD-XT `temporal`, 320x512": Recipe("svd-xt", train="temporal", precision="fp16-mixed", options=SMALL_CLIP),
+    "HunyuanDiT, 1024 px": Recipe("hunyuandit-v1.2"),
+    "HunyuanDiT, 1024 px, leanest": Recipe("hunyuandit-v1.2", **LEANEST),
+    "HunyuanDiT, 1024 px, batch 8": Recipe("hunyuandit-v1.2", batch_size=8, micro_batch_size=8),
+    "Flux, 512 px": Recipe("flux.1-dev"),
+    "Flux, 1024 px": Recipe("flux.1-dev", options={"resolution": 1024}),
+    "Flux `last:4`, the rest nf4, 512 px": Recipe("flux.1-dev", train="last:4", frozen_precision="nf4"),
+}
+BATCHES = {
+    "SVD-XT, 320x512": Recipe("svd-xt", options=SMALL_CLIP, **LEANEST),
+    "HunyuanDiT, 1024 px": Recipe("hunyuandit-v1.2", **LEANEST),
+    "Flux `last:4`, the rest nf4, 512 px": Recipe("flux.1-dev", train="last:4", frozen_precision="nf4", **LEANEST),
+}
+REAL_RUNS = {
+    "svd": ("videos/webb_wide", Recipe("svd-xt", options={"resolution": "128x192", "frames": 14}, **LEANEST)),
+    "svd-temporal": (
+        "videos/webb_wide",
+        Recipe(
+            "svd-xt",
+            train="temporal",
+            precision="fp16-mixed",
+            checkpointing="blocks",
+            options={"resolution": "128x192", "frames": 14},
+        ),
+    ),
+    "hunyuandit": ("photos", Recipe("hunyuandit-v1.2", options={"resolution": 512, "prompt": "a photo"}, **LEANEST)),
+    "flux": (
+        "photos",
+        Recipe("flux.1-dev", options={"resolution": 256, "prompt": "a photo"}, host_memory="12GiB", **LEANEST),
+    ),
+}
+
+
+def estimate(recipe: Recipe) -> nbmem.Estimate:
+    """In this process, which keeps the traces that several questions share."""
+    return forecast(recipe, hardware.find("t4")).estimate
+
+
+def forecast_rows() -> Iterator[list[object]]:
+    for name, recipe in FORECASTS.items():
+        answer = estimate(recipe)
+        plan = answer.recipe
+        settings = f"{plan.precision}, {plan.optimizer}, checkpointing {plan.checkpointing}, offload {plan.offload}"
+        sizes = answer.peak_bytes, answer.host_bytes, answer.disk_bytes, answer.moved_bytes_per_step
+        fits = "yes" if answer.fits else answer.verdict
+        yield [name, settings, *map(format_bytes, sizes), f"{answer.seconds_per_step:.0f}", fits]
+
+
+def largest_batch(recipe: Recipe) -> int:
+    """That passes at once with nothing offloaded, or 0."""
+
+    def fits(size: int) -> bool:
+        return estimate(recipe.replace(batch_size=size, micro_batch_size=size, offload="off")).fits
+
+    low, high = 0, 1
+    while fits(high):
+        low, high = high, 4 * high
+    while high - low > 1:
+        middle = (low + high) // 2
+        low, high = (middle, high) if fits(middle) else (low, middle)
+    return low
+
+
+def real_run(name: str) -> list[str]:
+    data, recipe = REAL_RUNS[name]
+    options = {**recipe.options, "sample_steps": 1}
+    recipe = recipe.replace(data=shared(f"data/{data}"), options=options, random_weights=True, steps=1)
+    return against_forecast(name, train(recipe))
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(known := ["forecasts", "batches", *REAL_RUNS]):
+        sys.exit(f"There is no benchmark called {unknown.pop()}. Choose from: {', '.join(known)}.")
+    if "forecasts" in names:
+        columns = "model", "plan", "GPU tensors", "host RAM", "disk", "moved a step", "s a step", "fits"
+        print_table(columns, forecast_rows())
+    if "batches" in names:
+        rows = (
+            [name, *(largest_batch(recipe.replace(encoders=where)) for where in ("resident", "cache"))]
+            for name, recipe in BATCHES.items()
+        )
+        print_table(("model", "encoders resident", "encoders cached"), rows)
+    if real := [name for name in names if name in REAL_RUNS]:
+        print_table(FORECAST_COLUMNS, map(real_run, real))
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:] or ["forecasts", "batches"])
