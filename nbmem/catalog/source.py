@@ -18,6 +18,7 @@ class Source:
     folder: Path | None = None
     entry: ModelEntry | None = None
     random_weights: bool = False
+    downloads: Path | None = None  # Where new downloads go, in place of the user's hub cache.
 
     def local(self, file: str) -> Path | None:
         """The file, if it is on this machine already."""
@@ -37,7 +38,7 @@ class Source:
         if try_to_load_from_cache(self.hub_id, file) is _CACHED_NO_EXIST:
             return None
         try:
-            return Path(hf_hub_download(self.hub_id, file))
+            return Path(hf_hub_download(self.hub_id, file, cache_dir=self.downloads))
         except errors.RemoteEntryNotFoundError:
             return None
         except errors.GatedRepoError:
@@ -47,6 +48,8 @@ class Source:
                 "(on Colab: as a secret called HF_TOKEN)."
             ) from None
         except (errors.HfHubHTTPError, errors.LocalEntryNotFoundError, errors.HFValidationError) as error:
+            if getattr(getattr(error.__cause__, "response", None), "status_code", None) == 404:
+                return None  # A mirror of the hub says no more than this.
             raise InputError(
                 f"{self.name} is no folder here, and {file} cannot be had from the hub ({type(error).__name__}). "
                 "Check the name, the connection and, for a private model, `hf auth login`."

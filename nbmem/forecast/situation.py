@@ -1,4 +1,4 @@
-"""One model, split and data set on one machine: what any plan for it would take of the device, the host and the disk."""
+"""One model, split and data set on one machine: what a plan would take of the device, the host and the disk."""
 
 import functools
 from dataclasses import dataclass
@@ -165,13 +165,30 @@ class Situation:
         blobs = Path(HF_HUB_CACHE, f"models--{source.hub_id.replace('/', '--')}", "blobs")
         return max(0, whole_bytes - sum(blob.stat().st_size for blob in blobs.glob("*")))
 
+    @property
+    def _released_itemsize(self) -> int:
+        """A download that is too small for fp32 weights has 16-bit ones."""
+        entry = None if self.family.source.random_weights else self.family.source.entry
+        return 2 if entry and entry.download_bytes < 3.5 * entry.parameters else 4
+
     def export_bytes(self, recipe: Recipe) -> int:
-        frozen_bytes = sum(weight.nbytes for weight in self._weights if not weight.requires_grad)
+        frozen_bytes = self._released_itemsize * sum(one.numel() for one in self._weights if not one.requires_grad)
         if self.family.export_links_save and not frozen_bytes:
             return 0
         return self.footprint(recipe).result_bytes + frozen_bytes
 
+    def dropped_bytes(self, plan: Plan, trace: Trace) -> int:
+        """On a short disk, the download of a network that is trained whole gives its room to the second save."""
+        network_bytes = self._released_itemsize * self._trained_count
+        is_short = sum(self._written_bytes(plan, trace).values()) > (1 - MARGIN) * self.budget.hardware.disk_bytes
+        can_go = not self.export_bytes(plan.recipe) and network_bytes <= self.download_bytes
+        return min(network_bytes, self.footprint(plan.recipe).save_bytes) if is_short and can_go else 0
+
     def disk_use(self, plan: Plan, trace: Trace) -> dict[str, int]:
+        kept_bytes = self.download_bytes - self.dropped_bytes(plan, trace)
+        return self._written_bytes(plan, trace) | {"the download": kept_bytes}
+
+    def _written_bytes(self, plan: Plan, trace: Trace) -> dict[str, int]:
         return {
             "the download": self.download_bytes,
             "the encoders' cache": self.cache_size(plan.recipe)[0],

@@ -9,7 +9,7 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Protocol
 
@@ -203,10 +203,10 @@ class ExportedWeights(Protocol):
         """All of them, as one safetensors file, one tensor at a time."""
 
 
-def load_family(recipe: Recipe) -> Family:
+def load_family(recipe: Recipe, downloads: Path | None = None) -> Family:
     entry, source = catalog.find(recipe.model, recipe.random_weights)
     family = importlib.import_module(f"nbmem.models.{entry.name}.family").FAMILY
-    return family(entry, source, entry.read_options(recipe.options))
+    return family(entry, replace(source, downloads=downloads), entry.read_options(recipe.options))
 
 
 def write_twin(family_name: str, folder: Path) -> Recipe:

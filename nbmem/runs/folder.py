@@ -24,6 +24,7 @@ class RunFolder:
         self.saves = self.path / "saves"
         self.samples = self.path / "samples"
         self.model = self.path / "model"
+        self.downloads = self.path / "downloads"  # On a short disk, the original weights until the first save.
         self.output = self.path / "worker.log"  # Whatever the libraries print, and the traceback of a failure.
         self.stop_request = self.path / ".stop"
         self._lock = self.path / ".lock"

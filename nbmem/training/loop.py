@@ -12,7 +12,7 @@ from nbmem.data.examples import Example
 from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
 from nbmem.memory.host import peak_resident_bytes, resident_bytes
-from nbmem.models.family import Family, Tensors
+from nbmem.models.family import Family, Tensors, load_family
 from nbmem.runs import saves
 from nbmem.runs.folder import RunFolder
 from nbmem.seeds import seed_for
@@ -75,6 +75,7 @@ class Loop:
     should_stop: Callable[[], bool]
     seconds_per_step: float  # The forecast, until there is a measurement.
     keeps_best: bool = False
+    drops_download: bool = False  # Whether the original weights must make room for the second save.
 
     def __post_init__(self) -> None:
         self._recipe, self._steps, self._log = self.plan.recipe, int(self.plan.recipe.steps), self.folder.log
@@ -90,9 +91,9 @@ class Loop:
     def run(self) -> str:
         """Returns the status: finished or stopped. After an error nothing is saved: a step may be half done."""
         examples = [*self._schedule.ever_met(), *self.data.validation, *with_variants(self.family, self._requests)]
-        saved = [self._save.weights_file] if self._save else []
         self._log("from", step=self._step)
         try:
+            saved = [self._save.weights_file] if self._save else self._download_for_now()
             with open_workbench(self.family, self.plan, self._device, examples, self._progress, saved) as bench:
                 self._bench = bench
                 self._train()
@@ -103,6 +104,13 @@ class Loop:
         export(self.family, self._recipe, self._save, self.folder.model)
         self._log("memory", phase="exporting", **self._measure())
         return "finished"
+
+    def _download_for_now(self) -> list[Path]:
+        """Into the run's own folder, because nothing is ever deleted from the user's hub cache."""
+        if not self.drops_download:
+            return []
+        self._progress("Getting the model", 0, 0)
+        return load_family(self._recipe, self.folder.downloads).network().weight_files()
 
     def _train(self) -> None:
         bench, engine = self._bench, self._bench.engine
@@ -198,6 +206,7 @@ class Loop:
             self._reported = "", 0.0
             saves.make_room(self.folder.saves, keep=self._save)
             self._save = write_save(saves.step_folder(self.folder.saves, self._step), self._bench.engine, self._average)
+            shutil.rmtree(self.folder.downloads, ignore_errors=True)  # The save has replaced them.
             self._saved_at_s = time.monotonic()
             self._log("save", step=self._step)
 

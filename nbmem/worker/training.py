@@ -64,8 +64,11 @@ def train(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool, shou
         best_bytes = 2 * forecast.situation.footprint(plan.recipe).result_bytes
         keeps_best = estimate.disk_bytes + best_bytes < 0.8 * hardware.disk_bytes
         budget = Budget.of(asked, hardware)
+        drops_download = forecast.situation.dropped_bytes(plan, forecast.tracer.whole(plan)) > 0
         try:
-            return Loop(family, data, plan, budget, files, should_stop, estimate.seconds_per_step, keeps_best).run()
+            return Loop(
+                family, data, plan, budget, files, should_stop, estimate.seconds_per_step, keeps_best, drops_download
+            ).run()
         except MemoryError as error:
             raise RunError(f"{error} Raise host_memory, or allow offload=disk.") from None
         except torch.OutOfMemoryError as error:
@@ -87,8 +90,8 @@ def _plan(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -> F
     earlier = files.read_plan() if saves.kept(files.saves) else None
     if earlier:
         asked = with_frozen_settings(asked, Recipe(**earlier["recipe"]))
-        held_bytes = sum(file.stat().st_size for file in files.saves.rglob("*.safetensors"))
-        hardware = dataclasses.replace(hardware, disk_bytes=hardware.disk_bytes + held_bytes)
+    held = [*files.saves.rglob("*.safetensors"), *files.downloads.glob("*/blobs/*")]
+    hardware = dataclasses.replace(hardware, disk_bytes=hardware.disk_bytes + sum(one.stat().st_size for one in held))
     if family.source.hub_id and not family.source.local("config.json") and not asked.random_weights:
         _require_fit(Forecast(asked, Tracer(family, data, hardware), hardware), force)
     data = data.screened(family)
