@@ -1,0 +1,43 @@
+"""A step's peak as torch's CPU allocator reports it, which owes nothing to nbmem's ledger."""
+
+import itertools
+from concurrent.futures import ThreadPoolExecutor
+
+from torch.profiler import ProfilerActivity, profile, record_function
+
+from nbmem import hardware
+from nbmem.memory.device import Device
+from nbmem.models.family import load_family
+from nbmem.training.data import Data
+from nbmem.training.feed import Schedule
+from nbmem.training.loop import open_workbench
+from nbmem.training.plan import Plan
+from nbmem.units import total_bytes
+
+
+def count_allocations() -> profile:
+    return profile(activities=[ProfilerActivity.CPU], profile_memory=True)
+
+
+def peak_bytes(profiler: profile, since: str | None = None) -> int:
+    """The most that was allocated at once, since the start or since the span of that name began."""
+    events = profiler.profiler.kineto_results.events()
+    start_ns = next(event.start_ns() for event in events if event.name() == since) if since else 0
+    changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
+    totals = itertools.accumulate(change for _, change in changes)
+    return max(total for (at_ns, _), total in zip(changes, totals, strict=True) if at_ns >= start_ns)
+
+
+def step_peaks(plan: Plan) -> tuple[int, int]:
+    """The allocator's peak and the ledger's, over one step on the first batch."""
+    family, device = load_family(plan.recipe), Device(hardware.this_cpu())
+    data = Data.read(plan.recipe).screened(family)
+    examples = Schedule(family, data.training, plan.recipe).examples(1)
+    with count_allocations() as profiler, open_workbench(family, plan, device, examples, lambda *_: None) as bench:
+        with ThreadPoolExecutor(1) as loader:  # As in the loop. The profiler does not follow it there.
+            batch = loader.submit(bench.feed.for_training, examples, 0).result()
+        device.meter.take_peak()
+        with record_function("step"):
+            bench.train_step(1, batch, lr=1e-5)
+        ledger_bytes = total_bytes(device.meter.peak())
+    return peak_bytes(profiler, since="step"), ledger_bytes

@@ -1,0 +1,1 @@
+"""For a user's own model and loop, in their own process."""

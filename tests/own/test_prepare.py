@@ -1,0 +1,158 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+import nbmem
+from nbmem import InputError
+
+
+class Tied(nn.Module):
+    """With a tied head, a weight that two blocks share, a layer that never runs, dropout and BatchNorm."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed, self.head = nn.Embedding(50, 32), nn.Linear(32, 50)
+        self.blocks = nn.ModuleList(Block() for _ in range(5))
+        self.head.weight, self.blocks[3].mix.weight = self.embed.weight, self.blocks[0].mix.weight
+
+    def forward(self, ids):
+        hidden = self.embed(ids)
+        for block in self.blocks:
+            hidden = block(hidden=hidden)
+        return nn.functional.cross_entropy(self.head(hidden).float(), ids.roll(1))
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.mix, self.unused = nn.BatchNorm1d(32), nn.Linear(32, 32), nn.Linear(32, 32)
+        self.wide = nn.Sequential(nn.Linear(32, 128), nn.GELU(), nn.Linear(128, 32))
+
+    def forward(self, hidden):
+        return hidden + self.wide(nn.functional.dropout(self.mix(self.norm(hidden)), 0.1, self.training))
+
+
+IDS = torch.arange(64) % 50
+
+
+def take_steps(model, optimizer, steps):
+    for step in steps:
+        torch.manual_seed(step)
+        optimizer.backward(model(IDS))
+        optimizer.step()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"step_in_backward": True},
+        {"checkpointing": "deep", "step_in_backward": True},
+        {"offload": "cpu"},
+        {"offload": "disk", "step_in_backward": True},
+        {"offload": "disk", "checkpointing": "deep", "step_in_backward": True},
+    ],
+    ids=str,
+)
+def test_techniques_equal_a_plain_loop_and_come_off_again(settings):
+    model, plain = Tied(), Tied()
+    optimizer = nbmem.prepare(model, clipping="off", lr=1e-4, **settings)
+    take_steps(model, optimizer, range(3))
+    optimizer.undo()
+    other = torch.optim.AdamW(plain.parameters(), lr=1e-4, weight_decay=0)
+    for step in range(3):
+        torch.manual_seed(step)
+        plain(IDS).backward()
+        other.step()
+        other.zero_grad()
+    weights, expected = model.state_dict(), plain.state_dict()
+    # A bias before BatchNorm has a gradient of rounding noise, which AdamW turns into a full step.
+    for name in (name for name in expected if not name.endswith(("bias", "running_mean"))):
+        torch.testing.assert_close(weights[name], expected[name], rtol=1e-4, atol=5e-6, msg=name)
+    assert model.head.weight is model.embed.weight
+    assert not any("forward" in vars(module) for module in model.modules())
+    model(IDS).backward()
+    assert model.embed.weight.grad is not None
+
+
+def test_preparing_again_undoes_the_last_time():
+    model = Tied()
+    original = copy.deepcopy(model.state_dict())
+    first = nbmem.prepare(model, precision="bf16-mixed", train="last:1", frozen_precision="nf4", offload="disk")
+    take_steps(model, first, range(1))
+    with pytest.raises(InputError, match="undo"):
+        model.state_dict()
+    second = nbmem.prepare(model)
+    assert model.state_dict().keys() == original.keys()
+    assert torch.equal(model.blocks[1].mix.weight, original["blocks.1.mix.weight"])
+    assert all(weight.requires_grad and weight.dtype == torch.float32 for weight in model.parameters())
+    take_steps(model, second, range(1))
+    with pytest.raises(InputError, match="prepared again"):
+        first.backward(model(IDS))
+
+
+def test_the_state_dict_and_a_scheduler_carry_a_loop_on_exactly(tmp_path):
+    settings = {"precision": "fp16-true", "optimizer": "adamw-8bit", "step_in_backward": True, "lr": 1e-3}
+    model = Tied()
+    optimizer = nbmem.prepare(model, **settings)
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    take_steps(model, optimizer, range(2))
+    scheduler.step()
+    torch.save([model.state_dict(), optimizer.state_dict()], tmp_path / "state.pt")
+    take_steps(model, optimizer, range(2, 4))
+
+    weights, state = torch.load(tmp_path / "state.pt", weights_only=True)
+    again = Tied()
+    again.load_state_dict(weights)
+    other = nbmem.prepare(again, **settings)
+    other.load_state_dict(state)
+    take_steps(again, other, range(2, 4))
+    assert other.param_groups[0]["lr"] == 5e-4
+    torch.testing.assert_close(again.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_misuse_is_named():
+    model = Tied()
+    for settings, message in [({"batch_size": 2}, "no setting"), ({"precision": "auto"}, "cannot decide")]:
+        with pytest.raises(InputError, match=message):
+            nbmem.prepare(model, **settings)
+    with pytest.raises(InputError, match="No repeated blocks"):
+        nbmem.prepare(nn.Linear(2, 2), checkpointing="blocks")
+    with nbmem.dry_run("t4"), pytest.raises(InputError, match="built there"):
+        nbmem.prepare(model)
+    optimizer = nbmem.prepare(model, step_in_backward=True)
+    with pytest.raises(InputError, match=r"in place of loss\.backward"):
+        optimizer.step()
+    optimizer.backward(model(IDS))
+    with pytest.raises(InputError, match="accumulate=True"):
+        optimizer.backward(model(IDS))
+
+
+def test_distilgpt2_learns_in_half_the_memory_as_forecast():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    name, lean = (
+        "distilbert/distilgpt2",
+        {"precision": "fp16-true", "optimizer": "adafactor", "checkpointing": "blocks"},
+    )
+    ids = AutoTokenizer.from_pretrained(name)(
+        "A free GPU holds fourteen and a half gibibytes.", return_tensors="pt"
+    ).input_ids
+    model = AutoModelForCausalLM.from_pretrained(name).half()
+
+    def train(model, device):
+        optimizer = nbmem.prepare(model, step_in_backward=True, lr=1e-4, **lean)
+        for _ in range(4):
+            optimizer.backward(loss := model(ids.to(device), labels=ids.to(device)).loss)
+            optimizer.step()
+            yield loss.item()
+
+    with nbmem.dry_run() as forecast:
+        list(train(AutoModelForCausalLM.from_config(copy.deepcopy(model.config), dtype=torch.half), forecast.device))
+    with nbmem.track() as measured:
+        losses = list(train(model, measured.device))
+    assert losses[-1] < losses[0] - 0.2
+    assert measured.peak_bytes == pytest.approx(forecast.peak_bytes, rel=0.03)
+    assert measured.peak_bytes < 16 * model.num_parameters() / 2
