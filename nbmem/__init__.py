@@ -17,8 +17,21 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    *("Estimate", "InputError", "Recipe", "Run", "RunError"),
-    *("doctor", "dry_run", "estimate", "panel", "plan", "prepare", "resume", "start", "track", "train"),
+    "Estimate",
+    "InputError",
+    "Recipe",
+    "Run",
+    "RunError",
+    "doctor",
+    "dry_run",
+    "estimate",
+    "panel",
+    "plan",
+    "prepare",
+    "resume",
+    "start",
+    "track",
+    "train",
 ]
 
 # These import torch or ipywidgets, which take seconds.

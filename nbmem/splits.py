@@ -21,12 +21,9 @@ def last_blocks(train: str) -> int:
     return max((int(word[5:]) for word in train.split(",") if re.fullmatch(r"last:\d+", word)), default=0)
 
 
-def check_patterns(train: str, names: Sequence[str], splits: Mapping[str, Sequence[str]], blocks: int) -> None:
+def check_patterns(train: str, names: Sequence[str], splits: Mapping[str, Sequence[str]]) -> None:
     for word in train.split(","):
-        if word.startswith("last:"):
-            if not 1 <= last_blocks(word) <= blocks:
-                raise InputError(f"train cannot be {word}. The model has {blocks} blocks: use last:1 to last:{blocks}.")
-        elif not any(matches(name, split_patterns(word, splits)) for name in names):
+        if not last_blocks(word) and not any(matches(name, split_patterns(word, splits)) for name in names):
             raise InputError(
                 f"train={word} matches no parameter that can be trained. Use {', '.join(['all', *splits])}, last:N, "
                 f"or a pattern over names such as {names[len(names) // 2]}."

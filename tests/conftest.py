@@ -18,6 +18,12 @@ def strict_and_apart(tmp_path_factory):
     os.environ.update(NBMEM_STRICT="1", NBMEM_CACHE=str(tmp_path_factory.mktemp("cache")))
 
 
+@pytest.fixture(autouse=True)
+def on_the_cpu_unless_marked(request, monkeypatch):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture(scope="session")
 def shared():
     folder = Path(__file__).parents[2] / "shared"

@@ -1,5 +1,7 @@
 """Unconditional diffusion models: a diffusers UNet2DModel and its noise schedule."""
 
+import itertools
+
 from nbmem import settings
 from nbmem.catalog.entries import FamilyEntry, ModelEntry
 from nbmem.catalog.source import Source
@@ -17,6 +19,18 @@ def _recognises(source: Source) -> bool:
     is_conditional = config.get("num_class_embeds") or config.get("class_embed_type")
     in_pixels = config.get("in_channels") == config.get("out_channels") == 3
     return config.get("_class_name") == "UNet2DModel" and in_pixels and not is_conditional
+
+
+def _parameter_names(source: Source) -> list[str]:
+    config = source.config(f"{subfolder(source, 'unet')}config.json")
+    resnet = ["norm1", "conv1", "time_emb_proj", "norm2", "conv2", "conv_shortcut"]
+    lists = {"attentions": ["group_norm", "to_q", "to_k", "to_v", "to_out.0"], "resnets": resnet}
+    lists |= {f"{way}samplers": ["conv", *resnet] for way in ("down", "up")}
+    stages = [f"{way}_blocks.{index}" for way in ("down", "up") for index in range(len(config["block_out_channels"]))]
+    layers = ["conv_in", "time_embedding.linear_1", "time_embedding.linear_2", "time_proj", "conv_norm_out", "conv_out"]
+    for stage, index in itertools.product([*stages, "mid_block"], range(config.get("layers_per_block", 2) + 1)):
+        layers += [f"{stage}.{name}.{index}.{part}" for name, parts in lists.items() for part in parts]
+    return [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
 
 
 _CIFAR10 = {
@@ -49,4 +63,5 @@ ENTRY = FamilyEntry(
     epochs=20,
     options={"resolution": Setting(None, "The size of the images. By default the model's own.", settings.resolution)},
     splits={"decoder": ("up_blocks", "conv_norm_out", "conv_out"), "attention": ("*.attentions",)},
+    parameter_names=_parameter_names,
 )

@@ -41,6 +41,8 @@ class FamilyEntry:
     max_grad_norm: float = 1.0
     options: Mapping[str, Setting] = field(default_factory=dict)
     splits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Glob patterns over parameter names.
+    # Every name that a parameter of such a model may have. With it, a mistyped pattern is refused without torch.
+    parameter_names: Callable[["Source"], list[str]] | None = None
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every option of the family, checked, with defaults for those not given."""

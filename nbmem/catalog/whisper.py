@@ -3,6 +3,7 @@
 from typing import Any
 
 from nbmem.catalog.entries import FamilyEntry, ModelEntry
+from nbmem.catalog.source import Source
 from nbmem.data.audio import read_audio
 from nbmem.settings import Setting
 
@@ -56,6 +57,18 @@ def _model(size: str, width: int, layers: int, parameters: int, lr: float) -> Mo
     )
 
 
+def _parameter_names(source: Source) -> list[str]:
+    config, layers = source.config("config.json"), ["proj_out", "model.decoder.embed_tokens"]
+    for side, attentions in (("encoder", ["self_attn"]), ("decoder", ["self_attn", "encoder_attn"])):
+        parts = [
+            one + part for one in attentions for part in (".q_proj", ".k_proj", ".v_proj", ".out_proj", "_layer_norm")
+        ]
+        parts += ["fc1", "fc2", "final_layer_norm"]
+        layers += [f"model.{side}.layers.{index}.{part}" for index in range(config[f"{side}_layers"]) for part in parts]
+        layers += [f"model.{side}.{part}" for part in ("conv1", "conv2", "embed_positions", "layer_norm")]
+    return [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
+
+
 _SIZES = {
     "tiny": (384, 4, 37_760_640, 5e-5),
     "base": (512, 6, 72_593_920, 2.5e-5),
@@ -89,4 +102,5 @@ ENTRY = FamilyEntry(
         ),
     },
     splits={"decoder": ("model.decoder",), "encoder": ("model.encoder",), "attention": ("*_attn.*",)},
+    parameter_names=_parameter_names,
 )

@@ -9,7 +9,7 @@ from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.checkpointing import checkpointed_count
 from nbmem.techniques.quantizing import quantizable
-from nbmem.training.networks import is_frozen
+from nbmem.training.networks import is_frozen, lay_out
 from nbmem.training.plan import Plan
 from nbmem.units import format_bytes, format_seconds
 
@@ -65,7 +65,7 @@ def leaner_steps(recipe: Recipe, situation: Situation) -> list[dict[str, Any]]:
     half = "bf16" if hardware.has_bf16 and not recipe.precision.startswith("fp16") else "fp16"
     clipping = {"clipping": "previous"} if recipe.clipping == "global" else {}
     has_frozen_encoder = any(is_frozen(encoder, situation.model) for encoder in family.encoders())
-    can_quantize = recipe.encoders != "cache" or not any(isinstance(one.part, str) for one in family.encoders())
+    can_quantize = quantizable(situation.model, lay_out(family, situation.model, recipe).blocks)
     steps: list[tuple[Any, dict[str, Any]]] = [
         (recipe.encoders == "resident" and has_frozen_encoder, {"encoders": "cache"}),
         (recipe.checkpointing not in ("blocks", "deep"), {"checkpointing": "blocks"}),
@@ -76,10 +76,7 @@ def leaner_steps(recipe: Recipe, situation: Situation) -> list[dict[str, Any]]:
         (recipe.optimizer == "adamw", {"optimizer": "adamw-8bit"}),
         (recipe.optimizer != "adafactor", {"optimizer": "adafactor"}),
         (not recipe.precision.endswith("true"), {"precision": f"{half}-true"}),
-        (
-            recipe.frozen_precision != "nf4" and can_quantize and quantizable(family.blocks(situation.model)),
-            {"frozen_precision": "nf4"},
-        ),
+        (recipe.frozen_precision != "nf4" and can_quantize, {"frozen_precision": "nf4"}),
     ]
     return [change for applies, change in steps if applies]
 

@@ -58,7 +58,9 @@ class Situation:
         weight_bytes = {weight: weight.numel() * precision.of(weight).itemsize for weight in self._weights}
         state = {weight: state_bytes(recipe.optimizer, weight) for weight in self._weights}
         if recipe.frozen_precision != "auto":
-            weight_bytes |= {linear.weight: linear.weight.numel() // 2 for linear in quantizable(layout.blocks)}
+            weight_bytes |= {
+                linear.weight: linear.weight.numel() // 2 for linear in quantizable(self.model, layout.blocks)
+            }
         weight_bytes |= {weight: 0 for module in layout.absent for weight in module.parameters()}
 
         def held_bytes(module: nn.Module) -> int:

@@ -52,8 +52,8 @@ class Device:
                 stack.enter_context(mock.patch.object(self, "_computing", True))
                 if in_16_bits and not self.hardware.is_gpu:
                     stack.enter_context(Widening())
-                if os.environ.get("NBMEM_STRICT"):
-                    stack.enter_context(Strict())
+                if os.environ.get("NBMEM_STRICT") and (in_16_bits or self.dry):
+                    stack.enter_context(Strict(self.dry))
                 if in_16_bits or self.dry:
                     stack.enter_context(self.stand_in)
                 if self.dry:

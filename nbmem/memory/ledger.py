@@ -47,7 +47,7 @@ class Ledger(Meter, EagerMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         result = self._run(func, args, kwargs or {})
         if allocates(func):
-            for tensor in tensors_in(result):
+            for tensor in (result,) if type(result) is Tensor else tensors_in(result):
                 counted = tensor.is_meta == self._dry and not tensor.is_sparse
                 if counted and id(storage := tensor.untyped_storage()) not in self._entries:
                     self._add(storage)

@@ -19,8 +19,14 @@ _TAKE_HOST_INDICES = {aten.index, aten.index_put, aten.index_put_}
 class Strict(EagerMode):
     """Dtypes are checked anywhere. Devices and generators can be told apart only where `meta` is the device."""
 
+    def __init__(self, dry: bool) -> None:
+        super().__init__()
+        self._dry = dry
+
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, packet = kwargs or {}, func.overloadpacket
+        if func.is_view or not (self._dry or packet in _ONE_DTYPE):
+            return func(*args, **kwargs)
         tensors = list(tensors_in([args, list(kwargs.values())]))
         if packet in _ONE_DTYPE and len(dtypes := {tensor.dtype for tensor in tensors}) > 1:
             raise RuntimeError(f"CUDA would refuse {func}: it mixes {' and '.join(sorted(map(str, dtypes)))}.")

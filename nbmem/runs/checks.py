@@ -5,15 +5,22 @@ from nbmem.data.examples import Listing
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
 from nbmem.recipe import Recipe
+from nbmem.splits import check_patterns
 
 
 def check_settings(recipe: Recipe, hardware: Hardware) -> None:
-    family, _ = catalog.find(recipe.model, recipe.random_weights)
+    family, source = catalog.find(recipe.model, recipe.random_weights)
     family.read_options(recipe.options)
+    if family.parameter_names and recipe.train != "all":
+        check_patterns(recipe.train, family.parameter_names(source), family.splits)
+    check_precision(recipe, hardware)
+
+
+def check_precision(recipe: Recipe, hardware: Hardware) -> None:
     if recipe.precision.startswith("bf16") and not hardware.has_bf16:
         raise InputError(
-            f"{hardware.title} has no bf16: it would be emulated, slowly, and attention would fall to a kernel that "
-            f"needs far more memory. Use precision={recipe.precision.replace('bf16', 'fp16')}."
+            f"There is no bf16 on {hardware.title}: it would be emulated, slowly, and attention would fall to a "
+            f"kernel that needs far more memory. Use precision={recipe.precision.replace('bf16', 'fp16')}."
         )
 
 

@@ -18,7 +18,7 @@ from nbmem.recipe import Recipe
 
 def _environment() -> dict[str, str]:
     defaults = {
-        "MALLOC_MMAP_THRESHOLD_": "65536",  # Otherwise glibc keeps freed tensors, and the process is half as large again.
+        "MALLOC_MMAP_THRESHOLD_": "65536",  # Or glibc keeps freed tensors, and the process grows by half.
         "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages win back the time that costs.
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # Far less fragmentation.
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from torch import nn
 
+from nbmem.errors import InputError
 from nbmem.splits import check_patterns, last_blocks, matches, split_patterns
 
 
@@ -19,7 +20,11 @@ def freeze(
     """Leaves `requires_grad` on for what `train` names: `all`, splits, `last:N` and patterns, in any mixture."""
     named = list(model.named_parameters(remove_duplicate=False))
     allowed = [(name, weight) for name, weight in named if not matches(name, never_trained)]
-    check_patterns(train, [name for name, _ in allowed], splits, len(blocks))
+    check_patterns(train, [name for name, _ in allowed], splits)
+    if last_blocks(train) > len(blocks):
+        raise InputError(
+            f"train cannot be {train}. The model has {len(blocks)} blocks: use last:1 to last:{len(blocks)}."
+        )
     patterns = split_patterns(train, splits)
     in_last = {weight for block in blocks[len(blocks) - last_blocks(train) :] for weight in block.parameters()}
     trained = {weight for name, weight in allowed if weight in in_last or matches(name, patterns)}

@@ -72,13 +72,16 @@ class Offloader:
         wrap_forward(block, functools.partial(self._forward, len(self._visitors)), self._undo)
         self._visitors.append(_Visitor())
 
+    def is_away(self, tensor: Tensor) -> bool:
+        return tensor in self._slots
+
     def put(self, weight: Tensor, value: Tensor, dtype: torch.dtype) -> None:
         """Gives a weight its first value."""
         if (index := self._index_of.get(id(weight))) is not None:
             self._store(weight, value, dtype, self._visitors[index].weights)
             return
         in_place = value is weight and value.device == self._device.place and value.dtype == dtype
-        if not (in_place and value.is_contiguous()) or self._device.dry:
+        if not (in_place and value.is_contiguous()):
             _hold(weight, self._device.upload(value, dtype))
         self._device.meter.tag(weight, "weights")
 

@@ -1,5 +1,6 @@
 """The three update rules. Each updates one tensor, a slice at a time, and never waits for the device."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -18,13 +19,24 @@ BETAS, EPSILON = (0.9, 0.999), 1e-8
 
 
 @dataclass
+class Gate:
+    """Whether an update happens, and how large its gradient is. Both are tensors, so nobody waits to know."""
+
+    counts: Tensor  # One, or zero when the update is skipped.
+    factor: Tensor  # Undoes the loss scale, and clips. Zero when the update is skipped.
+
+    @functools.cached_property
+    def as_fused(self) -> dict[str, Tensor]:
+        return {"grad_scale": self.factor.reciprocal(), "found_inf": 1 - self.counts}
+
+
+@dataclass
 class Update:
     """One tensor's update. Rules see the weight and its gradient in fp32, and in slices along the first axis."""
 
     weight: Tensor
     raw_gradient: Tensor
-    factor: Tensor  # Undoes the loss scale, and clips. Zero when the update is skipped.
-    counts: Tensor  # One, or zero when the update is skipped.
+    gate: Gate
     state: dict[str, Tensor]
     step: int
     lr: float
@@ -40,7 +52,7 @@ class Update:
 
     def gradient(self, rows: slice) -> Tensor:
         """A copy, in which nothing is infinite."""
-        return self.raw_gradient[rows].to(torch.float32, copy=True).mul_(self.factor).nan_to_num_(0.0, 0.0, 0.0)
+        return self.raw_gradient[rows].to(torch.float32, copy=True).mul_(self.gate.factor).nan_to_num_(0.0, 0.0, 0.0)
 
     @contextmanager
     def editing(self, rows: slice) -> Iterator[Tensor]:
@@ -71,11 +83,10 @@ class AdamW(Rule):
         return {"steps": (torch.float32, ()), "mean": moment, "mean_square": moment}
 
     def apply(self, update: Update) -> None:
-        state, skipped = update.state, 1 - update.counts
-        state["steps"] += update.counts
+        state = update.state
+        state["steps"] += update.gate.counts
         if update.rounder is None:
             update.slice_size = update.weight.numel()  # The fused kernel needs no copies, and so no slices.
-        divisor = update.factor.reciprocal()
         for rows in update.view_as(-1):
             with update.editing(rows) as weight:
                 torch._fused_adamw_(
@@ -88,8 +99,7 @@ class AdamW(Rule):
                     eps=EPSILON,
                     amsgrad=False,
                     maximize=False,
-                    grad_scale=divisor,
-                    found_inf=skipped,
+                    **update.gate.as_fused,
                 )
 
 
@@ -129,7 +139,7 @@ class AdamW8Bit(AdamW):
                         *(*BETAS, 0.0, 0.0, EPSILON, update.step, update.lr, *self._maps),
                         *(state["mean_scales"][blocks], state["square_scales"][blocks], update.weight_decay),
                     )
-                weight.lerp_(moved, update.counts)
+                weight.lerp_(moved, update.gate.counts)
                 del gradient, moved
 
 
@@ -150,8 +160,8 @@ class Adafactor(Rule):
 
     def apply(self, update: Update) -> None:
         state = update.state
-        state["steps"] += update.counts
-        pace = state["steps"].clamp(min=1).pow_(-0.8).mul_(update.counts)
+        state["steps"] += update.gate.counts
+        pace = state["steps"].clamp(min=1).pow_(-0.8).mul_(update.gate.counts)
         if "mean_square" in state:
             self._apply_to_vector(update, pace)
         else:
@@ -194,7 +204,7 @@ class Adafactor(Rule):
 
     @staticmethod
     def _decay(weight: Tensor, update: Update) -> Tensor:
-        return weight.mul_(1 - update.lr * update.weight_decay * update.counts) if update.weight_decay else weight
+        return weight.mul_(1 - update.lr * update.weight_decay * update.gate.counts) if update.weight_decay else weight
 
 
 RULES: dict[str, type[Rule]] = {"adamw": AdamW, "adamw-8bit": AdamW8Bit, "adafactor": Adafactor}

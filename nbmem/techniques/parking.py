@@ -55,11 +55,13 @@ class Parking:
     def __init__(self, room_bytes: int, offloader: Offloader, device: Device, tiers: Tiers) -> None:
         self._room_bytes, self._offloader, self._device, self._tiers = room_bytes, offloader, device, tiers
         self._lasting_bytes = tiers.host_bytes, tiers.disk_bytes
+        self._alive = weakref.WeakSet[_Parked]()
 
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[None]:
         tiers, left_bytes = self._tiers, self._room_bytes
-        tiers.host_bytes, tiers.disk_bytes = self._lasting_bytes  # The last pass's slots are free again.
+        if not self._alive:
+            tiers.host_bytes, tiers.disk_bytes = self._lasting_bytes  # The earlier passes' slots are free again.
         parked: weakref.WeakValueDictionary[int, _Parked] = weakref.WeakValueDictionary()
         latest: list[_Parked] = []
         leaving: list[tuple[Future, UntypedStorage]] = []
@@ -76,6 +78,7 @@ class Parking:
                 left_bytes -= storage.nbytes()
                 known = parked[id(storage)] = _Parked(saved, self._device, tiers, latest.pop() if latest else None)
                 latest.append(known)
+                self._alive.add(known)
                 while leaving:
                     leaving.pop()[0].result()
                 leaving.append((tiers.move([(storage, known.slot)], inward=False), storage))

@@ -10,14 +10,16 @@ from torch.utils.checkpoint import checkpoint
 
 from nbmem.memory.device import on_host
 from nbmem.techniques import bnb
+from nbmem.techniques.offload import own_weights
 from nbmem.techniques.wrapping import wrap_forward
 
 BLOCK = 64  # Weights that share one scale in nf4.
 
 
-def quantizable(blocks: Sequence[nn.Module]) -> list[nn.Linear]:
+def quantizable(model: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Linear]:
+    frozen = {weight for weights in own_weights(model, blocks) for weight in weights if not weight.requires_grad}
     linears = (module for block in blocks for module in block.modules() if isinstance(module, nn.Linear))
-    return [linear for linear in linears if not linear.weight.requires_grad and linear.weight.numel() % BLOCK == 0]
+    return [linear for linear in linears if linear.weight in frozen and linear.weight.numel() % BLOCK == 0]
 
 
 class Quantized:

@@ -1,6 +1,7 @@
 """From gradients to new weights: clipping, skipping what overflowed, and stepping during the backward pass."""
 
 import functools
+import math
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -11,7 +12,7 @@ from nbmem.memory.device import Device
 from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
 from nbmem.techniques.loss_scale import LossScale
-from nbmem.techniques.optimizers import RULES, Update
+from nbmem.techniques.optimizers import RULES, Gate, Update
 from nbmem.techniques.rounding import Rounder
 
 
@@ -44,6 +45,10 @@ class Updater:
         for name, weight in self._weights.items():
             undo.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name)))
 
+    @property
+    def has_loss(self) -> bool:
+        return bool(self._losses)
+
     def backward(self, loss: Tensor, *, last: bool, correction: Tensor | float = 1.0) -> None:
         """Gradients add up until the `last` micro-batch, and are then multiplied by `correction`."""
         self._losses.append(loss.detach())
@@ -60,11 +65,13 @@ class Updater:
         waiting = [name for name, weight in self._weights.items() if weight.grad is not None]
         if self._recipe.step_in_backward is True:
             for name in waiting:
-                self._update(name, self._measure(name))
+                self._update_alone(name)
         elif waiting:
             joint_norm = torch.linalg.vector_norm(torch.stack([self._measure(name) for name in reversed(waiting)]))
+            gate = self._gate(joint_norm, joint_norm)
             for name in waiting:
-                self._update(name, joint_norm)
+                is_shared = self._recipe.clipping in ("off", "global")
+                self._update(name, gate if is_shared else self._gate(self._norms[name], joint_norm))
         self.steps += 1
         norms, losses, self._norms, self._losses = self._norms, self._losses, {}, []
         if self._device.dry or not norms:
@@ -82,7 +89,7 @@ class Updater:
         assert weight.grad is not None
         self._device.meter.tag(weight.grad, "gradients")
         if self._at_once:
-            self._update(name, self._measure(name))
+            self._update_alone(name)
 
     def _measure(self, name: str) -> Tensor:
         gradient = self._weights[name].grad
@@ -94,39 +101,48 @@ class Updater:
         self._norms[name] = torch.linalg.vector_norm(gradient, dtype=torch.float32).mul_(self._unscale)
         return self._norms[name]
 
-    def _update(self, name: str, known_norm: Tensor) -> None:
-        """`known_norm` covers every gradient, or only this one during the backward pass."""
+    def _update_alone(self, name: str) -> None:
+        def update() -> None:
+            norm = self._measure(name)
+            self._apply(name, self._gate(norm, norm))
+
+        self._consume(name, update)
+
+    def _update(self, name: str, gate: Gate) -> None:
+        self._consume(name, lambda: self._apply(name, gate))
+
+    def _consume(self, name: str, update: Callable[[], None]) -> None:
         weight, recipe = self._weights[name], self._recipe
         self._bring(weight)
-
-        def apply() -> None:
-            assert weight.grad is not None
-            counts = known_norm.isfinite().float()
-            update = Update(
-                weight.data,
-                weight.grad,
-                factor=(self._clip(name, known_norm) * counts).mul_(self._unscale).nan_to_num_(0.0),
-                counts=counts,
-                state=self._state[name],
-                step=self.steps + 1,
-                lr=self.lr,
-                weight_decay=recipe.weight_decay if weight.ndim > 1 else 0.0,
-                slice_size=self._slice_size,
-                rounder=self._rounder if weight.itemsize == 2 else None,
-                seed=seed_for(recipe.seed, self.steps, name),
-            )
-            self._rule.apply(update)
-
-        self._device.repeat((recipe.optimizer, weight.shape, weight.dtype), apply)
+        self._device.repeat((recipe.optimizer, recipe.step_in_backward, weight.shape, weight.dtype), update)
         weight.grad = None
 
-    def _clip(self, name: str, known_norm: Tensor) -> Tensor | float:
-        if self._recipe.clipping == "off":
-            return 1.0
-        norm = known_norm if self._recipe.clipping == "global" else self._norms[name]
-        if self._recipe.clipping == "previous":
-            norm = norm.clamp(min=self.previous_norm)  # Its own norm still catches a sudden spike.
-        return (float(self._recipe.max_grad_norm) / (norm + 1e-6)).clamp_(max=1.0)
+    def _gate(self, norm: Tensor, known_norm: Tensor) -> Gate:
+        """Clips by `norm`, and skips the update unless `known_norm`, of all the gradients at hand, is finite."""
+        counts = (known_norm < math.inf).float()
+        factor = counts * self._unscale
+        if self._recipe.clipping != "off":
+            if self._recipe.clipping == "previous":
+                norm = norm.clamp(min=self.previous_norm)  # Its own norm still catches a sudden spike.
+            factor.div_(norm.add(1e-6).div_(float(self._recipe.max_grad_norm)).clamp_(min=1.0))
+        return Gate(counts, factor.nan_to_num_(0.0))
+
+    def _apply(self, name: str, gate: Gate) -> None:
+        weight = self._weights[name]
+        assert weight.grad is not None
+        update = Update(
+            weight.data,
+            weight.grad,
+            gate,
+            state=self._state[name],
+            step=self.steps + 1,
+            lr=self.lr,
+            weight_decay=self._recipe.weight_decay if weight.ndim > 1 else 0.0,
+            slice_size=self._slice_size,
+            rounder=self._rounder if weight.itemsize == 2 else None,
+            seed=seed_for(self._recipe.seed, self.steps, name),
+        )
+        self._rule.apply(update)
 
 
 def _longest_slice(weight: Tensor, slice_size: int) -> int:

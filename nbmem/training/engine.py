@@ -47,7 +47,7 @@ class Layout:
         for pattern in recipe.fp32_layers.split(",") if recipe.fp32_layers else ():
             if not any(matches(name, [pattern]) for name in names):
                 raise InputError(f"fp32_layers={pattern} matches no layer. Use a pattern over names like {names[-1]}.")
-        if recipe.frozen_precision != "auto" and not quantizable(self.blocks):
+        if recipe.frozen_precision != "auto" and not quantizable(self.model, self.blocks):
             raise InputError(
                 f"frozen_precision={recipe.frozen_precision} has nothing to quantize: no block that stays in memory "
                 "has a frozen linear layer. Freeze some with `train`, or leave frozen_precision at auto."
@@ -75,7 +75,7 @@ class Engine:
         # Wrappers, from the innermost out. A recomputed block must fetch its weights again.
         self.quantized = {
             id(linear.weight): Quantized(linear, self.recipe.frozen_precision, self.precision.of(linear.weight), undo)
-            for linear in (quantizable(layout.blocks) if self.recipe.frozen_precision != "auto" else ())
+            for linear in (quantizable(self.model, layout.blocks) if self.recipe.frozen_precision != "auto" else ())
         }
         self.precision.shield_fp32_layers(device, undo)
         if self.recipe.checkpointing == "deep":

@@ -63,7 +63,9 @@ def _fp32_needs(part: Part, recipe: Recipe, asked: str | None = None) -> tuple[l
 def reader(
     part: Part, model: nn.Module, recipe: Recipe, device: Device, saved: Sequence[Path] = ()
 ) -> Callable[[str], Tensor]:
-    return stored_tensors(model).__getitem__ if device.dry else Weights(part, model, recipe, saved).read
+    if device.dry:
+        return {name: tensor.detach() for name, tensor in stored_tensors(model).items()}.__getitem__
+    return Weights(part, model, recipe, saved).read
 
 
 @contextlib.contextmanager

@@ -118,7 +118,9 @@ class Whisper(Recogniser):
 
     def fetch(self, examples: Sequence[Example]) -> None:
         for file in SMALL_FILES:
-            self.source.fetch(file)
+            # The newer file stands in for the older. Asking for it in vain would fail a machine that is offline.
+            if file != "processor_config.json" or not self.source.local("preprocessor_config.json"):
+                self.source.fetch(file)
         for name in ("config", "tokens", "_extractor", "_generation"):
             vars(self).pop(name, None)  # They may have been made from the catalog's stand-ins.
         if not (self.tokens.tokenizer or self.source.random_weights):

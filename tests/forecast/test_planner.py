@@ -1,0 +1,98 @@
+import dataclasses
+import random
+
+import pytest
+
+from nbmem import InputError, Recipe, catalog, hardware
+from nbmem.forecast.explaining import MEMORY_SETTINGS
+from nbmem.units import GIB
+from nbmem.worker.questions import forecast
+
+FAMILIES = list(catalog.families())
+
+
+def budgets(family, count):
+    rng = random.Random(family)
+    return [(family, round(rng.uniform(0.25, 1.1), 2)) for _ in range(count)]
+
+
+@pytest.mark.parametrize(
+    ("family", "share"),
+    [
+        *budgets("whisper", 6),
+        *(pytest.param(*case, marks=pytest.mark.slow) for one in FAMILIES for case in budgets(one, 3)),
+    ],
+)
+def test_whatever_is_planned_to_fit_trains_under_its_budget(twin, forecast_here, train_here, family, share):
+    budget_bytes = int(share * forecast_here(twin(family)).estimate.peak_bytes)
+    recipe = twin(family).replace(gpu_memory=budget_bytes, steps=2)
+    if not forecast_here(recipe, "here").estimate.fits:
+        with pytest.raises(InputError, match="does not fit"):
+            train_here(recipe)
+        return
+    run = train_here(recipe)
+    assert run.status == "finished" and run.peak_bytes <= budget_bytes
+    assert not any("memory" in notice for notice in run.history.notices)
+
+
+def test_less_room_gives_up_speed_before_it_changes_the_numbers(twin, forecast_here):
+    roomy = forecast_here(twin("whisper")).estimate
+    tight, least = (
+        forecast_here(twin("whisper").replace(gpu_memory=int(share * roomy.peak_bytes))).estimate
+        for share in (0.7, 0.2)
+    )
+    assert (roomy.recipe.checkpointing, roomy.recipe.micro_batch_size) == ("off", 4)
+    assert (tight.recipe.precision, tight.recipe.optimizer, tight.recipe.offload) == ("fp32", "adamw", "off")
+    assert tight.fits and tight.peak_bytes < roomy.peak_bytes
+    assert least.recipe.precision == "bf16-true"
+    assert any(line.startswith("precision=bf16-true") and "changes the numbers" in line for line in least.reasons)
+    assert all(any(line.startswith(f"{name}=") for line in tight.reasons) for name in MEMORY_SETTINGS)
+
+
+def test_only_as_many_blocks_are_checkpointed_as_must_be(twin, forecast_here):
+    recipe = twin("whisper").replace(micro_batch_size=4, step_in_backward=False)
+    one_block_bytes = forecast_here(recipe.replace(checkpointing=0.25)).estimate.peak_bytes
+    assert forecast_here(recipe.replace(gpu_memory=int(one_block_bytes / 0.96))).plan.recipe.checkpointing == 0.25
+    assert forecast_here(recipe.replace(gpu_memory=one_block_bytes)).plan.recipe.checkpointing == 0.5
+
+
+def test_a_users_settings_stay_and_the_advice_that_would_change_them_fits(twin, forecast_here):
+    plain = forecast_here(twin("whisper")).estimate
+    recipe = plain.recipe.replace(gpu_memory=int(0.8 * plain.peak_bytes))
+    estimate = forecast_here(recipe).advised()
+    assert estimate.recipe == recipe and not estimate.fits
+    assert "more than" in estimate.advice[0] and "checkpointing=blocks" in estimate.advice[1]
+    assert forecast_here(recipe.replace(checkpointing="blocks")).estimate.fits
+
+
+def test_only_what_exceeds_the_budget_is_offloaded(twin, forecast_here):
+    plain = forecast_here(twin("whisper")).estimate
+    slightly, much = (
+        forecast_here(plain.recipe.replace(offload="auto", gpu_memory=int(share * plain.peak_bytes)))
+        for share in (0.95, 0.7)
+    )
+    assert slightly.estimate.fits and much.estimate.fits
+    assert 0 < slightly.estimate.moved_bytes_per_step < much.estimate.moved_bytes_per_step
+    assert slightly.plan.recipe.offload == "cpu"
+
+
+def test_a_run_that_could_not_be_saved_does_not_fit(twin):
+    cramped = dataclasses.replace(hardware.find("t4"), disk_bytes=2**20)
+    estimate = forecast(twin("whisper"), cramped).estimate
+    assert not estimate.fits and "two saves" in estimate.verdict
+
+
+def test_steps_and_warm_up_grow_with_the_data(twin, forecast_here):
+    recipe = twin("whisper").replace(steps="auto", epochs=20)
+    small, large = (forecast_here(recipe.replace(batch_size=size)).plan.recipe for size in (4, 2))
+    assert (small.steps, small.warmup_steps, large.steps, large.warmup_steps) == (100, 10, 200, 20)
+
+
+def test_whisper_large_fits_a_t4_in_little_more_than_its_weights_with_no_network(forecast_here, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
+    lean = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
+    estimate = forecast_here(Recipe("whisper-large-v3", batch_size=8, offload="off", **lean), "t4").estimate
+    assert estimate.parameters == catalog.models()["whisper-large-v3"][1].parameters
+    assert estimate.fits and estimate.recipe.micro_batch_size == 8
+    assert 2 * estimate.parameters < estimate.peak_bytes == sum(estimate.breakdown.values()) < 5.5 * GIB
+    assert set(estimate.phases) == {"loading", "training", "validation", "sampling"}

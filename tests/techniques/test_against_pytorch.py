@@ -1,0 +1,82 @@
+"""The step on Whisper's twin, against a loop that uses nothing of nbmem."""
+
+import pytest
+import torch
+from transformers import WhisperForConditionalGeneration
+
+from nbmem import InputError
+
+
+def plain_loop(folder, batches, trains=lambda name: "encoder.embed_positions" not in name):
+    model = WhisperForConditionalGeneration.from_pretrained(folder).train()
+    for name, weight in model.named_parameters():
+        weight.requires_grad_(trains(name))
+    optimizer, losses = torch.optim.AdamW(model.parameters(), lr=1e-3, weight_decay=0), []
+    for batch in batches:
+        loss = model(input_features=batch["0/features"], labels=batch["labels"]).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return losses, {name: weight.detach() for name, weight in model.named_parameters()}
+
+
+@pytest.mark.parametrize("micro_batch_size", [4, 3, 1])
+def test_fp32_steps_equal_a_plain_loop(twin, two_steps, micro_batch_size):
+    ours = two_steps("whisper", clipping="global", micro_batch_size=micro_batch_size)
+    losses, weights = plain_loop(twin("whisper").model, ours.batches)
+    assert ours.losses == pytest.approx(losses, rel=1e-6)
+    torch.testing.assert_close(ours.weights, weights, rtol=0, atol=2e-5)
+
+
+def test_checkpointing_reaches_behind_a_frozen_first_layer(twin, two_steps):
+    settings = {"clipping": "global", "train": "*.layers.*"}
+    ours = two_steps("whisper", checkpointing="blocks", **settings)
+    _, weights = plain_loop(twin("whisper").model, ours.batches, trains=lambda name: ".layers." in name)
+    torch.testing.assert_close(ours.weights, weights, rtol=0, atol=2e-5)
+    assert ours.peak_bytes < two_steps("whisper", **settings).peak_bytes
+
+
+def test_each_share_of_checkpointing_saves_more(two_steps):
+    peaks = [two_steps("whisper", checkpointing=share).peak_bytes for share in ("off", 0.25, 0.5)]
+    assert peaks[0] > peaks[1] > peaks[2]
+
+
+def test_micro_batches_work_with_step_in_backward(two_steps):
+    ours = two_steps("whisper", step_in_backward=True, micro_batch_size=3)
+    torch.testing.assert_close(ours.weights, two_steps("whisper").weights, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("precision", ["fp16-mixed", "bf16-mixed"])
+def test_mixed_precision_holds_frozen_weights_in_16_bits_and_never_rounds_trained_ones(two_steps, precision):
+    plain, mixed = two_steps("whisper", train="decoder"), two_steps("whisper", train="decoder", precision=precision)
+    for name, weight in mixed.start.items():
+        assert torch.equal(weight, plain.start[name]) if name in mixed.trained else weight.itemsize == 2
+    assert mixed.losses == pytest.approx(plain.losses, rel=5e-3)
+
+
+@pytest.mark.parametrize(("kind", "most"), [("int8", 0.55), ("nf4", 0.45)])
+def test_quantized_layers_pass_gradients_on_in_fewer_bytes(two_steps, kind, most):
+    plain, lean = (two_steps("whisper", train="*.conv1", frozen_precision=one) for one in ("auto", kind))
+    assert lean.losses == pytest.approx(plain.losses, rel=0.01)
+    name = "model.encoder.conv1.weight"
+    moves = [(run.weights[name] - run.start[name]).flatten() for run in (plain, lean)]
+    assert torch.cosine_similarity(*moves, dim=0) > 0.7
+    assert lean.peak["weights"] < most * plain.peak["weights"]
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"train": "*.nothing"}, "matches no parameter"),
+        ({"train": "decoder,decodr"}, "decodr matches no parameter"),
+        ({"train": "last:5"}, "last:1 to last:4"),
+        ({"frozen_precision": "nf4"}, "nothing to quantize"),
+        ({"encoders": "cache"}, "nothing to cache"),
+        ({"precision": "fp16-true", "fp32_layers": "nowhere"}, "matches no layer"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused(twin, forecast_here, changes, message):
+    with pytest.raises(InputError, match=message):
+        forecast_here(twin("whisper").replace(**changes)).advised()
