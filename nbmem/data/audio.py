@@ -96,8 +96,10 @@ def _duration_s(file: str) -> float:
 
 
 def _is_cut_off(sound: soundfile.SoundFile) -> bool:
-    if sizes := re.search(r"data : (\d+) \(should be (\d+)\)", sound.extra_info):
-        return int(sizes[2]) + 1024 < int(sizes[1]) < 2**31 - 2**16  # Programs that stream state the largest size.
+    if sound.format in ("WAV", "WAVEX"):
+        sizes = re.search(r"data : (\d+) \(should be (\d+)\)", sound.extra_info)
+        # Programs that stream a WAV state the largest size that there is.
+        return sizes is not None and int(sizes[2]) + 1024 < int(sizes[1]) < 2**31 - 2**16
     try:
         sound.seek(max(0, sound.frames - 2048))
         return not len(sound.read(1))

@@ -9,6 +9,7 @@ from typing import Any
 
 from nbmem.data import limits
 from nbmem.data.archives import unpacked
+from nbmem.data.columns import find_roles
 from nbmem.errors import InputError
 
 TIMEOUT_S = 3
@@ -79,4 +80,5 @@ def _write(dataset: Any, column: str, default_suffix: str, folder: Path) -> None
             else:
                 file.write_bytes(content)
             cells = {key: value for key, value in row.items() if isinstance(value, str | int | float)}
-            print(json.dumps({**cells, "file_name": file.name}), file=lines)
+            cells = {key: value for key, value in cells.items() if "file" not in find_roles((key,))}
+            print(json.dumps({"file_name": file.name, **cells}), file=lines)

@@ -58,10 +58,12 @@ def _table_rows(file: Path, table: Table, separator: str, needs_text: bool) -> l
     table = [cells for cells in table if any(map(str.strip, cells))]
     named = (index for index, cells in enumerate(table) if any(re.search(rf"{FILE_END}\s*$", cell) for cell in cells))
     first_file = next(named, 0)
-    headers = [cells for cells in table[:TOP_ROWS] if _header_rank(cells) == 2]
-    headers = headers or [cells for cells in table[: first_file or 1] if "file" in find_roles(tuple(cells))][-1:]
-    if headers:
-        header, body = tuple(headers[0]), table[table.index(headers[0]) + 1 :]
+    above = table[: min(first_file, TOP_ROWS) or TOP_ROWS]
+    headers = [cells for cells in above if _header_rank(cells) == 2]
+    headers = headers or [cells for cells in above[: first_file or 1] if "file" in find_roles(tuple(cells))]
+    if headers:  # Notes above the header, such as "Name,Description", can look like one.
+        chosen = max(reversed(headers), key=lambda cells: len(find_roles(tuple(cells))))
+        header, body = tuple(chosen), table[table.index(chosen) + 1 :]
         _check_header(file, header, needs_text)
     else:
         body = table[first_file:]
@@ -74,7 +76,9 @@ def _table_rows(file: Path, table: Table, separator: str, needs_text: bool) -> l
         body = [cells[:-1] for cells in body]  # Every line ends in a separator.
     text_is_last = find_roles(header).get("text") == len(header) - 1
     if needs_text and separator and len(body) > 2 and min(map(len, body)) == max(map(len, body)) > len(header):
-        raise UnusableError(file, "has more cells in every row than in its header: name every column")
+        raise UnusableError(
+            file, "has more cells in every row than in its header: name every column, or quote the texts"
+        )
     rows = []
     for cells in body:
         spare = cells[len(header) :] if separator else []

@@ -1,3 +1,5 @@
+import cProfile
+import pstats
 import shutil
 import subprocess
 import sys
@@ -115,6 +117,19 @@ def test_a_huge_list_is_refused_unread(tmp_path):
         file.truncate(limits.LIST_BYTES + 1)
     with pytest.raises(InputError, match="limit of 512 MiB"):
         read(tmp_path)
+
+
+def test_ten_times_the_files_are_ten_times_the_work(tmp_path, write_tone):
+    def calls(count):
+        for index in range(count):  # All of one name and listed from elsewhere, which is the hardest to look up.
+            write_tone(f"{count}/{index}/a.wav", 0.1)
+        rows = "".join(f"/elsewhere/{index}/a.wav,text\n" for index in range(count))
+        (tmp_path / f"{count}/metadata.csv").write_text(rows)
+        with cProfile.Profile() as profile:
+            assert len(texts(tmp_path / str(count))) == count
+        return pstats.Stats(profile).total_calls
+
+    assert calls(300) < 11 * calls(30)
 
 
 def test_the_readers_load_no_torch():

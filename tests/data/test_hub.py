@@ -20,7 +20,7 @@ def digits(write_tone):
     import pyarrow
 
     sounds = [{"bytes": write_tone("a.wav", seconds).read_bytes(), "path": None} for seconds in (1, 2)]
-    table = pyarrow.table({"audio": sounds, "sentence": ["007", "NA"], "speaker_id": [1, 2]})
+    table = pyarrow.table({"audio": sounds, "sentence": ["007", "NA"], "speaker_id": [1, 2], "filename": ["x", "y"]})
     return datasets.Dataset(table, fingerprint="digits").cast_column("audio", datasets.Audio())
 
 

@@ -68,7 +68,7 @@ FORMS = {
     "no header, nothing quoted": joined(",", ROWS),
     "foreign header": written([("fichier", "texte"), *ROWS], delimiter=";"),
     "other names and order": written([(" Sentence", "ID", "Path "), *((text, 7, name) for name, text in ROWS)]),
-    "title": "Audio, second take\nName,Digits\n\n" + CLEAN,
+    "title": "Audio, second take\nDescription,Name\nSpoken,Digits\n\n" + CLEAN,
     "separator line": "sep=;\n" + written([HEADER, *ROWS], delimiter=";"),
     "blank rows": CLEAN.replace("\n", "\n\n,\n  \n"),
     "trailing separators": written([HEADER, *((*row, "") for row in ROWS)]),
