@@ -57,6 +57,7 @@ def test_unknown_characters_are_listed_and_never_remapped(recipe):
     assert screened.examples == clips[:1]
     assert screened.skipped[0].reason.endswith("lacks: 'Ж' (U+0416), 'é' (U+00E9)")
     assert "99 characters" in screened.skipped[1].reason
+    assert "lacks 'Ж' (U+0416), 'é' (U+00E9)." in family.remarks(None, [])[0]
     with pytest.raises(InputError, match="'é'"):
         fetched(recipe, sample_prompts=["café"])
     with pytest.raises(InputError, match="'7'"):

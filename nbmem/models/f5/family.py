@@ -56,6 +56,7 @@ class F5(Family):
         super().__init__(entry, source, options)
         # Each step runs with and without the conditions, over the reference and about as much again.
         self.passes_per_sample = 4 * options["sample_steps"]
+        self._refused_texts: list[str] = []
 
     @functools.cached_property
     def architecture(self) -> Architecture:
@@ -118,6 +119,7 @@ class F5(Family):
         for example in listing.examples:
             if fault := self._fault(example):
                 screened.skipped.append(Skipped(example.file, fault))
+                self._refused_texts.append(example.text)
             else:
                 screened.examples.append(example)
         return screened
@@ -159,9 +161,12 @@ class F5(Family):
         return flow.flow_loss(model, batch, dtype, drop_audio or drop_both, drop_both)
 
     def remarks(self, bench: Bench, examples: Sequence[Example]) -> list[str]:
+        remarks = []
+        if unknown := self.vocabulary.unknown(*self._refused_texts):
+            remarks.append(f"The vocabulary lacks {unknown}. Clips with these are skipped until they are respelled.")
         if self.source.random_weights and not vocos.find_vocos(self.source).local(vocos.WEIGHTS):
-            return [f"The vocoder is random too, so samples are noise. To hear them, `hf download {vocos.HUB_ID}`."]
-        return []
+            remarks.append(f"The vocoder is random, so samples are noise. To hear them: `hf download {vocos.HUB_ID}`.")
+        return remarks
 
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
         usable = self.screen(Listing(list(validation))).examples

@@ -75,9 +75,9 @@ class Vocabulary:
     def write(self, file: Path) -> None:
         file.write_text("".join(f"{token}\n" for token in self.tokens), encoding="utf-8")
 
-    def unknown(self, text: str) -> str:
+    def unknown(self, *texts: str) -> str:
         """The tokens that it lacks, listed for a message. Empty if there are none."""
-        lacking = dict.fromkeys(token for token in tokenize(text) if token not in self._ids)
+        lacking = dict.fromkeys(token for text in texts for token in tokenize(text) if token not in self._ids)
         return ", ".join(f"{token!r} (U+{ord(token):04X})" if len(token) == 1 else repr(token) for token in lacking)
 
     def encode(self, text: str) -> Tensor:
