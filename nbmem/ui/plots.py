@@ -1,7 +1,173 @@
-"""The plots, drawn with matplotlib."""
+"""The plots, drawn with matplotlib. pyplot is never imported: it would take over the notebook's own figures."""
 
+import io
+import math
+import re
+import statistics
+import threading
+from collections.abc import Callable, Sequence
+from operator import itemgetter
 from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from nbmem.runs.estimate import Estimate
+from nbmem.runs.history import Event
+from nbmem.runs.run import Run
+from nbmem.ui.style import COLOURS
+from nbmem.units import CATEGORIES, GIB, MIB, Breakdown, total_bytes
+
+MOST_POINTS = 150  # However long the run, so that redrawing does not slow.
+INK = "#24292f"  # In a notebook, the page's own text colour takes its place.
+LIMIT_IN_VIEW = 3  # A limit this many times the use would flatten the plot, so it is left out.
+_drawing = threading.Lock()  # matplotlib is not thread-safe.
+
+
+class Chart:
+    """One plot for a page. It keeps its axes between drawings, because making them is most of the cost."""
+
+    def __init__(self, draw: Callable[..., None], width_in: float = 4.3, height_in: float = 2.3) -> None:
+        self._draw, self._figure = draw, Figure((width_in, height_in))
+        left, bottom = 0.72 / width_in, 0.26 / height_in
+        with _drawing:
+            self._axes = _styled(self._figure.add_axes((left, bottom, 0.96 - left, 0.96 - bottom)))
+
+    def svg(self, *arguments: Any) -> str:
+        axes, file = self._axes, io.StringIO()
+        with _drawing:
+            for artist in (*axes.lines, *axes.collections, *axes.texts):
+                artist.remove()
+            self._draw(axes, *arguments)
+            # Not rc_context: that would also undo what the user's cell sets meanwhile.
+            earlier, matplotlib.rcParams["svg.fonttype"] = matplotlib.rcParams["svg.fonttype"], "none"
+            try:
+                self._figure.savefig(file, format="svg", transparent=True)
+            finally:
+                matplotlib.rcParams["svg.fonttype"] = earlier
+        svg = file.getvalue()
+        # Its style sheet would apply to the whole page, and its font may not be the page's.
+        svg = re.sub(r"<(style|metadata).*?</\1>|font-family:[^;\"]*;?", "", svg[svg.index("<svg") :], flags=re.S)
+        return svg.replace(INK, "currentColor")
+
+
+def draw_memory(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
+    """Each step's peak, by category."""
+    worst = [max(stretch, key=itemgetter("peak_bytes")) for stretch in _stretches(steps)]
+    marks = {"forecast": forecast.peak_bytes, "limit": forecast.limit_bytes} if forecast else {}
+    unit_bytes = _scale_bytes(axes, max((step["peak_bytes"] for step in worst), default=0), marks)
+    if worst:
+        ends = [steps[0]["step"] - 1, *(stretch[-1]["step"] for stretch in _stretches(steps))]
+        _stack(axes, ends, [step["breakdown"] for step in (worst[0], *worst)], unit_bytes, step="pre")
+    _scale_steps(axes, steps, forecast)
+
+
+def draw_host(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
+    worst = [max(stretch, key=itemgetter("host_bytes")) for stretch in _stretches(steps)]
+    marks = {"forecast": forecast.host_bytes, "limit": forecast.host_limit_bytes} if forecast else {}
+    unit_bytes = _scale_bytes(axes, max((step["host_bytes"] for step in worst), default=0), marks)
+    if worst:
+        ends = [steps[0]["step"] - 1, *(stretch[-1]["step"] for stretch in _stretches(steps))]
+        sizes = [step["host_bytes"] / unit_bytes for step in (worst[0], *worst)]
+        axes.fill_between(ends, sizes, step="pre", color=COLOURS["overhead"], alpha=0.6, linewidth=0)
+    _scale_steps(axes, steps, forecast)
+
+
+def draw_loss(axes: Axes, steps: Sequence[Event], scores: dict[int, dict], forecast: Estimate | None) -> None:
+    """A loss that is not finite leaves a gap."""
+    stretches = _stretches(steps)
+    finite = ([step["loss"] for step in stretch if step["loss"] is not None] for stretch in stretches)
+    losses = [statistics.fmean(some) if some else math.nan for some in finite]
+    scored = {step: one["loss"] for step, one in scores.items() if one.get("loss") is not None}
+    ends = [stretch[-1]["step"] for stretch in stretches]
+    axes.plot(ends, losses, color=COLOURS["weights"], linewidth=1.4, label="training")
+    axes.plot(
+        list(scored)[-MOST_POINTS:],
+        list(scored.values())[-MOST_POINTS:],
+        "o",
+        color=COLOURS["gradients"],
+        markersize=5,
+        clip_on=False,
+        label="validation",
+    )
+    shown = [loss for loss in (*losses, *scored.values()) if not math.isnan(loss)]
+    axes.set_ylim(min([0, *shown]), 1.08 * max([0, *shown]) or 1)
+    axes.yaxis.set_major_formatter("{x:g}")
+    _scale_steps(axes, steps, forecast)
+
+
+def draw_timeline(axes: Axes, forecast: Estimate) -> None:
+    """Memory through one step: the forward pass, the backward pass and the update."""
+    moments = forecast.timeline
+    unit_bytes = _scale_bytes(axes, max(map(total_bytes, moments)), {"limit": forecast.limit_bytes})
+    _stack(axes, range(len(moments)), moments, unit_bytes)
+    end = max(1, len(moments) - 1)
+    axes.set_xlim(0, end)
+    axes.set_xticks([0.04 * end, 0.96 * end], ["start", "end"])
 
 
 def save_plots(folder: Path) -> None:
     """Writes memory.png and loss.png into a run's folder."""
+    run = Run(folder)
+    history, forecast = run.history, run.forecast
+    if not (history.steps and forecast):
+        return
+    memory, loss = Figure((10, 3.6), layout="constrained"), Figure((6, 3.6), layout="constrained")
+    device_axes, host_axes = map(_styled, memory.subplots(1, 2, width_ratios=(3, 2)))
+    loss_axes = _styled(loss.subplots())
+    draw_memory(device_axes, history.steps, forecast)
+    draw_host(host_axes, history.steps, forecast)
+    draw_loss(loss_axes, history.steps, history.scores, forecast)
+    titles = {device_axes: f"Device memory, measured on {forecast.hardware}", host_axes: "Host RAM", loss_axes: "Loss"}
+    for axes, title in titles.items():
+        axes.set_title(title, loc="left", fontsize=11, color=INK, parse_math=False)
+        axes.set_xlabel("step", color=INK)
+    for name, figure in (("memory", memory), ("loss", loss)):
+        figure.legend(loc="outside lower center", ncols=len(CATEGORIES), frameon=False)
+        figure.savefig(run.folder / f"{name}.png", dpi=110, facecolor="white")
+
+
+def _styled(axes: Axes) -> Axes:
+    for side, spine in axes.spines.items():
+        spine.set(visible=side == "bottom", color=INK, alpha=0.35)
+    axes.tick_params(length=0, pad=5, labelsize=10, labelcolor=INK)
+    axes.grid(False)
+    axes.grid(axis="y", color=INK, alpha=0.12, linewidth=0.8)
+    axes.set_axisbelow(True)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True, steps=[1, 2, 2.5, 5, 10]))
+    axes.yaxis.set_major_locator(MaxNLocator(4, steps=[1, 2, 4, 5, 10]))
+    return axes
+
+
+def _stretches(steps: Sequence[Event]) -> list[Sequence[Event]]:
+    length = math.ceil(len(steps) / MOST_POINTS) or 1
+    return [steps[start : start + length] for start in range(0, len(steps), length)]
+
+
+def _stack(axes: Axes, places: Sequence[int], breakdowns: Sequence[Breakdown], unit_bytes: int, **how: Any) -> None:
+    layers = [[breakdown[name] / unit_bytes for breakdown in breakdowns] for name in CATEGORIES]
+    axes.stackplot(places, layers, colors=[COLOURS[name] for name in CATEGORIES], labels=CATEGORIES, lw=0, **how)
+
+
+def _scale_steps(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
+    axes.set_xlim(0, max(int(forecast.recipe.steps) if forecast else 1, steps[-1]["step"] if steps else 1))
+
+
+def _scale_bytes(axes: Axes, most_bytes: int, marks_bytes: dict[str, int]) -> int:
+    """Draws the forecast and the limit as lines, and returns the unit of the axis."""
+    most_bytes = max(most_bytes, marks_bytes.get("forecast", 0))
+    marks_bytes = {name: size for name, size in marks_bytes.items() if size <= LIMIT_IN_VIEW * most_bytes}
+    top_bytes = 1.15 * max([most_bytes, *marks_bytes.values()]) or MIB
+    unit, unit_bytes = ("GiB", GIB) if top_bytes >= GIB else ("MiB", MIB)
+    axes.set_ylim(0, top_bytes / unit_bytes)
+    axes.yaxis.set_major_formatter(f"{{x:g}} {unit}")
+    for name, size_bytes in marks_bytes.items():
+        colour, dashes, place, side = (COLOURS[name], "-", 1, "right") if name == "limit" else (INK, "--", 0, "left")
+        height = size_bytes / unit_bytes
+        axes.axhline(height, color=colour, linestyle=dashes, linewidth=1)
+        beside = axes.get_yaxis_transform()
+        axes.text(place, height, f" {name} ", transform=beside, color=colour, fontsize=10, ha=side, va="bottom")
+    return unit_bytes

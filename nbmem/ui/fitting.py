@@ -1,0 +1,32 @@
+"""The least that must change for a recipe to fit."""
+
+from collections.abc import Callable
+from typing import Any
+
+from nbmem.errors import InputError
+from nbmem.recipe import Recipe
+from nbmem.runs.estimate import Estimate
+
+# Those that change the numbers come first, so that the user's choice of them is the first to be kept.
+MEMORY_SETTINGS = (
+    *("precision", "optimizer", "step_in_backward", "clipping"),
+    *("checkpointing", "micro_batch_size", "encoders", "offload"),
+)
+TOLERATED_SLOWDOWN = 1.5  # Nearly anything fits with enough on disk, but no choice is worth keeping at that price.
+
+
+def changes_to_fit(recipe: Recipe, forecast: Callable[[Recipe, str], Estimate]) -> dict[str, Any]:
+    """Plans with the memory settings at auto, then puts back each of the user's choices that can stay."""
+    chosen = {name: value for name in MEMORY_SETTINGS if (value := getattr(recipe, name)) != "auto"}
+    if chosen.get("clipping") in ("off", "previous", "per-tensor"):
+        del chosen["clipping"]  # These cost no memory.
+    free = recipe.replace(**dict.fromkeys(chosen, "auto"))
+    fastest = best = forecast(free, "if-unfit")
+    if not fastest.fits:
+        raise InputError(" ".join(["Even with the memory settings at auto, no plan fits.", *fastest.advice[1:]]))
+    for name, value in chosen.items():
+        kept = free.replace(**{name: value})
+        attempt = best if getattr(best.recipe, name) == value else forecast(kept, "never")
+        if attempt.fits and attempt.seconds_per_step <= TOLERATED_SLOWDOWN * fastest.seconds_per_step:
+            free, best = kept, attempt
+    return {name: getattr(best.recipe, name) for name, value in chosen.items() if getattr(best.recipe, name) != value}

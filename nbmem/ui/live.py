@@ -1,0 +1,178 @@
+"""A run as it trains: progress, memory beside its forecast, the loss, and at the end the result."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+from IPython.display import display
+from ipywidgets import HTML, Text, VBox
+
+from nbmem.runs.estimate import Estimate
+from nbmem.runs.folder import RunFolder
+from nbmem.runs.history import Event, History
+from nbmem.runs.run import Run
+from nbmem.runs.samples import Sample
+from nbmem.ui.controls import button, card, named, reporting, root, row, set_visible, show
+from nbmem.ui.elements import bar, div, gauge, heading, legend, note, page, plain, quiet, sizes_legend
+from nbmem.ui.markup import samples_table, score_text, scores_table
+from nbmem.ui.pacing import Latest, Throttle
+from nbmem.ui.plots import Chart, draw_host, draw_loss, draw_memory
+from nbmem.units import format_bytes, format_seconds
+
+PLOTS_CORE_SHARE, TEXT_CORE_SHARE = 0.02, 0.003
+_NO_BAR = div("bar nbmem-thin nbmem-blank")  # So that a plot without a gauge lines up with the others.
+
+
+@contextlib.contextmanager
+def live_view(run: Run) -> Iterator[Callable[[], None]]:
+    view = LiveView(run, shows_error=False)  # The cell raises it.
+    show(root(view.widget))
+    yield view.refresh
+
+
+def memory_view() -> Callable[..., None]:
+    """For a loop in the notebook's own process. It needs no widgets, so the last plot is saved with the notebook."""
+    output = display({"text/html": page(quiet("Waiting for the first step."))}, raw=True, display_id=True)
+    charts, throttle = _MemoryCharts(), Throttle(PLOTS_CORE_SHARE)
+
+    def draw(steps: Sequence[Event], final: bool = False) -> None:
+        def update() -> None:
+            output.update({"text/html": page(div("row nbmem-narrow", charts.html(steps, None)))}, raw=True)
+
+        if steps and output:
+            throttle.draw((len(steps), dict(steps[-1])), update, at_once=final)
+
+    return draw
+
+
+class _MemoryCharts:
+    def __init__(self) -> None:
+        self._device, self._host = Chart(draw_memory), Chart(draw_host)
+
+    def html(self, steps: Sequence[Event], forecast: Estimate | None) -> str:
+        breakdown, host_bytes = (steps[-1]["breakdown"], steps[-1]["host_bytes"]) if steps else ({}, 0)
+        if not steps:
+            device, host = (
+                heading(name, quiet("from the first step")) + _NO_BAR for name in ("Device memory", "Host RAM")
+            )
+        elif forecast:
+            device = gauge("Device memory", breakdown, forecast.limit_bytes, thin=True)
+            host = gauge("Host RAM", {"overhead": host_bytes}, forecast.host_limit_bytes, thin=True)
+        else:
+            device = heading("Device memory", format_bytes(sum(breakdown.values())))
+            host = heading("Host RAM", format_bytes(host_bytes))
+        return (
+            f"<div>{device}{self._device.svg(steps, forecast)}{sizes_legend(breakdown)}</div>"
+            f"<div>{host}{self._host.svg(steps, forecast)}</div>"
+        )
+
+
+class LiveView:
+    """Each part is drawn only when what it shows has changed."""
+
+    def __init__(self, run: Run, shows_error: bool = True) -> None:
+        self._run, self._files, self._shows_error = run, RunFolder(run.folder), shows_error
+        self._progress, self._plots, self._scores, self._samples = (
+            named(HTML(), name) for name in ("progress", "plots", "scores", "samples")
+        )
+        self._trial = _Trial(run)
+        self.widget = card(self._progress, self._plots, self._scores, self._samples, self._trial.widget)
+        self._memory_charts, self._loss_chart = _MemoryCharts(), Chart(draw_loss)
+        self._text_pace, self._samples_pace = Throttle(TEXT_CORE_SHARE), Throttle(TEXT_CORE_SHARE)
+        self._plots_pace = Throttle(PLOTS_CORE_SHARE, shortest_wait_s=1.0)
+
+    def refresh(self) -> None:
+        status, history = self._run.status, self._run.history
+        ended, is_stopping = status != "running", self._files.stop_request.exists()
+        counts = len(history.steps), len(history.scores), self._files.plan.exists()
+        said = status, is_stopping, history.phase, len(history.notices), history.saved_step
+        self._text_pace.draw((counts, said), lambda: self._draw_text(status, history, is_stopping), at_once=ended)
+        self._plots_pace.draw(counts, lambda: self._draw_plots(history), at_once=ended)
+        self._samples_pace.draw(list(history.samples), lambda: self._draw_samples(history), at_once=ended)
+
+    def _draw_text(self, status: str, history: History, is_stopping: bool) -> None:
+        forecast, done = self._run.forecast, len(history.steps)
+        total = int(forecast.recipe.steps) if forecast else 0
+        facts = [f"step {done:,} of {total:,}"] if total else []
+        if step_s := history.seconds_per_step:
+            facts.append(f"{format_seconds(step_s)} a step")
+            facts += [f"{format_seconds(max(0, total - done) * step_s)} left"] * (status == "running")
+        title = status.capitalize()
+        if status == "running":
+            phase = history.phase
+            title = phase["doing"] + (f" ({phase['done']:,} of {phase['total']:,})" if phase["total"] else "")
+            title = "Stopping" if is_stopping else title
+        top = div("spread", div("title", plain(title)), f"<span>{plain(' · '.join(facts))}</span>")
+        self._progress.value = div(
+            "stack",
+            f"<div>{top}{bar({'weights': done}, max(total, done), thin=True)}</div>",
+            *(note(text, "warning") for text in history.notices),
+            *self._outcome(status, history),
+        )
+        columns = {_when(step): history.scores[step] for step in _first_and_last(history.scores)}
+        self._scores.value = div("stack", _peak_html(history, forecast), scores_table(columns) if columns else "")
+        set_visible(self._trial.widget, status != "running" and history.saved_step)
+
+    def _outcome(self, status: str, history: History) -> list[str]:
+        folder, saved_step = self._run.folder, history.saved_step
+        if status == "finished":
+            return [note(f"The trained model is in {self._run.model}", "good")]
+        if status == "failed":
+            return [note(self._run.error, "bad")] * self._shows_error
+        if status == "running":
+            return [quiet(f"Writing to {folder}" + (f", last saved at step {saved_step:,}" if saved_step else ""))]
+        if saved_step:
+            return [note(f"Step {saved_step:,} is saved. To go on: nbmem.resume({str(folder)!r})")]
+        return [note("It stopped before its first save.")]
+
+    def _draw_plots(self, history: History) -> None:
+        if not (forecast := self._run.forecast):
+            return
+        latest = f"<b>{score_text('loss', history.steps[-1]['loss'])}</b>" if history.steps else ""
+        loss = (
+            heading("Loss", latest)
+            + _NO_BAR
+            + self._loss_chart.svg(history.steps, history.scores, forecast)
+            + legend([("weights", "training"), ("gradients", "validation")])
+        )
+        self._plots.value = div("row", self._memory_charts.html(history.steps, forecast), f"<div>{loss}</div>")
+
+    def _draw_samples(self, history: History) -> None:
+        def read(one: Event) -> Sample:
+            return Sample(one["input"], one["text"], one["file"] and str(self._run.folder / one["file"]))
+
+        columns = {_when(step): list(map(read, history.samples[step])) for step in _first_and_last(history.samples)}
+        self._samples.value = samples_table(columns) if columns else ""
+        if inputs := [one.input for samples in columns.values() for one in samples]:
+            self._trial.asked.placeholder = f"Such as {inputs[0]}".encode(errors="replace").decode()
+
+
+class _Trial:
+    """Tries the last save on a file or a prompt."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._aside, self._answer = run, Latest(), named(HTML(), "answer")
+        self.asked = Text(placeholder="A file or a prompt, whichever the model takes", layout={"flex": "1"})
+        self._button = button("Try the model", lambda: self._aside.do(self._try))
+        self.widget = VBox([row(named(self.asked, "trial"), self._button), self._answer], layout={"display": "none"})
+
+    def _try(self) -> None:
+        self._button.disabled = True
+        with reporting(self._answer):
+            self._answer.value = quiet("Loading the model…")
+            self._answer.value = samples_table({"Result": self._run.sample(*filter(None, [self.asked.value.strip()]))})
+        self._button.disabled = False
+
+
+def _peak_html(history: History, forecast: Estimate | None) -> str:
+    if not (forecast and history.steps):
+        return ""
+    peak, foreseen = format_bytes(history.peak_bytes), format_bytes(forecast.peak_bytes)
+    return quiet(f"The peak is {peak}, measured on {forecast.hardware}. The forecast was {foreseen}.")
+
+
+def _first_and_last(by_step: dict) -> list[int]:
+    return sorted({min(by_step), max(by_step)}) if by_step else []
+
+
+def _when(step: int) -> str:
+    return f"After step {step:,}" if step else "Before"

@@ -1,0 +1,96 @@
+"""Estimates, samples and scores as HTML."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from nbmem.runs.estimate import Estimate
+from nbmem.runs.samples import Sample
+from nbmem.ui import media
+from nbmem.ui.elements import div, folded, gauge, heading, note, page, plain, quiet, sizes_legend, table
+from nbmem.ui.plots import Chart, draw_timeline
+from nbmem.units import format_bytes, format_count, format_seconds
+
+SCORE_NAMES = {"loss": "Validation loss", "wer": "Word error rate", "cer": "Character error rate"}
+
+
+def estimate_html(estimate: Estimate) -> str:
+    title = div("title", plain(f"Forecast for {estimate.recipe.model} on {estimate.hardware}"))
+    left, right = div("stack", verdict_html(estimate), costs_html(estimate)), div("stack", step_html(estimate))
+    return page(title, div("row", left, right))
+
+
+def device_html(sizes_bytes: Mapping[str, int], limit_bytes: int, title: str = "Device memory") -> str:
+    return f"<div>{gauge(title, sizes_bytes, limit_bytes)}{sizes_legend(sizes_bytes)}</div>"
+
+
+def verdict_html(estimate: Estimate) -> str:
+    device = device_html(estimate.breakdown | {"overhead": estimate.overhead_bytes}, estimate.limit_bytes)
+    advice = (note(line, "warning") for line in estimate.advice if line != estimate.verdict)
+    return div("stack", device, note(estimate.verdict, "good" if estimate.fits else "bad"), *advice)
+
+
+def costs_html(estimate: Estimate) -> str:
+    host = gauge("Host RAM", {"overhead": estimate.host_bytes}, estimate.host_limit_bytes, thin=True)
+    disk = gauge("Disk", {"overhead": estimate.disk_bytes}, estimate.disk_limit_bytes, thin=True)
+    time = f"{format_seconds(estimate.seconds_per_step)} a step, {format_seconds(estimate.total_seconds)} in all"
+    download = format_bytes(estimate.download_bytes) if estimate.download_bytes else "nothing"
+    facts = {
+        "Trained weights": _share(estimate.trainable_parameters, estimate.parameters),
+        "Time, roughly": time,
+        "Files": f"{download} to download, {format_bytes(estimate.save_bytes)} for each save",
+    }
+    return div("stack", div("row nbmem-pair", host, disk), table([(quiet(name), fact) for name, fact in facts.items()]))
+
+
+def step_html(estimate: Estimate) -> str:
+    """The chart of one step, and under it the details, folded."""
+    chart = heading("Through one step") + Chart(draw_timeline, 6, 1.7).svg(estimate) if estimate.timeline else ""
+    parts = [
+        (plain(part["name"]), _share(part["trainable_parameters"], part["parameters"]))
+        if part["trainable_parameters"]
+        else (quiet(part["name"]), quiet(f"{format_count(part['parameters'])}, frozen"))
+        for part in estimate.parts
+    ]
+    phases = [(plain(phase), format_bytes(size)) for phase, size in estimate.phases.items()]
+    reasons = "".join(f"<div>{plain(reason)}</div>" for reason in estimate.reasons)
+    return (
+        f"<div>{chart}</div><div>"
+        + folded("Which parts train", table(parts, scrolls=True))
+        + folded("The peak of each phase", table(phases))
+        + (folded("What nbmem chose, and why", div("stack", reasons)) if reasons else "")
+        + "</div>"
+    )
+
+
+def samples_html(samples: Sequence[Sample]) -> str:
+    return page(samples_table({"Result": samples}))
+
+
+def samples_table(columns: Mapping[str, Sequence[Sample]]) -> str:
+    """Each column answers the same inputs."""
+    rows = [[quiet("Input"), *map(quiet, columns)]]
+    for answers in zip(*columns.values(), strict=False):
+        asked = answers[0].input
+        name = Path(asked).name if os.path.exists(asked) else asked  # noqa: PTH110  A prompt may be no valid path.
+        results = (media.file_html(Path(one.file)) if one.file else plain(one.text) for one in answers)
+        rows.append([plain(name) + media.input_html(asked), *results])
+    return table(rows)
+
+
+def scores_table(columns: Mapping[str, Mapping[str, float]]) -> str:
+    rows = [["", *map(quiet, columns)]]
+    for name in next(iter(columns.values())):
+        values = (f"<b>{score_text(name, scores.get(name))}</b>" for scores in columns.values())
+        rows.append([plain(SCORE_NAMES.get(name, name)), *values])
+    return table(rows)
+
+
+def score_text(name: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.1%}" if name in ("wer", "cer") else f"{value:.4g}"
+
+
+def _share(trained: int, whole: int) -> str:
+    return f"all {format_count(whole)}" if trained == whole else f"{format_count(trained)} of {format_count(whole)}"
