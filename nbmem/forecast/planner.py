@@ -112,6 +112,8 @@ class _Search:
         at = positions()
         while high - low > 1:
             over, under = self._excess_bytes(plans[low]), -self._excess_bytes(plans[high])
+            if under < (at[high] - at[high - 1]) * (over + under) / (at[high] - at[low]) / 2:
+                break  # The next one up would take far more than is left.
             aim = at[low] + (at[high] - at[low]) * over / (over + under)
             middle = next((index for index in range(low + 1, high) if at[index] >= aim), high - 1)
             low, high = (middle, high) if self._excess_bytes(plans[middle]) > 0 else (low, middle)

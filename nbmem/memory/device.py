@@ -67,7 +67,8 @@ class Device:
 
     def upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Always a copy, on a CPU too: otherwise tests there would pass with a transfer missing."""
-        return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.place).copy_(tensor.detach())
+        copy = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.place)
+        return copy if self.dry else copy.copy_(tensor.detach())
 
     def download(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         with on_host():

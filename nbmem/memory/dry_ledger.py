@@ -104,31 +104,49 @@ class DryLedger(Ledger):
         moved_bytes = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
         return max(flops / flops_per_s, moved_bytes / hardware.memory_bytes_per_s, LAUNCH_S)
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result = super().__torch_dispatch__(func, types, args, kwargs)
-        if func in _FUSED_ATTENTION_BACKWARD and args[1].itemsize == 2:
-            self._spike(4 * args[1].numel())  # These kernels sum the query's gradient in fp32.
+    def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        result = super().dispatch(func, args, kwargs)
+        if (scratch := _CUDA_SCRATCH.get(func)) and self.hardware.is_gpu and (size_bytes := scratch(*args)):
+            self._spike(size_bytes)
         return result
 
 
-_FUSED_ATTENTION_BACKWARD = {
-    aten._scaled_dot_product_efficient_attention_backward.default,
-    aten._scaled_dot_product_flash_attention_backward.default,
+def _copies_for_cublas(*matrices: Tensor) -> int:
+    """It reads whole rows or whole columns. Any other layout, such as the gradient of a sum, is copied out first."""
+
+    def is_readable(matrix: Tensor) -> bool:
+        (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
+        return (across == 1 and down >= columns) or (down == 1 and across >= rows)
+
+    return sum(matrix.nbytes for matrix in matrices if matrix.is_meta and not is_readable(matrix))
+
+
+def _query_gradient_in_fp32(gradient: Tensor, query: Tensor, *_: Any) -> int:
+    return 4 * query.numel() if query.itemsize == 2 else 0
+
+
+# The bytes that a card's kernel takes while it runs, beside its results.
+_CUDA_SCRATCH: dict[Any, Callable[..., int]] = {
+    aten.mm.default: _copies_for_cublas,
+    aten.bmm.default: _copies_for_cublas,
+    aten._softmax_backward_data.default: lambda gradient, *_: gradient.nbytes,  # The gradient times the output.
+    aten._scaled_dot_product_efficient_attention_backward.default: _query_gradient_in_fp32,
+    aten._scaled_dot_product_flash_attention_backward.default: _query_gradient_in_fp32,
 }
 
 
 def _describe(values: Any) -> tuple:
     """All that the shapes of an operation's results can depend on."""
-    return tuple(
-        [
-            (value.shape, value.stride(), value.dtype, value.is_meta)
-            if isinstance(value, Tensor)
-            else _describe(value)
-            if isinstance(value, list | tuple)
-            else (type(value), value)
-            for value in values
-        ]
-    )
+    facts: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            facts.append(_describe(value))
+        elif kind is not int and isinstance(value, Tensor):
+            facts += value.shape, value.stride(), value.dtype, value.is_meta
+        else:
+            facts += kind, value
+    return tuple(facts)
 
 
 def _shapes(result: Any) -> Any:

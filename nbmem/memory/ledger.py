@@ -13,11 +13,18 @@ from nbmem.units import format_bytes
 
 
 class EagerMode(TorchDispatchMode):
-    """Nothing here is compiled, and guarding against the compiler would double the cost of each operation."""
+    """Sees every operation, and costs each as little as it can."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False
+        return False  # Nothing here is compiled.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        with torch._C.DisableTorchFunction():
+            return self.dispatch(func, args, kwargs or {})
+
+    def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        raise NotImplementedError
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:
@@ -44,8 +51,8 @@ class Ledger(Meter, EagerMode):
         self.timeline: list[tuple[int, ...]] | None = None  # If a list, it gains `live` at each allocation.
         self._dry = dry
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        result = self._run(func, args, kwargs or {})
+    def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        result = self._run(func, args, kwargs)
         if allocates(func):
             for tensor in (result,) if type(result) is Tensor else tensors_in(result):
                 counted = tensor.is_meta == self._dry and not tensor.is_sparse

@@ -31,6 +31,7 @@ _CASTS = {
     for rule, names in (("16", _IN_16_BITS), ("32", _IN_FP32), ("widest", _IN_WIDEST))
     for name in names.split()
 }
+_ONLY_LOOKS = {"__get__", "__set__", "untyped_storage", "view", "transpose", "contiguous", "size", "dim", "numel"}
 
 
 class StandIn(TorchFunctionMode):
@@ -44,6 +45,8 @@ class StandIn(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if name in _ONLY_LOOKS:
+            return func(*args, **kwargs)
         if name == "backward":
             gradient = [kwargs.pop("gradient", None)] if func is Tensor.backward else []
             return self._stay_on(torch.autograd, torch.autograd.backward, *args, *gradient, **kwargs)

@@ -23,8 +23,8 @@ class Strict(EagerMode):
         super().__init__()
         self._dry = dry
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs, packet = kwargs or {}, func.overloadpacket
+    def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
+        packet = func.overloadpacket
         if func.is_view or not (self._dry or packet in _ONE_DTYPE):
             return func(*args, **kwargs)
         tensors = list(tensors_in([args, list(kwargs.values())]))

@@ -27,8 +27,7 @@ class Widening(EagerMode):
     So products are computed in fp32 and rounded to 16 bits, which is also what a GPU's tensor cores do.
     """
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        kwargs = kwargs or {}
+    def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func not in _SLOW_IN_16_BITS or args[0].itemsize != 2 or args[0].dtype != args[1].dtype:
             return func(*args, **kwargs)
         result = func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})

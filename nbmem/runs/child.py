@@ -16,7 +16,7 @@ from nbmem.hardware import Hardware, on_colab
 from nbmem.recipe import Recipe
 
 
-def _environment() -> dict[str, str]:
+def worker_environment() -> dict[str, str]:
     defaults = {
         "MALLOC_MMAP_THRESHOLD_": "65536",  # Or glibc keeps freed tensors, and the process grows by half.
         "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages win back the time that costs.
@@ -42,7 +42,7 @@ def spawn(stdout: Any, stderr: IO, pass_fds: tuple[int, ...] = ()) -> subprocess
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
-        env=_environment(),
+        env=worker_environment(),
         pass_fds=pass_fds,
         start_new_session=True,
     )

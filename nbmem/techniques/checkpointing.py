@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from nbmem.techniques.wrapping import wrap_forward
 
-MAX_CHUNKS = 8
+MAX_CHUNKS, CHUNK_ELEMENTS = 8, 2**23
 
 
 def checkpointed_count(setting: str | float, blocks: int) -> int:
@@ -66,18 +66,19 @@ def chunk_wide_layers(chains: Sequence[Sequence[nn.Module]], undo: ExitStack) ->
         forwards = [module.forward for module in chain]
         for module in chain[:-1]:
             wrap_forward(module, lambda _, rows: rows, undo)  # The last module does the whole chain's work.
-        wrap_forward(chain[-1], functools.partial(_in_chunks, forwards), undo)
+        width = max(max(weight.shape, default=1) for module in chain for weight in module.parameters())
+        wrap_forward(chain[-1], functools.partial(_in_chunks, forwards, width), undo)
 
 
-def _in_chunks(forwards: list[Callable[..., Any]], _: Any, /, rows: Tensor, *per_row: Tensor) -> Tensor:
+def _in_chunks(forwards: list[Callable[..., Any]], width: int, _: Any, /, rows: Tensor, *per_row: Tensor) -> Tensor:
     def run(value: Tensor, *rest: Tensor) -> Tensor:
         for forward in forwards:
             value = forward(value, *rest)
         return value
 
     leading = rows.shape[:-1]
-    # Every chunk makes a whole weight gradient, so chunks much shorter than the rows are wide save nothing.
-    chunks = min(MAX_CHUNKS, 4 * leading.numel() // rows.shape[-1])
+    # Every chunk makes a whole weight gradient, so a chunk smaller than the weight would save little and cost time.
+    chunks = min(MAX_CHUNKS, leading.numel() // max(1, min(rows.shape[-1], CHUNK_ELEMENTS // width)))
     if chunks < 2:
         return run(rows, *per_row)
     pieces = zip(*(tensor.flatten(0, len(leading) - 1).chunk(chunks) for tensor in (rows, *per_row)), strict=True)

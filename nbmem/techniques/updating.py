@@ -84,12 +84,12 @@ class Updater:
         self.scale.record(loss_is_finite, overflowed)
         return overflowed is None
 
-    @torch.no_grad()
     def _on_gradient(self, name: str, weight: Tensor) -> None:
-        assert weight.grad is not None
-        self._device.meter.tag(weight.grad, "gradients")
-        if self._at_once:
-            self._update_alone(name)
+        with torch._C.DisableTorchFunction():  # An update needs no stand-in for autocast, and is slowed by one.
+            assert weight.grad is not None
+            self._device.meter.tag(weight.grad, "gradients")
+            if self._at_once:
+                self._update_alone(name)
 
     def _measure(self, name: str) -> Tensor:
         gradient = self._weights[name].grad

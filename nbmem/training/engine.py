@@ -86,12 +86,13 @@ class Engine:
         count = checkpointing.checkpointed_count(self.recipe.checkpointing, len(layout.blocks))
         checkpointing.checkpoint_modules(layout.blocks[:count], undo)
 
-        self._load_weights(read, {id(weight) for module in layout.absent for weight in module.parameters()})
-        self._load_buffers(read)
         self.optimizer_state: dict[str, dict[str, Tensor]] = {}
-        if trains:
-            self.optimizer_state = {name: self._start_state(weight) for name, weight in self.trained().items()}
-            self.updater = Updater(self.model, self.optimizer_state, self.recipe, device, self.store.bring, undo)
+        with torch._C.DisableTorchFunction():  # Loading needs no stand-in for autocast, and is slowed by one.
+            self._load_weights(read, {id(weight) for module in layout.absent for weight in module.parameters()})
+            self._load_buffers(read)
+            if trains:
+                self.optimizer_state = {name: self._start_state(weight) for name, weight in self.trained().items()}
+                self.updater = Updater(self.model, self.optimizer_state, self.recipe, device, self.store.bring, undo)
         self._parking = Parking(parked_bytes, self.store, device, self.tiers) if plan.offload_bytes else None
 
     def trained(self) -> dict[str, Tensor]:
@@ -126,8 +127,9 @@ class Engine:
 
     def unload(self) -> None:
         """Frees the device's memory now, whoever still refers to the model."""
-        for tensor in [*self.model.parameters(), *self.model.buffers()]:
-            self.store.vacate(tensor, tensor.dtype)
+        with on_host():
+            for tensor in [*self.model.parameters(), *self.model.buffers()]:
+                self.store.vacate(tensor, tensor.dtype)
         self.device.release()
 
     def _offload_blocks(self, layout: Layout, offload_bytes: int) -> int:

@@ -1,5 +1,6 @@
 """Reads one job a line from standard input, and writes one reply a line. torch is imported when a job needs it."""
 
+import gc
 import json
 import os
 import queue
@@ -19,6 +20,7 @@ from nbmem.worker.failures import describe_failure
 def main() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What libraries print must not be taken for a reply.
+    gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and hardly any garbage.
     jobs: queue.Queue[dict[str, Any]] = queue.Queue()
     stop = threading.Event()
     threading.Thread(target=_listen, args=(jobs, stop), daemon=True).start()

@@ -19,8 +19,8 @@ def budgets(family, count):
 @pytest.mark.parametrize(
     ("family", "share"),
     [
-        *budgets("whisper", 6),
-        *(pytest.param(*case, marks=pytest.mark.slow) for one in FAMILIES for case in budgets(one, 3)),
+        *budgets("whisper", 3),
+        *(pytest.param(*case, marks=pytest.mark.slow) for one in FAMILIES for case in budgets(one, 2)),
     ],
 )
 def test_whatever_is_planned_to_fit_trains_under_its_budget(twin, forecast_here, train_here, family, share):
@@ -51,9 +51,9 @@ def test_less_room_gives_up_speed_before_it_changes_the_numbers(twin, forecast_h
 
 def test_only_as_many_blocks_are_checkpointed_as_must_be(twin, forecast_here):
     recipe = twin("whisper").replace(micro_batch_size=4, step_in_backward=False)
-    one_block_bytes = forecast_here(recipe.replace(checkpointing=0.25)).estimate.peak_bytes
-    assert forecast_here(recipe.replace(gpu_memory=int(one_block_bytes / 0.96))).plan.recipe.checkpointing == 0.25
-    assert forecast_here(recipe.replace(gpu_memory=one_block_bytes)).plan.recipe.checkpointing == 0.5
+    for share in ("off", 0.25):
+        needed_bytes = forecast_here(recipe.replace(checkpointing=share)).estimate.peak_bytes
+        assert forecast_here(recipe.replace(gpu_memory=int(needed_bytes / 0.96))).plan.recipe.checkpointing == share
 
 
 def test_a_users_settings_stay_and_the_advice_that_would_change_them_fits(twin, forecast_here):

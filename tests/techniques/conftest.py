@@ -27,6 +27,8 @@ def two_steps(twin):
             engine, batches = bench.engine, [bench.feed.for_training(batch, seed=0) for batch in examples]
             start = {name: engine.store.get(tensor) for name, tensor in engine.tensors.items()}
             device.meter.take_peak()
+            held, backward = [], engine.updater.backward
+            engine.updater.backward = lambda *a, **k: (held.append(device.meter.live_bytes), backward(*a, **k))
             losses = [bench.train_step(step, batch, 1e-3).item() for step, batch in enumerate(batches, 1)]
             return SimpleNamespace(
                 losses=losses,
@@ -35,6 +37,7 @@ def two_steps(twin):
                 trained=set(engine.trained()),
                 peak=device.meter.peak(),
                 peak_bytes=total_bytes(device.meter.peak()),
+                held_bytes=max(held),  # Between the forward and the backward pass.
                 batches=batches,
                 disk_bytes=engine.tiers.disk_bytes,
             )

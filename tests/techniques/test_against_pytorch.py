@@ -39,8 +39,15 @@ def test_checkpointing_reaches_behind_a_frozen_first_layer(twin, two_steps):
 
 
 def test_each_share_of_checkpointing_saves_more(two_steps):
-    peaks = [two_steps("whisper", checkpointing=share).peak_bytes for share in ("off", 0.25, 0.5)]
-    assert peaks[0] > peaks[1] > peaks[2]
+    held = [two_steps("whisper", checkpointing=share).held_bytes for share in ("off", 0.25, 0.5)]
+    assert held[0] > held[1] > held[2]
+
+
+def test_each_technique_lowers_the_peak(two_steps):
+    blocks = {"checkpointing": "blocks"}
+    ladder = [{}, blocks, {"checkpointing": "deep"}, {"checkpointing": "deep", "step_in_backward": True}]
+    peaks = [two_steps("whisper", **changes).peak_bytes for changes in ladder]
+    assert peaks == sorted(set(peaks), reverse=True)
 
 
 def test_micro_batches_work_with_step_in_backward(two_steps):

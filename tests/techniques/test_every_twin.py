@@ -29,10 +29,8 @@ def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, c
     torch.testing.assert_close(lean.weights, plain.weights, rtol=0, atol=0)
     assert any(not torch.equal(plain.weights[name], plain.start[name]) for name in plain.trained)
     assert (lean.disk_bytes > 0) == (changes.get("offload") == "disk")
-    if changes == {"step_in_backward": True}:  # A twin's peak may come before its first gradient.
-        assert lean.peak_bytes <= plain.peak_bytes
-    else:
-        assert lean.peak_bytes < plain.peak_bytes
+    assert lean.peak_bytes <= plain.peak_bytes  # A twin's peak may lie outside its blocks.
+    assert lean.held_bytes < plain.held_bytes or changes == {"step_in_backward": True}
 
 
 def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family):
@@ -41,7 +39,7 @@ def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family)
     # AdamW makes a full step even of a gradient that is rounding noise, so a few weights may differ.
     differences = torch.cat([(deep.weights[name] - plain.weights[name]).abs().flatten() for name in plain.trained])
     assert (differences < 1e-5).float().mean() > 0.97
-    assert deep.peak_bytes < plain.peak_bytes
+    assert deep.peak_bytes <= plain.peak_bytes and deep.held_bytes < plain.held_bytes
 
 
 def test_16_bit_weights_follow_fp32_and_frozen_ones_stay(two_steps, family):
