@@ -18,7 +18,7 @@ _TRANSFORMER = {
     "attention_head_dim": 16,
     "hidden_size": 32,
     "cross_attention_dim": 16,
-    "cross_attention_dim_t5": 16,
+    "cross_attention_dim_t5": 64,  # Its pooling has 8 heads, and fused attention needs each to be 8 wide.
     "pooled_projection_dim": 16,
 }
 
@@ -31,7 +31,7 @@ def write_twin(folder: Path) -> Recipe:
         transformer=_TRANSFORMER,
         vae=twins.TINY_VAE,
         text_encoder=twins.TINY_ENCODER | {"vocab_size": 256},
-        text_encoder_2=twins.TINY_T5,
+        text_encoder_2=twins.TINY_T5 | {"d_model": 64},
     )
     transformer = HunyuanDiT2DModel.from_config(configs["transformer"]).state_dict()
     twins.write_weights(model / "transformer/diffusion_pytorch_model", transformer)
