@@ -74,6 +74,7 @@ def test_a_catalog_name_says_where_its_weights_are():
     ("name", "value"),
     [
         ("encoder", "squeezeformer"),
+        ("encoder", "transformer"),  # With the Conformer's kernel left in.
         ("model", "transducer"),
         ("predictor", "rnn"),
         ("tokenizer", "whisper"),
@@ -170,13 +171,15 @@ def test_word_pieces_travel_with_the_export(recipe, tmp_path):
 
 def test_transcripts_that_cannot_be_learnt_are_reported(recipe):
     family, (example, *_) = fetched(recipe)
-    texts = ["ab", "ab é", "ab" * 10, "x y", "ab" * 100]
+    texts = ["ab", "ab é", "ab" * 10, "ab" * 100]
     listing = family.screen(Listing([replace(example, text=text) for text in texts]))
     assert [kept.text for kept in listing.examples] == texts[:3]
-    assert len(listing.skipped) == 2
+    assert len(listing.skipped) == 1
     unknown, short = family.remarks(None, listing.examples)
     assert unknown.endswith("é")
     assert short.startswith("1 of 15 clips")
+    with pytest.raises(InputError, match="random_weights"):
+        family.fetch([replace(example, text="x y")])
 
 
 def test_the_largest_inputs_bound_every_augmented_example(recipe):

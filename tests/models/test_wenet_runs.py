@@ -16,7 +16,8 @@ from nbmem.training.loop import open_workbench
 from nbmem.training.plan import Plan
 from nbmem.worker import questions
 
-KINDS = {"conformer": CONFORMER, "u2pp": U2PP, "transformer": CONFORMER | {"encoder": "transformer"}}
+TRANSFORMER = CONFORMER | {"encoder": "transformer", "encoder_conf": {"dropout_rate": 0.1}}
+KINDS = {"conformer": CONFORMER, "u2pp": U2PP, "transformer": TRANSFORMER}
 PLAIN = {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "micro_batch_size": 4, "steps": 2}
 TECHNIQUES = {
     "plain": {},

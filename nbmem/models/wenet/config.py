@@ -95,6 +95,7 @@ _ENCODERS = {
     | {"activation_type": "swish", "pos_enc_layer_type": "rel_pos", "selfattention_layer_type": "rel_selfattn"}
     | {"positionwise_conv_kernel_size": 1, "conv_norm_eps": 1e-5, "conv_inner_factor": 2},
     "transformer": _ENCODER
+    | dict.fromkeys(["cnn_module_kernel", "cnn_module_norm", "causal"])
     | {"activation_type": "relu", "pos_enc_layer_type": "abs_pos", "selfattention_layer_type": "selfattn"},
 }
 _DECODER = (
@@ -149,7 +150,7 @@ class _Document:
     def section(self, name: str, kind: type, fixed: Mapping[str, Any]) -> Any:
         defaults = dataclasses.asdict(kind())
         for key in self.mapping(name):
-            if key not in defaults and key != "use_sdpa":  # Which kernel runs changes no result.
+            if key in fixed or key not in (*defaults, "use_sdpa"):  # Which kernel runs changes no result.
                 self.choose(f"{name}.{key}", fixed.get(key))
         return kind(**{key: self._field(name, key, default) for key, default in defaults.items()})
 

@@ -88,6 +88,11 @@ class Wenet(Recogniser):
             self.statistics = Statistics(**self.from_data["global_cmvn"])
         else:
             self.units = read_units(self.source, self.config)
+            if examples and not any(self.units.covers_any(example.text) for example in examples):
+                raise InputError(
+                    f"The units of {self.source.name} can spell nothing in these transcripts. "
+                    "Start from a model of their language, or set random_weights to take the units from the data."
+                )
             if self.config.cmvn:
                 bins = self.config.features.num_mel_bins
                 self.statistics = Statistics.read(require(self.source, "global_cmvn"), bins)
@@ -100,9 +105,7 @@ class Wenet(Recogniser):
     def screen(self, listing: Listing) -> Listing:
         kept = Listing(skipped=list(listing.skipped))
         for example in listing.examples:
-            if not self.units.covers_any(example.text):
-                kept.skipped.append(Skipped(example.file, "has a transcript of which the model's units cover nothing"))
-            elif len(self.units.encode(example.text)) > min(100 * example.duration_s, MAX_POSITIONS - 1):
+            if len(self.units.encode(example.text)) > min(100 * example.duration_s, MAX_POSITIONS - 1):
                 kept.skipped.append(Skipped(example.file, "has a transcript far too long for its sound"))
             else:
                 kept.examples.append(example)
