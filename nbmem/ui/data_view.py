@@ -68,7 +68,7 @@ def listing_html(listing: Listing, noun: str) -> str:
     html = folded(f"{len(examples):,} {noun}" + (f", {format_seconds(sound_s)}" if sound_s else ""), table(rows))
     if skipped:
         reasons = [(plain(_short(one.file)), plain(one.reason)) for one in skipped[:SHOWN_SKIPS]]
-        more = quiet("`nbmem data` lists the rest.") if len(skipped) > SHOWN_SKIPS else ""
+        more = quiet("The command nbmem data lists the rest.") if len(skipped) > SHOWN_SKIPS else ""
         html += folded(f"{len(skipped):,} skipped", table(reasons, scrolls=True) + more, tone="warning")
     return html
 

@@ -70,7 +70,7 @@ class ForecastView:
             if is_known := question in self._answers:
                 self._draw_answer(question)
             else:
-                self._draw_unanswered(self._provisional_html(question) + note("Provisional. Running one step dry…"))
+                self._draw_unanswered(self._provisional_html(question) + note("Working out the exact figure…"))
         self._data.show(recipe, self._form.find()[0])
         if not is_known:
             self._work(self._answer)

@@ -18,7 +18,7 @@ from nbmem.ui.pacing import Latest, Throttle
 from nbmem.ui.plots import Chart, draw_host, draw_loss, draw_memory
 from nbmem.units import format_bytes, format_seconds
 
-PLOTS_CORE_SHARE, TEXT_CORE_SHARE = 0.02, 0.003
+PLOTS_CORE_SHARE, TEXT_CORE_SHARE = 0.022, 0.004
 _NO_BAR = div("bar nbmem-thin nbmem-blank")  # So that a plot without a gauge lines up with the others.
 
 
@@ -94,7 +94,7 @@ class LiveView:
         total = int(forecast.recipe.steps) if forecast else 0
         facts = [f"step {done:,} of {total:,}"] if total else []
         if step_s := history.seconds_per_step:
-            facts.append(f"{format_seconds(step_s)} a step")
+            facts += [f"loss {score_text('loss', history.steps[-1]['loss'])}", f"{format_seconds(step_s)} a step"]
             facts += [f"{format_seconds(max(0, total - done) * step_s)} left"] * (status == "running")
         title = status.capitalize()
         if status == "running":
@@ -105,7 +105,7 @@ class LiveView:
         self._progress.value = div(
             "stack",
             f"<div>{top}{bar({'weights': done}, max(total, done), thin=True)}</div>",
-            *(note(text, "warning") for text in history.notices),
+            *(note(text) for text in history.notices),
             *self._outcome(status, history),
         )
         columns = {_when(step): history.scores[step] for step in _first_and_last(history.scores)}
@@ -127,9 +127,8 @@ class LiveView:
     def _draw_plots(self, history: History) -> None:
         if not (forecast := self._run.forecast):
             return
-        latest = f"<b>{score_text('loss', history.steps[-1]['loss'])}</b>" if history.steps else ""
         loss = (
-            heading("Loss", latest)
+            heading("Loss")
             + _NO_BAR
             + self._loss_chart.svg(history.steps, history.scores, forecast)
             + legend([("weights", "training"), ("gradients", "validation")])
@@ -167,7 +166,8 @@ def _peak_html(history: History, forecast: Estimate | None) -> str:
     if not (forecast and history.steps):
         return ""
     peak, foreseen = format_bytes(history.peak_bytes), format_bytes(forecast.peak_bytes)
-    return quiet(f"The peak is {peak}, measured on {forecast.hardware}. The forecast was {foreseen}.")
+    host = f"Host RAM peaked at {format_bytes(history.host_peak_bytes)}."
+    return quiet(f"The peak is {peak}, measured on {forecast.hardware}; the forecast was {foreseen}. {host}")
 
 
 def _first_and_last(by_step: dict) -> list[int]:

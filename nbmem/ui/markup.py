@@ -81,7 +81,10 @@ def samples_table(columns: Mapping[str, Sequence[Sample]]) -> str:
 def scores_table(columns: Mapping[str, Mapping[str, float]]) -> str:
     rows = [["", *map(quiet, columns)]]
     for name in next(iter(columns.values())):
-        values = (f"<b>{score_text(name, scores.get(name))}</b>" for scores in columns.values())
+        values = (
+            f"<b>{score_text(name, one[name])}</b>" if name in one else quiet("scored at the end")
+            for one in columns.values()
+        )
         rows.append([plain(SCORE_NAMES.get(name, name)), *values])
     return table(rows)
 

@@ -12,6 +12,7 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -31,10 +32,14 @@ class Chart:
     """One plot for a page. It keeps its axes between drawings, because making them is most of the cost."""
 
     def __init__(self, draw: Callable[..., None], width_in: float = 4.3, height_in: float = 2.3) -> None:
-        self._draw, self._figure = draw, Figure((width_in, height_in))
+        self._draw, self._figure = draw, Figure((width_in, height_in), frameon=False, layout="none")
         left, bottom = 0.72 / width_in, 0.26 / height_in
         with _drawing:
-            self._axes = _styled(self._figure.add_axes((left, bottom, 0.96 - left, 0.96 - bottom)))
+            self._axes = _styled(self._figure.add_axes((left, bottom, 0.96 - left, 0.96 - bottom), facecolor="none"))
+            # Otherwise each drawing measures every tick, to place a title and labels that are not there.
+            self._axes.set_title("", y=1)
+            for axis in (self._axes.xaxis, self._axes.yaxis):
+                axis.set_label_coords(0, 0)
 
     def svg(self, *arguments: Any) -> str:
         axes, file = self._axes, io.StringIO()
@@ -45,7 +50,7 @@ class Chart:
             # Not rc_context: that would also undo what the user's cell sets meanwhile.
             earlier, matplotlib.rcParams["svg.fonttype"] = matplotlib.rcParams["svg.fonttype"], "none"
             try:
-                self._figure.savefig(file, format="svg", transparent=True)
+                FigureCanvasSVG(self._figure).print_svg(file)
             finally:
                 matplotlib.rcParams["svg.fonttype"] = earlier
         svg = file.getvalue()
@@ -133,7 +138,7 @@ def save_plots(folder: Path) -> None:
 def _styled(axes: Axes) -> Axes:
     for side, spine in axes.spines.items():
         spine.set(visible=side == "bottom", color=INK, alpha=0.35)
-    axes.tick_params(length=0, pad=5, labelsize=10, labelcolor=INK)
+    axes.tick_params(left=False, bottom=False, length=0, pad=5, labelsize=10, labelcolor=INK)
     axes.grid(False)
     axes.grid(axis="y", color=INK, alpha=0.12, linewidth=0.8)
     axes.set_axisbelow(True)

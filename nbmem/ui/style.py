@@ -21,6 +21,9 @@ STYLE = """<style>
 .nbmem .widget-box:empty { display: none; }
 .nbmem .jupyter-button { width: auto; flex: none; padding: 0 14px; border-radius: 5px; box-shadow: none; }
 .nbmem input[type=text], .nbmem select, .nbmem textarea { border-radius: 5px; }
+.nbmem .widget-dropdown > select { appearance: auto; background-image: none; padding-right: 4px; }
+.nbmem details.nbmem-note { margin: 4px 0; }
+.nbmem .widget-checkbox input { margin-right: 6px; vertical-align: -2px; }
 .nbmem .nbmem-fold { background: none; padding: 0; font-weight: 600; color: inherit; align-self: flex-start;
   height: 20px; line-height: 20px; }
 .nbmem .nbmem-fold:hover:enabled, .nbmem .nbmem-fold:focus:enabled, .nbmem .nbmem-fold:active {
@@ -37,7 +40,8 @@ STYLE = """<style>
 .nbmem-bar { display: flex; position: relative; height: 18px; border-radius: 4px; background: #8883; margin: 3px 0; }
 .nbmem-bar.nbmem-thin { height: 7px; }
 .nbmem-bar > :first-child { border-radius: 4px 0 0 4px; }
-.nbmem-bar > b { position: absolute; top: -3px; bottom: -3px; border-left: 2px solid #e5534b; }
+.nbmem-bar > b { position: absolute; top: -4px; bottom: -4px; width: 3px; background: #e5534b;
+  box-shadow: 0 0 0 1px #fff; }
 .nbmem-legend { display: flex; flex-wrap: wrap; gap: 1px 10px; font-size: 11px; }
 .nbmem-legend i { display: inline-block; width: 9px; height: 9px; border-radius: 2px; margin-right: 5px; }
 .nbmem-note { border-left: 3px solid #939aa5; background: var(--surface); padding: 5px 10px; border-radius: 3px;
@@ -50,11 +54,12 @@ STYLE = """<style>
   overflow-wrap: anywhere; }
 .nbmem-scrolls { overflow: auto; max-height: 260px; }
 .nbmem-pair > * { flex-basis: 160px; }
+.nbmem-scores .nbmem-table { max-width: 560px; }
 .nbmem-narrow { max-width: 720px; }
 .nbmem-blank { visibility: hidden; }
 .nbmem-label { white-space: nowrap; overflow: hidden; text-overflow: ellipsis; cursor: help; font-size: 12px; }
 .nbmem a { color: #4f83e3; }
-.nbmem summary { cursor: pointer; font-weight: 600; display: block; }
+.nbmem summary { cursor: pointer; font-weight: 600; display: block; list-style: none; }
 .nbmem summary::before { content: "▸ "; }
 .nbmem details[open] > summary::before { content: "▾ "; }
 .nbmem svg { width: 100%; height: auto; display: block; }
