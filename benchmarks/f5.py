@@ -108,7 +108,7 @@ def overfit(ljspeech: Path, folder: Path, run: Callable = nbmem.train) -> dict[s
     torch.manual_seed(0)
     write_model(folder / "twin", dim=160, text_dim=64)
     data = write_clips(folder / "clip", ljspeech, ["LJ001-0008"])
-    recipe = nbmem.Recipe(folder / "twin", data=data, steps=700, lr=3e-3, options={"sample_steps": 2})
+    recipe = nbmem.Recipe(folder / "twin", data=data, steps=500, lr=3e-3, options={"sample_steps": 2})
     trained = run(recipe, folder / "run").model
     family = load_family(recipe)
     inputs = family.inputs(Data.read(recipe).screened(family).training[0], torch.Generator().manual_seed(1), False)
@@ -132,7 +132,7 @@ def overfitting(folder: Path) -> None:
 def full_size(folder: Path) -> None:
     data = write_clips(folder / "data", shared("data/ljspeech"), ["LJ001-0001", "LJ001-0003"] * 2, frames=800)
     held_out = write_clips(folder / "held-out", shared("data/ljspeech"), ["LJ001-0008"])
-    settings = {"data": data, "validation_data": held_out, "steps": 2, "options": {"sample_steps": 1}}
+    settings = {"data": data, "validation_data": held_out, "steps": 1, "options": {"sample_steps": 1}}
     result = train(nbmem.Recipe("f5tts-v1-base", random_weights=True, **settings, **LEAN))
     print_table(FORECAST_COLUMNS, [against_forecast("f5tts-v1-base, lean, 4 x 800 frames", result)])
 
