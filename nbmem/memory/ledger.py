@@ -38,7 +38,11 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
 @functools.cache
 def allocates(operation: Any) -> bool:
     fresh = operation is torch.ops.aten.lift_fresh.default  # How torch.tensor() announces what it made.
-    return fresh or any(result.alias_info is None for result in operation._schema.returns)
+    # `to`, `reshape` and the like call themselves views, and may copy. Under inference_mode they arrive whole.
+    may_copy = operation.is_view and operation.has_kernel_for_dispatch_key(
+        torch._C.DispatchKey.CompositeImplicitAutograd
+    )
+    return fresh or may_copy or any(result.alias_info is None for result in operation._schema.returns)
 
 
 class Ledger(Meter, EagerMode):

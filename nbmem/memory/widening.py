@@ -30,14 +30,15 @@ class Widening(EagerMode):
     def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
         if func not in _SLOW_IN_16_BITS or args[0].itemsize != 2 or args[0].dtype != args[1].dtype:
             return func(*args, **kwargs)
-        result = func(*map(_widen, args), **{name: _widen(value) for name, value in kwargs.items()})
+        result = func(*map(_cast, args), **{name: _cast(value) for name, value in kwargs.items()})
         dtype = args[0].dtype
         if isinstance(result, Tensor):
-            return result.to(dtype)
+            return _cast(result, dtype)
         if func is _ATTENTION:
-            return result[0].to(dtype), result[1]  # The softmax's normaliser is fp32 in any precision.
-        return tuple(tensor if tensor is None else tensor.to(dtype) for tensor in result)
+            return _cast(result[0], dtype), result[1]  # The softmax's normaliser is fp32 in any precision.
+        return tuple(_cast(tensor, dtype) for tensor in result)
 
 
-def _widen(value: Any) -> Any:
-    return value.float() if isinstance(value, Tensor) else value
+def _cast(value: Any, dtype: torch.dtype = torch.float32) -> Any:
+    is_other = isinstance(value, Tensor) and value.dtype != dtype
+    return aten._to_copy.default(value, dtype=dtype) if is_other else value

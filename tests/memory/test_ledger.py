@@ -38,9 +38,15 @@ def test_the_limit_is_an_out_of_memory_error():
             kept + 1
 
 
-@pytest.mark.parametrize("checkpointing", ["off", "blocks"])
-def test_the_measured_peak_agrees_with_the_allocator(twin, checkpointing):
-    allocator_bytes, ledger_bytes = step_peaks(plain_plan(twin("whisper"), checkpointing=checkpointing))
+def test_a_view_that_copies_is_counted():
+    with Ledger() as ledger, torch.inference_mode():
+        kept = torch.ones(10, 10).t().reshape(100).double()
+        assert ledger.live_bytes == kept.nbytes
+
+
+@pytest.mark.parametrize("changes", [{}, {"checkpointing": "blocks"}, {"precision": "fp16-true"}], ids=str)
+def test_the_measured_peak_agrees_with_the_allocator(twin, changes):
+    allocator_bytes, ledger_bytes = step_peaks(plain_plan(twin("whisper"), **changes))
     assert ledger_bytes == pytest.approx(allocator_bytes, rel=0.03)
 
 
