@@ -63,7 +63,8 @@ class DryLedger(Ledger):
     def _run(self, operation: Any, args: tuple, kwargs: dict) -> Any:
         if operation.is_view:
             return operation(*args, **kwargs)
-        key = (operation, _describe(args), _describe(tuple(kwargs.items())) if kwargs else None)
+        options = _describe(tuple(kwargs.items())) if kwargs else None
+        key = (operation, _describe(args), options, torch.get_default_dtype())
         if (memo := self._memos.get(key)) is None:
             return self._learn(key, operation, args, kwargs)
         self.seconds += memo.seconds
