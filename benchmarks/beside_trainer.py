@@ -1,0 +1,119 @@
+"""nbmem beside transformers' Trainer: the same model, batch, tensors and allocator settings, each in a fresh process.
+
+python -m benchmarks.beside_trainer [same|within|decoder|large|large-dry]
+"""
+
+import json
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import nbmem
+from benchmarks import harness, whisper_large
+from nbmem.demo import write_keypad_clips
+from nbmem.runs.child import worker_environment
+from nbmem.units import format_bytes
+
+COLUMNS = "", "s a step", "tensors", "whole process"
+
+
+def stock(recipe: nbmem.Recipe, folder: Path) -> dict:
+    recipe.save(folder / "stock.yaml")
+    command = [sys.executable, "-m", "benchmarks.stock_trainer", folder / "stock.yaml"]
+    output = subprocess.run(command, env=worker_environment(), stdout=subprocess.PIPE, check=True).stdout
+    return json.loads(output.splitlines()[-1])
+
+
+def ours(recipe: nbmem.Recipe) -> dict:
+    """With the notebook's live plot drawing, on the same cores."""
+    with mock.patch("nbmem.ui.views.in_notebook", lambda: True):
+        return harness.train(recipe)
+
+
+def report(title: str, theirs: dict, mine: dict) -> None:
+    keys = "peak_bytes", "host_peak_bytes"
+    rows = [
+        [name, f"{one['seconds_per_step']:.2f}", *(format_bytes(one[key]) for key in keys)]
+        for name, one in (("Trainer", theirs), ("nbmem", mine))
+    ]
+    rows.append(["nbmem / Trainer", *(f"{mine[key] / theirs[key]:.3f}" for key in ("seconds_per_step", *keys))])
+    print(f"\n{title}: {mine['forecast'].recipe}")
+    harness.print_table(COLUMNS, rows)
+    harness.print_table(harness.FORECAST_COLUMNS, [harness.against_forecast(title, mine)])
+
+
+def small(folder: Path, **settings) -> nbmem.Recipe:
+    write_keypad_clips(folder / "clips", clips=2, seed=0)
+    usual = {"data": folder / "clips", "batch_size": 1, "steps": 5, "precision": "fp32", "optimizer": "adamw"}
+    return nbmem.Recipe("whisper-small", **usual | settings)
+
+
+def same(folder: Path) -> None:
+    recipe = small(folder, checkpointing="off", step_in_backward=False)
+    report("same settings", stock(recipe, folder), ours(recipe))
+
+
+def within(folder: Path) -> None:
+    """At batch 1 Trainer has no micro-batch to give up, so checkpointing is its fastest in that memory."""
+    theirs = stock(small(folder, checkpointing="blocks", steps=4), folder)
+    report("within Trainer's memory", theirs, ours(small(folder, gpu_memory=theirs["peak_bytes"], steps=3)))
+
+
+def decoder(folder: Path) -> None:
+    """There is one training clip, so every timed step is past the first epoch."""
+    recipe = small(folder, train="decoder", checkpointing="off")
+    report("decoder", stock(recipe, folder), ours(recipe))
+
+
+def large(folder: Path) -> None:
+    recipe = whisper_large.rehearsal(folder / "clips", offload="off")
+    report("whisper-large-v3", stock(recipe, folder), ours(recipe))
+
+
+def large_dry(_: Path) -> None:
+    """The loops that Trainer runs for these settings, restated: it cannot itself run on tensors without data."""
+    import torch
+    from transformers import WhisperForConditionalGeneration
+    from transformers.optimization import Adafactor
+
+    from nbmem.models.family import load_family
+
+    def peak_bytes(dtype: torch.dtype, autocast: bool, adalomo: bool) -> int:
+        config = load_family(nbmem.Recipe("whisper-large-v3")).config
+        with nbmem.dry_run("a100") as memory:
+            model = WhisperForConditionalGeneration._from_config(config, dtype=dtype).train()
+            model.gradient_checkpointing_enable()
+            if adalomo:
+                from lomo_optim import AdaLomo
+
+                optimizer = AdaLomo(model)
+            else:
+                optimizer = Adafactor(model.parameters(), lr=1e-5, scale_parameter=False, relative_step=False)
+            with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+                inputs = {"input_features": torch.zeros(1, 128, 3000, dtype=dtype), "labels": torch.ones(1, 8).long()}
+                loss = model(**inputs, use_cache=False).loss
+            if adalomo:
+                optimizer.fused_backward(loss, 1e-5)
+            else:
+                loss.backward()
+                optimizer.step()
+        return memory.peak_bytes
+
+    cases = {
+        "fp32, Adafactor": (torch.float32, False, False),
+        "bf16=True, Adafactor": (torch.float32, True, False),
+        "bf16 weights, Adafactor": (torch.bfloat16, False, False),
+        "fp32, adalomo": (torch.float32, False, True),
+        "bf16 weights, adalomo": (torch.bfloat16, False, True),
+    }
+    rows = ([name, format_bytes(peak_bytes(*case))] for name, case in cases.items())
+    harness.print_table(["Trainer, with checkpointing", "tensors, forecast"], rows)
+
+
+if __name__ == "__main__":
+    benchmarks = {"same": same, "within": within, "decoder": decoder, "large": large, "large-dry": large_dry}
+    for name in sys.argv[1:] or benchmarks:
+        with tempfile.TemporaryDirectory() as folder:
+            benchmarks[name](Path(folder))

@@ -1,0 +1,83 @@
+"""The forecast against torch's CPU allocator, and against the whole process's peak resident memory.
+
+python -m benchmarks.forecast_cpu [tensors|host]
+"""
+
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from benchmarks import harness
+from benchmarks.allocator import step_peaks
+from nbmem import Recipe, hardware
+from nbmem.demo import write_keypad_clips
+from nbmem.forecast.explaining import describe
+from nbmem.forecast.tracing import Tracer
+from nbmem.models.family import load_family, write_twin
+from nbmem.training.data import Data
+from nbmem.units import format_bytes, total_bytes
+from nbmem.worker.examining import plain_plan
+
+LEAN = {"optimizer": "adafactor", "step_in_backward": True}
+TECHNIQUES = [
+    {},
+    {"precision": "fp16-mixed", "checkpointing": 0.5, "optimizer": "adamw-8bit"},
+    {"precision": "fp16-true", "checkpointing": "deep"} | LEAN,
+    {"precision": "bf16-true", "checkpointing": "blocks", "offload": "disk"} | LEAN,
+    {"train": "last:2", "frozen_precision": "nf4"},
+]
+
+
+def released(folder: Path) -> Iterator[Recipe]:
+    """With one clip, so that the batch that is run is the worst batch that is forecast."""
+    write_keypad_clips(folder / "clip", clips=1, seed=0)
+    clip = {"data": folder / "clip", "batch_size": 1, "lr": 1e-5}
+    yield Recipe("whisper-tiny", **clip)
+    yield Recipe("ddpm-cifar10", data=harness.shared("data/photos"), batch_size=2, lr=1e-5)
+    yield Recipe("wenet-conformer", random_weights=True, **clip)
+
+
+def twins(folder: Path) -> Iterator[tuple[str, Recipe]]:
+    """For the families that are too large to run five times, with inputs large enough to matter."""
+    yield "f5 twin", write_twin("f5", folder / "f5").replace(data=folder / "clip", batch_size=1)
+    for name, size in (("svd", "32x64"), ("hunyuandit", "128"), ("flux", "128")):
+        recipe = write_twin(name, folder / name)
+        yield f"{name} twin", recipe.replace(options={**recipe.options, "resolution": size}, encoders="cache")
+
+
+def tensors(folder: Path) -> None:
+    errors = []
+
+    def row(name: str, recipe: Recipe, changes: dict) -> list[str]:
+        plan = plain_plan(recipe, **{"encoders": "cache"} if recipe.encoders == "cache" else {}, **changes)
+        family = load_family(plan.recipe)
+        trace = Tracer(family, Data.read(plan.recipe).screened(family), hardware.this_cpu()).step(plan)
+        allocator_bytes, _ = step_peaks(plan)
+        errors.append(total_bytes(trace.peaks["training"]) / allocator_bytes - 1)
+        return [name, describe(changes) or "plain", format_bytes(allocator_bytes), f"{errors[-1]:+.2%}"]
+
+    models = [*((recipe.model, recipe) for recipe in released(folder)), *twins(folder)]
+    rows = (row(name, recipe, changes) for name, recipe in models for changes in TECHNIQUES)
+    harness.print_table(["model", "settings", "allocator's peak", "forecast off by"], rows)
+    sizes = list(map(abs, errors))
+    print(f"\n{len(sizes)} recipes: off by {statistics.median(sizes):.2%} at the median, {max(sizes):.2%} at worst.")
+
+
+def host(folder: Path) -> None:
+    """Whole runs, each in a fresh process."""
+    lean = {"precision": "fp16-true", "checkpointing": "blocks"} | LEAN
+    runs = [
+        (recipe.replace(steps=2, **changes), name)
+        for recipe in released(folder)
+        for name, changes in (("plain", {}), ("lean", lean))
+    ]
+    rows = (harness.against_forecast(f"{recipe.model}, {name}", harness.train(recipe)) for recipe, name in runs)
+    harness.print_table(harness.FORECAST_COLUMNS, rows)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["tensors", "host"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            {"tensors": tensors, "host": host}[name](Path(scratch))

@@ -1,0 +1,104 @@
+"""What 16-bit weights cost in quality, with stochastic rounding and with rounding to nearest.
+
+python -m benchmarks.quality [whisper|ddpm|digits]
+"""
+
+import contextlib
+import statistics
+import sys
+from collections.abc import Iterator
+from unittest import mock
+
+from benchmarks import harness
+from nbmem import Recipe, hardware
+from nbmem.memory.device import Device
+from nbmem.models.family import load_family
+from nbmem.seeds import seed_for
+from nbmem.techniques.rounding import Rounder
+from nbmem.training.data import Data
+from nbmem.training.feed import Schedule
+from nbmem.training.loop import open_workbench
+from nbmem.worker.examining import plain_plan
+
+SEEDS = 0, 1, 2
+
+
+def fine_tune(recipe: Recipe, data: Data, *, nearest: bool = False, scored: bool = False, **changes) -> dict:
+    """The steps of the loop without its saves and samples. Gives the scores on the validation data."""
+    steps = changes.get("steps", recipe.steps)
+    plan = plain_plan(recipe, **{"steps": steps, "warmup_steps": steps // 10} | changes)
+    family = load_family(plan.recipe)
+    data = data.screened(family)
+    schedule, quiet = Schedule(family, data.training, plan.recipe), lambda *_: None
+    to_nearest = mock.patch.object(Rounder, "round_into", lambda _, target, exact, seed: target.copy_(exact))
+    examples = [*schedule.ever_met(), *data.validation]
+    with (
+        to_nearest if nearest else contextlib.nullcontext(),
+        open_workbench(family, plan, Device(hardware.this_cpu()), examples, quiet) as bench,
+    ):
+        for step in range(1, steps + 1):
+            batch = bench.feed.for_training(schedule.examples(step), seed_for(plan.recipe.seed, step))
+            bench.train_step(step, batch, schedule.lr(step))
+        return bench.validate(data.validation, scored=scored, progress=quiet)
+
+
+def compare_rounding(recipe: Recipe, data: Data, **settings) -> None:
+    """Each precision's gain is from its own starting loss, because rounding the weights once shifts that too."""
+    settings |= {"optimizer": "adafactor", "step_in_backward": True, "clipping": "previous"}
+
+    def rows() -> Iterator[list[str]]:
+        reference = None
+        for precision in ("fp32", "fp16-true", "bf16-true"):
+            before = fine_tune(recipe, data, precision=precision, **settings | {"steps": 1, "lr": 1e-30})["loss"]
+            for nearest in (False,) if precision == "fp32" else (False, True):
+                runs = [
+                    fine_tune(recipe, data, nearest=nearest, precision=precision, seed=n, **settings) for n in SEEDS
+                ]
+                gain = before - statistics.mean(run["loss"] for run in runs)
+                reference = reference or gain
+                rounding = "" if precision == "fp32" else "to nearest" if nearest else "stochastic"
+                losses = ", ".join(f"{run['loss']:.4g}" for run in runs)
+                yield [precision, rounding, f"{before:.4g}", losses, f"{gain / reference:.1%}"]
+
+    print(f"\n{recipe.model}, train={recipe.train}, {recipe.steps} steps of {recipe.batch_size}, lr {recipe.lr:g}")
+    harness.print_table(["precision", "rounding", "loss before", "after, by seed", "share of fp32's gain"], rows())
+
+
+def spoken_digits(**settings) -> Recipe:
+    folder = harness.shared("data/fsdd")
+    return Recipe("whisper-tiny", data=folder / "train", validation_data=folder / "test", **settings)
+
+
+def whisper() -> None:
+    """Only the decoder trains, on a cached encoder, so that eighteen runs take minutes."""
+    recipe = spoken_digits(train="decoder", batch_size=2, steps=15, lr=5e-6)
+    data = Data.read(recipe)
+    compare_rounding(recipe, Data(data.training[10::40], data.validation[::21]), encoders="cache")
+
+
+def ddpm() -> None:
+    recipe = Recipe("ddpm-cifar10", data=harness.shared("data/photos"), batch_size=1, steps=14, lr=5e-6)
+    compare_rounding(recipe, Data.read(recipe))
+
+
+def digits() -> None:
+    """Checkpointing and offload leave the numbers as they are, so they are left off."""
+    recipe = spoken_digits(batch_size=4, steps=60, lr=5e-5)
+    runs = {
+        "leanest": {
+            "precision": "fp16-true",
+            "optimizer": "adafactor",
+            "step_in_backward": True,
+            "clipping": "previous",
+        },
+        "fp32 AdamW": {"clipping": "global"},
+    }
+    scores = ((name, fine_tune(recipe, Data.read(recipe), scored=True, **changes)) for name, changes in runs.items())
+    harness.print_table(
+        ["settings", "loss", "WER"], ([name, f"{s['loss']:.4f}", f"{s['wer']:.1%}"] for name, s in scores)
+    )
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:] or ["whisper", "ddpm", "digits"]:
+        {"whisper": whisper, "ddpm": ddpm, "digits": digits}[name]()
