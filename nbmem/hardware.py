@@ -76,8 +76,9 @@ def find(name: str, out: str | os.PathLike = ".") -> Hardware:
 def this_cpu(out: str | os.PathLike = ".") -> Hardware:
     folder = Path(out).absolute()
     disk_bytes = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
-    flops_per_s = 8e10 * (psutil.cpu_count(logical=False) or 1)
-    return Hardware("here", "this machine's CPU", None, _free_host_bytes(), disk_bytes, (0, 0), *[flops_per_s] * 2)
+    flops_per_s = 5e10 * (psutil.cpu_count(logical=False) or 1)
+    cpu = Hardware("here", "this machine's CPU", None, _free_host_bytes(), disk_bytes)
+    return replace(cpu, flops_16_per_s=flops_per_s, flops_32_per_s=flops_per_s)
 
 
 def _free_host_bytes() -> int:

@@ -11,11 +11,11 @@ pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(),
 
 
 @pytest.mark.parametrize("check", CHECKS)
-def test_each_technique_follows_the_plain_run_and_its_forecast(check):
+def test_each_technique_follows_the_plain_run_and_its_forecast(check, tmp_path):
     card = hardware.find("here")
     if "bf16" in check and not card.has_bf16:
         pytest.skip("this card has no bf16")
-    result = examine(card, check)
+    result = examine(card, check, tmp_path)
     assert result["ok"], result
 
 

@@ -89,7 +89,8 @@ def advise_on_fit(
     asked: Recipe, estimate: Estimate, situation: Situation, attempt: Callable[[Recipe], Estimate]
 ) -> list[str]:
     """The smallest changes that fit: one technique, or else leaving all to nbmem, or else training less."""
-    decided, fitting = estimate.recipe, []
+    decided = estimate.recipe
+    fitting: list[str] = []
     for change in leaner_steps(decided, situation):
         if len(fitting) < 2 and attempt(decided.replace(**change)).fits:
             fitting.append(describe(change))

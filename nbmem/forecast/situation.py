@@ -4,7 +4,7 @@ import functools
 from dataclasses import dataclass
 from pathlib import Path
 
-from torch import nn
+from torch import Tensor, nn
 
 from nbmem.forecast.tracing import Trace, Tracer
 from nbmem.memory.budget import Budget
@@ -44,7 +44,7 @@ class Situation:
         self.model = tracer.remember(("model", recipe.train), lambda: build_frozen_as_asked(self.family, recipe))
         runtime_bytes = RUNTIME_BYTES["cuda" if budget.hardware.is_gpu else "cpu"]
         self._process_bytes = tracer.remember("process", resident_bytes) + runtime_bytes
-        self._weights = list(self.model.parameters())
+        self._weights: list[Tensor] = list(self.model.parameters())
         self._trained_count = sum(weight.numel() for weight in self._weights if weight.requires_grad)
 
     def footprint(self, recipe: Recipe) -> Footprint:
@@ -67,7 +67,7 @@ class Situation:
             return sum(weight_bytes[weight] + state[weight] for weight in module.parameters())
 
         saved = changed_by_training(stored_tensors(self.model)).values()
-        result_bytes = sum(weight_bytes.get(tensor, tensor.nbytes) for tensor in saved)  # type: ignore[call-overload]
+        result_bytes = sum(weight_bytes.get(tensor, tensor.nbytes) for tensor in saved)
         return Footprint(
             resting_bytes=held_bytes(self.model),
             gradient_bytes=sum(weight_bytes[weight] for weight in self._weights if weight.requires_grad),
@@ -179,16 +179,21 @@ class Situation:
             return 0
         return self.footprint(recipe).result_bytes + frozen_bytes
 
-    def dropped_bytes(self, plan: Plan, trace: Trace) -> int:
-        """On a short disk, the download of a network that is trained whole gives its room to the second save."""
-        network_bytes = self._released_itemsize * self._trained_count
-        is_short = sum(self._written_bytes(plan, trace).values()) > (1 - MARGIN) * self.budget.hardware.disk_bytes
-        can_go = not self.export_bytes(plan.recipe) and network_bytes <= self.download_bytes
-        return min(network_bytes, self.footprint(plan.recipe).save_bytes) if is_short and can_go else 0
+    def gives_way(self, plan: Plan, trace: Trace) -> str | None:
+        """What is deleted on a short disk: the older save for the export, or a whole network's download for a save."""
+        if sum(self._written_bytes(plan, trace).values()) <= (1 - MARGIN) * self.budget.hardware.disk_bytes:
+            return None
+        if self.export_bytes(plan.recipe):
+            return "older save"
+        return "download" if self._released_itemsize * self._trained_count <= self.download_bytes else None
 
     def disk_use(self, plan: Plan, trace: Trace) -> dict[str, int]:
-        kept_bytes = self.download_bytes - self.dropped_bytes(plan, trace)
-        return self._written_bytes(plan, trace) | {"the download": kept_bytes}
+        use, save_bytes = self._written_bytes(plan, trace), self.footprint(plan.recipe).save_bytes
+        if (gives_way := self.gives_way(plan, trace)) == "download":
+            use["the download"] -= min(self._released_itemsize * self._trained_count, save_bytes)
+        elif gives_way:
+            use["the export"] -= min(use["the export"], save_bytes)
+        return use
 
     def _written_bytes(self, plan: Plan, trace: Trace) -> dict[str, int]:
         return {

@@ -107,8 +107,15 @@ class DryLedger(Ledger):
 
     def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
         result = super().dispatch(func, args, kwargs)
-        if (scratch := _CUDA_SCRATCH.get(func)) and self.hardware.is_gpu and (size_bytes := scratch(*args)):
-            self._spike(size_bytes)
+        if self.hardware.is_gpu:
+            if (scratch := _CUDA_SCRATCH.get(func)) and (size_bytes := scratch(*args)):
+                self._spike(size_bytes)
+        elif func is aten.convolution.default and result.is_meta:
+            # A CPU convolves copies in a layout of its own, and copies the results back.
+            self._spike(max(args[0].nbytes + args[1].nbytes, result.nbytes))
+        elif func is aten.convolution_backward.default and args[0].is_meta:
+            gradient, inputs, weight = (tensor.nbytes for tensor in args[:3])
+            self._spike(max(gradient + inputs, 2 * weight * args[-1][1]))
         return result
 
 

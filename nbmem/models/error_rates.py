@@ -18,5 +18,5 @@ def error_rates(references: Sequence[str], hypotheses: Sequence[str]) -> dict[st
     if not (pairs := [pair for pair in pairs if pair[0]]):
         return {}
     said, heard = map(list, zip(*pairs, strict=True))
-    letters = [[text.replace(" ", "") for text in texts] for texts in (said, heard)]
-    return {"wer": jiwer.wer(said, heard), "cer": jiwer.cer(*letters)}
+    said_letters, heard_letters = ([text.replace(" ", "") for text in texts] for texts in (said, heard))
+    return {"wer": jiwer.wer(said, heard), "cer": jiwer.cer(said_letters, heard_letters)}

@@ -1,8 +1,10 @@
 """`nbmem doctor`: this machine, and each technique run on it against the plain run."""
 
+import functools
 import importlib.metadata
 import platform
 import sys
+import tempfile
 from dataclasses import dataclass
 from typing import Any
 
@@ -57,12 +59,13 @@ def doctor() -> Report:
         "device": f"{here.title}, {device}",
         "free": f"{format_bytes(here.host_bytes)} of RAM, {format_bytes(here.disk_bytes)} of disk",
     } | {library: _version(library) for library in LIBRARIES}
-    worker, checks = child.Worker(), []
+    worker, checks, scratch = child.Worker(), [], tempfile.TemporaryDirectory()
+    ask = functools.partial(worker.ask, "doctor", hardware=here, folder=scratch.name)
     try:
         print("Training a small model with each technique", end="", file=sys.stderr, flush=True)
-        for name in worker.ask("doctor", hardware=here, check=None)["checks"]:
+        for name in ask(check=None)["checks"]:
             try:
-                checks.append({"name": name} | worker.ask("doctor", hardware=here, check=name))
+                checks.append({"name": name} | ask(check=name))
             except RunError as error:
                 checks.append({"name": name, "ok": False, "note": str(error).splitlines()[0]})
                 worker.close()  # An error on a card can poison every later call.
@@ -71,6 +74,7 @@ def doctor() -> Report:
         checks.append({"name": "importing the libraries", "ok": False, "note": str(error).splitlines()[0]})
     finally:
         worker.close()
+        scratch.cleanup()
         print(file=sys.stderr)
     return Report(machine, checks)
 

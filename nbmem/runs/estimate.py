@@ -43,7 +43,8 @@ class Estimate:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> "Estimate":
         known: dict[str, Any] = {field.name: values[field.name] for field in dataclasses.fields(cls)}
-        return cls(**known | {"recipe": Recipe(**values["recipe"])})
+        known["recipe"] = Recipe(**values["recipe"])
+        return cls(**known)
 
     def table(self) -> list[tuple[str, str]]:
         def against(used_bytes: int, limit_bytes: int) -> str:

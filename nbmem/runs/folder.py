@@ -25,6 +25,7 @@ class RunFolder:
         self.samples = self.path / "samples"
         self.model = self.path / "model"
         self.downloads = self.path / "downloads"  # On a short disk, the original weights until the first save.
+        self.skipped = self.path / "skipped.txt"
         self.output = self.path / "worker.log"  # Whatever the libraries print, and the traceback of a failure.
         self.stop_request = self.path / ".stop"
         self._lock = self.path / ".lock"

@@ -91,7 +91,8 @@ def begin(recipe: Recipe, folder: RunFolder) -> Any:
     folder.stop_request.unlink(missing_ok=True)
     if not _has_progress(folder):  # At most an attempt that never reached a save.
         folder.events.write_bytes(b"")
-        folder.plan.unlink(missing_ok=True)
+        for stale in (folder.plan, folder.skipped):
+            stale.unlink(missing_ok=True)
         for stale in (folder.samples, folder.saves):
             shutil.rmtree(stale, ignore_errors=True)
         write_whole(folder.recipe, recipe.to_yaml())

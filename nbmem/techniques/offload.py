@@ -148,7 +148,8 @@ class Offloader:
 
     def _write(self, slot: Slot, value: Tensor, dtype: torch.dtype) -> None:
         if not self._device.dry:
-            self._tiers.move([(self._device.download(value, dtype).untyped_storage(), slot)], inward=False).result()
+            storage = self._device.download(value, dtype).untyped_storage()
+            self._tiers.move([(storage, slot)], inward=False).result()
 
     def _view(self, weight: Tensor, *layout: Any) -> Tensor:
         self._visit(self._index_of[id(weight)], self._updates_in_backward)

@@ -30,6 +30,23 @@ class Gate:
         return {"grad_scale": self.factor.reciprocal(), "found_inf": 1 - self.counts}
 
 
+class Scratch:
+    """Room for one slice in fp32. On a CPU, asking for fresh memory each time takes longer than the arithmetic."""
+
+    def __init__(self, size: int, device: Device) -> None:
+        self._room = torch.empty(size, dtype=torch.float32, device=device.place)
+        device.meter.tag(self._room, "optimizer")
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        """Good until the next copy."""
+        if tensor.numel() > len(self._room):
+            return tensor.to(torch.float32, copy=True)
+        return self._room[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.dtype == torch.float32 else self.copy(tensor)
+
+
 @dataclass
 class Update:
     """One tensor's update. Rules see the weight and its gradient in fp32, and in slices along the first axis."""
@@ -42,6 +59,8 @@ class Update:
     lr: float
     weight_decay: float
     slice_size: int
+    weight_scratch: Scratch
+    gradient_scratch: Scratch
     rounder: Rounder | None
     seed: int
 
@@ -52,12 +71,12 @@ class Update:
 
     def gradient(self, rows: slice) -> Tensor:
         """A copy, in which nothing is infinite."""
-        return self.raw_gradient[rows].to(torch.float32, copy=True).mul_(self.gate.factor).nan_to_num_(0.0, 0.0, 0.0)
+        return self.gradient_scratch.copy(self.raw_gradient[rows]).mul_(self.gate.factor).nan_to_num_(0.0, 0.0, 0.0)
 
     @contextmanager
     def editing(self, rows: slice) -> Iterator[Tensor]:
         stored = self.weight[rows]
-        exact = stored.float()
+        exact = self.weight_scratch.widen(stored)
         yield exact
         if self.rounder:
             self.rounder.round_into(stored, exact, self.seed + rows.start * self.weight.stride(0))
@@ -90,8 +109,12 @@ class AdamW(Rule):
         for rows in update.view_as(-1):
             with update.editing(rows) as weight:
                 torch._fused_adamw_(
-                    *([weight], [update.raw_gradient[rows].float()]),
-                    *([state["mean"][rows]], [state["mean_square"][rows]], [], [state["steps"]]),
+                    [weight],
+                    [update.gradient_scratch.widen(update.raw_gradient[rows])],
+                    [state["mean"][rows]],
+                    [state["mean_square"][rows]],
+                    [],
+                    [state["steps"]],
                     lr=update.lr,
                     beta1=BETAS[0],
                     beta2=BETAS[1],
@@ -193,7 +216,6 @@ class Adafactor(Rule):
         sizes = [
             (squares if len(slices) == 1 else update.gradient(rows).square_()).mv(weights).sqrt_() for rows in slices
         ]
-        del squares
         rms = torch.linalg.vector_norm(torch.cat(sizes).mul_(row_factors)) / math.sqrt(update.weight.numel())
         row_factors.div_(rms.clamp_(min=1))
         for rows in slices:

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
 import torch
@@ -12,7 +12,7 @@ from nbmem.memory.device import Device
 from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
 from nbmem.techniques.loss_scale import LossScale
-from nbmem.techniques.optimizers import RULES, Gate, Update
+from nbmem.techniques.optimizers import RULES, Gate, Scratch, Update
 from nbmem.techniques.rounding import Rounder
 
 
@@ -36,8 +36,11 @@ class Updater:
         self._rule = RULES[recipe.optimizer](device)
         self._slice_size = 2**22 if device.hardware.is_gpu else 2**19  # A CPU likes them to stay in its cache.
         narrow = [weight for weight in self._weights.values() if weight.itemsize == 2]
-        longest = max((_longest_slice(weight, self._slice_size) for weight in narrow), default=0)
+        longest = _longest_slice(narrow, self._slice_size)
         self._rounder = Rounder(narrow[0].dtype, longest, device) if narrow else None
+        sliced = narrow if recipe.optimizer == "adamw" else self._weights.values()
+        self._weight_scratch = Scratch(longest, device)
+        self._gradient_scratch = Scratch(_longest_slice(sliced, self._slice_size), device)
         self._norms: dict[str, Tensor] = {}
         self._losses: list[Tensor] = []
         self._unscale: Tensor | float = 1.0
@@ -94,10 +97,10 @@ class Updater:
     def _measure(self, name: str) -> Tensor:
         gradient = self._weights[name].grad
         assert gradient is not None
-        if gradient.itemsize == 2 and gradient.numel() > self._slice_size and gradient.is_cpu:
+        if gradient.itemsize == 2 and not self._device.hardware.is_gpu:
             # A CPU makes an fp32 copy to take the norm in fp32.
             pieces = gradient.reshape(-1).split(self._slice_size)
-            gradient = torch.stack([torch.linalg.vector_norm(piece, dtype=torch.float32) for piece in pieces])
+            gradient = torch.stack([torch.linalg.vector_norm(self._gradient_scratch.copy(piece)) for piece in pieces])
         self._norms[name] = torch.linalg.vector_norm(gradient, dtype=torch.float32).mul_(self._unscale)
         return self._norms[name]
 
@@ -139,12 +142,14 @@ class Updater:
             lr=self.lr,
             weight_decay=self._recipe.weight_decay if weight.ndim > 1 else 0.0,
             slice_size=self._slice_size,
+            weight_scratch=self._weight_scratch,
+            gradient_scratch=self._gradient_scratch,
             rounder=self._rounder if weight.itemsize == 2 else None,
             seed=seed_for(self._recipe.seed, self.steps, name),
         )
         self._rule.apply(update)
 
 
-def _longest_slice(weight: Tensor, slice_size: int) -> int:
-    row_size = weight.numel() // len(weight) if weight.ndim else 1
-    return min(weight.numel(), max(slice_size, row_size))
+def _longest_slice(weights: Iterable[Tensor], slice_size: int) -> int:
+    """A slice is never less than a row."""
+    return max((min(one.numel(), max(slice_size, one.shape[1:].numel())) for one in weights), default=0)

@@ -127,6 +127,7 @@ class Engine:
 
     def unload(self) -> None:
         """Frees the device's memory now, whoever still refers to the model."""
+        self.optimizer_state.clear()
         with on_host():
             for tensor in [*self.model.parameters(), *self.model.buffers()]:
                 self.store.vacate(tensor, tensor.dtype)

@@ -25,7 +25,7 @@ _Stored = tuple[Spec, Callable[[], Tensor]]
 def build_empty(part: Part) -> nn.Module:
     """Parameters on `meta`, and buffers for real, because weight files do not hold them all."""
 
-    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> nn.Parameter:
+    def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
         if weight.is_meta:
             return weight
         return nn.Parameter(torch.empty(weight.shape, dtype=weight.dtype, device="meta"), weight.requires_grad)

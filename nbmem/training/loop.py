@@ -75,7 +75,7 @@ class Loop:
     should_stop: Callable[[], bool]
     seconds_per_step: float  # The forecast, until there is a measurement.
     keeps_best: bool = False
-    drops_download: bool = False  # Whether the original weights must make room for the second save.
+    gives_way: str | None = None  # What must be deleted on a short disk: the "download" or the "older save".
 
     def __post_init__(self) -> None:
         self._recipe, self._steps, self._log = self.plan.recipe, int(self.plan.recipe.steps), self.folder.log
@@ -101,13 +101,15 @@ class Loop:
             return "stopped"
         assert self._save
         self._log("phase", doing="Exporting", done=0, total=0)
+        if self.gives_way == "older save":
+            saves.make_room(self.folder.saves, keep=self._save)
         export(self.family, self._recipe, self._save, self.folder.model)
         self._log("memory", phase="exporting", **self._measure())
         return "finished"
 
     def _download_for_now(self) -> list[Path]:
         """Into the run's own folder, because nothing is ever deleted from the user's hub cache."""
-        if not self.drops_download:
+        if self.gives_way != "download":
             return []
         self._progress("Getting the model", 0, 0)
         return load_family(self._recipe, self.folder.downloads).network().weight_files()

@@ -1,10 +1,6 @@
 """The checks of `nbmem doctor`: a few steps of a twin with one technique, against the plain run and the forecast."""
 
-import atexit
 import functools
-import os
-import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -66,13 +62,14 @@ def take_steps(plan: Plan, hardware: Hardware) -> tuple[list[float], int]:
         return losses, total_bytes(device.meter.peak())
 
 
-def examine(hardware: Hardware, check: str | None) -> dict[str, Any]:
+def examine(hardware: Hardware, check: str | None, folder: Path) -> dict[str, Any]:
+    """Lists the checks, or runs one. The twin is written into `folder`."""
     if check is None:
         return {"checks": [name for name in CHECKS if hardware.has_bf16 or "bf16" not in name]}
     changes, base, tolerance = CHECKS[check]
-    plan = plain_plan(_twin(), **base | changes)
+    plan = plain_plan(_twin(folder), **base | changes)
     losses, peak_bytes = take_steps(plan, hardware)
-    plain_losses, plain_peak_bytes = _plain_run(plain_plan(_twin(), **base), hardware)
+    plain_losses, plain_peak_bytes = _plain_run(plain_plan(_twin(folder), **base), hardware)
     family = load_family(plan.recipe)
     forecast_bytes = total_bytes(Tracer(family, Data.read(plan.recipe).screened(family), hardware).step(plan).peak)
     loss_error = max(abs(loss / plain - 1) for loss, plain in zip(losses, plain_losses, strict=True))
@@ -93,10 +90,4 @@ def examine(hardware: Hardware, check: str | None) -> dict[str, Any]:
 
 
 _plain_run = functools.cache(take_steps)
-
-
-@functools.cache
-def _twin() -> Recipe:
-    folder = Path(tempfile.gettempdir(), f"nbmem-doctor-{os.getpid()}")
-    atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    return write_twin("whisper", folder)
+_twin = functools.cache(functools.partial(write_twin, "whisper"))

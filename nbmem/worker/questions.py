@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import os
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -22,6 +23,7 @@ from nbmem.training import export as exporting
 from nbmem.training.data import Data
 from nbmem.training.loop import open_workbench, with_variants
 from nbmem.training.plan import Plan
+from nbmem.worker.examining import examine
 
 KEPT_TRACERS = 4
 _tracers: dict[str, Tracer] = {}
@@ -79,10 +81,9 @@ def export(folder: Path, to: str | None, save: str, format: str) -> str:
     return str(target)
 
 
-def doctor(hardware: Hardware, check: str | None) -> dict[str, Any]:
-    from nbmem.worker import examining
-
-    return examining.examine(hardware, check)
+def doctor(hardware: Hardware, check: str | None, folder: Path) -> dict[str, Any]:
+    os.environ["NBMEM_CACHE"] = str(folder)  # It leaves nothing behind.
+    return examine(hardware, check, folder)
 
 
 def _find_save(files: RunFolder, name: str) -> Save:

@@ -27,7 +27,6 @@ from nbmem.units import format_bytes
 from nbmem.worker.failures import describe_failure
 
 REPLANS, TIGHTER = 3, 0.85
-NAMED_SKIPS = 3
 
 
 def train_and_report(
@@ -54,8 +53,9 @@ def train(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool, shou
     family, data = forecast.tracer.family, forecast.tracer.data
     write_whole(files.recipe, asked.to_yaml())
     if data.skipped:
-        named = " ".join(f"{Path(one.file).name}: {one.reason}" for one in data.skipped[:NAMED_SKIPS])
-        files.log("notice", text=f"Skipped {len(data.skipped):,} of the files; `nbmem data` lists them. {named}")
+        lines = [f"{one.file}: {one.reason}" for one in data.skipped]
+        write_whole(files.skipped, "\n".join(lines) + "\n")
+        files.log("notice", text=f"Skipped {len(lines):,} of the files, as {files.skipped.name} lists. {lines[0]}")
     for replans in range(REPLANS + 1):
         estimate, plan = forecast.estimate, forecast.plan
         stored = {"version": FORMAT_VERSION, "on_gpu": hardware.is_gpu, "examples": data.fingerprint()}
@@ -64,10 +64,10 @@ def train(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool, shou
         best_bytes = 2 * forecast.situation.footprint(plan.recipe).result_bytes
         keeps_best = estimate.disk_bytes + best_bytes < 0.8 * hardware.disk_bytes
         budget = Budget.of(asked, hardware)
-        drops_download = forecast.situation.dropped_bytes(plan, forecast.tracer.whole(plan)) > 0
+        gives_way = forecast.situation.gives_way(plan, forecast.tracer.whole(plan))
         try:
             return Loop(
-                family, data, plan, budget, files, should_stop, estimate.seconds_per_step, keeps_best, drops_download
+                family, data, plan, budget, files, should_stop, estimate.seconds_per_step, keeps_best, gives_way
             ).run()
         except MemoryError as error:
             raise RunError(f"{error} Raise host_memory, or allow offload=disk.") from None
@@ -92,7 +92,8 @@ def _plan(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -> F
         asked = with_frozen_settings(asked, Recipe(**earlier["recipe"]))
     held = [*files.saves.rglob("*.safetensors"), *files.downloads.glob("*/blobs/*")]
     hardware = dataclasses.replace(hardware, disk_bytes=hardware.disk_bytes + sum(one.stat().st_size for one in held))
-    if family.source.hub_id and not family.source.local("config.json") and not asked.random_weights:
+    is_fetched = any(family.source.local(name) for name in ("config.json", "model_index.json"))
+    if family.source.hub_id and not is_fetched and not asked.random_weights:
         _require_fit(Forecast(asked, Tracer(family, data, hardware), hardware), force)
     data = data.screened(family)
     forecast = Forecast(asked, Tracer(family, data, hardware), hardware)

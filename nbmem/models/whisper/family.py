@@ -190,7 +190,8 @@ class Whisper(Recogniser):
         tokens, cache = self.tokens, EncoderDecoderCache(DynamicCache(), DynamicCache())
         prompt = [tokens.start, *tokens.prompt, tokens.no_timestamps]
         ids = torch.tensor([prompt] * len(encoded), device=encoded.device)
-        ended, written = torch.zeros_like(ids[:, 0], dtype=torch.bool), []
+        ended = torch.zeros_like(ids[:, 0], dtype=torch.bool)
+        written: list[Tensor] = []
         never, not_first = (self._generation.get(name) or [] for name in ("suppress_tokens", "begin_suppress_tokens"))
         for _ in range(limit - len(prompt)):
             logits = self._next_logits(model, ids, encoded, cache)
