@@ -158,7 +158,10 @@ def _stack(axes: Axes, places: Sequence[int], breakdowns: Sequence[Breakdown], u
 
 
 def _scale_steps(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
-    axes.set_xlim(0, max(int(forecast.recipe.steps) if forecast else 1, steps[-1]["step"] if steps else 1))
+    """The axis of a long run grows with it, or its first steps would be a sliver."""
+    done = steps[-1]["step"] if steps else 0
+    total = int(forecast.recipe.steps) if forecast else done
+    axes.set_xlim(0, max(1, done, min(total, max(MOST_POINTS, 1.5 * done))))
 
 
 def _scale_bytes(axes: Axes, most_bytes: int, marks_bytes: dict[str, int]) -> int:
@@ -169,10 +172,12 @@ def _scale_bytes(axes: Axes, most_bytes: int, marks_bytes: dict[str, int]) -> in
     unit, unit_bytes = ("GiB", GIB) if top_bytes >= GIB else ("MiB", MIB)
     axes.set_ylim(0, top_bytes / unit_bytes)
     axes.yaxis.set_major_formatter(f"{{x:g}} {unit}")
-    for name, size_bytes in marks_bytes.items():
-        colour, dashes, place, side = (COLOURS[name], "-", 1, "right") if name == "limit" else (INK, "--", 0, "left")
-        height = size_bytes / unit_bytes
-        axes.axhline(height, color=colour, linestyle=dashes, linewidth=1)
-        beside = axes.get_yaxis_transform()
-        axes.text(place, height, f" {name} ", transform=beside, color=colour, fontsize=10, ha=side, va="bottom")
+    placed: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "fontsize": 9}
+    if height := marks_bytes.get("forecast", 0) / unit_bytes:
+        axes.axhline(height, color=INK, linestyle="--", linewidth=1)
+        axes.text(0.01, height, "forecast", color=INK, va="bottom", **placed)
+    if height := marks_bytes.get("limit", 0) / unit_bytes:
+        axes.axhline(height, color=COLOURS["limit"], linewidth=1.3)
+        tag = {"boxstyle": "round,pad=0.2", "color": COLOURS["limit"]}  # It may lie on top of any colour.
+        axes.text(1, height, "limit", color="white", ha="right", va="center", bbox=tag, **placed)
     return unit_bytes
