@@ -9,6 +9,8 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
+import soundfile
+
 from benchmarks import harness
 from benchmarks.allocator import step_peaks
 from nbmem import Recipe, hardware
@@ -40,8 +42,12 @@ def released(folder: Path) -> Iterator[Recipe]:
 
 
 def twins(folder: Path) -> Iterator[tuple[str, Recipe]]:
-    """For the families that are too large to run five times, with inputs large enough to matter."""
-    yield "f5 twin", write_twin("f5", folder / "f5").replace(data=folder / "clip", batch_size=1)
+    """For the families too large to run five times. Inputs are enlarged, or kernels' fixed buffers would dominate."""
+    write_keypad_clips(folder / "long", clips=1, seed=0)
+    sound, rate = soundfile.read(clip := folder / "long/press-000.wav")
+    soundfile.write(clip, sound.repeat(6), rate)
+    f5 = write_twin("f5", folder / "f5")
+    yield "f5 twin", f5.replace(data=folder / "long", batch_size=1, options={**f5.options, "batch_frames": 1000})
     for name, size in (("svd", "32x64"), ("hunyuandit", "128"), ("flux", "128")):
         recipe = write_twin(name, folder / name)
         yield f"{name} twin", recipe.replace(options={**recipe.options, "resolution": size}, encoders="cache")

@@ -9,6 +9,7 @@ from torch.utils.flop_counter import flop_registry
 
 from nbmem.hardware import Hardware
 from nbmem.memory.ledger import Ledger, allocates, tensors_in
+from nbmem.memory.scratch import CPU_SCRATCH, CUDA_SCRATCH
 
 aten: Any = torch.ops.aten
 META = torch.device("meta")
@@ -35,6 +36,7 @@ class DryLedger(Ledger):
         super().__init__(limit_bytes=limit_bytes, granularity_bytes=512 if hardware.is_gpu else 1, dry=True)
         self.hardware = hardware
         self.seconds = 0.0
+        self._scratch = CUDA_SCRATCH if hardware.is_gpu else CPU_SCRATCH
         self._memos = _memos.setdefault((hardware.title, hardware.capability), {})
 
     def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
@@ -107,40 +109,9 @@ class DryLedger(Ledger):
 
     def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
         result = super().dispatch(func, args, kwargs)
-        if self.hardware.is_gpu:
-            if (scratch := _CUDA_SCRATCH.get(func)) and (size_bytes := scratch(*args)):
-                self._spike(size_bytes)
-        elif func is aten.convolution.default and result.is_meta:
-            # A CPU convolves copies in a layout of its own, and copies the results back.
-            self._spike(max(args[0].nbytes + args[1].nbytes, result.nbytes))
-        elif func is aten.convolution_backward.default and args[0].is_meta:
-            gradient, inputs, weight = (tensor.nbytes for tensor in args[:3])
-            self._spike(max(gradient + inputs, 2 * weight * args[-1][1]))
+        if (scratch := self._scratch.get(func)) and args[0].is_meta and (size_bytes := scratch(result, *args)):
+            self._spike(size_bytes)
         return result
-
-
-def _copies_for_cublas(*matrices: Tensor) -> int:
-    """It reads whole rows or whole columns. Any other layout, such as the gradient of a sum, is copied out first."""
-
-    def is_readable(matrix: Tensor) -> bool:
-        (rows, columns), (down, across) = matrix.shape[-2:], matrix.stride()[-2:]
-        return (across == 1 and down >= columns) or (down == 1 and across >= rows)
-
-    return sum(matrix.nbytes for matrix in matrices if matrix.is_meta and not is_readable(matrix))
-
-
-def _query_gradient_in_fp32(gradient: Tensor, query: Tensor, *_: Any) -> int:
-    return 4 * query.numel() if query.itemsize == 2 else 0
-
-
-# The bytes that a card's kernel takes while it runs, beside its results.
-_CUDA_SCRATCH: dict[Any, Callable[..., int]] = {
-    aten.mm.default: _copies_for_cublas,
-    aten.bmm.default: _copies_for_cublas,
-    aten._softmax_backward_data.default: lambda gradient, *_: gradient.nbytes,  # The gradient times the output.
-    aten._scaled_dot_product_efficient_attention_backward.default: _query_gradient_in_fp32,
-    aten._scaled_dot_product_flash_attention_backward.default: _query_gradient_in_fp32,
-}
 
 
 def _describe(values: Any) -> tuple:
