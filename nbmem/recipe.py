@@ -15,6 +15,11 @@ from nbmem.settings import Setting
 
 FORMAT_VERSION = 1
 AUTO = ("auto",)
+# What the planner chooses to make a run fit.
+MEMORY_SETTINGS = (
+    *("precision", "optimizer", "step_in_backward", "clipping"),
+    *("checkpointing", "micro_batch_size", "encoders", "offload"),
+)
 
 
 def _setting(default: Any, help: str, parser: Any = None, choices: tuple[str, ...] = ()) -> Any:

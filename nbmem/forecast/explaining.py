@@ -5,7 +5,7 @@ from typing import Any
 
 from nbmem.forecast.situation import MARGIN, Situation
 from nbmem.forecast.tracing import Trace
-from nbmem.recipe import Recipe
+from nbmem.recipe import MEMORY_SETTINGS, Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.checkpointing import checkpointed_count
 from nbmem.techniques.quantizing import quantizable
@@ -15,10 +15,6 @@ from nbmem.units import format_bytes, format_seconds
 
 COLAB_DAY_S = 4 * 3600  # Users report three to four hours of a free GPU at a stretch.
 FREE_DRIVE_BYTES = 15 * 10**9
-MEMORY_SETTINGS = (
-    *("precision", "optimizer", "step_in_backward", "clipping"),
-    *("checkpointing", "micro_batch_size", "encoders", "offload"),
-)
 _CHANGES = "This changes the numbers:"
 _WHY: dict[tuple[str, Any], str] = {
     ("precision", "fp32"): "a CPU gains no speed from 16 bits",

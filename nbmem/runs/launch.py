@@ -47,7 +47,7 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
     """
     recipe, folder = _anchored(recipe), RunFolder(out)
     if folder.is_claimed():
-        if recipe != Recipe.load(folder.recipe):
+        if recipe != _anchored(Recipe.load(folder.recipe)):
             raise InputError(f"Another run is training in {out}. Stop it first, or choose another folder.")
         return Run(out)
     child.forecaster.close()  # Before the free RAM is counted.
@@ -63,6 +63,7 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
     with begin(recipe, folder) as claim, folder.output.open("ab") as output:
         workers[folder.path] = worker = child.spawn(output, output, pass_fds=(claim.fileno(),))
     child.send(worker, "train", recipe=recipe, folder=folder.path, hardware=machine, force=force)
+    child.forecaster.close()  # A panel's thread may have started it again meanwhile.
     return Run(out)
 
 

@@ -12,12 +12,11 @@ import torch
 
 from nbmem.errors import InputError, RunError
 from nbmem.forecast.estimating import Forecast
-from nbmem.forecast.explaining import MEMORY_SETTINGS
 from nbmem.forecast.tracing import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
 from nbmem.models.family import load_family
-from nbmem.recipe import Recipe
+from nbmem.recipe import MEMORY_SETTINGS, Recipe
 from nbmem.runs import saves
 from nbmem.runs.folder import FORMAT_VERSION, RunFolder, write_whole
 from nbmem.runs.resuming import with_frozen_settings

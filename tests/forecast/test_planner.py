@@ -4,7 +4,7 @@ import random
 import pytest
 
 from nbmem import InputError, Recipe, catalog, hardware
-from nbmem.forecast.explaining import MEMORY_SETTINGS
+from nbmem.recipe import MEMORY_SETTINGS
 from nbmem.units import GIB
 from nbmem.worker.questions import forecast
 
