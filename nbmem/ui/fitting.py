@@ -4,14 +4,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nbmem.errors import InputError
-from nbmem.recipe import Recipe
+from nbmem.recipe import MEMORY_SETTINGS, Recipe
 from nbmem.runs.estimate import Estimate
 
 # Those that change the numbers come first, so that the user's choice of them is the first to be kept.
-MEMORY_SETTINGS = (
-    *("precision", "optimizer", "step_in_backward", "clipping"),
-    *("checkpointing", "micro_batch_size", "encoders", "offload"),
-)
 TOLERATED_SLOWDOWN = 1.5  # Nearly anything fits with enough on disk, but no choice is worth keeping at that price.
 
 
