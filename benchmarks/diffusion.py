@@ -68,18 +68,18 @@ def forecast_rows() -> Iterator[list[object]]:
 
 
 def largest_batch(recipe: Recipe) -> int:
-    """That passes at once with nothing offloaded, or 0."""
-
-    def fits(size: int) -> bool:
-        return estimate(recipe.replace(batch_size=size, micro_batch_size=size, offload="off")).fits
-
-    low, high = 0, 1
-    while fits(high):
-        low, high = high, 4 * high
-    while high - low > 1:
-        middle = (low + high) // 2
-        low, high = (middle, high) if fits(middle) else (low, middle)
-    return low
+    """That passes at once with nothing offloaded, or 0. Memory grows about in line with it, which guides the search."""
+    fitting, too_large, size, before = 0, sys.maxsize, 1, None
+    while too_large - fitting > 1:
+        answer = estimate(recipe.replace(batch_size=size, micro_batch_size=size, offload="off"))
+        fitting, too_large = (size, too_large) if answer.fits else (fitting, size)
+        spare_bytes = answer.limit_bytes - answer.peak_bytes - answer.overhead_bytes
+        if before and before[1] != spare_bytes:
+            aim = size + spare_bytes * (size - before[0]) // (before[1] - spare_bytes)
+        else:
+            aim = 4 * size
+        before, size = (size, spare_bytes), min(max(aim, fitting + 1), too_large - 1)
+    return fitting
 
 
 def real_run(name: str) -> list[str]:

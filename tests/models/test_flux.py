@@ -1,0 +1,203 @@
+import dataclasses
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
+from diffusers.loaders.single_file_utils import convert_flux_transformer_checkpoint_to_diffusers
+from huggingface_hub.errors import RemoteEntryNotFoundError
+from PIL import Image
+from safetensors.torch import load_file, save_file
+from transformers import T5EncoderModel
+
+from nbmem import Recipe, hardware
+from nbmem.data.examples import Example
+from nbmem.data.images import load_image
+from nbmem.models.family import load_family
+from nbmem.models.flux.single_file import write_single_file
+from nbmem.runs import launch, saves
+from nbmem.runs.folder import RunFolder
+from nbmem.training.loading import build_empty
+from nbmem.worker.questions import export, forecast
+from nbmem.worker.training import train
+from tests.models.test_diffusion import assert_same_picture, opened, relative_error, stock_pipeline, with_options
+
+
+def test_the_loss_is_flow_matching_as_the_pipeline_and_scheduler_state_it(twin):
+    recipe = with_options(twin("flux"), guidance=2.0)
+    with opened(recipe) as (bench, examples), bench.evaluating():
+        example = next(one for one in examples if one.height != one.width)
+        batch, (height, width) = bench.batch([example]), bench.family.bucket(example)
+        ours = bench.loss(batch)
+    pipeline, outputs = stock_pipeline(recipe.model), []
+    pipeline.scheduler, vae = FlowMatchEulerDiscreteScheduler(), pipeline.vae
+    pixels = pipeline.image_processor.preprocess(Image.fromarray(load_image(example, height, width)))
+    posterior = vae.encode(pixels).latent_dist
+    latents = posterior.mean + posterior.std * batch["posterior_noise"]
+    clean, noise = (
+        pipeline._pack_latents(tensor, *tensor.shape)
+        for tensor in ((latents - vae.config.shift_factor) * vae.config.scaling_factor, batch["noise"])
+    )
+    pipeline.scheduler.set_timesteps(sigmas=(sigmas := batch["timestep"].tolist()))
+    noisy = pipeline.scheduler.scale_noise(clean, pipeline.scheduler.timesteps, noise)
+    pipeline.transformer.register_forward_hook(lambda *call: outputs.append(call[2][0]))
+    sizes = {"height": height, "width": width, "max_sequence_length": 16}
+    pipeline(example.text, latents=noisy, sigmas=sigmas, guidance_scale=2.0, output_type="latent", **sizes)
+    assert ours == (pytest.approx((outputs[0] - (noise - clean)).square().mean().item(), rel=1e-5), 1)
+
+
+@pytest.mark.parametrize("version", ["dev", "schnell"])
+def test_a_sample_is_what_the_stock_pipeline_draws(version, twin, tmp_path):
+    recipe = with_options(twin("flux"), resolution="32x64", sample_steps=3)
+    if version == "schnell":
+        recipe = recipe.replace(model=(model := shutil.copytree(recipe.model, tmp_path / "model")))
+        for file, change in (
+            (model / "transformer/config.json", {"guidance_embeds": False}),
+            (model / "scheduler/scheduler_config.json", {"shift": 1.0, "use_dynamic_shifting": False}),
+        ):
+            file.write_text(json.dumps(json.loads(file.read_text()) | change))
+    with opened(recipe) as (bench, _), bench.evaluating():
+        (sample,) = bench.family.sample(bench, [Example("", "a red dog")], tmp_path / "sample")
+    call = {"height": 32, "width": 64, "num_inference_steps": 3, "max_sequence_length": 16}
+    theirs = stock_pipeline(recipe.model)("a red dog", generator=torch.Generator().manual_seed(0), **call).images[0]
+    assert_same_picture(Image.open(sample.file), theirs)
+
+
+def enlarged(recipe, folder, component, factors):
+    """The twin with some layers scaled up. Their weights stay within fp16's range."""
+    model = shutil.copytree(recipe.model, folder / "model")
+    for file in (model / component).glob("*.safetensors"):
+        tensors = load_file(file)
+        for part, factor in factors.items():
+            tensors = {key: tensor * factor if part in key else tensor for key, tensor in tensors.items()}
+        save_file(tensors, file, {"format": "pt"})
+    return recipe.replace(model=model)
+
+
+def peaks_into(module):
+    peaks = []
+    module.register_forward_pre_hook(lambda _, args: peaks.append(args[0].abs().max().item()))
+    return peaks
+
+
+@pytest.mark.parametrize(
+    ("precision", "factors"),
+    [
+        ("fp16-true", {"ff.net.0.": 256, "ff.net.2.": 8192, "ff_context.net.0.": 256, "ff_context.net.2.": 8192}),
+        ("fp16-mixed", {"_embedder.weight": 196608}),
+    ],
+    ids=["branches", "embedders"],
+)
+def test_streams_beyond_fp16s_range_still_match_fp32(precision, factors, twin, tmp_path):
+    recipe, velocities = enlarged(twin("flux"), tmp_path, "transformer", factors), {}
+    for name in ("fp32", precision):
+        with opened(recipe, precision=name) as (bench, examples), bench.evaluating():
+            batch, peaks = bench.batch(examples[:1]), peaks_into(bench.model.norm_out)
+            inputs = batch["noise"], batch["timestep"], batch
+            velocities[name] = bench.family.run_network(bench.model, *inputs, bench.dtype)
+    stock = FluxTransformer2DModel.from_pretrained(recipe.model, subfolder="transformer", torch_dtype=torch.float16)
+    theirs = bench.family.run_network(stock.requires_grad_(False), *inputs, torch.float16)
+    assert peaks[0] > 1e5
+    assert relative_error(velocities[precision], velocities["fp32"]) < 0.005
+    assert not relative_error(theirs, velocities["fp32"]) < 0.1
+
+
+@pytest.mark.slow
+def test_training_on_such_streams_follows_fp32(twin, tmp_path, train_here):
+    recipe = enlarged(twin("flux"), tmp_path, "transformer", {"ff_context.net.0.": 256, "ff_context.net.2.": 8192})
+    exact, half = (train_here(recipe.replace(precision=name, lr=3e-3)) for name in ("fp32", "fp16-true"))
+    gain = exact.before["loss"] - exact.after["loss"]
+    assert half.losses == pytest.approx(exact.losses, rel=0.02)
+    assert half.before["loss"] - half.after["loss"] == pytest.approx(gain, rel=0.2)
+
+
+def test_t5_beyond_fp16s_range_still_matches_fp32(twin, tmp_path):
+    recipe = enlarged(twin("flux"), tmp_path, "text_encoder_2", {".wi_1.": 32768, ".wo.": 8, ".o.": 16384})
+    with opened(recipe, precision="fp16-true") as (bench, examples), bench.evaluating():
+        ours, ids = bench.batch(examples[:1])["t5"], bench.family.longest_tokenizer(examples[0].text)["input_ids"][None]
+    exact, half = (
+        T5EncoderModel.from_pretrained(recipe.model, subfolder="text_encoder_2", dtype=dtype).requires_grad_(False)
+        for dtype in (torch.float32, torch.float16)
+    )
+    peaks, truth = peaks_into(exact.encoder.final_layer_norm), exact(ids)[0]
+    assert peaks[0] > 1e5
+    assert ours.dtype == torch.float16 and relative_error(ours, truth) < 0.005
+    assert not relative_error(half(ids)[0], truth) < 0.1
+
+
+class NarrowWeights(dict):
+    """The released names and row counts, which diffusers' converter relies on, with two columns to each matrix."""
+
+    def __init__(self, model):
+        family = load_family(Recipe(model))
+        config = family.config | {"num_layers": 2, "num_single_layers": 2}
+        part = family.pipeline.part("transformer", lambda _: FluxTransformer2DModel.from_config(config))
+        generator = torch.Generator().manual_seed(0)
+        for name, weight in build_empty(part).named_parameters():
+            self[name] = torch.randn((len(weight), 2)[: weight.ndim], generator=generator).bfloat16()
+        self.names, self.read = list(self), self.get
+
+    def spec(self, name):
+        return self[name].dtype, self[name].shape
+
+
+@pytest.mark.parametrize("model", ["flux.1-dev", "flux.1-schnell"])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_the_single_file_round_trips_through_diffusers_converter(model, fp8, tmp_path):
+    weights = NarrowWeights(model)
+    weights["proj_out.weight"][0, 0] = 1000
+    write_single_file(tmp_path / "flux.safetensors", weights, fp8)
+    original = load_file(tmp_path / "flux.safetensors")
+    back = convert_flux_transformer_checkpoint_to_diffusers(original)
+    assert not original and back.keys() == weights.keys()
+    for name, tensor in weights.items():
+        expected = tensor.clamp(max=448).to(torch.float8_e4m3fn) if fp8 and tensor.ndim == 2 else tensor
+        assert back[name].dtype == expected.dtype and torch.equal(back[name].float(), expected.float())
+
+
+def test_a_partial_fine_tune_is_kept_alone_and_merged_later(twin, train_here):
+    recipe = twin("flux").replace(train="last:1", frozen_precision="nf4", precision="fp16-mixed", steps=1)
+    run = train_here(recipe)
+    trained, single = (load_file(export(run.folder, None, "last", format)) for format in ("trained", "comfyui"))
+    assert trained and all(name.startswith("single_transformer_blocks.1.") for name in trained)
+    merged = FluxTransformer2DModel.from_pretrained(recipe.model, subfolder="transformer")
+    merged.load_state_dict(trained, strict=False)
+    exported = stock_pipeline(run.model).transformer.state_dict()
+    assert all(torch.equal(tensor, exported[name]) for name, tensor in merged.state_dict().items())
+    assert torch.equal(single["single_blocks.1.linear2.weight"], trained["single_transformer_blocks.1.proj_out.weight"])
+    assert single["single_blocks.0.linear2.weight"].dtype == torch.bfloat16
+
+
+def train_on_a_short_disk(recipe, out):
+    """One byte short of what the run would take if nothing gave way."""
+    recipe, folder = recipe.replace(steps=2, save_every=1), RunFolder(out)
+    roomy = forecast(recipe, hardware.this_cpu())
+    assert not roomy.situation.gives_way(roomy.plan, roomy.tracer.whole(roomy.plan))
+    short = dataclasses.replace(roomy.hardware, disk_bytes=roomy.estimate.disk_bytes - 1)
+    with launch.begin(recipe, folder):
+        assert train(recipe, folder, short, False, lambda: False) == "finished"
+    return folder
+
+
+@pytest.mark.slow
+def test_on_a_short_disk_the_original_weights_make_room_for_the_saves(twin, tmp_path, monkeypatch):
+    def download(hub_id, file, cache_dir=None):
+        target = (cache_dir or tmp_path / "hub") / file
+        if not (original := Path(twin("flux").model, file)).exists():
+            raise RemoteEntryNotFoundError.__new__(RemoteEntryNotFoundError)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        return target if target.exists() else shutil.copyfile(original, target)
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    folder = train_on_a_short_disk(twin("flux").replace(model="nbmem-tests/flux"), tmp_path / "run")
+    downloaded = {file.parent.name for file in tmp_path.glob("hub/*/*.safetensors")}
+    assert downloaded == {"vae", "text_encoder", "text_encoder_2"} and not folder.downloads.exists()
+    stock_pipeline(folder.model)
+
+
+@pytest.mark.slow
+def test_on_a_short_disk_the_older_save_makes_room_for_a_merged_export(twin, tmp_path):
+    folder = train_on_a_short_disk(twin("flux").replace(train="last:1"), tmp_path)
+    assert len(saves.kept(folder.saves)) == 1 and folder.model.exists()
