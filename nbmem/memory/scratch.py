@@ -38,9 +38,9 @@ def _convolution_copies(result: Tensor, inputs: Tensor, weight: Tensor, *_: Any)
 
 
 def _convolution_backward_copies(_: Any, gradient: Tensor, inputs: Tensor, weight: Tensor, *rest: Any) -> int:
-    weight_is_trained = rest[-1][1]
-    channels_last_bytes = 0 if inputs.is_contiguous() else weight.nbytes
-    return channels_last_bytes + max(gradient.nbytes + inputs.nbytes, 2 * weight.nbytes * weight_is_trained)
+    weight_gradient_bytes = weight.nbytes * rest[-1][1]
+    channels_last_bytes = 0 if inputs.is_contiguous() else weight.nbytes + weight_gradient_bytes
+    return channels_last_bytes + max(gradient.nbytes + inputs.nbytes, weight_gradient_bytes)
 
 
 def _attention_tiles(query: Tensor, key: Tensor) -> int:

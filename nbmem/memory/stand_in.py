@@ -83,6 +83,8 @@ class StandIn(TorchFunctionMode):
     def _call(self, name: str, func: Callable, args: tuple, kwargs: dict) -> Any:
         if name == "scaled_dot_product_attention" and (args[0] if args else kwargs["query"]).is_meta:
             return self._attend(*args, **kwargs)
+        if func is F.group_norm:
+            args = args[0].contiguous(), *args[1:]  # A CPU would keep channels last, and so need other copies later.
         if func is F.dropout and self.hardware.is_gpu and kwargs["training"] and kwargs["p"] and not kwargs["inplace"]:
             return torch.native_dropout(args[0], kwargs["p"], True)[0]  # Its mask is of bools, not floats.
         return func(*args, **kwargs)

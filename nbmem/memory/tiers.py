@@ -22,6 +22,22 @@ class Slot:
     array: np.ndarray | None = None
 
 
+class Departures:
+    """Moves off the device that are under way. Their storages are freed when we wait, and so at a moment we know."""
+
+    def __init__(self, tiers: "Tiers") -> None:
+        self._tiers = tiers
+        self._moves: list[tuple[Future, Any]] = []
+
+    def start(self, pairs: list[tuple[UntypedStorage, Slot]]) -> None:
+        self._moves.append((self._tiers.move(pairs, inward=False), pairs))
+
+    def wait(self) -> None:
+        moves, self._moves = self._moves, []
+        for move, _ in moves:
+            move.result()
+
+
 class Tiers:
     """One background thread makes every move, in the order asked, so a read never overtakes a write."""
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from nbmem.memory.device import Device, on_host
-from nbmem.memory.tiers import Slot, Tiers
+from nbmem.memory.tiers import Departures, Slot, Tiers
 from nbmem.techniques.wrapping import wrap_forward
 
 
@@ -63,7 +63,7 @@ class Offloader:
         self._index_of: dict[int, int] = {}  # From the id of a weight to its block's place in `_visitors`.
         self._slots: dict[Tensor, Slot] = {}
         self._present: list[_Group] = []
-        self._leaving: list[tuple[Future, Any]] = []
+        self._leaving = Departures(tiers)
         self._voids: dict[torch.dtype, Tensor] = {}
 
     def offload(self, block: nn.Module, weights: Sequence[Tensor]) -> None:
@@ -137,9 +137,8 @@ class Offloader:
 
     def settle(self) -> None:
         """Sends every visitor home, and waits until it is there."""
-        if self._present or self._leaving:
-            self._keep([])
-            self._keep([])
+        self._keep([])
+        self._leaving.wait()
 
     def _store(self, tensor: Tensor, value: Tensor, dtype: torch.dtype, group: _Group) -> None:
         self._slots[tensor] = group.members[tensor] = self._tiers.reserve(tensor.numel() * dtype.itemsize)
@@ -148,8 +147,8 @@ class Offloader:
 
     def _write(self, slot: Slot, value: Tensor, dtype: torch.dtype) -> None:
         if not self._device.dry:
-            storage = self._device.download(value, dtype).untyped_storage()
-            self._tiers.move([(storage, slot)], inward=False).result()
+            self._leaving.start([(self._device.download(value, dtype).untyped_storage(), slot)])
+            self._leaving.wait()
 
     def _view(self, weight: Tensor, *layout: Any) -> Tensor:
         self._visit(self._index_of[id(weight)], self._updates_in_backward)
@@ -172,8 +171,7 @@ class Offloader:
             group.arrival.result()
 
     def _keep(self, wanted: list[_Group]) -> None:
-        while self._leaving:
-            self._leaving.pop()[0].result()
+        self._leaving.wait()
         for group in self._present:
             if group not in wanted:
                 self._send_home(group)
@@ -189,7 +187,7 @@ class Offloader:
         assert group.arrival
         group.arrival.result()
         if group.changed:
-            self._leaving.append((self._tiers.move(group.pairs(), inward=False), group.pairs()))
+            self._leaving.start(group.pairs())
         group.arrival, group.changed = None, False
         for tensor in group.members:
             self.vacate(tensor, tensor.dtype)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from nbmem.memory.device import Device
-from nbmem.memory.tiers import Tiers
+from nbmem.memory.tiers import Departures, Tiers
 from nbmem.techniques.offload import Offloader
 from nbmem.units import KIB
 
@@ -64,7 +64,7 @@ class Parking:
             tiers.host_bytes, tiers.disk_bytes = self._lasting_bytes  # The earlier passes' slots are free again.
         parked: weakref.WeakValueDictionary[int, _Parked] = weakref.WeakValueDictionary()
         latest: list[_Parked] = []
-        leaving: list[tuple[Future, UntypedStorage]] = []
+        leaving = Departures(tiers)
 
         def pack(saved: Tensor) -> Callable[[], Tensor]:
             nonlocal left_bytes
@@ -79,9 +79,8 @@ class Parking:
                 known = parked[id(storage)] = _Parked(saved, self._device, tiers, latest.pop() if latest else None)
                 latest.append(known)
                 self._alive.add(known)
-                while leaving:
-                    leaving.pop()[0].result()
-                leaving.append((tiers.move([(storage, known.slot)], inward=False), storage))
+                leaving.wait()
+                leaving.start([(storage, known.slot)])
             layout = saved.dtype, saved.storage_offset(), saved.shape, saved.stride()
             return lambda: known.view(*layout)
 
@@ -90,8 +89,7 @@ class Parking:
                 yield
         finally:
             latest.clear()
-            while leaving:
-                leaving.pop()[0].result()
+            leaving.wait()
 
     def _is_worth_parking(self, saved: Tensor) -> bool:
         large = saved.untyped_storage().nbytes() >= SMALLEST_BYTES and saved.device == self._device.place

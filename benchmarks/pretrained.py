@@ -1,0 +1,53 @@
+"""Two released models fine-tuned on real data, and their exports loaded without nbmem.
+
+python -m benchmarks.pretrained [digits|photos] [FOLDER]
+
+A FOLDER keeps the run, so that the same command again only checks its export.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import nbmem
+from benchmarks import harness
+from benchmarks.quality import spoken_digits
+from nbmem.data.audio import load_audio, read_audio
+from nbmem.models.error_rates import error_rates
+from nbmem.ui.terminal import run_text
+
+CHECKED_EVERY = 10  # Of the validation clips.
+
+
+def train(recipe: nbmem.Recipe, folder: Path) -> nbmem.Run:
+    run = nbmem.train(recipe, folder)
+    print(run_text(run))
+    result = run.to_dict() | {"forecast": run.forecast}
+    harness.print_table(harness.FORECAST_COLUMNS, [harness.against_forecast(recipe.model, result)])
+    return run
+
+
+def digits(folder: Path) -> None:
+    from transformers import pipeline
+
+    run = train(spoken_digits(batch_size=4, steps=60), folder)
+    clips = read_audio(run.recipe.validation_data, min_s=0.1, max_s=30).examples[::CHECKED_EVERY]
+    recogniser = pipeline("automatic-speech-recognition", str(run.model))
+    theirs = [recogniser(load_audio(clip, 16000))["text"].strip() for clip in clips]
+    ours = [sample.text for sample in run.sample(*(clip.file for clip in clips))]
+    same, wer = sum(map(str.__eq__, ours, theirs)), error_rates([clip.text for clip in clips], theirs)["wer"]
+    print(f"\nThe pipeline gives our transcript for {same} of {len(clips)} clips, with a WER of {wer:.1%}.")
+
+
+def photos(folder: Path) -> None:
+    from diffusers import DiffusionPipeline
+
+    run = train(nbmem.Recipe("ddpm-cifar10", data=harness.shared("data/photos"), batch_size=4, steps=20), folder)
+    image = DiffusionPipeline.from_pretrained(run.model)(num_inference_steps=3).images[0]
+    print(f"\nThe pipeline loads the export, and draws an image of {image.size}.")
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:2] or ["digits", "photos"]:
+        with tempfile.TemporaryDirectory() as scratch:
+            {"digits": digits, "photos": photos}[name](Path(sys.argv[2] if sys.argv[2:] else scratch))
