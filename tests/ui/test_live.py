@@ -1,0 +1,110 @@
+import base64
+import dataclasses
+import re
+import time
+
+import pytest
+from PIL import Image
+
+import nbmem
+from nbmem.runs import launch
+from nbmem.runs.folder import RunFolder
+from nbmem.runs.samples import Sample, Samples
+from nbmem.ui import plots
+from nbmem.ui.live import LiveView
+from nbmem.ui.markup import scores_table
+from nbmem.ui.pacing import Throttle
+from nbmem.ui.style import COLOURS
+from nbmem.units import CATEGORIES, MIB, format_bytes
+from tests.ui.screen import Screen, text_of
+
+
+def made_up_steps(count):
+    sizes = [dict.fromkeys(CATEGORIES, (1 + step % 7) * MIB) for step in range(count)]
+    return [
+        {"step": step, "loss": 1 / step, "breakdown": one, "peak_bytes": sum(one.values()), "host_bytes": 900 * MIB}
+        for step, one in enumerate(sizes, 1)
+    ]
+
+
+def test_a_finished_run_shows_its_scores_samples_and_folder(twin, train_here):
+    run = train_here(twin("whisper"))
+    view = LiveView(run)
+    view.refresh()
+    screen = Screen(view.widget)
+    assert "Finished step 4 of 4" in screen.text("progress") and str(run.model) in screen.text("progress")
+    assert f"Word error rate {run.before['wer']:.1%} {run.after['wer']:.1%}" in screen.text("scores")
+    assert format_bytes(run.peak_bytes) in screen.text("scores")
+    assert "Before After step 4" in screen.text("samples") and "<audio" in screen.part("samples").value
+    assert all(COLOURS[name] in screen.part("plots").value for name in CATEGORIES)
+    assert "forecast" in screen.part("plots").value
+    assert [button.description for button in screen.buttons()] == ["Try the model"]
+
+    plots.save_plots(run.folder)
+    for name in ("memory.png", "loss.png"):
+        colours = {"#{:02x}{:02x}{:02x}".format(*rgb[:3]) for _, rgb in Image.open(run.folder / name).getcolors(2**24)}
+        assert COLOURS["weights"] in colours
+
+    estimate = dataclasses.replace(run.forecast, reasons=["<b>$x$"], recipe=run.recipe.replace(model="<i>"))
+    markup = estimate._repr_html_()
+    assert "<svg" in markup and estimate.verdict in text_of(markup)
+    assert "&lt;b&gt;$x$" in markup and "Forecast for &lt;i&gt;" in markup
+
+
+def test_a_run_that_fails_before_its_plan_says_why(tmp_path):
+    folder = RunFolder(tmp_path)
+    with launch.begin(nbmem.Recipe(), folder):
+        view = LiveView(nbmem.Run(tmp_path))
+        view.refresh()
+        assert Screen(view.widget).text("progress").startswith("Starting")
+        folder.log("status", status="failed", error="No <b>room.")
+    view.refresh()
+    assert Screen(view.widget).text() == "Failed No <b>room."
+
+
+def test_a_score_that_is_yet_to_come_is_not_called_infinite():
+    table = scores_table({"Before": {"loss": None, "wer": 0.5}, "Now": {"loss": 2.0}})
+    assert text_of(table) == "Before Now Validation loss not finite 2 Word error rate 50.0% scored at the end"
+
+
+@pytest.mark.parametrize("draw", [plots.draw_memory, plots.draw_host, plots.draw_loss])
+def test_a_drawing_does_not_grow_with_the_run(draw):
+    chart, scores = plots.Chart(draw), [{}] * (draw is plots.draw_loss)
+    drawings = [chart.svg(made_up_steps(count), *scores, None) for count in (0, 1, 150, 2000, 20_000, 150)]
+    assert max(map(len, drawings)) < 1.5 * len(drawings[2])
+    assert len(drawings[-1]) == len(drawings[2])
+    assert "currentColor" in drawings[2] and "<style" not in drawings[2]
+
+
+def test_thinning_keeps_the_worst_step_and_passes_over_a_loss_that_is_not_finite():
+    steps = made_up_steps(2000)
+    steps[1234] |= {"breakdown": dict.fromkeys(CATEGORIES, 100 * MIB), "peak_bytes": 400 * MIB, "loss": None}
+    memory, loss = plots.Chart(plots.draw_memory), plots.Chart(plots.draw_loss)
+    memory.svg(steps, None)
+    loss.svg(steps, {0: {"loss": None}}, None)
+    assert memory._axes.collections[-1].get_paths()[0].vertices[:, 1].max() == 400
+    assert all(0 < value < 1 for value in loss._axes.lines[0].get_ydata())
+
+
+@pytest.mark.parametrize("cost_s", [0.02, 0.3])
+def test_a_throttle_holds_drawing_to_its_share(monkeypatch, cost_s):
+    throttle, drawn = Throttle(core_share=0.02), []
+    monkeypatch.setattr(time, "thread_time", lambda: cost_s * len(drawn))
+    for tick in range(5000):
+        monkeypatch.setattr(time, "monotonic", lambda tick=tick: tick / 5)
+        throttle.draw(tick, lambda: drawn.append(1))
+    assert cost_s * len(drawn) / 1000 == pytest.approx(0.02, rel=0.2)
+    count = len(drawn)
+    for _ in range(2):
+        throttle.draw("the end", lambda: drawn.append(1), at_once=True)
+    assert len(drawn) == count + 1
+
+
+@pytest.mark.parametrize(("suffix", "tag"), [("png", "img"), ("gif", "img"), ("mp4", "video"), ("wav", "audio")])
+def test_samples_are_embedded_and_their_text_stays_text(tmp_path, suffix, tag):
+    (file := tmp_path / f"sample.{suffix}").write_bytes(b"content")
+    samples = [Sample("<b>$x$ " * 100, file=str(file)), Sample("\udce9.wav", "<script>"), Sample("a", file="gone.png")]
+    markup = Samples(samples)._repr_html_()
+    assert base64.b64decode(re.search(rf'<{tag} [^>]*src="data:[^,]+,([^"]+)"', markup)[1]) == b"content"
+    assert "<b>$x$" in text_of(markup) and "gone.png" in text_of(markup)
+    assert b"<script>" not in markup.encode() and "mathjax_ignore" in markup
