@@ -8,7 +8,6 @@ from nbmem.recipe import MEMORY_SETTINGS, Recipe
 from nbmem.runs.estimate import Estimate
 
 # Those that change the numbers come first, so that the user's choice of them is the first to be kept.
-TOLERATED_SLOWDOWN = 1.5  # Nearly anything fits with enough on disk, but no choice is worth keeping at that price.
 
 
 def changes_to_fit(recipe: Recipe, forecast: Callable[[Recipe, str], Estimate]) -> dict[str, Any]:
@@ -23,6 +22,7 @@ def changes_to_fit(recipe: Recipe, forecast: Callable[[Recipe, str], Estimate]) 
     for name, value in chosen.items():
         kept = free.replace(**{name: value})
         attempt = best if getattr(best.recipe, name) == value else forecast(kept, "never")
-        if attempt.fits and attempt.seconds_per_step <= TOLERATED_SLOWDOWN * fastest.seconds_per_step:
+        # Nearly anything fits with enough of it on disk, but no choice is worth keeping at that price.
+        if attempt.fits and attempt.moved_bytes_per_step <= fastest.moved_bytes_per_step:
             free, best = kept, attempt
     return {name: getattr(best.recipe, name) for name, value in chosen.items() if getattr(best.recipe, name) != value}

@@ -32,7 +32,7 @@ class Chart:
     """One plot for a page. It keeps its axes between drawings, because making them is most of the cost."""
 
     def __init__(self, draw: Callable[..., None], width_in: float = 4.3, height_in: float = 2.3) -> None:
-        self._draw, self._figure = draw, Figure((width_in, height_in), frameon=False, layout="none")
+        self._draw, self._figure = draw, Figure((width_in, height_in), frameon=False, layout="none")  # type: ignore[arg-type]
         left, bottom = 0.72 / width_in, 0.26 / height_in
         with _drawing:
             self._axes = _styled(self._figure.add_axes((left, bottom, 0.96 - left, 0.96 - bottom), facecolor="none"))
