@@ -7,8 +7,6 @@ from nbmem.errors import InputError
 from nbmem.recipe import MEMORY_SETTINGS, Recipe
 from nbmem.runs.estimate import Estimate
 
-# Those that change the numbers come first, so that the user's choice of them is the first to be kept.
-
 
 def changes_to_fit(recipe: Recipe, forecast: Callable[[Recipe, str], Estimate]) -> dict[str, Any]:
     """Plans with the memory settings at auto, then puts back each of the user's choices that can stay."""
