@@ -9,7 +9,7 @@ from nbmem.data.examples import Example
 from nbmem.seeds import seed_for
 
 SHARE = 0.05
-MOST_EXAMPLES = 64
+FEWEST_EXAMPLES, MOST_EXAMPLES = 2, 64  # A score on one example tells more of that example than of the model.
 FEWEST_GROUPS = 3  # Training gives up a third of the examples at most to hold out whole speakers or recordings.
 
 
@@ -17,7 +17,7 @@ def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]
     """Training and validation examples, in their given order. A single example serves as both."""
     if len(examples) < 2:
         return list(examples), list(examples)
-    wanted = min(MOST_EXAMPLES, math.ceil(SHARE * len(examples)))
+    wanted = min(MOST_EXAMPLES, max(math.ceil(SHARE * len(examples)), min(FEWEST_EXAMPLES, len(examples) // 4)))
     # Names without the folder that they share, so that a copy of the data elsewhere splits alike.
     shared = len(os.path.commonpath({example.file for example in examples}))
     recordings = [example.file[shared:] for example in examples]

@@ -112,7 +112,8 @@ class _Search:
         at = positions()
         while high - low > 1:
             over, under = self._excess_bytes(plans[low]), -self._excess_bytes(plans[high])
-            if under < (at[high] - at[high - 1]) * (over + under) / (at[high] - at[low]) / 2:
+            is_on_slope = -under > self._excess_bytes(plans[-1])  # Past some point, more saves nothing.
+            if is_on_slope and under < (at[high] - at[high - 1]) * (over + under) / (at[high] - at[low]) / 2:
                 break  # The next one up would take far more than is left.
             aim = at[low] + (at[high] - at[low]) * over / (over + under)
             middle = next((index for index in range(low + 1, high) if at[index] >= aim), high - 1)

@@ -8,7 +8,7 @@ def clips(count, folder="/data", speakers=0):
     return [Example(f"{folder}/{n}.wav", str(n), speaker=f"s{n % speakers}" if speakers else "") for n in range(count)]
 
 
-@pytest.mark.parametrize(("count", "held"), [(2, 1), (3, 1), (20, 1), (800, 40), (10_000, 64)])
+@pytest.mark.parametrize(("count", "held"), [(2, 1), (3, 1), (7, 1), (8, 2), (20, 2), (800, 40), (10_000, 64)])
 def test_a_small_share_is_held_out(count, held):
     training, validation = hold_out(clips(count))
     assert len(validation) == held

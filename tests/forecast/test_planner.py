@@ -85,7 +85,7 @@ def test_a_run_that_could_not_be_saved_does_not_fit(twin):
 def test_steps_and_warm_up_grow_with_the_data(twin, forecast_here):
     recipe = twin("whisper").replace(steps="auto", epochs=20)
     small, large = (forecast_here(recipe.replace(batch_size=size)).plan.recipe for size in (4, 2))
-    assert (small.steps, small.warmup_steps, large.steps, large.warmup_steps) == (100, 10, 200, 20)
+    assert (small.steps, small.warmup_steps, large.steps, large.warmup_steps) == (100, 10, 180, 18)
 
 
 def test_whisper_large_fits_a_t4_in_little_more_than_its_weights_with_no_network(forecast_here, monkeypatch):

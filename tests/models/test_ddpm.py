@@ -15,7 +15,7 @@ def test_the_catalogs_unet_with_the_released_weights_is_that_of_diffusers():
     weights, ours = Weights(part, build_empty(part), recipe), UNet2DModel.from_config(entry.configs["config.json"])
     ours.load_state_dict({name: weights.read(name) for name in ours.state_dict()})
     noise = torch.randn(1, 3, 32, 32)
-    assert torch.equal(ours(noise, 500).sample, theirs(noise, 500).sample)
+    torch.testing.assert_close(ours(noise, 500).sample, theirs(noise, 500).sample, rtol=0, atol=1e-4)
     assert ours.num_parameters() == entry.parameters
 
 

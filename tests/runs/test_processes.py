@@ -1,5 +1,6 @@
 """The command line and the child process, as a user runs them."""
 
+import contextlib
 import json
 import os
 import signal
@@ -14,8 +15,22 @@ import nbmem
 from nbmem import cli
 
 
-def command(*arguments, **options):
-    return subprocess.Popen([sys.executable, "-m", "nbmem", *map(str, arguments)], stdout=subprocess.PIPE, **options)
+def command(*arguments):
+    def heed_interrupts():  # A shell's background job ignores them, and so would its children.
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
+    words = [sys.executable, "-m", "nbmem", *map(str, arguments)]
+    return subprocess.Popen(words, stdout=subprocess.PIPE, preexec_fn=heed_interrupts)
+
+
+@contextlib.contextmanager
+def paused(run):
+    """So that the run cannot finish before a slow machine has done something to it."""
+    os.kill(run.history.pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(run.history.pid, signal.SIGCONT)
 
 
 def answer(process):
@@ -37,18 +52,21 @@ def wait_for_step(folder, step):
 
 
 def test_a_run_survives_an_interrupt_its_parents_death_and_a_kill(twin, train_here, tmp_path):
-    recipe, out = twin("whisper").replace(steps=40, save_every=3), tmp_path / "run"
+    recipe, out = twin("whisper").replace(steps=60, save_every=3), tmp_path / "run"
     recipe.save(tmp_path / "recipe.yaml")
     parent = command("train", tmp_path / "recipe.yaml", "--out", out, "--json")
     run = wait_for_step(out, 1)
-    assert nbmem.start(recipe, out).status == "running"  # It attaches.
-    parent.send_signal(signal.SIGINT)
+    with paused(run):
+        assert nbmem.start(recipe, out).status == "running"  # It attaches.
+        parent.send_signal(signal.SIGINT)
+        wait_until((out / ".stop").exists)
     assert answer(parent)["status"] == "stopped" and run.history.saved_step == run.steps
 
     parent = command("resume", out)
     wait_for_step(out, run.steps + 1)
-    parent.kill()
-    parent.communicate()
+    with paused(run):
+        parent.kill()
+        parent.communicate()
     wait_until(lambda: run.status != "running")
     assert run.status == "stopped" and run.history.saved_step == run.steps
 
@@ -59,7 +77,7 @@ def test_a_run_survives_an_interrupt_its_parents_death_and_a_kill(twin, train_he
     assert (parent.returncode, failure["status"]) == (1, "failed") and "host RAM" in failure["error"]
 
     result = answer(command("train", out / "recipe.yaml", "--out", out, "--json"))
-    assert (result["status"], result["steps"], result["model"]) == ("finished", 40, str(out / "model"))
+    assert (result["status"], result["steps"], result["model"]) == ("finished", 60, str(out / "model"))
     assert result["losses"] == train_here(recipe).losses
     assert result["peak_bytes"] == pytest.approx(result["forecast_bytes"], rel=0.01)
     assert result["after"]["loss"] < result["before"]["loss"] and "wer" in result["after"]

@@ -124,7 +124,7 @@ def test_a_mistake_is_named_until_it_is_put_right(open_panel, setting, text, sai
     screen.part("hardware").value = "t4"
     screen.set(setting, text)
     assert said in screen.text("verdict")
-    screen.set(setting, "")
+    screen.set(setting, "auto" if setting == "precision" else "")
     assert "Provisional" in screen.text("verdict")
 
 
