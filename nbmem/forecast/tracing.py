@@ -105,7 +105,9 @@ class Tracer:
     def _encoder_inputs(self) -> list[Tensors]:
         return [encoder.largest_inputs(self.data.training + self.data.validation) for encoder in self.family.encoders()]
 
-    def _worst_batch(self, recipe: Recipe, cached: Sequence[bool]) -> Tensors:
+    def _worst_batches(self, recipe: Recipe, cached: Sequence[bool]) -> list[Tensors]:
+        """The one with the largest pass. If that takes a single pass, also the worst that keeps gradients for more."""
+
         def weight(batch: tuple[int, Tensors]) -> int:
             return min(batch[0], int(recipe.micro_batch_size)) * sum(tensor.nbytes for tensor in batch[1].values())
 
@@ -113,35 +115,44 @@ class Tracer:
             sides = [self.data.training, self.data.validation] if self.data.validation else [self.data.training]
             return [batch for side in sides for batch in self.family.worst_batches(side, int(recipe.batch_size))]
 
-        size, row = max(self.remember(("batches", recipe.batch_size), candidates), key=weight)
-        for index, inputs in enumerate(self._encoder_inputs):
-            row = row | (self.encoded(index, recipe).outputs if cached[index] else for_encoder(index, inputs))
-        return {name: torch.empty(size, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
+        def without_data(size: int, row: Tensors) -> Tensors:
+            for index, inputs in enumerate(self._encoder_inputs):
+                row = row | (self.encoded(index, recipe).outputs if cached[index] else for_encoder(index, inputs))
+            return {name: torch.empty(size, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
+
+        worst, *others = sorted(self.remember(("batches", recipe.batch_size), candidates), key=weight, reverse=True)
+        in_passes = [batch for batch in others if worst[0] <= int(recipe.micro_batch_size) < batch[0]]
+        return [without_data(*batch) for batch in (worst, *in_passes[:1])]
 
     def _trace(self, plan: Plan, rest: bool) -> Trace:
         recipe, (device, ledger) = plan.recipe, self._device()
         model = build_frozen_as_asked(self.family, recipe)
         cached = cached_encoders(self.family, model, recipe)
-        batch, feed = self._worst_batch(recipe, cached), Feed(self.family, [None] * len(cached))
+        batches, feed = self._worst_batches(recipe, cached), Feed(self.family, [None] * len(cached))
         encoding = [self.encoded(index, recipe).peak for index, is_cached in enumerate(cached) if is_cached]
         with (
             ledger,
             device.computing(recipe.precision != "fp32"),
             Workbench(self.family, model, replace(plan, host_room_bytes=0), device, feed) as bench,
         ):
-            trace = self.remember(self._key(plan), lambda: _trace_step(bench, batch, device, ledger))
+            trace = self.remember(self._key(plan), lambda: _trace_steps(bench, batches, device, ledger))
             if not rest:
                 return trace
             peaks = {"encoding": max(encoding, key=total_bytes)} if encoding else {}
             peaks |= trace.peaks
             ledger.take_peak()
             with bench.evaluating():
-                piece = bench.on_device(split(batch, bench.batch_size)[0])
+                piece = bench.on_device(split(batches[0], bench.batch_size)[0])
                 bench.loss(piece)
                 peaks["validation"] = ledger.take_peak()
                 self.family.rehearse(bench, piece)
                 peaks["sampling"] = ledger.take_peak()
         return replace(trace, peaks=peaks)
+
+
+def _trace_steps(bench: Workbench, batches: list[Tensors], device: Device, ledger: DryLedger) -> Trace:
+    traces = [_trace_step(bench, batch, device, ledger) for batch in batches]
+    return max(traces, key=lambda trace: total_bytes(trace.peaks["training"]))
 
 
 def _trace_step(bench: Workbench, batch: Tensors, device: Device, ledger: DryLedger) -> Trace:
@@ -159,7 +170,7 @@ def _trace_step(bench: Workbench, batch: Tensors, device: Device, ledger: DryLed
         peaks={"loading": loading, "training": ledger.take_peak()},
         compute_s=ledger.seconds * repeats,
         timeline=_thin(timeline),
-        block_bytes=block_bytes,
+        block_bytes=list(block_bytes),
         batch_bytes=sum(tensor.nbytes for tensor in batch.values()),
         offloaded_bytes=tiers.disk_bytes,
         moved_bytes=int(tiers.moved_bytes * max(1.0, passes / 2)),

@@ -71,10 +71,10 @@ class Ledger(Meter, EagerMode):
     def _observe(self) -> None:
         if self.timeline is not None:
             self.timeline.append(tuple(self.live.values()))
-        if self.live_bytes > self._peak_bytes:
-            self._mark_peak()
         if self.limit_bytes is not None and self.live_bytes > self.limit_bytes:
             raise torch.OutOfMemoryError(
                 f"Out of memory: tensors need {format_bytes(self.live_bytes)}, "
                 f"and the budget leaves them {format_bytes(self.limit_bytes)}."
             )
+        if self.live_bytes > self._peak_bytes:
+            self._mark_peak()

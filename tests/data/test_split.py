@@ -39,5 +39,5 @@ def test_whole_recordings():
 
 
 def test_the_windows_of_one_video_share_no_frame_across_the_split():
-    training, [held] = hold_out([Example("/a/film.mp4", start_s=n, duration_s=2) for n in range(20)])
-    assert (training[-1].start_s, held.start_s) == (17, 19)
+    training, held = hold_out([Example("/a/film.mp4", start_s=n, duration_s=2) for n in range(20)])
+    assert (training[-1].start_s, [window.start_s for window in held]) == (16, [18, 19])

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from nbmem.catalog.f5 import MEL_BINS
 from nbmem.data.examples import Example
+from nbmem.memory.device import on_host
 from nbmem.models.f5.flow import continue_mel
 from nbmem.models.f5.mel import load_wave, log_mel
 from nbmem.models.f5.text import Vocabulary
@@ -42,9 +43,10 @@ def speak(
     bench: Bench, request: Request, vocabulary: Vocabulary, vocoder: Part, steps: int, piece_frames: int
 ) -> Tensor:
     """The wave. At most `piece_frames` are generated at once, which bounds the memory."""
-    wave = load_wave(request)
-    gain = max(1.0, REFERENCE_RMS / max(float(wave.square().mean().sqrt()), 1e-5))
-    reference = log_mel(wave * gain)
+    with on_host():
+        wave = load_wave(request)
+        gain = max(1.0, REFERENCE_RMS / max(float(wave.square().mean().sqrt()), 1e-5))
+        reference = log_mel(wave * gain)
     frames_per_byte = len(reference) / len(request.text.encode())
     generator, mels = torch.Generator().manual_seed(0), []
     for piece in pieces(request.prompt, int(piece_frames / frames_per_byte)):
@@ -54,4 +56,9 @@ def speak(
         known, ids, noise = (tensor[None].to(bench.device) for tensor in (reference, ids, noise))
         mels.append(continue_mel(bench.model, known, ids, noise, steps, bench.dtype).cpu())
     with bench.borrow(vocoder) as vocos:
-        return torch.cat([to_wave(vocos(mel.to(bench.device))[0].cpu()) for mel in mels]) / gain
+        return torch.cat([_wave_of(vocos(mel.to(bench.device))[0], gain) for mel in mels])
+
+
+def _wave_of(spectrum: Tensor, gain: float) -> Tensor:
+    with on_host():
+        return to_wave(spectrum.cpu()) / gain
