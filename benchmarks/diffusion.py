@@ -4,8 +4,13 @@
 here for real, at full size with random weights. That takes many minutes, and for Flux 45 GiB of disk.
 """
 
+import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
+from unittest import mock
 
 import nbmem
 from benchmarks.harness import FORECAST_COLUMNS, against_forecast, print_table, shared, train
@@ -14,6 +19,7 @@ from nbmem.units import format_bytes
 from nbmem.worker.questions import forecast
 
 LEANEST = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
+LEAN = LEANEST | {"checkpointing": "blocks"}
 SMALL_CLIP = {"resolution": "320x512"}
 
 FORECASTS = {
@@ -33,7 +39,7 @@ BATCHES = {
     "Flux `last:4`, the rest nf4, 512 px": Recipe("flux.1-dev", train="last:4", frozen_precision="nf4", **LEANEST),
 }
 REAL_RUNS = {
-    "svd": ("videos/webb_wide", Recipe("svd-xt", options={"resolution": "128x192", "frames": 14}, **LEANEST)),
+    "svd": ("videos/webb_wide", Recipe("svd-xt", options={"resolution": "128x192", "frames": 14}, **LEAN)),
     "svd-temporal": (
         "videos/webb_wide",
         Recipe(
@@ -44,10 +50,10 @@ REAL_RUNS = {
             options={"resolution": "128x192", "frames": 14},
         ),
     ),
-    "hunyuandit": ("photos", Recipe("hunyuandit-v1.2", options={"resolution": 512, "prompt": "a photo"}, **LEANEST)),
+    "hunyuandit": ("photos", Recipe("hunyuandit-v1.2", options={"resolution": 512, "prompt": "a photo"}, **LEAN)),
     "flux": (
         "photos",
-        Recipe("flux.1-dev", options={"resolution": 256, "prompt": "a photo"}, host_memory="12GiB", **LEANEST),
+        Recipe("flux.1-dev", options={"resolution": 256, "prompt": "a photo"}, host_memory="12GiB", **LEAN),
     ),
 }
 
@@ -85,8 +91,15 @@ def largest_batch(recipe: Recipe) -> int:
 def real_run(name: str) -> list[str]:
     data, recipe = REAL_RUNS[name]
     options = {**recipe.options, "sample_steps": 1}
-    recipe = recipe.replace(data=shared(f"data/{data}"), options=options, random_weights=True, steps=1)
-    return against_forecast(name, train(recipe))
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, NBMEM_CACHE=f"{folder}/cache"):
+        source = shared(f"data/{data}")
+        if data == "photos":  # One to train on and one to score on, for each pass takes minutes.
+            (two := Path(folder, "two")).mkdir()
+            for photo in sorted(one for one in source.iterdir() if one.suffix in (".png", ".jpg"))[:2]:
+                shutil.copy(photo, two)
+            source = two
+        whole = {"random_weights": True, "steps": 1, "sample_share": 1}
+        return against_forecast(name, train(recipe.replace(data=source, options=options, **whole)))
 
 
 def main(names: list[str]) -> None:

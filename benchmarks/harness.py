@@ -21,6 +21,8 @@ def train(recipe: nbmem.Recipe, **options: Any) -> dict[str, Any]:
     """One run in a fresh process, from load to export. Gives its JSON, with the forecast under `forecast`."""
     with tempfile.TemporaryDirectory() as folder:
         run = nbmem.train(recipe, folder, **options)
+        phases = {phase: format_bytes(size) for phase, size in run.forecast.phases.items()}
+        print(f"Forecast: {phases}. Sampled at steps {list(run.history.samples)}.", file=sys.stderr)
         return run.to_dict() | {"forecast": run.forecast}
 
 

@@ -12,7 +12,7 @@ import nbmem
 from nbmem import catalog, hardware, settings
 from nbmem.errors import InputError, RunError, suggest
 from nbmem.recipe import SETTINGS, Recipe
-from nbmem.runs import launch
+from nbmem.runs import launch, launcher
 from nbmem.runs.checks import read_data, require_data
 from nbmem.runs.run import Run
 from nbmem.settings import Setting
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         values, text = arguments.command(arguments)
     except (InputError, RunError) as error:
         print(error, file=sys.stderr)
-        if as_json:
+        if as_json and not launcher.is_follower():
             print(json.dumps({"status": "failed", "error": str(error)} | getattr(error, "details", {})))
         return 2 if isinstance(error, InputError) else 1
     except KeyboardInterrupt:
@@ -74,6 +74,12 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     export.add_argument("--to", metavar="PATH", help="A new path. By default, the model folder of the run.")
     export.add_argument("--save", default="last", help="The step of a kept save, last or best.")
     export.add_argument("--format", default="model", help="model, trained (those tensors alone), or a family's own.")
+    upload = add(_upload, "folder")
+    upload.add_argument("--to", required=True, metavar="OWNER/NAME", help="The repository. It is made if need be.")
+    upload.add_argument("--public", action="store_true", help="Let anyone see a new repository.")
+    notebook = add(_notebook)
+    notebook.add_argument("name", metavar="NAME", help="Such as quickstart, memory or flux.")
+    notebook.add_argument("--out", required=True, metavar="FILE", help="The new notebook.")
     add(_doctor)
 
     arguments, unknown = parser.parse_known_args(argv or ["--help"])
@@ -105,7 +111,10 @@ def _recipe(arguments: argparse.Namespace) -> Recipe:
     return recipe.replace(**length | given, options={**recipe.options, **options})
 
 
-def _watched(run: Run) -> Result:
+def _trained(recipe: Recipe, out: str, force: bool = False) -> Result:
+    if launcher.is_follower():
+        sys.exit(launch.follow(recipe, out))
+    run = launch.start(recipe, out, force=force)
     try:
         run.watch()
     except RunError as error:
@@ -119,7 +128,7 @@ def _demo(arguments: argparse.Namespace) -> Result:
     from nbmem.demo import demo_recipe
     from nbmem.folders import cache_folder
 
-    return _watched(launch.start(demo_recipe(cache_folder("demo")), arguments.out))
+    return _trained(demo_recipe(cache_folder("demo")), arguments.out)
 
 
 def _estimate(arguments: argparse.Namespace) -> Result:
@@ -137,12 +146,12 @@ def _plan(arguments: argparse.Namespace) -> Result:
 
 def _train(arguments: argparse.Namespace) -> Result:
     """Train. The same command again resumes."""
-    return _watched(launch.start(_recipe(arguments), arguments.out, force=arguments.force))
+    return _trained(_recipe(arguments), arguments.out, arguments.force)
 
 
 def _resume(arguments: argparse.Namespace) -> Result:
     """Go on with a run from its last save."""
-    return _watched(launch.start(launch.asked_of(arguments.folder), arguments.folder, force=arguments.force))
+    return _trained(launch.asked_of(arguments.folder), arguments.folder, arguments.force)
 
 
 def _data(arguments: argparse.Namespace) -> Result:
@@ -166,6 +175,20 @@ def _export(arguments: argparse.Namespace) -> Result:
     """Write a kept save for other libraries to load."""
     path: Path = Run(arguments.folder).export(arguments.to, save=arguments.save, format=arguments.format)
     return {"model": str(path)}, str(path)
+
+
+def _upload(arguments: argparse.Namespace) -> Result:
+    """Send a run's model to the Hugging Face Hub."""
+    url = Run(arguments.folder).upload(arguments.to, public=arguments.public)
+    return {"url": url}, url
+
+
+def _notebook(arguments: argparse.Namespace) -> Result:
+    """Write a tutorial that carries nbmem inside it."""
+    from nbmem.tutorials.packing import write_self_contained
+
+    path = write_self_contained(arguments.name, Path(arguments.out))
+    return {"notebook": str(path)}, str(path)
 
 
 def _doctor(_: argparse.Namespace) -> Result:

@@ -1,13 +1,14 @@
 """This machine, and presets such as the free Colab T4."""
 
 import os
-import shutil
 import subprocess
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import psutil
 
+from nbmem import places
 from nbmem.errors import InputError, suggest
 from nbmem.units import GIB, MIB
 
@@ -25,9 +26,10 @@ class Hardware:
     flops_16_per_s: float = 1.5e11
     flops_32_per_s: float = 1.5e11
     memory_bytes_per_s: float = 1.5e10
-    gpus: int = 1
+    gpus: int = 1  # On each machine.
     link_bytes_per_s: float = 6e9
     disk_bytes_per_s: float = 2e8
+    machines: int = 1  # That a run may span.
 
     @property
     def is_gpu(self) -> bool:
@@ -38,9 +40,26 @@ class Hardware:
         # torch.cuda.is_bf16_supported() counts emulation, and says yes on a T4.
         return not self.is_gpu or self.capability >= (8, 0)
 
+    def ranks_here(self, ranks: int) -> int:
+        """How many of a run's ranks share one machine's RAM and disk."""
+        return min(ranks, self.gpus) if self.is_gpu else -(-ranks // self.machines)
+
+    def has_room_for(self, ranks: int) -> bool:
+        return not self.is_gpu or ranks <= self.gpus * self.machines
+
+    def title_for(self, ranks: int) -> str:
+        if ranks == 1:
+            return self.title
+        return f"{ranks} GPUs, each {self.title}" if self.is_gpu else f"{ranks} processes on {self.title}"
+
 
 def _gib(amount: float) -> int:
     return int(amount * GIB)
+
+
+def _lab_box(name: str, title: str, gpu_gib: float, *facts: Any) -> Hardware:
+    card = Hardware(name, title, _gib(gpu_gib), _gib(30), _gib(200), *facts)
+    return replace(card, gpus=8, machines=128)
 
 
 # Host RAM and disk are what an idle runtime leaves free. Sustained speeds are taken as 40% of the data sheet's
@@ -51,12 +70,10 @@ PRESETS = {
         Hardware("t4", "a free Colab T4", _gib(14.563), _gib(11.4), _gib(65), (7, 5), 26e12, 4.9e12, 2.2e11),
         Hardware("l4", "a Colab L4", _gib(22.161), _gib(51), _gib(65), (8, 9), 48e12, 18e12, 2.1e11),
         Hardware("a100", "a Colab A100 (40 GB)", _gib(39.494), _gib(81), _gib(65), (8, 0), 125e12, 12e12, 1.1e12),
-        Hardware(
-            "kaggle", "one of Kaggle's two T4s", _gib(14.563), _gib(27), _gib(19), (7, 5), 26e12, 4.9e12, 2.2e11, gpus=2
-        ),
-        Hardware("v100", "a V100 (16 GB)", _gib(15.77), _gib(30), _gib(200), (7, 0), 50e12, 9.4e12, 6.3e11),
-        Hardware("2080ti", "an RTX 2080 Ti", _gib(10.57), _gib(30), _gib(200), (7, 5), 22e12, 8.1e12, 4.3e11),
-        Hardware("3090", "an RTX 3090", _gib(23.56), _gib(30), _gib(200), (8, 6), 28e12, 21e12, 6.6e11),
+        Hardware("kaggle", "a Kaggle T4", _gib(14.563), _gib(27), _gib(19), (7, 5), 26e12, 4.9e12, 2.2e11, gpus=2),
+        _lab_box("v100", "a V100 (16 GB)", 15.77, (7, 0), 50e12, 9.4e12, 6.3e11),
+        _lab_box("2080ti", "an RTX 2080 Ti", 10.57, (7, 5), 22e12, 8.1e12, 4.3e11),
+        _lab_box("3090", "an RTX 3090", 23.56, (8, 6), 28e12, 21e12, 6.6e11),
         Hardware("cpu", "a CPU with Colab's RAM", None, _gib(11.4), _gib(65)),
     )
 }
@@ -74,10 +91,8 @@ def find(name: str, out: str | os.PathLike = ".") -> Hardware:
 
 
 def this_cpu(out: str | os.PathLike = ".") -> Hardware:
-    folder = Path(out).absolute()
-    disk_bytes = shutil.disk_usage(next(path for path in (folder, *folder.parents) if path.exists())).free
     flops_per_s = 5e10 * (psutil.cpu_count(logical=False) or 1)
-    cpu = Hardware("here", "this machine's CPU", None, _free_host_bytes(), disk_bytes)
+    cpu = Hardware("here", "this machine's CPU", None, _free_host_bytes(), places.free_bytes(out))
     return replace(cpu, flops_16_per_s=flops_per_s, flops_32_per_s=flops_per_s)
 
 
@@ -114,6 +129,7 @@ def _this_gpu(cpu: Hardware) -> Hardware | None:
         gpu_bytes=free_bytes,
         capability=(major, minor),
         gpus=len(cards),
+        machines=1,
     )
     return replace(alike, host_bytes=cpu.host_bytes, disk_bytes=cpu.disk_bytes)
 

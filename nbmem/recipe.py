@@ -11,6 +11,7 @@ import yaml
 
 from nbmem import settings as parse
 from nbmem.errors import InputError, suggest
+from nbmem.parallel import check_engine
 from nbmem.settings import Setting
 
 FORMAT_VERSION = 1
@@ -18,7 +19,7 @@ AUTO = ("auto",)
 # What the planner chooses to make a run fit.
 MEMORY_SETTINGS = (
     *("precision", "optimizer", "step_in_backward", "clipping"),
-    *("checkpointing", "micro_batch_size", "encoders", "offload"),
+    *("checkpointing", "micro_batch_size", "encoders", "offload", "engine"),
 )
 
 
@@ -79,7 +80,7 @@ class Recipe:
         "cache runs each frozen encoder once over the data, then frees it.",
         choices=("auto", "cache", "resident"),
     )
-    batch_size: str | int = _setting("auto", "Examples per update.", parse.count, AUTO)
+    batch_size: str | int = _setting("auto", "Examples per update, over all ranks.", parse.count, AUTO)
     micro_batch_size: str | int = _setting("auto", "Examples that pass through the model at once.", parse.count, AUTO)
     steps: str | int = _setting("auto", "How many updates. The default grows with the data.", parse.count, AUTO)
     epochs: float | None = _setting(None, "Passes over the data, in place of steps.", parse.positive)
@@ -89,8 +90,22 @@ class Recipe:
     seed: int = _setting(0, "Fixes the order of the data and all noise.", parse.whole)
     save_every: str | int = _setting("auto", "Steps between saves.", parse.count, AUTO)
     eval_every: str | int = _setting("auto", "Steps between scores on the validation data.", parse.count, AUTO)
+    sample_share: float = _setting(0.1, "The most of the run's time that samples may take.", parse.share)
     gpu_memory: str | None = _setting(None, "A budget for the device, such as 6GiB. It is enforced.", parse.size)
     host_memory: str | None = _setting(None, "A budget for the run's host RAM. It is enforced.", parse.size)
+    gpus: int = _setting(1, "How many GPUs train together. Without any, so many CPU processes.", parse.count)
+    engine: str = _setting(
+        "auto",
+        "ddp keeps the whole model on each GPU. fsdp and DeepSpeed's zero stages share it out.",
+        choices=("auto", "ddp", "fsdp", "zero1", "zero2", "zero3"),
+    )
+    deepspeed_config: str | None = _setting(None, "A JSON file of your own for DeepSpeed.", parse.text)
+    backup: str | None = _setting(
+        None, "A folder, such as one on Google Drive, that keeps a copy of the run.", parse.text
+    )
+    tracker: str = _setting(
+        "off", "Also log to TensorBoard, or to Weights & Biases.", choices=("off", "tensorboard", "wandb")
+    )
 
     def __init__(self, model: str | os.PathLike | None = None, **values: Any) -> None:
         options = values.pop("options", None) or {}
@@ -119,6 +134,7 @@ class Recipe:
             small, large = getattr(self, part), getattr(self, whole)
             if "auto" not in (small, large) and small > large:
                 raise InputError(f"{part} ({small}) is more than {whole} ({large}). Lower {part}.")
+        check_engine(self)
 
     def __repr__(self) -> str:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._stated().items())})"
@@ -157,6 +173,13 @@ class Recipe:
 
 
 SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in dataclasses.fields(Recipe) if f.metadata}
+
+
+def allows(recipe: Recipe, **changes: Any) -> bool:
+    try:
+        return bool(recipe.replace(**changes))
+    except InputError:
+        return False
 
 
 def _suggest_setting(name: str) -> str:

@@ -18,7 +18,8 @@ def decide_length(recipe: Recipe, family: Family, data: Data) -> tuple[Recipe, l
     batch_size = recipe.batch_size
     if batch_size == "auto":
         least = 1 if recipe.micro_batch_size == "auto" else int(recipe.micro_batch_size)
-        batch_size = chosen["batch_size"] = max(least, min(entry.batch_size, count or entry.batch_size))
+        usual_size = min(entry.batch_size, count or entry.batch_size)
+        batch_size = chosen["batch_size"] = recipe.gpus * max(least, -(-usual_size // recipe.gpus))
     steps, reasons = recipe.steps, []
     if steps == "auto":
         per_epoch = len(family.batches(data.training, int(batch_size), random.Random(0))) if count else 0

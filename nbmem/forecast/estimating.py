@@ -11,6 +11,7 @@ from nbmem.forecast.situation import Situation
 from nbmem.forecast.tracing import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
+from nbmem.parallel import with_deepspeed_config
 from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.freezing import count_by_part
@@ -33,12 +34,20 @@ class Forecast:
     @functools.cached_property
     def _decided(self) -> tuple[Plan, list[str]]:
         situation = self.situation
-        recipe, reasons = decide_length(self.asked, situation.family, situation.data)
+        recipe, reasons = decide_length(with_deepspeed_config(self.asked), situation.family, situation.data)
         plan = choose(recipe, situation)
         trace = self.tracer.whole(plan)
         save_s = situation.footprint(plan.recipe).save_bytes / self.hardware.disk_bytes_per_s
         recipe, pauses = decide_pauses(plan.recipe, situation.data, situation.step_s(plan, trace), save_s)
-        return replace(plan, recipe=recipe), [
+        best_bytes, disk_bytes = 2 * situation.footprint(recipe).result_bytes, self.hardware.disk_bytes
+        decided = replace(
+            plan,
+            recipe=recipe,
+            seconds_per_step=situation.step_s(plan, trace),
+            keeps_best=sum(situation.disk_use(plan, trace).values()) + best_bytes < 0.8 * disk_bytes,
+            gives_way=situation.gives_way(plan, trace),
+        )
+        return decided, [
             *explaining.give_reasons(self.asked, plan, trace, situation),
             *reasons,
             *pauses,
@@ -54,20 +63,22 @@ class Forecast:
         situation, (plan, reasons) = self.situation, self._decided
         recipe, trace, budget = plan.recipe, self.tracer.whole(plan), situation.budget
         peak_bytes, parts = total_bytes(trace.peak), count_by_part(situation.model)
-        disk, step_s = situation.disk_use(plan, trace), situation.step_s(plan, trace)
+        disk, step_s = situation.disk_use(plan, trace), plan.seconds_per_step
         scorings = 1 + -(-int(recipe.steps) // int(recipe.eval_every))
         scoring_s = scorings * len(situation.data.validation) * step_s / 3 / int(recipe.batch_size)
         limit_bytes, overhead_bytes = situation.limit_bytes(recipe, trace), budget.overhead_bytes(peak_bytes)
         listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in disk.items() if size)
+        host_bytes = budget.on_machine(situation.process_bytes(plan, trace))
         needs = [
             ("of device memory", peak_bytes + overhead_bytes, limit_bytes),
             ("of host RAM", situation.host_bytes(plan, trace), budget.host_bytes),
-            ("of RAM in all", situation.process_bytes(plan, trace), self.hardware.host_bytes),
+            ("of RAM in all", host_bytes, self.hardware.host_bytes),
             (f"of disk ({listed})", sum(disk.values()), self.hardware.disk_bytes),
+            (f"in {recipe.backup}, for two saves or one and the export", *situation.backup_bytes(recipe)),
         ]
         return Estimate(
             recipe=recipe,
-            hardware=self.hardware.title,
+            hardware=self.hardware.title_for(recipe.gpus),
             parameters=sum(count for *_, count in parts),
             trainable_parameters=sum(count for _, count, _ in parts),
             parts=[
@@ -79,8 +90,8 @@ class Forecast:
             timeline=trace.timeline,
             overhead_bytes=overhead_bytes,
             limit_bytes=limit_bytes,
-            host_bytes=situation.process_bytes(plan, trace),
-            host_limit_bytes=budget.process_bytes,
+            host_bytes=host_bytes,
+            host_limit_bytes=budget.on_machine(budget.process_bytes),
             disk_bytes=sum(disk.values()),
             disk_limit_bytes=self.hardware.disk_bytes,
             download_bytes=situation.download_bytes,
@@ -88,7 +99,7 @@ class Forecast:
             moved_bytes_per_step=trace.moved_bytes,
             seconds_per_step=step_s,
             total_seconds=int(recipe.steps) * step_s + scoring_s + situation.cache_size(recipe)[1],
-            fits=all(needed <= allowed for _, needed, allowed in needs),
+            fits=self.hardware.has_room_for(recipe.gpus) and all(needed <= allowed for _, needed, allowed in needs),
             verdict=self._verdict(needs),
             reasons=reasons,
             advice=[],
@@ -113,7 +124,7 @@ class Forecast:
             return total_bytes(self.tracer.step(plan).peak)
 
         plans = [(change, Plan(recipe.replace(**change))) for change in explaining.leaner_steps(recipe, self.situation)]
-        plans.append(({"offload": "disk"}, Plan(recipe, offload_bytes=2**50)))
+        plans += [({"offload": "disk"}, Plan(recipe, offload_bytes=2**50))] * (recipe.engine == "ddp")
         return [
             {
                 "change": change,
@@ -124,13 +135,14 @@ class Forecast:
         ]
 
     def _verdict(self, needs: list[tuple[str, int, int]]) -> str:
+        title = self.hardware.title_for(self.asked.gpus)
+        if not self.hardware.has_room_for(self.asked.gpus):
+            return f"It does not fit: {self.hardware.title} comes {self.hardware.gpus} to a machine. Lower gpus."
         for what, needed, allowed in needs:
             if needed > allowed:
                 return (
-                    f"It does not fit {self.hardware.title}: it needs {format_bytes(needed)} {what}, "
+                    f"It does not fit {title}: it needs {format_bytes(needed)} {what}, "
                     f"which is {format_bytes(needed - allowed)} more than the {format_bytes(allowed)} at hand."
                 )
         spare = format_bytes(needs[0][2] - needs[0][1])
-        return (
-            f"It fits {self.hardware.title} with {spare} to spare, and the disk has room to save, resume and keep it."
-        )
+        return f"It fits {title} with {spare} to spare, and the disk has room to save, resume and keep it."

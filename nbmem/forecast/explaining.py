@@ -5,7 +5,9 @@ from typing import Any
 
 from nbmem.forecast.situation import MARGIN, Situation
 from nbmem.forecast.tracing import Trace
-from nbmem.recipe import MEMORY_SETTINGS, Recipe
+from nbmem.parallel import is_zero, share
+from nbmem.places import FREE_DRIVE_BYTES
+from nbmem.recipe import MEMORY_SETTINGS, Recipe, allows
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.checkpointing import checkpointed_count
 from nbmem.techniques.quantizing import quantizable
@@ -14,7 +16,6 @@ from nbmem.training.plan import Plan
 from nbmem.units import format_bytes, format_seconds
 
 COLAB_DAY_S = 4 * 3600  # Users report three to four hours of a free GPU at a stretch.
-FREE_DRIVE_BYTES = 15 * 10**9
 _CHANGES = "This changes the numbers:"
 _WHY: dict[tuple[str, Any], str] = {
     ("precision", "fp32"): "a CPU gains no speed from 16 bits",
@@ -23,7 +24,10 @@ _WHY: dict[tuple[str, Any], str] = {
     ("precision", "fp16-true"): f"fp32 weights do not fit. {_CHANGES} updates are rounded stochastically",
     ("precision", "bf16-true"): f"fp32 weights do not fit. {_CHANGES} updates are rounded stochastically",
     ("optimizer", "adamw"): "its 8 bytes a weight fit",
-    ("optimizer", "adamw-8bit"): f"AdamW's 8 bytes a weight do not fit. {_CHANGES} its moments are in 8 bits",
+    (
+        "optimizer",
+        "adamw-8bit",
+    ): f"AdamW's 8 bytes a weight do not fit the GPU or the saves. {_CHANGES} its moments are in 8 bits",
     ("optimizer", "adafactor"): f"even 8-bit AdamW does not fit. {_CHANGES} it is another update rule",
     ("step_in_backward", False): "there is room to keep every gradient",
     ("step_in_backward", True): "the room that gradients would take is needed",
@@ -35,21 +39,27 @@ _WHY: dict[tuple[str, Any], str] = {
     ("encoders", "cache"): "frozen encoders run once over the data, and leave memory",
     ("encoders", "resident"): "no encoder is frozen, or its outputs would fill the disk",
     ("offload", "off"): "nothing has to leave the device",
+    ("engine", "ddp"): "each GPU holds the whole model, so only gradients travel",
+    ("engine", "fsdp"): "sharing the model out is faster than what else would make room",
 }
+_BY_FORMULA = "For DeepSpeed only the activations come from a dry run. The rest is a formula, and less exact."
 
 
 def give_reasons(asked: Recipe, plan: Plan, trace: Trace, situation: Situation) -> list[str]:
     recipe, blocks = plan.recipe, situation.footprint(plan.recipe).blocks
     host_bytes, disk_bytes = situation.offloaded_bytes(plan, trace)
-    whole = recipe.micro_batch_size == recipe.batch_size
+    whole = recipe.micro_batch_size == share(recipe)
     otherwise = {
         "checkpointing": f"recomputing {checkpointed_count(recipe.checkpointing, blocks)} of {blocks} blocks is enough",
         "micro_batch_size": "the whole batch passes at once" if whole else "the most examples that fit at once",
         "offload": f"{format_bytes(host_bytes)} go to host RAM and {format_bytes(disk_bytes)} to disk",
+        "engine": "the stage that deepspeed_config names",
     }
-    lines = []
+    lines = [_BY_FORMULA] * is_zero(recipe)
     for name in MEMORY_SETTINGS:
         value = getattr(recipe, name)
+        if value == "ddp" and recipe.gpus == 1:
+            continue
         if getattr(asked, name) == "auto" or (name == "offload" and value != "off"):
             lines.append(f"{name}={_word(value)}: {_WHY.get((name, value)) or otherwise[name]}.")
     return [*lines, f"These leave {MARGIN:.0%} of the device's budget free, where that is possible."] if lines else []
@@ -64,6 +74,7 @@ def leaner_steps(recipe: Recipe, situation: Situation) -> list[dict[str, Any]]:
     can_quantize = quantizable(situation.model, lay_out(family, situation.model, recipe).blocks)
     steps: list[tuple[Any, dict[str, Any]]] = [
         (recipe.encoders == "resident" and has_frozen_encoder, {"encoders": "cache"}),
+        (recipe.gpus > 1 and recipe.engine == "ddp", {"engine": "fsdp"}),
         (recipe.checkpointing not in ("blocks", "deep"), {"checkpointing": "blocks"}),
         (recipe.checkpointing != "deep", {"checkpointing": "deep"}),
         (recipe.micro_batch_size != 1, {"micro_batch_size": 1}),
@@ -74,7 +85,7 @@ def leaner_steps(recipe: Recipe, situation: Situation) -> list[dict[str, Any]]:
         (not recipe.precision.endswith("true"), {"precision": f"{half}-true"}),
         (recipe.frozen_precision != "nf4" and can_quantize, {"frozen_precision": "nf4"}),
     ]
-    return [change for applies, change in steps if applies]
+    return [change for applies, change in steps if applies and allows(recipe, **change)]
 
 
 def describe(change: dict[str, Any]) -> str:
@@ -86,6 +97,8 @@ def advise_on_fit(
 ) -> list[str]:
     """The smallest changes that fit: one technique, or else leaving all to nbmem, or else training less."""
     decided = estimate.recipe
+    if not situation.budget.hardware.has_room_for(decided.gpus):
+        return []
     fitting: list[str] = []
     for change in leaner_steps(decided, situation):
         if len(fitting) < 2 and attempt(decided.replace(**change)).fits:

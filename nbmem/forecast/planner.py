@@ -7,7 +7,8 @@ from typing import Any
 
 from nbmem.forecast.situation import Situation
 from nbmem.forecast.tracing import Trace
-from nbmem.recipe import Recipe
+from nbmem.parallel import share
+from nbmem.recipe import Recipe, allows
 from nbmem.training.networks import is_frozen
 from nbmem.training.plan import Plan
 from nbmem.units import total_bytes
@@ -29,7 +30,7 @@ def choose(recipe: Recipe, situation: Situation) -> Plan:
 class _Search:
     def __init__(self, asked: Recipe, situation: Situation, trace: Callable[[Plan], Trace]) -> None:
         self._asked, self._situation, self._trace = asked, situation, trace
-        self._micro_batches = self._choices("micro_batch_size", *_even_splits(int(asked.batch_size)))
+        self._micro_batches = self._choices("micro_batch_size", *_even_splits(share(asked)))
 
     def run(self) -> Plan:
         for variants in self._numerics():
@@ -42,13 +43,17 @@ class _Search:
                     break
             if best:
                 return self._settle_offload(best)
-        return self._settle_offload(self._offloaded(recipe))
+        return self._settle_offload(self._offloaded(self._last_resort(variants)))
+
+    def _last_resort(self, variants: list[Recipe]) -> Recipe:
+        """Of the leanest numerics, the variant that can offload if there is one."""
+        return next((one for one in reversed(variants) if one.engine == "ddp" and one.offload != "off"), variants[-1])
 
     def _choices(self, name: str, *if_auto: Any) -> list:
         return list(if_auto) if (asked := getattr(self._asked, name)) == "auto" else [asked]
 
     def _numerics(self) -> Iterator[list[Recipe]]:
-        """Each precision and optimizer, from the most exact to the leanest; each without and with step in backward."""
+        """Each precision and optimizer, from the most exact to the leanest; with each engine, and step in backward."""
         hardware = self._situation.budget.hardware
         half = "bf16" if hardware.has_bf16 else "fp16"
         fast = f"{half}-mixed" if hardware.is_gpu or self._asked.fp32_layers else "fp32"
@@ -58,15 +63,28 @@ class _Search:
         in_backward = self._choices(
             "step_in_backward", *([False] if self._asked.clipping == "global" else [False, True])
         )
-        for precision, optimizer in dict.fromkeys(allowed):
-            recipe = self._asked.replace(precision=precision, optimizer=optimizer)
+        engines = self._choices("engine", *["ddp", "fsdp"][: self._asked.gpus])
+        rungs = [
+            self._asked.replace(precision=precision, optimizer=optimizer)
+            for precision, optimizer in dict.fromkeys(allowed)
+            if allows(self._asked, precision=precision, optimizer=optimizer)
+        ]
+        for recipe in rungs:
             recipe = recipe.replace(encoders=self._choices("encoders", self._encoders(recipe))[0])
-            yield [
-                recipe.replace(
-                    step_in_backward=at_once, clipping=self._choices("clipping", "previous" if at_once else "global")[0]
-                )
+            if recipe.optimizer != rungs[-1].optimizer and not self._can_be_saved(recipe, rungs):
+                continue
+            variants = [
+                {"step_in_backward": at_once, "engine": engine}
+                | {"clipping": self._choices("clipping", "previous" if at_once else "global")[0]}
                 for at_once in in_backward
+                for engine in engines
             ]
+            yield [recipe.replace(**variant) for variant in variants if allows(recipe, **variant)]
+
+    def _can_be_saved(self, recipe: Recipe, rungs: list[Recipe]) -> bool:
+        """Unless a leaner optimizer would make the room for two saves that this one lacks."""
+        leaner = recipe.replace(optimizer=rungs[-1].optimizer)
+        return self._situation.has_room_for_saves(recipe) or not self._situation.has_room_for_saves(leaner)
 
     def _encoders(self, recipe: Recipe) -> str:
         situation = self._situation
@@ -97,7 +115,7 @@ class _Search:
             return fastest
         if recipe.step_in_backward and self._asked.step_in_backward == "auto":
             sizes = sizes[:1]  # Micro-batches keep every gradient, which undoes stepping in backward.
-        found = [self._first_fit([plan(sizes[0], share) for share in shares], freed_bytes), by_size(shares[0])]
+        found = [self._first_fit([plan(sizes[0], one) for one in shares], freed_bytes), by_size(shares[0])]
         if fits := [plan for plan in found if plan]:
             return min(fits, key=self._seconds)
         return by_size(shares[-1]) or by_size(self._choices("checkpointing", "deep")[0])
@@ -127,7 +145,7 @@ class _Search:
         tried = []
         for size, checkpointing in options:
             plan = Plan(recipe.replace(micro_batch_size=size, checkpointing=checkpointing))
-            tried.append(plan if recipe.offload == "off" else self._least_offload(plan))
+            tried.append(plan if recipe.offload == "off" or recipe.engine != "ddp" else self._least_offload(plan))
             if self._excess_bytes(tried[-1]) <= 0 and not self._lacks_room(tried[-1]):
                 return tried[-1]
         return min(tried, key=lambda plan: total_bytes(self._trace(plan).peak))
@@ -166,8 +184,10 @@ class _Search:
     def _excess_bytes(self, plan: Plan) -> int:
         """Without a trace, where the weights, their state and their gradients are too much already."""
         recipe, footprint = plan.recipe, self._situation.footprint(plan.recipe)
-        keeps_gradients = not recipe.step_in_backward or recipe.micro_batch_size != recipe.batch_size
+        keeps_gradients = not recipe.step_in_backward or recipe.micro_batch_size != share(recipe)
         floor_bytes = footprint.resting_bytes + keeps_gradients * footprint.gradient_bytes
+        floor_bytes //= 1 if recipe.engine == "ddp" else recipe.gpus
+        floor_bytes *= not recipe.deepspeed_config  # Which may offload any of them.
         if not plan.offload_bytes and (excess_bytes := self._situation.excess_bytes(floor_bytes, recipe)) > 0:
             return excess_bytes
         return self._traced_excess_bytes(plan)
@@ -177,7 +197,7 @@ class _Search:
         return self._situation.excess_bytes(total_bytes(trace.peak), plan.recipe, trace)
 
     def _seconds(self, plan: Plan) -> float:
-        return self._trace(plan).compute_s
+        return self._situation.step_s(plan, self._trace(plan))
 
 
 def _even_splits(batch_size: int) -> list[int]:

@@ -6,16 +6,18 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from nbmem import places
 from nbmem.forecast.tracing import Trace, Tracer
 from nbmem.memory.budget import Budget
 from nbmem.memory.host import resident_bytes
+from nbmem.parallel import share
 from nbmem.recipe import Recipe
 from nbmem.techniques.encode_once import identity
 from nbmem.techniques.quantizing import quantizable
-from nbmem.training.engine import state_bytes
+from nbmem.training.engines.whole import state_bytes
 from nbmem.training.feed import Schedule
 from nbmem.training.loading import stored_tensors
-from nbmem.training.networks import build_frozen_as_asked, cached_encoders, lay_out
+from nbmem.training.networks import cached_encoders, lay_out
 from nbmem.training.plan import Plan
 from nbmem.training.saves import changed_by_training
 from nbmem.units import GIB, MIB, total_bytes
@@ -30,7 +32,8 @@ RUNTIME_BYTES = {"cpu": 130 * MIB, "cuda": int(1.5 * GIB)}
 class Footprint:
     """Sizes that follow from the weights alone."""
 
-    resting_bytes: int  # Weights and optimizer state on the device, with nothing offloaded.
+    resting_bytes: int  # Weights and optimizer state on the device, with nothing offloaded or sharded.
+    weight_bytes: int
     gradient_bytes: int
     save_bytes: int
     result_bytes: int  # The trained weights alone.
@@ -41,7 +44,7 @@ class Footprint:
 class Situation:
     def __init__(self, tracer: Tracer, recipe: Recipe, budget: Budget) -> None:
         self.tracer, self.family, self.data, self.budget = tracer, tracer.family, tracer.data, budget
-        self.model = tracer.remember(("model", recipe.train), lambda: build_frozen_as_asked(self.family, recipe))
+        self.model = tracer.model(recipe)
         runtime_bytes = RUNTIME_BYTES["cuda" if budget.hardware.is_gpu else "cpu"]
         self._process_bytes = tracer.remember("process", resident_bytes) + runtime_bytes
         self._weights: list[Tensor] = list(self.model.parameters())
@@ -70,6 +73,7 @@ class Situation:
         result_bytes = sum(weight_bytes.get(tensor, tensor.nbytes) for tensor in saved)
         return Footprint(
             resting_bytes=held_bytes(self.model),
+            weight_bytes=sum(weight_bytes.values()),
             gradient_bytes=sum(weight_bytes[weight] for weight in self._weights if weight.requires_grad),
             save_bytes=result_bytes + sum(state.values()) + self._average_bytes,
             result_bytes=result_bytes,
@@ -97,7 +101,7 @@ class Situation:
         largest = max(weight.numel() for weight in self._weights)
         converts = self.budget.hardware.is_gpu or bool(trace and trace.offloaded_bytes)
         encoders = [encoded.largest_weight for encoded in self._encoded(recipe)]
-        batches_bytes = 3 * trace.batch_bytes if trace else 0
+        batches_bytes = 3 * trace.batch_bytes + trace.engine_host_bytes if trace else 0
         passing = dict.fromkeys(("training", "validation", "sampling"), batches_bytes)
         return passing | {"loading": (4 + 2 * converts) * largest, "encoding": 4 * max(encoders, default=0)}
 
@@ -129,10 +133,13 @@ class Situation:
             return self.host_bytes(plan, trace)
         passing = self._passing_bytes(plan.recipe, trace)
         lasting_bytes = self._average_bytes + self.offloaded_bytes(plan, trace)[0]
-        return self._process_bytes + max(
-            total_bytes(peak) + passing[phase] + (phase != "encoding") * lasting_bytes
-            for phase, peak in trace.peaks.items()
-        )
+        uses_bytes = [
+            total_bytes(one) + passing[phase] + lasting_bytes
+            for phase, one in trace.peaks.items()
+            if phase != "encoding"
+        ]
+        uses_bytes += [max(total_bytes(one.peak), one.loading_bytes) for one in self._encoded(plan.recipe)]
+        return self._process_bytes + max(uses_bytes)
 
     # The disk.
 
@@ -173,11 +180,14 @@ class Situation:
         entry = None if self.family.source.random_weights else self.family.source.entry
         return 2 if entry and entry.download_bytes < 3.5 * entry.parameters else 4
 
+    @property
+    def _frozen_bytes(self) -> int:
+        return self._released_itemsize * sum(one.numel() for one in self._weights if not one.requires_grad)
+
     def export_bytes(self, recipe: Recipe) -> int:
-        frozen_bytes = self._released_itemsize * sum(one.numel() for one in self._weights if not one.requires_grad)
-        if self.family.export_links_save and not frozen_bytes:
+        if self.family.export_links_save and not self._frozen_bytes:
             return 0
-        return self.footprint(recipe).result_bytes + frozen_bytes
+        return self.footprint(recipe).result_bytes + self._frozen_bytes
 
     def gives_way(self, plan: Plan, trace: Trace) -> str | None:
         """What is deleted on a short disk: the older save for the export, or a whole network's download for a save."""
@@ -199,10 +209,31 @@ class Situation:
         return {
             "the download": self.download_bytes,
             "the encoders' cache": self.cache_size(plan.recipe)[0],
-            "offloaded tensors": self.offloaded_bytes(plan, trace)[1],
+            "offloaded tensors": self.offloaded_bytes(plan, trace)[1]
+            * self.budget.hardware.ranks_here(plan.recipe.gpus),
             "two saves": 2 * self.footprint(plan.recipe).save_bytes,  # The old one stays until the new one is whole.
             "the export": self.export_bytes(plan.recipe),
+            "the data from Drive": self._drive_data_bytes,
+            "Drive's cache": self.footprint(plan.recipe).save_bytes * places.is_on_drive(plan.recipe.backup),
         }
+
+    @functools.cached_property
+    def _drive_data_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self.data.files_on_drive())
+
+    def backup_bytes(self, recipe: Recipe) -> tuple[int, int]:
+        """What the copy needs, for two saves and then for one with the export, and the room that it has."""
+        if not recipe.backup:
+            return 0, 0
+        footprint, folder = self.footprint(recipe), Path(recipe.backup).expanduser()
+        model_bytes = footprint.result_bytes + self._frozen_bytes
+        held_bytes = sum(places.held_bytes(folder / name) for name in ("saves", "model"))
+        return footprint.save_bytes + max(footprint.save_bytes, model_bytes), places.free_bytes(folder) + held_bytes
+
+    def has_room_for_saves(self, recipe: Recipe) -> bool:
+        needed_bytes, room_bytes = self.backup_bytes(recipe)
+        on_disk_bytes = 2 * self.footprint(recipe).save_bytes + self.download_bytes
+        return needed_bytes <= room_bytes and on_disk_bytes <= self.budget.hardware.disk_bytes
 
     # Time.
 
@@ -211,4 +242,15 @@ class Situation:
         hardware = self.budget.hardware
         disk_share = self.offloaded_bytes(plan, trace)[1] / max(1, trace.offloaded_bytes)
         moving_s = trace.moved_bytes * (1 / hardware.link_bytes_per_s + disk_share / hardware.disk_bytes_per_s)
-        return max(trace.compute_s, moving_s) + 0.1 * min(trace.compute_s, moving_s)
+        moving_s += self.sent_bytes(plan.recipe) / hardware.link_bytes_per_s
+        compute_s = trace.compute_s * (1 if hardware.is_gpu else hardware.ranks_here(plan.recipe.gpus))  # Same cores.
+        return max(compute_s, moving_s) + 0.1 * min(compute_s, moving_s)
+
+    def sent_bytes(self, recipe: Recipe) -> int:
+        """By each rank in a step. Sharded weights are gathered for both passes of every micro-batch."""
+        footprint, passes = self.footprint(recipe), -(-share(recipe) // int(recipe.micro_batch_size))
+        if recipe.engine in ("fsdp", "zero3"):
+            size_bytes = passes * (2 * footprint.weight_bytes + footprint.gradient_bytes)
+        else:
+            size_bytes = (1 + (passes if recipe.engine == "zero2" else 1)) * footprint.gradient_bytes
+        return size_bytes * (recipe.gpus - 1) // recipe.gpus

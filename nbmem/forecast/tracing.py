@@ -1,6 +1,7 @@
 """The run itself, on tensors that hold no data."""
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -8,10 +9,14 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from nbmem.forecast import zero
 from nbmem.hardware import Hardware
-from nbmem.memory.device import Device, on_host
+from nbmem.memory.device import Device
 from nbmem.memory.dry_ledger import DryLedger
+from nbmem.memory.modes import on_host
+from nbmem.memory.ranks import Ranks
 from nbmem.models.family import Family, Tensors
+from nbmem.parallel import is_zero
 from nbmem.recipe import Recipe
 from nbmem.training.data import Data
 from nbmem.training.encoding import encode_one
@@ -26,7 +31,7 @@ TIMELINE_POINTS = 160
 # The settings that a trace depends on, beside the model, its options and the data.
 _TRACED = (
     *("train", "precision", "frozen_precision", "fp32_layers", "checkpointing", "optimizer", "step_in_backward"),
-    *("encoders", "batch_size", "micro_batch_size"),
+    *("encoders", "batch_size", "micro_batch_size", "gpus", "engine"),
 )
 
 
@@ -40,6 +45,7 @@ class Trace:
     offloaded_bytes: int
     moved_bytes: int
     quadratic_attention: bool
+    engine_host_bytes: int = 0  # What DeepSpeed keeps in host RAM.
 
     @property
     def peak(self) -> Breakdown:
@@ -54,6 +60,7 @@ class Encoded:
     outputs: Tensors
     seconds: float
     largest_weight: int
+    loading_bytes: int  # The worst sum of the weights loaded so far, and of one more as read in fp32.
 
 
 @dataclass
@@ -72,11 +79,25 @@ class Tracer:
 
     def step(self, plan: Plan) -> Trace:
         """Loading and one step."""
+        if is_zero(plan.recipe):
+            return self._by_formula(plan, self.step)
         return self.remember(self._key(plan), lambda: self._trace(plan, rest=False))
 
     def whole(self, plan: Plan) -> Trace:
         """Every phase of the run. Saving and exporting put nothing more on the device."""
+        if is_zero(plan.recipe):
+            return self._by_formula(plan, self.whole)
         return self.remember(("whole", self._key(plan)), lambda: self._trace(plan, rest=True))
+
+    def model(self, recipe: Recipe) -> nn.Module:
+        """To count, never to run."""
+        return self.remember(("model", recipe.train), lambda: build_frozen_as_asked(self.family, recipe))
+
+    def _by_formula(self, plan: Plan, trace: Callable[[Plan], Trace]) -> Trace:
+        model = self.model(plan.recipe)
+        return zero.by_formula(
+            trace(Plan(zero.stand_in_for(plan.recipe))), plan.recipe, model, self.family.blocks(model)
+        )
 
     def encoded(self, index: int, recipe: Recipe) -> Encoded:
         key = "encoded", index, recipe.precision, recipe.fp32_layers
@@ -91,13 +112,16 @@ class Tracer:
         ):
             ledger.seconds = 0.0
             outputs = encode_one(encoder, module, engine, inputs)
-            return Encoded(ledger.peak(), outputs, ledger.seconds, max(one.numel() for one in module.parameters()))
+            counts = [weight.numel() for weight in module.parameters()]
+            loaded_bytes = itertools.accumulate(weight.nbytes for weight in module.parameters())
+            loading_bytes = max(size + 4 * count for size, count in zip(loaded_bytes, counts, strict=True))
+            return Encoded(ledger.peak(), outputs, ledger.seconds, max(counts), loading_bytes)
 
     def _key(self, plan: Plan) -> tuple:
         return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in _TRACED)
 
-    def _device(self) -> tuple[Device, DryLedger]:
-        device = Device(self.hardware, dry=True)
+    def _device(self, ranks: int = 1) -> tuple[Device, DryLedger]:
+        device = Device(self.hardware, dry=True, ranks=Ranks(ranks))
         assert isinstance(device.meter, DryLedger)
         return device, device.meter
 
@@ -120,12 +144,13 @@ class Tracer:
                 row = row | (self.encoded(index, recipe).outputs if cached[index] else for_encoder(index, inputs))
             return {name: torch.empty(size, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
 
-        worst, *others = sorted(self.remember(("batches", recipe.batch_size), candidates), key=weight, reverse=True)
+        whole = self.remember(("batches", recipe.batch_size), candidates)
+        worst, *others = sorted(((-(-size // recipe.gpus), row) for size, row in whole), key=weight, reverse=True)
         in_passes = [batch for batch in others if worst[0] <= int(recipe.micro_batch_size) < batch[0]]
         return [without_data(*batch) for batch in (worst, *in_passes[:1])]
 
     def _trace(self, plan: Plan, rest: bool) -> Trace:
-        recipe, (device, ledger) = plan.recipe, self._device()
+        recipe, (device, ledger) = plan.recipe, self._device(plan.recipe.gpus)
         model = build_frozen_as_asked(self.family, recipe)
         cached = cached_encoders(self.family, model, recipe)
         batches, feed = self._worst_batches(recipe, cached), Feed(self.family, [None] * len(cached))

@@ -1,6 +1,6 @@
 """What a run may use: the hardware, narrowed by the recipe's `gpu_memory` and `host_memory`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from nbmem.hardware import Hardware
 from nbmem.recipe import Recipe
@@ -12,19 +12,34 @@ from nbmem.units import MIB, format_bytes
 CONTEXT_BYTES = {False: 150 * MIB, True: 450 * MIB}  # By whether the card has bf16.
 WORKSPACE_BYTES = 150 * MIB  # cuBLAS and cuDNN.
 FRAGMENTED_SHARE = 0.035
+NCCL_BYTES = 300 * MIB  # An allowance for its kernels and rings.
+LAUNCHER_BYTES = {False: 300 * MIB, True: 600 * MIB}  # accelerate's process, by whether its torch is a CUDA build.
 
 
 @dataclass(frozen=True)
 class Budget:
-    """Without a GPU the process holds both budgets, and the device's tensors also count against the machine's RAM."""
+    """Without a GPU the process holds both budgets, and the device's tensors also count against the machine's RAM.
+
+    It is one rank's: the ranks of a machine have equal parts of its RAM.
+    """
 
     hardware: Hardware
     gpu_memory_bytes: int | None = None
     host_memory_bytes: int | None = None
+    ranks: int = 1
 
     @classmethod
     def of(cls, recipe: Recipe, hardware: Hardware) -> "Budget":
-        return cls(hardware, *(size_bytes(size) if size else None for size in (recipe.gpu_memory, recipe.host_memory)))
+        sizes_bytes = [size_bytes(size) if size else None for size in (recipe.gpu_memory, recipe.host_memory)]
+        whole = cls(hardware, sizes_bytes[0], sizes_bytes[1], recipe.gpus)
+        part_bytes = (hardware.host_bytes - whole.on_machine(0)) // hardware.ranks_here(recipe.gpus)
+        return replace(whole, hardware=replace(hardware, host_bytes=part_bytes))
+
+    def on_machine(self, rank_bytes: int) -> int:
+        """The host RAM of all the processes on a machine, when each rank takes this much."""
+        return (
+            self.hardware.ranks_here(self.ranks) * rank_bytes + (self.ranks > 1) * LAUNCHER_BYTES[self.hardware.is_gpu]
+        )
 
     @property
     def enforced_bytes(self) -> int | None:
@@ -52,7 +67,8 @@ class Budget:
     def overhead_bytes(self, peak_bytes: int) -> int:
         if not self.hardware.is_gpu:
             return 0
-        return CONTEXT_BYTES[self.hardware.has_bf16] + WORKSPACE_BYTES + int(FRAGMENTED_SHARE * peak_bytes)
+        fixed_bytes = CONTEXT_BYTES[self.hardware.has_bf16] + WORKSPACE_BYTES + (self.ranks > 1) * NCCL_BYTES
+        return fixed_bytes + int(FRAGMENTED_SHARE * peak_bytes)
 
     def check_host(self, process_peak_bytes: int, device_peak_bytes: int) -> None:
         device_share_bytes = 0 if self.hardware.is_gpu else self.gpu_memory_bytes or device_peak_bytes

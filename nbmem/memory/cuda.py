@@ -37,6 +37,10 @@ def open_card(limit_bytes: int | None) -> torch.device:
     return card
 
 
+def choose_card(index: int) -> None:
+    torch.cuda.set_device(index)
+
+
 def cap(card: torch.device, limit_bytes: int | None) -> None:
     total_bytes = torch.cuda.get_device_properties(card).total_memory
     torch.cuda.set_per_process_memory_fraction(min(1.0, (limit_bytes or total_bytes) / total_bytes), card)

@@ -9,13 +9,14 @@ from unittest import mock
 import torch
 import torch.fx.experimental._config
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from nbmem.hardware import Hardware
 from nbmem.memory import cuda
 from nbmem.memory.dry_ledger import META, DryLedger
 from nbmem.memory.ledger import Ledger
 from nbmem.memory.meter import Meter
+from nbmem.memory.modes import on_host
+from nbmem.memory.ranks import ALONE, Ranks
 from nbmem.memory.stand_in import StandIn
 from nbmem.memory.strict import Strict
 from nbmem.memory.widening import Widening
@@ -24,8 +25,10 @@ from nbmem.memory.widening import Widening
 class Device:
     """`limit_bytes` is enforced: by the allocator's cap on CUDA, and elsewhere by the ledger."""
 
-    def __init__(self, hardware: Hardware, *, dry: bool = False, limit_bytes: int | None = None) -> None:
-        self.hardware, self.dry = hardware, dry
+    def __init__(
+        self, hardware: Hardware, *, dry: bool = False, limit_bytes: int | None = None, ranks: Ranks = ALONE
+    ) -> None:
+        self.hardware, self.dry, self.ranks = hardware, dry, ranks
         self.stand_in = StandIn(hardware)
         self._computing = False
         self.meter: Meter
@@ -85,14 +88,3 @@ class Device:
         """Give back the memory of whatever was just dropped."""
         if self.is_cuda:
             cuda.release_cache()
-
-
-@contextlib.contextmanager
-def on_host() -> Iterator[None]:
-    """Work that belongs to the host, which no ledger may take for the device's."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_disable_current_modes())
-        stack.enter_context(torch._C._DisableAutocast())
-        while torch._C._len_torch_function_stack():
-            stack.enter_context(torch.overrides._pop_mode_temporarily())
-        yield

@@ -1,8 +1,10 @@
 """A meter for devices whose allocator keeps no counts: it sees every operation, and counts the storages made."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,6 +22,8 @@ class EagerMode(TorchDispatchMode):
         return False  # Nothing here is compiled.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if types and any(hasattr(kind, "to_local") for kind in types):
+            return NotImplemented  # A sharded tensor then comes back with the operations on its own rows.
         with torch._C.DisableTorchFunction():
             return self.dispatch(func, args, kwargs or {})
 
@@ -64,6 +68,21 @@ class Ledger(Meter, EagerMode):
                     self._add(storage)
             self._observe()
         return result
+
+    @contextlib.contextmanager
+    def following_resizes(self) -> Iterator[None]:
+        resize = torch.UntypedStorage.resize_
+
+        def counted(storage: torch.UntypedStorage, size_bytes: int) -> Any:
+            result = resize(storage, size_bytes)
+            if id(storage) in self._entries:
+                self._remove(id(storage))
+                self._file(self._add(storage), "weights")
+                self._observe()
+            return result
+
+        with mock.patch.object(torch.UntypedStorage, "resize_", counted):
+            yield
 
     def _run(self, operation: Any, args: tuple, kwargs: dict) -> Any:
         return operation(*args, **kwargs)

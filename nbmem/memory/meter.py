@@ -1,6 +1,8 @@
 """How many bytes are alive on the device, what they are for, and the worst moment so far."""
 
+import contextlib
 import weakref
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor, UntypedStorage
@@ -29,7 +31,9 @@ class Meter:
 
     def tag(self, tensor: Tensor, category: str) -> None:
         storage = tensor.untyped_storage()
-        entry = self._entries.get(id(storage)) or self._adopt(storage)
+        self._file(self._entries.get(id(storage)) or self._adopt(storage), category)
+
+    def _file(self, entry: _Entry, category: str) -> None:
         for totals in [self.live, self._peak] if entry.serial <= self._peak_serial else [self.live]:
             totals[entry.category] -= entry.size_bytes
             totals[category] += entry.size_bytes
@@ -47,6 +51,11 @@ class Meter:
         peak = self.peak()
         self._mark_peak()
         return peak
+
+    @contextlib.contextmanager
+    def following_resizes(self) -> Iterator[None]:
+        """For FSDP, which frees gathered weights by resizing their storage to nothing."""
+        yield
 
     def _mark_peak(self) -> None:
         self._peak, self._peak_bytes, self._peak_serial = dict(self.live), self.live_bytes, self._serial

@@ -58,9 +58,14 @@ class TensorFile:
         return tensor
 
 
+def in_file_order(specs: Mapping[str, Spec]) -> list[str]:
+    """Widest first, so that all are aligned."""
+    return sorted(specs, key=lambda name: -specs[name][0].itemsize)
+
+
 def write_tensors(path: Path, specs: Mapping[str, Spec], read: Callable[[str], Tensor], *, durable: bool = True) -> str:
     """Writes what `read` gives for each name, and returns the file's SHA-256."""
-    names = sorted(specs, key=lambda name: -specs[name][0].itemsize)  # Widest first, so that all are aligned.
+    names = in_file_order(specs)
     header: dict[str, dict] = {"__metadata__": {"format": "pt"}}
     end = 0
     for name in names:

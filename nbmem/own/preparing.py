@@ -16,9 +16,10 @@ from nbmem.own import structure
 from nbmem.own.watching import this_machine, watched
 from nbmem.recipe import Recipe
 from nbmem.runs.checks import check_precision
+from nbmem.splits import words
 from nbmem.techniques.freezing import freeze
 from nbmem.techniques.wrapping import wrap_forward
-from nbmem.training.engine import Engine, Layout
+from nbmem.training.engines import Engine, Layout
 from nbmem.training.loading import stored_tensors
 from nbmem.training.plan import Plan
 
@@ -63,7 +64,7 @@ def prepare(model: nn.Module, *, blocks: Sequence[nn.Module] | None = None, **se
             freeze(model, recipe.train, blocks, {})
         if not any(weight.requires_grad for weight in model.parameters()):
             raise InputError('Every weight of this model is frozen. Pass train="all", or patterns.')
-        fp32_layers = recipe.fp32_layers.split(",") if recipe.fp32_layers else []
+        fp32_layers = words(recipe.fp32_layers)
         layout = Layout(model, blocks, structure.nested_blocks(blocks), structure.wide_layers(blocks), fp32_layers)
         layout.check(recipe)
         optimizer = Optimizer(layout, recipe, device, undo.pop_all())
@@ -132,7 +133,7 @@ class Optimizer(torch.optim.Optimizer):
         """Plain numbers, and tensors on the host."""
         tensors, numbers = self._engine.state()
         groups = [{key: value for key, value in self.param_groups[0].items() if key != "params"}]
-        state = {name: self._engine.store.get(tensor) for name, tensor in tensors.items()}
+        state = {name: self._engine.get(tensor) for name, tensor in tensors.items()}
         return {"version": FORMAT_VERSION, "state": state, "numbers": numbers, "param_groups": groups}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -171,7 +172,7 @@ class Optimizer(torch.optim.Optimizer):
         for name, tensor in engine.tensors.items():
             if not engine.device.dry:
                 is_away = engine.store.is_away(tensor)
-                value = kept[name] if name in kept else engine.store.get(tensor) if is_away else tensor.data
+                value = kept[name] if name in kept else engine.get(tensor) if is_away else tensor.data
                 tensor.grad, tensor.data = None, value.to(*homes[name])
         engine.close()
         if not engine.device.dry and len(places := {place for place, _ in homes.values()}) == 1:

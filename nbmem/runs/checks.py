@@ -1,9 +1,12 @@
 """What can be refused in a moment, before torch is imported or anything is downloaded."""
 
-from nbmem import catalog
+import importlib.util
+
+from nbmem import catalog, places
 from nbmem.data.examples import Listing
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
+from nbmem.parallel import is_zero, with_deepspeed_config
 from nbmem.recipe import Recipe
 from nbmem.splits import check_patterns
 
@@ -13,7 +16,7 @@ def check_settings(recipe: Recipe, hardware: Hardware) -> None:
     family.read_options(recipe.options)
     if family.parameter_names and recipe.train != "all":
         check_patterns(recipe.train, family.parameter_names(source), family.splits)
-    check_precision(recipe, hardware)
+    check_precision(with_deepspeed_config(recipe), hardware)
 
 
 def check_precision(recipe: Recipe, hardware: Hardware) -> None:
@@ -26,10 +29,21 @@ def check_precision(recipe: Recipe, hardware: Hardware) -> None:
 
 def read_data(recipe: Recipe) -> tuple[Listing, Listing | None]:
     """What `data` holds, and `validation_data` if there is any."""
+    places.mount_for(recipe.data, recipe.validation_data)
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     options = family.read_options(recipe.options)
     listing = family.read_data(recipe.data, options) if recipe.data else Listing()
     return listing, family.read_data(recipe.validation_data, options) if recipe.validation_data else None
+
+
+def require_packages(recipe: Recipe) -> None:
+    """Those that only training needs, and only with these settings."""
+    recipe = with_deepspeed_config(recipe)
+    needs = {"deepspeed": f"engine={recipe.engine}"} if is_zero(recipe) else {}
+    needs |= {recipe.tracker: f"tracker={recipe.tracker}"} if recipe.tracker != "off" else {}
+    for package, setting in needs.items():
+        if not importlib.util.find_spec(package):
+            raise InputError(f"{setting} needs a package that is not installed. Run `pip install {package}`.")
 
 
 def require_data(recipe: Recipe) -> None:

@@ -9,11 +9,12 @@ import sys
 import tempfile
 import threading
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from nbmem.errors import InputError, RunError
 from nbmem.hardware import Hardware, on_colab
 from nbmem.recipe import Recipe
+from nbmem.runs.launcher import launcher_arguments
 
 
 def worker_environment() -> dict[str, str]:
@@ -24,7 +25,7 @@ def worker_environment() -> dict[str, str]:
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
     }
-    environment = defaults | dict(os.environ) | {"MPLBACKEND": "agg"}
+    environment = defaults | dict(os.environ) | {"MPLBACKEND": "agg", "PYTHONSAFEPATH": "1"}
     home = Path(__file__).parents[2]
     if home.name not in ("site-packages", "dist-packages"):  # A checkout, perhaps known to this process alone.
         environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(home), os.environ.get("PYTHONPATH")]))
@@ -35,25 +36,24 @@ def worker_environment() -> dict[str, str]:
     return environment
 
 
-def spawn(stdout: Any, stderr: IO, pass_fds: tuple[int, ...] = ()) -> subprocess.Popen:
-    """In a session of its own, so that an interrupt reaches only us, and we decide what it means."""
+def spawn(stdout: Any, stderr: Any, pass_fds: tuple[int, ...] = (), job: str = "", ranks: int = 1) -> subprocess.Popen:
+    """In a session of its own, so that an interrupt reaches only us, and we decide what it means.
+
+    Ranks share the launcher's standard input, so a first `job` travels in the environment.
+    """
     return subprocess.Popen(
-        [sys.executable, "-P", "-m", "nbmem.worker"],
+        [sys.executable, *(launcher_arguments(ranks) if ranks > 1 else ()), "-m", "nbmem.worker"],
         stdin=subprocess.PIPE,
         stdout=stdout,
         stderr=stderr,
-        env=worker_environment(),
+        env=worker_environment() | {"NBMEM_JOB": job, "NBMEM_OWN_LAUNCHER": "1" * (ranks > 1)},
         pass_fds=pass_fds,
         start_new_session=True,
     )
 
 
-def send(process: subprocess.Popen, job: str, **arguments: Any) -> None:
-    assert process.stdin
-    process.stdin.write(
-        json.dumps({"job": job, "directory": str(Path.cwd())} | arguments, default=_plain).encode() + b"\n"
-    )
-    process.stdin.flush()
+def describe_job(name: str, **arguments: Any) -> str:
+    return json.dumps({"job": name, "directory": str(Path.cwd())} | arguments, default=_plain)
 
 
 def _plain(value: Any) -> Any:
@@ -79,9 +79,10 @@ class Worker:
                 self._errors = tempfile.TemporaryFile()  # noqa: SIM115
                 self._process = spawn(subprocess.PIPE, self._errors)
             process = self._process
-            assert process.stdout
+            assert process.stdin and process.stdout
             try:
-                send(process, job, **arguments)
+                process.stdin.write(describe_job(job, **arguments).encode() + b"\n")
+                process.stdin.flush()
                 line = process.stdout.readline()
             except BrokenPipeError:
                 line = b""

@@ -27,6 +27,7 @@ class RunFolder:
         self.downloads = self.path / "downloads"  # On a short disk, the original weights until the first save.
         self.skipped = self.path / "skipped.txt"
         self.output = self.path / "worker.log"  # Whatever the libraries print, and the traceback of a failure.
+        self.backup_note = self.path / "backup.json"  # Only in a copy.
         self.stop_request = self.path / ".stop"
         self._lock = self.path / ".lock"
 

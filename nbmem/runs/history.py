@@ -27,6 +27,8 @@ class History:
     peak_bytes: int = 0
     host_peak_bytes: int = 0
     pid: int | None = None
+    began_at: float = 0.0
+    backup: Event = field(default_factory=dict)
     _first_line: bytes = b""
     _read_bytes: int = 0
 
@@ -55,6 +57,9 @@ class History:
                 if event["version"] > FORMAT_VERSION:
                     raise InputError(f"{self.file.parent} was written by a newer nbmem. Upgrade nbmem to read it.")
                 self.status, self.phase, self.notices = {"status": "running"}, History(self.file).phase, []
+                self.began_at = self.began_at or event["time"]
+            case "backup":
+                self.backup = {key: value for key, value in event.items() if key not in ("kind", "time")}
             case "worker":
                 self.pid = event["pid"]
             case "status":

@@ -1,18 +1,21 @@
 """Forecasts and runs, asked for from a process that never imports torch."""
 
+import contextlib
 import os
 import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
-from nbmem import catalog
+from nbmem import catalog, places
 from nbmem import hardware as machines
 from nbmem.errors import InputError
 from nbmem.recipe import Recipe
-from nbmem.runs import child, saves
-from nbmem.runs.checks import check_settings, read_data, require_data
+from nbmem.runs import child, launcher, saves
+from nbmem.runs.checks import check_settings, read_data, require_data, require_packages
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import FORMAT_VERSION, RunFolder, write_whole
+from nbmem.runs.restoring import Whereabouts, records_of
 from nbmem.runs.resuming import check_resumable
 from nbmem.runs.run import Run, workers
 
@@ -45,26 +48,47 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
 
     `force` trains even if the forecast says that the run cannot fit.
     """
-    recipe, folder = _anchored(recipe), RunFolder(out)
+    if launcher.is_follower():
+        raise InputError("Under a launcher, use the command line: `torchrun ... -m nbmem train ...`.")
+    places.mount_for(out, recipe.backup, recipe.data, recipe.model)
+    recipe = _anchored(recipe)
+    where = Whereabouts.of(recipe, RunFolder(out), force)
+    recipe, folder = recipe.replace(backup=where.backup and where.backup.path), where.work
     if folder.is_claimed():
-        if recipe != _anchored(Recipe.load(folder.recipe)):
+        if recipe != _anchored(Recipe.load(folder.recipe)) or launcher.launched_ranks():
             raise InputError(f"Another run is training in {out}. Stop it first, or choose another folder.")
-        return Run(out)
+        return Run(folder.path)
     child.forecaster.close()  # Before the free RAM is counted.
-    machine = machines.find("here", out)
+    recipe, machine = launcher.as_launched(recipe, machines.find("here", folder.path))
     check_settings(recipe, machine)
-    if _has_progress(folder):
-        if not check_resumable(recipe, folder, machine, force):
-            return Run(out)
+    if where.source or _has_progress(folder):
+        latest = where.source or folder
+        is_done = not check_resumable(recipe, latest, machine, force) and where.has_whole_export()
+        if is_done and not launcher.launched_ranks():  # Whose other ranks are waiting for this one.
+            return Run(latest.path)
     else:
         _check_is_free(folder)
+    require_packages(recipe)
     require_data(recipe)
     read_data(recipe)
+    where.restore()
+    job = child.describe_job("train", recipe=recipe, folder=folder.path, hardware=machine, force=force)
     with begin(recipe, folder) as claim, folder.output.open("ab") as output:
-        workers[folder.path] = worker = child.spawn(output, output, pass_fds=(claim.fileno(),))
-    child.send(worker, "train", recipe=recipe, folder=folder.path, hardware=machine, force=force)
+        ranks = 1 if launcher.launched_ranks() else recipe.gpus
+        workers[folder.path] = child.spawn(output, output, (claim.fileno(),), job, ranks)
     child.forecaster.close()  # A panel's thread may have started it again meanwhile.
-    return Run(out)
+    return Run(folder.path)
+
+
+def follow(recipe: Recipe, out: str | os.PathLike) -> int:
+    """Trains as any but the first rank of the user's own launcher, and returns the exit status."""
+    recipe, machine = launcher.as_launched(recipe, machines.find("here", out))
+    folder = Whereabouts.of(recipe, RunFolder(out), force=True).work
+    job = child.describe_job("train", recipe=recipe, folder=folder.path, hardware=machine, force=False)
+    worker = child.spawn(sys.stderr, sys.stderr, job=job)
+    while True:
+        with contextlib.suppress(KeyboardInterrupt):  # The first rank decides what it means.
+            return int(worker.wait() != 0)
 
 
 def train(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run:
@@ -79,7 +103,9 @@ def resume(folder: str | os.PathLike, *, force: bool = False) -> Run:
 
 def asked_of(folder: str | os.PathLike) -> Recipe:
     """The recipe that a run was started with, `auto`s included."""
-    return Recipe.load(RunFolder(Run(folder).folder).recipe)
+    places.mount_for(folder)
+    recipe = Recipe.load(RunFolder(Run(records_of(RunFolder(folder)).path).folder).recipe)
+    return recipe.replace(gpus=launcher.launched_ranks() or recipe.gpus)
 
 
 def begin(recipe: Recipe, folder: RunFolder) -> Any:
@@ -113,7 +139,11 @@ def _check_is_free(folder: RunFolder) -> None:
 
 def _anchored(recipe: Recipe) -> Recipe:
     """With absolute paths, so that the run can be resumed from any directory."""
-    paths = {"data": recipe.data, "validation_data": recipe.validation_data}
+    paths = {
+        "data": recipe.data,
+        "validation_data": recipe.validation_data,
+        "deepspeed_config": recipe.deepspeed_config,
+    }
     if recipe.model.lower() not in catalog.models():
         paths["model"] = recipe.model
     found = {name: Path(path).expanduser().absolute() for name, path in paths.items() if path}

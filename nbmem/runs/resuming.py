@@ -5,9 +5,11 @@ from typing import Any
 from nbmem import catalog
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
+from nbmem.parallel import with_deepspeed_config
 from nbmem.recipe import Recipe
 from nbmem.runs import saves
 from nbmem.runs.folder import RunFolder
+from nbmem.runs.restoring import records_of
 from nbmem.runs.run import Run
 
 # These decide the numbers. The data may move, because the worker checks that it holds the same examples.
@@ -25,28 +27,28 @@ def with_frozen_settings(asked: Recipe, decided: Recipe) -> Recipe:
 
 def check_resumable(asked: Recipe, folder: RunFolder, hardware: Hardware, force: bool) -> bool:
     """Whether there is anything left to do. It raises, before anything is written, if the run cannot go on so."""
-    run = Run(folder.path)
+    records = records_of(folder)
+    run = Run(records.path)
     decided, fresh_start = run.recipe, f"`nbmem export {folder.path}` gives a model for a new run to start from"
-    now, then = (_settings(recipe) for recipe in (with_frozen_settings(asked, decided), decided))
+    if asked.steps != "auto" and int(asked.steps) < (least := max(run.history.saved_step, int(decided.warmup_steps))):
+        raise InputError(f"The run in {folder.path} needs {least} steps for its saves and warm-up. Set steps no lower.")
+    now, then = (_settings(recipe) for recipe in (with_frozen_settings(with_deepspeed_config(asked), decided), decided))
     for name in now:
         if now[name] != then.get(name):
             raise InputError(
                 f"The run in {folder.path} has {name}={then.get(name)}, which cannot change to {now[name]} midway. "
                 f"Choose another folder; {fresh_start}."
             )
-    saved_step = run.history.saved_step
-    if asked.steps != "auto" and int(asked.steps) < saved_step:
-        raise InputError(f"The run in {folder.path} is past step {asked.steps}. Set steps to {saved_step} or more.")
-    before = Recipe.load(folder.recipe)
+    before = Recipe.load(records.recipe)
     same_length = asked.steps in ("auto", decided.steps) and asked.epochs in (None, before.epochs)
     same_data = (asked.data, asked.validation_data) == (before.data, before.validation_data)
-    if run.status == "finished" and run.model and same_length and same_data:
+    if run.status == "finished" and run.model and same_length and same_data and asked.backup in (None, before.backup):
         return False
     if not saves.kept(folder.saves):
         raise InputError(
             f"The run in {folder.path} has no saves left. Choose another folder, with model={folder.model}."
         )
-    if (folder.read_plan() or {}).get("on_gpu") and not hardware.is_gpu and not force:
+    if (records.read_plan() or {}).get("on_gpu") and not hardware.is_gpu and not force:
         raise InputError(
             "This run trained on a GPU, and there is none here. On Colab choose Runtime > Change runtime type. "
             "To go on with the CPU, which is far slower, use force."

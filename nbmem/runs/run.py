@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from nbmem import hardware
+from nbmem import hardware, places
 from nbmem.errors import InputError, RunError
 from nbmem.recipe import Recipe
 from nbmem.runs import child
@@ -26,6 +26,7 @@ class Run:
     def __init__(self, folder: str | os.PathLike) -> None:
         self._files = RunFolder(folder)
         self.folder = self._files.path
+        places.mount_for(self.folder)
         if not self._files.events.is_file():
             raise InputError(f"{folder} holds no run: it has no events.jsonl. Give the folder that was `out`.")
         self._history = History(self._files.events).refresh()
@@ -61,6 +62,8 @@ class Run:
             return None
         worker, saved_step = workers.get(self.folder), self.history.saved_step
         cause = self.history.status.get("error") or child.cause_of_death(worker.wait() if worker else None)
+        if "error" not in self.history.status and self.history.pid and self.recipe.gpus > 1:
+            cause = f"Rank 0: {child.cause_of_death(-signal.SIGKILL)}"  # Any other rank's end it would have reported.
         return cause + (f" The save of step {saved_step} is kept, and resuming goes on from it." if saved_step else "")
 
     @property
@@ -97,6 +100,20 @@ class Run:
         """The exported folder, once there is one."""
         return self._files.model if self._files.model.is_dir() else None
 
+    @property
+    def backup(self) -> dict[str, Any] | None:
+        """The copy's `folder`, its last `step` and `confirmed_step`, whether it has the `model`, and any `problem`."""
+        return self.history.backup or None
+
+    def confirm_backup(self) -> "Run":
+        """Waits until Google Drive has uploaded everything. That unmounts it, so do it last."""
+        if self.status == "running" or not self.backup:
+            raise InputError("There is nothing to confirm yet. Set `backup`, and let the run stop or finish.")
+        if places.is_on_drive(self.backup["folder"]) and not places.is_on_drive(self.folder):
+            places.flush_drive()
+            self._files.log("backup", **self.backup | {"confirmed_step": self.backup["step"]})
+        return self
+
     def to_dict(self) -> dict[str, Any]:
         names = "status", "steps", "losses", "peak_bytes", "forecast_bytes", "seconds_per_step", "before", "after"
         values = {"recipe": self.recipe.to_dict()} | {name: getattr(self, name) for name in names}
@@ -105,6 +122,7 @@ class Run:
             "host_peak_bytes": host_peak_bytes,
             "model": self.model and str(self.model),
             "error": self.error,
+            "backup": self.backup,
         }
 
     def watch(self) -> "Run":
@@ -147,6 +165,12 @@ class Run:
             raise InputError(f"{to} exists already. Name a new path, so that nothing is overwritten.")
         target = Path(to).expanduser().absolute() if to else None
         return Path(child.ask_once("export", folder=self.folder, to=target, save=str(save), format=format))
+
+    def upload(self, to: str, *, public: bool = False) -> str:
+        """Sends the model, with a model card, to a repository on the Hugging Face Hub. Returns its address."""
+        from nbmem.runs.uploading import upload
+
+        return upload(self, to, public)
 
     def __repr__(self) -> str:
         return f"<Run {self.folder}: {self.status} at step {self.steps}>"

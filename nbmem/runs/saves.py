@@ -43,10 +43,14 @@ def step_folder(saves: Path, step: int) -> Path:
     return saves / f"step-{step:06d}"
 
 
+def step_of(folder: Path) -> int:
+    return int(folder.name[5:])
+
+
 def kept(saves: Path) -> list[Path]:
     """Oldest first."""
     folders = (folder for folder in saves.glob("step-*") if folder.name[5:].isdecimal())
-    return sorted(folders, key=lambda folder: int(folder.name[5:]))
+    return sorted(folders, key=step_of)
 
 
 def verified(folder: Path) -> Save | None:
@@ -54,9 +58,7 @@ def verified(folder: Path) -> Save | None:
     try:
         save = Save.open(folder)
         version, hashes = save.manifest["version"], save.manifest["sha256"]
-        is_whole = version != FORMAT_VERSION or all(
-            _sha256(folder / Path(name).name) == hashes[name] for name in hashes
-        )
+        is_whole = version != FORMAT_VERSION or all(sha256(folder / Path(name).name) == hashes[name] for name in hashes)
     except (OSError, ValueError, KeyError, TypeError):
         return None
     if version != FORMAT_VERSION:
@@ -90,6 +92,6 @@ def make_room(saves: Path, keep: Save | None) -> None:
             shutil.rmtree(folder, ignore_errors=True)
 
 
-def _sha256(path: Path) -> str:
+def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

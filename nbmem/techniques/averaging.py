@@ -1,17 +1,23 @@
 """A moving average of the trained weights, kept in host RAM."""
 
 from collections.abc import Mapping
+from typing import Protocol
 
 from torch import Tensor
 
-from nbmem.memory.device import on_host
-from nbmem.techniques.offload import Offloader
+from nbmem.memory.modes import on_host
+
+
+class Store(Protocol):
+    def get(self, tensor: Tensor) -> Tensor: ...
+
+    def overwrite(self, tensor: Tensor, value: Tensor) -> None: ...
 
 
 class Average:
     """It looks back over about a tenth of the run, so that a short run is not averaged with its own start."""
 
-    def __init__(self, weights: Mapping[str, Tensor], store: Offloader, steps: int) -> None:
+    def __init__(self, weights: Mapping[str, Tensor], store: Store, steps: int) -> None:
         self._live, self._store, self._steps = weights, store, steps
         self._every = min(10, max(1, steps // 100))  # Each look copies every weight off the device.
         self._pace = min(1.0, self._every / (steps / 10 + 1))

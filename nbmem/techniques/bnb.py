@@ -7,7 +7,7 @@ import sys
 from typing import Any
 from unittest import mock
 
-from nbmem.memory.device import on_host
+from nbmem.memory.modes import on_host
 
 
 @functools.cache

@@ -12,6 +12,7 @@ from nbmem.data.examples import Example
 from nbmem.errors import InputError
 from nbmem.folders import cache_folder
 from nbmem.memory.tensor_files import TensorFile, write_tensors
+from nbmem.runs.saves import sha256
 
 FORMAT_VERSION = 1
 
@@ -66,5 +67,4 @@ def _content(file: str) -> str:
 
 @functools.lru_cache(maxsize=2**16)
 def _file_hash(path: Path, *_: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return sha256(path)

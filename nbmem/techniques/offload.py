@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from nbmem.memory.device import Device, on_host
+from nbmem.memory.device import Device
+from nbmem.memory.modes import on_host
 from nbmem.memory.tiers import Departures, Slot, Tiers
 from nbmem.techniques.wrapping import wrap_forward
 

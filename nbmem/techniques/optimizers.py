@@ -3,14 +3,15 @@
 import functools
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from nbmem.memory.device import Device, on_host
+from nbmem.memory.device import Device
+from nbmem.memory.modes import on_host
 from nbmem.memory.tensor_files import Spec
 from nbmem.techniques import bnb
 from nbmem.techniques.rounding import Rounder
@@ -63,6 +64,8 @@ class Update:
     gradient_scratch: Scratch
     rounder: Rounder | None
     seed: int
+    whole_size: int  # Of the tensor that `weight` may be one rank's rows of.
+    across: Callable[[Tensor], Tensor]  # Adds up over the ranks that share that tensor.
 
     def view_as(self, *shape: int) -> list[slice]:
         self.weight, self.raw_gradient = self.weight.view(shape), self.raw_gradient.reshape(shape)
@@ -208,15 +211,16 @@ class Adafactor(Rule):
             squares = update.gradient(rows).square_()
             by_row[rows].lerp_(squares.mean(1).add_(self.FLOOR), pace)
             column_sums += squares.sum(0)
-        by_column.lerp_(column_sums.div_(len(by_row)).add_(self.FLOOR), pace)
-        row_factors = by_row.clamp(min=self.FLOOR).rsqrt_().mul_(by_row.mean().sqrt_())
+        all_rows = update.whole_size // len(by_column)
+        by_column.lerp_(update.across(column_sums).div_(all_rows).add_(self.FLOOR), pace)
+        row_factors = by_row.clamp(min=self.FLOOR).rsqrt_().mul_(update.across(by_row.sum()).div_(all_rows).sqrt_())
         column_factors = by_column.clamp(min=self.FLOOR).rsqrt_()
         # The step's size is known only once every slice has been seen, so a tensor of several is read again.
         weights = column_factors.square()
         sizes = [
             (squares if len(slices) == 1 else update.gradient(rows).square_()).mv(weights).sqrt_() for rows in slices
         ]
-        rms = torch.linalg.vector_norm(torch.cat(sizes).mul_(row_factors)) / math.sqrt(update.weight.numel())
+        rms = update.across(torch.cat(sizes).mul_(row_factors).square_().sum()).div_(update.whole_size).sqrt_()
         row_factors.div_(rms.clamp_(min=1))
         for rows in slices:
             with update.editing(rows) as weight:

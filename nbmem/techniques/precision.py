@@ -32,7 +32,10 @@ class Precision:
     def of(self, weight: Tensor) -> torch.dtype:
         if not weight.is_floating_point():
             return weight.dtype
-        return torch.float32 if id(weight) in self._exact or (self._mixed and weight.requires_grad) else self.dtype
+        return torch.float32 if self.keeps_fp32(weight) or (self._mixed and weight.requires_grad) else self.dtype
+
+    def keeps_fp32(self, weight: Tensor) -> bool:
+        return id(weight) in self._exact
 
     def shield_fp32_layers(self, device: Device, undo: ExitStack) -> None:
         def in_fp32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from nbmem.memory.device import on_host
+from nbmem.memory.modes import on_host
 from nbmem.techniques import bnb
 from nbmem.techniques.offload import own_weights
 from nbmem.techniques.wrapping import wrap_forward

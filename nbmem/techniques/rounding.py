@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from nbmem.memory.device import Device, on_host
+from nbmem.memory.device import Device
+from nbmem.memory.modes import on_host
 
 _DROPPED_BITS = {torch.float16: 13, torch.bfloat16: 16}
 

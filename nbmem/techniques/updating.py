@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.memory.device import Device
+from nbmem.memory.ranks import local
 from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
 from nbmem.techniques.loss_scale import LossScale
@@ -17,7 +18,11 @@ from nbmem.techniques.rounding import Rounder
 
 
 class Updater:
-    """Every check stays on the device until `step`, which waits for it once."""
+    """Every check stays on the device until `step`, which waits for it once.
+
+    Ranks add up each gradient as it appears, and then all make the same update, so their weights stay identical.
+    torch's DDP wrapper cannot serve here: it reduces only after a step in backward would have used the gradient.
+    """
 
     def __init__(
         self,
@@ -35,16 +40,18 @@ class Updater:
         self._weights = {name: weight for name, weight in model.named_parameters() if name in state}
         self._rule = RULES[recipe.optimizer](device)
         self._slice_size = 2**22 if device.hardware.is_gpu else 2**19  # A CPU likes them to stay in its cache.
-        narrow = [weight for weight in self._weights.values() if weight.itemsize == 2]
+        held = [local(weight) for weight in self._weights.values()]
+        narrow = [weight for weight in held if weight.itemsize == 2]
         longest = _longest_slice(narrow, self._slice_size)
         self._rounder = Rounder(narrow[0].dtype, longest, device) if narrow else None
-        sliced = narrow if recipe.optimizer == "adamw" else self._weights.values()
+        sliced = narrow if recipe.optimizer == "adamw" else held
         self._weight_scratch = Scratch(longest, device)
         self._gradient_scratch = Scratch(_longest_slice(sliced, self._slice_size), device)
         self._norms: dict[str, Tensor] = {}
         self._losses: list[Tensor] = []
         self._unscale: Tensor | float = 1.0
-        self._at_once = False
+        self._is_last = False
+        self._summing: dict[str, Callable[[], object]] = {}
         for name, weight in self._weights.items():
             undo.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name)))
 
@@ -56,11 +63,11 @@ class Updater:
         """Gradients add up until the `last` micro-batch, and are then multiplied by `correction`."""
         self._losses.append(loss.detach())
         self._unscale = correction / self.scale.value
-        self._at_once = last and self._recipe.step_in_backward is True
+        self._is_last = last
         try:
             (loss * self.scale.value).backward()
         finally:
-            self._at_once = False
+            self._is_last = False
 
     @torch.no_grad()
     def step(self) -> bool:
@@ -79,7 +86,8 @@ class Updater:
         norms, losses, self._norms, self._losses = self._norms, self._losses, {}, []
         if self._device.dry or not norms:
             return True
-        values = torch.stack([sum(losses[1:], losses[0]).float().sum(), *norms.values()]).cpu()
+        loss = self._device.ranks.sum(sum(losses[1:], losses[0]).float().sum())
+        values = torch.stack([loss, *norms.values()]).cpu()
         loss_is_finite, *finite = values.isfinite().tolist()
         overflowed = next((name for name, good in zip(norms, finite, strict=True) if not good), None)
         if overflowed is None:
@@ -90,18 +98,29 @@ class Updater:
     def _on_gradient(self, name: str, weight: Tensor) -> None:
         with torch._C.DisableTorchFunction():  # An update needs no stand-in for autocast, and is slowed by one.
             assert weight.grad is not None
-            self._device.meter.tag(weight.grad, "gradients")
-            if self._at_once:
+            self._device.meter.tag(local(weight.grad), "gradients")
+            if self._is_last and self._recipe.step_in_backward is True:
                 self._update_alone(name)
+            elif self._is_last:
+                self._summing[name] = self._start_sum(weight.grad)  # It travels while backward goes on.
+
+    def _start_sum(self, gradient: Tensor) -> Callable[[], object]:
+        """FSDP has added up the sharded ones already."""
+        return self._device.ranks.start_sum(gradient) if local(gradient) is gradient else lambda: None
 
     def _measure(self, name: str) -> Tensor:
-        gradient = self._weights[name].grad
-        assert gradient is not None
+        whole = self._weights[name].grad
+        assert whole is not None
+        (self._summing.pop(name, None) or self._start_sum(whole))()
+        gradient = local(whole)
         if gradient.itemsize == 2 and not self._device.hardware.is_gpu:
             # A CPU makes an fp32 copy to take the norm in fp32.
             pieces = gradient.reshape(-1).split(self._slice_size)
             gradient = torch.stack([torch.linalg.vector_norm(self._gradient_scratch.copy(piece)) for piece in pieces])
-        self._norms[name] = torch.linalg.vector_norm(gradient, dtype=torch.float32).mul_(self._unscale)
+        norm = torch.linalg.vector_norm(gradient, dtype=torch.float32)
+        if local(whole) is not whole:
+            self._device.ranks.sum(norm.square_()).sqrt_()
+        self._norms[name] = norm.mul_(self._unscale)
         return self._norms[name]
 
     def _update_alone(self, name: str) -> None:
@@ -117,7 +136,8 @@ class Updater:
     def _consume(self, name: str, update: Callable[[], None]) -> None:
         weight, recipe = self._weights[name], self._recipe
         self._bring(weight)
-        self._device.repeat((recipe.optimizer, recipe.step_in_backward, weight.shape, weight.dtype), update)
+        key = recipe.optimizer, recipe.step_in_backward, weight.shape, local(weight).shape, weight.dtype
+        self._device.repeat(key, update)
         weight.grad = None
 
     def _gate(self, norm: Tensor, known_norm: Tensor) -> Gate:
@@ -133,9 +153,10 @@ class Updater:
     def _apply(self, name: str, gate: Gate) -> None:
         weight = self._weights[name]
         assert weight.grad is not None
+        ranks, is_sharded = self._device.ranks, local(weight) is not weight
         update = Update(
-            weight.data,
-            weight.grad,
+            local(weight).data,
+            local(weight.grad),
             gate,
             state=self._state[name],
             step=self.steps + 1,
@@ -146,7 +167,11 @@ class Updater:
             gradient_scratch=self._gradient_scratch,
             rounder=self._rounder if weight.itemsize == 2 else None,
             seed=seed_for(self._recipe.seed, self.steps, name),
+            whole_size=weight.numel(),
+            across=ranks.sum if is_sharded else lambda tensor: tensor,
         )
+        if is_sharded:  # So that each weight meets the noise that it would on one rank.
+            update.seed += ranks.index * math.ceil(len(weight) / ranks.count) * weight.shape[1:].numel()
         self._rule.apply(update)
 
 

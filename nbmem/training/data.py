@@ -1,15 +1,23 @@
 """The examples of a run."""
 
 import hashlib
-from dataclasses import dataclass, field
+import shutil
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from nbmem import places
 from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.data.split import hold_out
 from nbmem.errors import InputError
+from nbmem.folders import cache_folder
 from nbmem.models.family import Family
 from nbmem.recipe import Recipe
 from nbmem.runs.checks import read_data
+
+FETCH_TRIES = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,32 @@ class Data:
         seen = [(Path(one.file).name, one.text, round(one.start_s, 3)) for one in self.training]
         return hashlib.sha256(repr(seen).encode()).hexdigest()
 
+    def on_local_disk(self, notify: Callable[[str], None]) -> "Data":
+        """With copies of whatever is on Google Drive, which is slow, and fails now and then."""
+        if not (far := self.files_on_drive()):
+            return self
+        home = cache_folder("drive")
+        copies = {file: home / file.relative_to(places.DRIVE) for file in far}
+        notify(f"Copying {len(far):,} files from Google Drive to the local disk.")
+        with ThreadPoolExecutor(8) as pool:
+            list(pool.map(_fetch, copies, copies.values()))
+
+        def moved(one: Example) -> Example:
+            return (
+                replace(one, file=str(home / Path(one.file).relative_to(places.DRIVE)))
+                if places.is_on_drive(one.file)
+                else one
+            )
+
+        return Data(list(map(moved, self.training)), list(map(moved, self.validation)), self.skipped)
+
+    def files_on_drive(self) -> list[Path]:
+        """An example may be a folder of frames."""
+        if not places.is_mounted():
+            return []
+        far = {Path(one.file) for one in self.training + self.validation if places.is_on_drive(one.file)}
+        return [file for path in far for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file()]
+
     def screened(self, family: Family) -> "Data":
         """Without what the model cannot take. It may download the model's small files, such as a tokenizer."""
         family.fetch(self.training)
@@ -40,3 +74,16 @@ class Data:
                 first = listing.skipped[0]
                 raise InputError(f"No {side} example suits the model. For instance {first.file}: {first.reason}")
         return Data(training.examples, validation.examples, self.skipped + training.skipped + validation.skipped)
+
+
+def _fetch(file: Path, copy: Path, tries: int = FETCH_TRIES) -> None:
+    try:
+        facts = [(one.stat().st_size, int(one.stat().st_mtime)) for one in (file, copy) if one.exists()]
+        if len(facts) < 2 or facts[0] != facts[1]:
+            copy.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy2(file, copy)
+    except OSError:
+        if tries == 1:
+            raise
+        time.sleep(2 ** (FETCH_TRIES - tries))
+        _fetch(file, copy, tries - 1)

@@ -1,16 +1,19 @@
 """Runs each frozen encoder over the examples that its cache lacks, one encoder at a time."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
 from torch import nn
 
 from nbmem.data.examples import Example
-from nbmem.memory.device import Device, on_host
+from nbmem.memory.device import Device
+from nbmem.memory.modes import on_host
 from nbmem.models.family import Encoder, Family, Tensors
 from nbmem.recipe import Recipe
 from nbmem.techniques.encode_once import EncodedCache
-from nbmem.training.engine import Engine
+from nbmem.training.engines import Engine
 from nbmem.training.feed import applies
 from nbmem.training.networks import frozen_network
 
@@ -27,18 +30,23 @@ def encode_one(encoder: Encoder, module: nn.Module, engine: Engine, inputs: Tens
 def fill_cache(
     family: Family, encoder: Encoder, examples: Sequence[Example], recipe: Recipe, device: Device, progress: Progress
 ) -> EncodedCache:
-    cache = EncodedCache(_fingerprint(family, encoder, recipe), encoder.reads)
-    paths = {cache.path(example): example for example in examples if applies(encoder, example)}
-    if missing := [example for path, example in paths.items() if not cache.holds(path)]:
-        with frozen_network(family, encoder.part, recipe, device) as (module, engine):
-            for done, example in enumerate(missing):
-                progress("Encoding the data", done, len(missing))
+    """Ranks split the work. Machines that do not share their cache then each make up what they lack."""
+    cache, ranks = EncodedCache(_fingerprint(family, encoder, recipe), encoder.reads), device.ranks
+    entries = list({cache.path(example): example for example in examples if applies(encoder, example)}.items())
+    report = functools.partial(progress, "Encoding the data")
+    for index, count in dict.fromkeys([(ranks.index, ranks.count), (ranks.local_index, ranks.local_count)]):
+        missing = [example for path, example in entries[index::count] if not cache.holds(path)]
+        with contextlib.ExitStack() as stack:
+            if missing:
+                module, engine = stack.enter_context(frozen_network(family, encoder.part, recipe, device))
+            for example in ranks.in_rounds(missing, report):
                 with on_host():
                     inputs = encoder.inputs(example)
                 outputs = encode_one(encoder, module, engine, inputs)
                 with on_host():
                     cache.write(example, {name: device.download(tensor) for name, tensor in outputs.items()})
                 del outputs
+        ranks.wait()
     return cache
 
 

@@ -2,14 +2,15 @@
 
 import functools
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from nbmem.data.examples import Example
-from nbmem.memory.device import on_host
+from nbmem.memory.modes import on_host
+from nbmem.memory.ranks import ALONE, Ranks
 from nbmem.models.family import Encoder, Family, Tensors
 from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
@@ -32,8 +33,18 @@ class Feed:
     def __init__(self, family: Family, caches: Sequence[EncodedCache | None]) -> None:
         self._family, self._encoders = family, list(zip(family.encoders(), caches, strict=True))
 
-    def for_training(self, examples: Sequence[Example], seed: int) -> Tensors:
-        return self._batch(examples, [seed_for(seed, place) for place in range(len(examples))], training=True)
+    def for_training(self, examples: Sequence[Example], seed: int, ranks: Ranks = ALONE) -> Tensors:
+        """This rank's share, or the first example if it has none."""
+        places = range(ranks.index, len(examples), ranks.count) or range(1)
+        return self._batch([examples[at] for at in places], [seed_for(seed, at) for at in places], training=True)
+
+    def padded_alike(self, batch: Tensors, ranks: Ranks) -> Tensors:
+        """As one process would pad the whole batch, because padding leaks into some models' outputs."""
+        if not ranks.are_real:
+            return batch
+        shapes = ranks.gather({name: tensor.shape[1:] for name, tensor in batch.items()})
+        with on_host():
+            return {name: self._stack(name, list(rows), [one[name] for one in shapes]) for name, rows in batch.items()}
 
     def for_validation(self, examples: Sequence[Example]) -> Tensors:
         seeds = [seed_for(Path(one.file).name, one.start_s, one.variant, one.text) for one in examples]
@@ -42,7 +53,8 @@ class Feed:
     def _batch(self, examples: Sequence[Example], seeds: list[int], training: bool) -> Tensors:
         with on_host():
             rows = [self._row(example, seed, training) for example, seed in zip(examples, seeds, strict=True)]
-            return {name: _stack([row[name] for row in rows], name, self._family.padding) for name in rows[0]}
+            columns = {name: [row[name] for row in rows] for name in rows[0]}
+            return {name: self._stack(name, some, [one.shape for one in some]) for name, some in columns.items()}
 
     def _row(self, example: Example, seed: int, training: bool) -> Tensors:
         row = self._family.inputs(example, torch.Generator().manual_seed(seed), training)
@@ -51,13 +63,12 @@ class Feed:
                 row = row | (cache.read(example) if cache else for_encoder(index, encoder.inputs(example)))
         return row
 
-
-def _stack(tensors: list[Tensor], name: str, padding: Mapping[str, float]) -> Tensor:
-    shape = [max(sizes) for sizes in zip(*(tensor.shape for tensor in tensors), strict=True)]
-    stacked = tensors[0].new_full((len(tensors), *shape), padding.get(name.rpartition("/")[2], 0))
-    for row, tensor in zip(stacked, tensors, strict=True):
-        row[tuple(map(slice, tensor.shape))] = tensor
-    return stacked
+    def _stack(self, name: str, tensors: list[Tensor], shapes: Sequence[Sequence[int]]) -> Tensor:
+        shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
+        stacked = tensors[0].new_full((len(tensors), *shape), self._family.padding.get(name.rpartition("/")[2], 0))
+        for row, tensor in zip(stacked, tensors, strict=True):
+            row[tuple(map(slice, tensor.shape))] = tensor
+        return stacked
 
 
 def size_of(batch: Tensors) -> int:

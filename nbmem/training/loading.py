@@ -13,7 +13,7 @@ from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 
 from nbmem.errors import InputError
-from nbmem.memory.device import on_host
+from nbmem.memory.modes import on_host
 from nbmem.memory.tensor_files import Spec, TensorFile
 from nbmem.models.family import Part
 from nbmem.recipe import Recipe

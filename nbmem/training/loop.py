@@ -3,15 +3,18 @@
 import contextlib
 import dataclasses
 import shutil
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from nbmem.data.examples import Example
+from nbmem.errors import InputError
 from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
 from nbmem.memory.host import peak_resident_bytes, resident_bytes
+from nbmem.memory.ranks import ALONE, Ranks
 from nbmem.models.family import Family, Tensors, load_family
 from nbmem.runs import saves
 from nbmem.runs.folder import RunFolder
@@ -28,7 +31,7 @@ from nbmem.training.workbench import Workbench
 from nbmem.units import total_bytes
 
 SAVE_EVERY_S = 30 * 60  # Whatever `save_every` says.
-SAMPLING_SHARE, SAMPLING_FLOOR_S = 0.1, 20.0  # Of a run's time; and what is too little to grudge a short one.
+SHORTEST_RUN_S = 200  # A run that is shorter may sample for as long as one of this length.
 
 
 class Stopped(Exception):
@@ -65,7 +68,7 @@ def with_variants(family: Family, examples: Sequence[Example]) -> list[Example]:
 
 @dataclasses.dataclass
 class Loop:
-    """Goes on from the last good save in `folder`, if there is one."""
+    """Goes on from the last good save in `folder`, if there is one. Only the leading rank writes there."""
 
     family: Family
     data: Data
@@ -73,17 +76,20 @@ class Loop:
     budget: Budget
     folder: RunFolder
     should_stop: Callable[[], bool]
-    seconds_per_step: float  # The forecast, until there is a measurement.
-    keeps_best: bool = False
-    gives_way: str | None = None  # What must be deleted on a short disk: the "download" or the "older save".
+    ranks: Ranks = ALONE
 
     def __post_init__(self) -> None:
-        self._recipe, self._steps, self._log = self.plan.recipe, int(self.plan.recipe.steps), self.folder.log
-        self._device = Device(self.budget.hardware, limit_bytes=self.budget.enforced_bytes)
+        self._recipe, self._steps, self._step_s = (
+            self.plan.recipe,
+            int(self.plan.recipe.steps),
+            self.plan.seconds_per_step,
+        )
+        self._log = self.folder.log if self.ranks.leads else lambda kind, **fields: None
+        self._device = Device(self.budget.hardware, limit_bytes=self.budget.enforced_bytes, ranks=self.ranks)
         self._schedule = Schedule(self.family, self.data.training, self._recipe)
         self._requests = self.family.requests([], self.data.validation)
-        self._save = saves.last_good(self.folder.saves, self._notify)
-        self._step = self._save.step if self._save else 0
+        self._save = self._find_save()
+        self._step = self._saved_step = self._save.step if self._save else 0
         self._saved_at_s, self._reported = time.monotonic(), ("", 0.0)
         self._sampling_s, self._sample_s = 0.0, self._forecast_sample_s()
         self._device_peak_bytes = 0
@@ -99,17 +105,24 @@ class Loop:
                 self._train()
         except Stopped:
             return "stopped"
-        assert self._save
         self._log("phase", doing="Exporting", done=0, total=0)
-        if self.gives_way == "older save":
-            saves.make_room(self.folder.saves, keep=self._save)
-        export(self.family, self._recipe, self._save, self.folder.model)
+        if self._save and self.ranks.leads:
+            if self.plan.gives_way == "older save":
+                saves.make_room(self.folder.saves, keep=self._save)
+            export(self.family, self._recipe, self._save, self.folder.model)
         self._log("memory", phase="exporting", **self._measure())
         return "finished"
 
+    def _find_save(self) -> saves.Save | None:
+        save = saves.last_good(self.folder.saves, self._notify) if self.ranks.leads else None
+        step = self.ranks.follow_leader(save.step if save else 0)
+        if step and not (save := save or saves.verified(saves.step_folder(self.folder.saves, step))):
+            raise InputError(f"This machine lacks the save of step {step}. Copy or share {self.folder.path} here.")
+        return save
+
     def _download_for_now(self) -> list[Path]:
         """Into the run's own folder, because nothing is ever deleted from the user's hub cache."""
-        if self.gives_way != "download":
+        if self.plan.gives_way != "download":
             return []
         self._progress("Getting the model", 0, 0)
         return load_family(self._recipe, self.folder.downloads).network().weight_files()
@@ -117,7 +130,7 @@ class Loop:
     def _train(self) -> None:
         bench, engine = self._bench, self._bench.engine
         averages = self.family.options.get("ema")
-        self._average = Average(engine.trained(), engine.store, self._steps) if averages else None
+        self._average = Average(engine.trained(), engine, self._steps) if averages else None
         if self._save:
             restore_optimizer(self._save, engine, self._average)
         self._log("memory", phase="loading", **self._measure())
@@ -137,22 +150,24 @@ class Loop:
         self._look(scored=True)
 
     def _take_steps(self) -> None:
-        def load(step: int) -> Tensors:
-            return self._bench.feed.for_training(self._schedule.examples(step), seed_for(self._recipe.seed, step))
+        def load(step: int) -> tuple[Tensors, bool]:
+            examples = self._schedule.examples(step)
+            batch = self._bench.feed.for_training(examples, seed_for(self._recipe.seed, step), self.ranks)
+            return batch, self.ranks.index >= len(examples)
 
         with ThreadPoolExecutor(1) as loader:
             coming = loader.submit(load, self._step + 1) if self._step < self._steps else None
             while coming:
                 self._progress("Training", 0, 0)
-                started_s, step, batch = time.monotonic(), self._step + 1, coming.result()
+                started_s, step, (batch, is_filler) = time.monotonic(), self._step + 1, coming.result()
                 coming = loader.submit(load, step + 1) if step < self._steps else None
                 lr = self._schedule.lr(step)
-                loss = self._bench.train_step(step, batch, lr).item()
-                self._step, self.seconds_per_step = step, time.monotonic() - started_s
+                loss = self._bench.train_step(step, batch, lr, is_filler=is_filler).item()
+                self._step, self._step_s = step, time.monotonic() - started_s
                 if self._average:
                     self._average.follow(step)
-                self._log("step", step=step, loss=loss, lr=lr, seconds=self.seconds_per_step, **self._measure())
-                is_overdue = time.monotonic() - self._saved_at_s > SAVE_EVERY_S
+                self._log("step", step=step, loss=loss, lr=lr, seconds=self._step_s, **self._measure())
+                is_overdue = self.ranks.follow_leader(time.monotonic() - self._saved_at_s > SAVE_EVERY_S)
                 if step % int(self._recipe.save_every) == 0 or is_overdue:
                     self._write_save()
                 if step % int(self._recipe.eval_every) == 0 and coming:
@@ -162,39 +177,39 @@ class Loop:
         """Scores the model and samples from it."""
         scores = self._bench.validate(self.data.validation, scored=scored, progress=self._progress)
         self._log("score", step=self._step, scores=scores, **self._measure())
-        if self.keeps_best and self._step:
+        if self.plan.keeps_best and self._step:
             self._keep_if_best(scores["loss"])
-        allowed_s = max(SAMPLING_SHARE * self._steps * self.seconds_per_step, SAMPLING_FLOOR_S)
+        allowed_s = self._recipe.sample_share * max(self._steps * self._step_s, SHORTEST_RUN_S)
         is_last = self._step == self._steps
         # The samples at the end matter most, so the earlier ones leave time for them.
-        if self._sampling_s + self._sample_s * (1 if is_last else 2) <= allowed_s:
+        if self.ranks.follow_leader(self._sampling_s + self._sample_s * (1 if is_last else 2) < allowed_s):
             self._sample()
-        elif is_last:
-            self._notify("Samples would have taken over a tenth of the run's time. Get them with `nbmem sample`.")
+        elif is_last and allowed_s:
+            self._notify("Samples would have taken more than sample_share of the time. Get them with `nbmem sample`.")
 
     def _keep_if_best(self, loss: float) -> None:
-        if loss < saves.best_loss(self.folder.saves):
+        if self.ranks.follow_leader(loss < saves.best_loss(self.folder.saves)):
             best = self.folder.saves / saves.BEST
             if self._step < self._steps:
                 write_save(best, self._bench.engine, None, best_loss=loss)
-            else:
+            elif self.ranks.leads:
                 shutil.rmtree(best, ignore_errors=True)  # The last save is the best.
 
     def _forecast_sample_s(self) -> float:
         """A pass without gradients takes about a third of a training pass."""
-        pass_s = self.seconds_per_step / 3 / len(self._schedule.examples(1))
+        pass_s = self._step_s * self.ranks.count / 3 / len(self._schedule.examples(1))
         return pass_s * self.family.passes_per_sample * len(self._requests)
 
     def _sample(self) -> None:
         self._progress("Sampling", 0, 0)
         started_s = time.monotonic()
         try:
-            self.folder.samples.mkdir(exist_ok=True)
-            with self._bench.evaluating():
-                samples = self.family.sample(
-                    self._bench, self._requests, self.folder.samples / f"step-{self._step:06d}"
-                )
-            self._log("samples", step=self._step, samples=[self.folder.describe(sample) for sample in samples])
+            if self.ranks.leads or self._bench.engine.in_lockstep:
+                with tempfile.TemporaryDirectory() as elsewhere, self._bench.evaluating():
+                    folder = self.folder.samples if self.ranks.leads else Path(elsewhere)
+                    folder.mkdir(exist_ok=True)
+                    samples = self.family.sample(self._bench, self._requests, folder / f"step-{self._step:06d}")
+                self._log("samples", step=self._step, samples=[self.folder.describe(sample) for sample in samples])
         except Exception as error:  # A sample is never worth a run.
             self._notify(f"Sampling at step {self._step} failed, and training goes on. {error}")
         self._device.release()
@@ -203,13 +218,15 @@ class Loop:
         self._log("memory", phase="sampling", **self._measure())
 
     def _write_save(self) -> None:
-        if self._step > (self._save.step if self._save else 0):
+        if self._step > self._saved_step:
             self._log("phase", doing="Saving", done=0, total=0)
             self._reported = "", 0.0
-            saves.make_room(self.folder.saves, keep=self._save)
+            if self.ranks.leads:
+                saves.make_room(self.folder.saves, keep=self._save)
             self._save = write_save(saves.step_folder(self.folder.saves, self._step), self._bench.engine, self._average)
-            shutil.rmtree(self.folder.downloads, ignore_errors=True)  # The save has replaced them.
-            self._saved_at_s = time.monotonic()
+            if self.ranks.leads:
+                shutil.rmtree(self.folder.downloads, ignore_errors=True)  # The save has replaced them.
+            self._saved_step, self._saved_at_s = self._step, time.monotonic()
             self._log("save", step=self._step)
 
     def _measure(self) -> dict:
@@ -217,11 +234,14 @@ class Loop:
         breakdown = self._device.meter.take_peak()
         self._device_peak_bytes = max(self._device_peak_bytes, total_bytes(breakdown))
         self.budget.check_host(peak_resident_bytes(), self._device_peak_bytes)
-        host = {"host_bytes": resident_bytes(), "host_peak_bytes": peak_resident_bytes()}
-        return {"peak_bytes": total_bytes(breakdown), "breakdown": breakdown} | host
+        ranks = self.ranks.gather([breakdown, resident_bytes(), peak_resident_bytes()])
+        peaks_bytes, here = [total_bytes(rank[0]) for rank in ranks], ranks[: self.ranks.local_count]
+        measured = {"peak_bytes": max(peaks_bytes), "breakdown": max((rank[0] for rank in ranks), key=total_bytes)}
+        measured |= {"host_bytes": sum(rank[1] for rank in here), "host_peak_bytes": sum(rank[2] for rank in here)}
+        return measured | ({"rank_peak_bytes": peaks_bytes} if len(ranks) > 1 else {})
 
     def _progress(self, doing: str, done: int, total: int) -> None:
-        if self.should_stop():
+        if any(self.ranks.gather(self.should_stop())):
             raise Stopped
         if doing != self._reported[0] or (total and time.monotonic() - self._reported[1] > 1):
             self._reported = doing, time.monotonic()

@@ -10,8 +10,9 @@ from nbmem.errors import InputError
 from nbmem.memory.device import Device
 from nbmem.models.family import Encoder, Family, Part
 from nbmem.recipe import Recipe
+from nbmem.splits import words
 from nbmem.techniques.freezing import freeze
-from nbmem.training.engine import Engine, Layout
+from nbmem.training.engines import Engine, Layout
 from nbmem.training.loading import Weights, build_empty, stored_tensors
 from nbmem.training.plan import Plan
 
@@ -57,7 +58,7 @@ def _fp32_needs(part: Part, recipe: Recipe, asked: str | None = None) -> tuple[l
     """What overflows fp16 is safe in bf16, whose range is fp32's."""
     in_fp16 = recipe.precision.startswith("fp16")
     layers = [pattern for pattern in part.fp32_layers if in_fp16 or pattern == "*"]
-    return layers + (asked.split(",") if asked else []), part.fp32_streams and in_fp16
+    return layers + words(asked), part.fp32_streams and in_fp16
 
 
 def reader(

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
-from nbmem.memory.device import on_host
-from nbmem.memory.tensor_files import TensorFile, write_tensors
+from nbmem.memory.modes import on_host
+from nbmem.memory.tensor_files import Spec, TensorFile, in_file_order, write_tensors
 from nbmem.runs import saves
 from nbmem.runs.saves import Save
 from nbmem.techniques.averaging import Average
-from nbmem.training.engine import Engine
+from nbmem.training.engines import Engine
 
 
 def changed_by_training(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -20,18 +20,26 @@ def changed_by_training(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {name: one for name, one in tensors.items() if one.requires_grad or not isinstance(one, nn.Parameter)}
 
 
-def write_save(folder: Path, engine: Engine, average: Average | None, *, best_loss: float | None = None) -> Save:
-    """`folder` appears whole or not at all. A save kept for its `best_loss` holds the weights alone."""
+def write_save(folder: Path, engine: Engine, average: Average | None, *, best_loss: float | None = None) -> Save | None:
+    """`folder` appears whole or not at all. A save kept for its `best_loss` holds the weights alone.
+
+    The leader writes it, and other ranks only hand over their shards.
+    """
+    state, numbers = engine.state()
+    files: dict[str, tuple[Mapping[str, Tensor], Callable[[Tensor], Tensor]]]
+    files = {saves.WEIGHTS: (changed_by_training(engine.tensors), engine.get)}
+    if best_loss is None:
+        files[saves.OPTIMIZER] = state, engine.get
+        if average:
+            files[saves.AVERAGE] = average.weights, Tensor.detach
+    if not engine.device.ranks.leads:
+        for tensors, get in files.values() if engine.in_lockstep else ():
+            for name in in_file_order(_specs(tensors)):
+                get(tensors[name])
+        return None
     partial = folder.with_name(folder.name + saves.PARTIAL)
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
-    state, numbers = engine.state()
-    files: dict[str, tuple[Mapping[str, Tensor], Callable[[Tensor], Tensor]]]
-    files = {saves.WEIGHTS: (changed_by_training(engine.tensors), engine.store.get)}
-    if best_loss is None:
-        files[saves.OPTIMIZER] = state, engine.store.get
-        if average:
-            files[saves.AVERAGE] = average.weights, Tensor.detach
     try:
         with on_host():
             hashes = {name: _write(partial / name, *content) for name, content in files.items()}
@@ -44,9 +52,12 @@ def write_save(folder: Path, engine: Engine, average: Average | None, *, best_lo
     return Save.open(partial.rename(folder))
 
 
+def _specs(tensors: Mapping[str, Tensor]) -> dict[str, Spec]:
+    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+
 def _write(path: Path, tensors: Mapping[str, Tensor], get: Callable[[Tensor], Tensor]) -> str:
-    specs = {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
-    return write_tensors(path, specs, lambda name: get(tensors[name]))
+    return write_tensors(path, _specs(tensors), lambda name: get(tensors[name]))
 
 
 def restore_optimizer(save: Save, engine: Engine, average: Average | None) -> None:

@@ -1,6 +1,7 @@
 """The one training step, for every family and on every device, and the model as scores and samples borrow it."""
 
 import contextlib
+import functools
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
@@ -12,10 +13,12 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 from nbmem.data.examples import Example
 from nbmem.memory.device import Device
+from nbmem.memory.ranks import ALONE
 from nbmem.models.family import Encoder, Family, Part, Tensors
+from nbmem.parallel import share
 from nbmem.seeds import seed_for
 from nbmem.training.encoding import Progress
-from nbmem.training.engine import Engine
+from nbmem.training.engines import Engine, engine_for
 from nbmem.training.feed import Feed, split
 from nbmem.training.networks import cached_encoders, frozen_network, is_frozen, lay_out, reader
 from nbmem.training.plan import Plan
@@ -39,7 +42,7 @@ class Workbench(ExitStack):
         self.family, self.model, self.recipe, self.feed = family, model, plan.recipe, feed
         self._device, self.device, self.batch_size = device, device.place, int(plan.recipe.micro_batch_size)
         read = reader(family.network(), model, self.recipe, device, saved)
-        self.engine = Engine(lay_out(family, model, self.recipe), plan, device, read, trains=trains)
+        self.engine = engine_for(self.recipe)(lay_out(family, model, self.recipe), plan, device, read, trains=trains)
         self.dtype = self.engine.precision.dtype
         self.callback(self.engine.unload)
         self.callback(self.engine.close)
@@ -55,28 +58,38 @@ class Workbench(ExitStack):
                 self._encoders[index] = encoder, *self.enter_context(network)
         self._frozen = [module for encoder, module, _ in self._encoders.values() if is_frozen(encoder, model)]
         norms = [module for module in model.modules() if isinstance(module, _BatchNorm) and module.affine]
+        self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
         self._frozen += [norm for norm in norms if not norm.weight.requires_grad]  # Their statistics stay too.
         self._set_training()
 
-    def train_step(self, step: int, batch: Tensors, lr: float) -> Tensor:
-        """Returns the batch's mean loss."""
-        updater, seed = self.engine.updater, seed_for(self.recipe.seed, "step", step)
+    def train_step(self, step: int, batch: Tensors, lr: float, *, is_filler: bool = False) -> Tensor:
+        """Takes this rank's share of the batch, and returns the mean loss of all of it.
+
+        Ranks pass through the model together, so one that runs out of examples repeats some that count for nothing.
+        """
+        updater, ranks, seed = self.engine.updater, self._device.ranks, seed_for(self.recipe.seed, "step", step)
         torch.manual_seed(seed)
         updater.lr = lr
-        pieces = split(batch, self.batch_size)
-        total, count = torch.zeros(2, device=self.device)
-        for index, piece in enumerate(pieces):
+        pieces = split(self.feed.padded_alike(batch, ranks), self.batch_size)
+        passes, totals = max(ranks.gather(len(pieces))), torch.zeros(2, device=self.device)
+        for index in range(passes):
             with self.engine.forward_pass():
-                piece_sum, piece_count = self.loss(self.on_device(piece), seed)
-            total, count = total + piece_sum.detach(), count + piece_count
+                piece_sum, count = self.engine.run(functools.partial(self._pass, pieces[index % len(pieces)], seed))
+            if is_filler or index >= len(pieces):
+                piece_sum, count = piece_sum * 0, count * 0
+            totals += ranks.sum(torch.stack([piece_sum.detach(), count.to(piece_sum)]))
             # The batch's count is known only at its last piece. A guess keeps the gradients in range until then.
             if index == 0:
-                guess = count.clamp(min=1) * len(pieces)
-            correction = guess / count.clamp(min=1)
-            updater.backward(piece_sum / guess, last=index == len(pieces) - 1, correction=correction)
+                guess = totals[1].clamp(min=1) * passes
+            updater.backward(piece_sum / guess, last=index == passes - 1, correction=guess / totals[1].clamp(min=1))
         updater.step()
         self.engine.store.settle()
-        return total / count.clamp(min=1)
+        for buffer in self._statistics:
+            ranks.copy_from_leader(buffer)
+        return totals[0] / totals[1].clamp(min=1)
+
+    def _pass(self, host_batch: Tensors, seed: int) -> tuple[Tensor, Tensor]:
+        return self.loss(self.on_device(host_batch), seed)
 
     def loss(self, batch: Tensors, seed: int = 0) -> tuple[Tensor, Tensor]:
         return self.family.loss(self.model, batch, self.dtype, random.Random(seed))
@@ -95,26 +108,30 @@ class Workbench(ExitStack):
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
         try:
-            with torch.no_grad(), self.engine.forward_pass():
+            with torch.no_grad(), self.engine.forward_pass(), self.engine.lent():
                 yield
         finally:
             self.engine.store.settle()
             self._set_training()
 
     def validate(self, examples: Sequence[Example], *, scored: bool, progress: Progress) -> dict[str, float]:
-        total, count, answers, met = 0.0, 0.0, [], []
-        groups = self.family.validation_batches(examples, int(self.recipe.batch_size))
+        ranks = ALONE if self.engine.in_lockstep else self._device.ranks
+        total, count, answers = 0.0, 0.0, []
+        groups = self.family.validation_batches(examples, share(self.recipe))
+        shares = [groups[index :: ranks.count] for index in range(ranks.count)]
         with self.evaluating():
-            for done, group in enumerate(groups):
-                progress("Scoring on the validation data", done, len(groups))
-                met += group
+            report = functools.partial(progress, "Scoring on the validation data")
+            for group in ranks.in_rounds(shares[ranks.index], report):
                 for piece in split(self.feed.for_validation(group), self.batch_size):
                     batch = self.on_device(piece)
                     piece_sum, piece_count = map(float, self.loss(batch))
                     total, count = total + piece_sum, count + piece_count
                     answers += self.family.predict(self, batch) if scored else []
                     del batch
-        return {"loss": total / max(count, 1)} | (self.family.scores(answers, met) if scored else {})
+        totals, counts, answers_by_rank = zip(*ranks.gather([total, count, answers]), strict=True)
+        met = [example for groups in shares for group in groups for example in group]
+        scores = self.family.scores([one for some in answers_by_rank for one in some], met) if scored else {}
+        return {"loss": sum(totals) / max(sum(counts), 1)} | scores
 
     def batch(self, examples: Sequence[Example]) -> Tensors:
         return self.on_device(self.feed.for_validation(examples))

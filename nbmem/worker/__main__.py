@@ -1,12 +1,14 @@
 """Reads one job a line from standard input, and writes one reply a line. torch is imported when a job needs it."""
 
 import gc
+import itertools
 import json
 import os
 import queue
 import signal
 import sys
 import threading
+import time
 import traceback
 from pathlib import Path
 from typing import Any
@@ -23,7 +25,9 @@ def main() -> None:
     gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and hardly any garbage.
     jobs: queue.Queue[dict[str, Any]] = queue.Queue()
     stop = threading.Event()
-    threading.Thread(target=_listen, args=(jobs, stop), daemon=True).start()
+    threading.Thread(target=_listen, args=(os.environ.pop("NBMEM_JOB", ""), jobs, stop), daemon=True).start()
+    if os.environ.pop("NBMEM_OWN_LAUNCHER", ""):
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
     while True:
         job = jobs.get()
         name = job.pop("job")
@@ -49,16 +53,24 @@ _READERS: dict[str, Any] = {
 }
 
 
-def _listen(jobs: queue.Queue, stop: threading.Event) -> None:
+def _listen(first_job: str, jobs: queue.Queue, stop: threading.Event) -> None:
     """The end of the input is the parent's death. A run then saves before it ends."""
     is_training = False
-    for line in os.fdopen(os.dup(sys.stdin.fileno())):
+    for line in itertools.chain(filter(None, [first_job]), os.fdopen(os.dup(sys.stdin.fileno()))):
         job = json.loads(line)
         is_training = job["job"] == "train"
         jobs.put(job)
     if not is_training:
         os._exit(0)
     stop.set()
+
+
+def _end_with_launcher() -> None:
+    """It holds the claim on the run's folder."""
+    launcher = os.getppid()
+    while os.getppid() == launcher != 1:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 def _train(arguments: dict[str, Any], stop: threading.Event) -> None:

@@ -8,6 +8,7 @@ from nbmem.forecast.tracing import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.device import Device
 from nbmem.models.family import load_family, write_twin
+from nbmem.parallel import share
 from nbmem.recipe import Recipe
 from nbmem.training.data import Data
 from nbmem.training.feed import Schedule
@@ -19,6 +20,7 @@ STEPS = 3
 PLAIN: dict[str, Any] = {
     **{"precision": "fp32", "optimizer": "adamw", "checkpointing": "off", "step_in_backward": False},
     **{"clipping": "per-tensor", "max_grad_norm": 1.0, "encoders": "resident", "offload": "off"},
+    "engine": "ddp",
 }
 EXACT, CLOSE, ALIKE = 1e-4, 1e-2, 0.1  # How far a loss may be from the plain run's, as a share of it.
 # Each check: its settings, the settings of the run that it is held against, and its tolerance.
@@ -46,7 +48,7 @@ FORECAST_SLACK_BYTES = {False: 0, True: 96 * MIB}
 
 def plain_plan(recipe: Recipe, **changes: Any) -> Plan:
     """With nothing left to the planner. Whatever can be offloaded is, if offloading is on."""
-    whole = {"micro_batch_size": recipe.batch_size, "steps": STEPS, "warmup_steps": 0}
+    whole = {"micro_batch_size": share(recipe), "steps": STEPS, "warmup_steps": 0}
     recipe = recipe.replace(**PLAIN | whole | changes)
     return Plan(recipe, 0 if recipe.offload == "off" else 2**50, 2**50 if recipe.offload == "cpu" else 0)
 

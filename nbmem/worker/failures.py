@@ -11,6 +11,10 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
         message = str(error)
     elif isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
         message = "The disk is full. Free some space."
+    elif type(error).__name__ == "OutOfMemoryError":  # Of ranks, which cannot plan again while they wait on each other.
+        message = (
+            f"{'. '.join(str(error).split('. ')[:2]).rstrip('.')}. Resume with a lower gpu_memory, to plan leaner."
+        )
     else:
         message = f"{type(error).__name__}: {error}"
     return {"error": message, "is_input_error": isinstance(error, InputError)}

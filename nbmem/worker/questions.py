@@ -24,6 +24,7 @@ from nbmem.training.data import Data
 from nbmem.training.loop import open_workbench, with_variants
 from nbmem.training.plan import Plan
 from nbmem.worker.examining import examine
+from nbmem.worker.planning import read_plan
 
 KEPT_TRACERS = 4
 _tracers: dict[str, Tracer] = {}
@@ -61,6 +62,9 @@ def sample(folder: Path, asked: list[str], hardware: Hardware) -> list[dict[str,
     plan, family, data = _reopen(files)
     if not (requests := family.requests(asked, data.validation)):
         raise InputError("The run's data is gone, so there are no usual samples. Name the files to try.")
+    if plan.recipe.engine != Recipe(**(files.read_plan() or {})["recipe"]).engine:  # One device now holds all shards.
+        excess_bytes = save.weights_file.stat().st_size - Budget.of(plan.recipe, hardware).device_bytes(0) // 2
+        plan = dataclasses.replace(plan, offload_bytes=max(0, excess_bytes))
     device = Device(hardware, limit_bytes=Budget.of(plan.recipe, hardware).enforced_bytes)
     files.samples.mkdir(exist_ok=True)
     stem = files.samples / f"step-{save.step:06d}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -103,15 +107,15 @@ def _find_save(files: RunFolder, name: str) -> Save:
 
 def _reopen(files: RunFolder) -> tuple[Plan, Family, Data]:
     stored = files.read_plan() or {}
-    recipe = Recipe(**stored["recipe"])
-    family = load_family(recipe)
+    plan = read_plan(stored)
+    family = load_family(recipe := plan.recipe)
     try:
         data = Data.read(recipe)
     except InputError:
         data = Data()  # A trained model should not need its data.
     family.from_data = stored["from_data"]
     family.fetch(data.training)
-    return Plan(recipe, stored["offload_bytes"], stored["host_room_bytes"]), family, data
+    return dataclasses.replace(plan, recipe=recipe.replace(gpus=1, engine="ddp", deepspeed_config=None)), family, data
 
 
 QUESTIONS: dict[str, Callable[..., Any]] = {job.__name__: job for job in (estimate, savings, sample, export, doctor)}

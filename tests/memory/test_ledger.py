@@ -3,8 +3,9 @@ import torch
 
 from benchmarks.allocator import step_peaks
 from nbmem import hardware
-from nbmem.memory.device import Device, on_host
+from nbmem.memory.device import Device
 from nbmem.memory.ledger import Ledger
+from nbmem.memory.modes import on_host
 from nbmem.units import total_bytes
 from nbmem.worker.examining import plain_plan
 

@@ -25,7 +25,7 @@ def two_steps(twin):
         examples = [schedule.examples(1), schedule.examples(2)]
         with open_workbench(family, plan, device, examples[0] + examples[1], lambda *_: None) as bench:
             engine, batches = bench.engine, [bench.feed.for_training(batch, seed=0) for batch in examples]
-            start = {name: engine.store.get(tensor) for name, tensor in engine.tensors.items()}
+            start = {name: engine.get(tensor) for name, tensor in engine.tensors.items()}
             device.meter.take_peak()
             held, backward = [], engine.updater.backward
             engine.updater.backward = lambda *a, **k: (held.append(device.meter.live_bytes), backward(*a, **k))
@@ -33,7 +33,7 @@ def two_steps(twin):
             return SimpleNamespace(
                 losses=losses,
                 start=start,
-                weights={name: engine.store.get(tensor) for name, tensor in engine.tensors.items()},
+                weights={name: engine.get(tensor) for name, tensor in engine.tensors.items()},
                 trained=set(engine.trained()),
                 peak=device.meter.peak(),
                 peak_bytes=total_bytes(device.meter.peak()),

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbmem.catalog.f5 import MEL_BINS
 from nbmem.data.examples import Example
-from nbmem.memory.device import on_host
+from nbmem.memory.modes import on_host
 from nbmem.models.f5.flow import continue_mel
 from nbmem.models.f5.mel import load_wave, log_mel
 from nbmem.models.f5.text import Vocabulary

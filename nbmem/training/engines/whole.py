@@ -1,20 +1,21 @@
-"""One network on one device, with the techniques of a plan applied to it."""
+"""One network, whole on each rank, with the techniques of a plan applied to it."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from nbmem.errors import InputError
-from nbmem.memory.device import Device, on_host
+from nbmem.memory.device import Device
+from nbmem.memory.modes import on_host
 from nbmem.memory.tensor_files import spec_bytes
 from nbmem.memory.tiers import Tiers
 from nbmem.recipe import Recipe
-from nbmem.splits import matches
+from nbmem.splits import matches, words
 from nbmem.techniques import checkpointing
 from nbmem.techniques.offload import Offloader, choose_blocks, own_weights
 from nbmem.techniques.optimizers import RULES
@@ -24,6 +25,8 @@ from nbmem.techniques.quantizing import Quantized, quantizable
 from nbmem.techniques.updating import Updater
 from nbmem.training.loading import stored_tensors
 from nbmem.training.plan import Plan
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -44,7 +47,7 @@ class Layout:
     def check(self, recipe: Recipe) -> None:
         """Refuses the settings that would do nothing here."""
         names = [name for name, _ in self.model.named_modules() if name]
-        for pattern in recipe.fp32_layers.split(",") if recipe.fp32_layers else ():
+        for pattern in words(recipe.fp32_layers):
             if not any(matches(name, [pattern]) for name in names):
                 raise InputError(f"fp32_layers={pattern} matches no layer. Use a pattern over names like {names[-1]}.")
         if recipe.frozen_precision != "auto" and not quantizable(self.model, self.blocks):
@@ -60,6 +63,8 @@ def state_bytes(optimizer: str, weight: Tensor) -> int:
 
 class Engine:
     """Fills the model from `read`, by name. Without `trains` there is no optimizer. `close` takes everything off."""
+
+    in_lockstep = False  # Whether a rank can run the model only while all the others do.
 
     def __init__(
         self, layout: Layout, plan: Plan, device: Device, read: Callable[[str], Tensor], *, trains: bool = True
@@ -88,11 +93,10 @@ class Engine:
 
         self.optimizer_state: dict[str, dict[str, Tensor]] = {}
         with torch._C.DisableTorchFunction():  # Loading needs no stand-in for autocast, and is slowed by one.
-            self._load_weights(read, {id(weight) for module in layout.absent for weight in module.parameters()})
             self._load_buffers(read)
+            self._load_weights(read, {id(weight) for module in layout.absent for weight in module.parameters()})
             if trains:
-                self.optimizer_state = {name: self._start_state(weight) for name, weight in self.trained().items()}
-                self.updater = Updater(self.model, self.optimizer_state, self.recipe, device, self.store.bring, undo)
+                self._start_training()
         self._parking = Parking(parked_bytes, self.store, device, self.tiers) if plan.offload_bytes else None
 
     def trained(self) -> dict[str, Tensor]:
@@ -104,8 +108,23 @@ class Engine:
         with self.device.autocast(self.precision.autocast_dtype), parks:
             yield
 
+    def run(self, work: Callable[[], T]) -> T:
+        """A forward pass that a backward pass will follow."""
+        return work()
+
+    def lent(self) -> contextlib.AbstractContextManager:
+        """Inside, any part of the model may be called, without gradients."""
+        return contextlib.nullcontext()
+
+    def get(self, tensor: Tensor) -> Tensor:
+        """One of `tensors` or of the optimizer's, whole and on the host."""
+        return self.store.get(tensor)
+
+    def overwrite(self, tensor: Tensor, value: Tensor) -> None:
+        self.store.overwrite(tensor, value)
+
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The optimizer's tensors, to be read through `store`, and its numbers."""
+        """The optimizer's tensors, to be read with `get`, and its numbers."""
         updater = self.updater
         numbers = {"steps": updater.steps, "previous_norm": updater.previous_norm}
         numbers |= {"loss_scale": updater.scale.value, "calm_steps": updater.scale.calm_steps}
@@ -120,7 +139,7 @@ class Engine:
             for key, tensor in state.items():
                 with on_host():
                     value = read(f"{name}/{key}")
-                self.store.overwrite(tensor, value)
+                self.overwrite(tensor, value)
 
     def close(self) -> None:
         self._undo.close()
@@ -151,16 +170,20 @@ class Engine:
 
     def _load_weights(self, read: Callable[[str], Tensor], absent: set[int]) -> None:
         for name, weight in self.tensors.items():
-            dtype = self.precision.of(weight)
-            if id(weight) in absent:
-                self.store.vacate(weight, dtype)
-            elif quantized := self.quantized.get(id(weight)):
-                values = quantized.quantize(self.device.upload(read(name), dtype))
-                for tensor, value in zip((quantized.codes, quantized.scales), values, strict=True):
-                    self.store.put(tensor, value, value.dtype)
-                self.store.vacate(weight, dtype)
-            elif isinstance(weight, nn.Parameter):
-                self.store.put(weight, read(name), dtype)
+            if isinstance(weight, nn.Parameter):
+                self._load_weight(name, weight, read, absent)
+
+    def _load_weight(self, name: str, weight: Tensor, read: Callable[[str], Tensor], absent: set[int]) -> None:
+        dtype = self.precision.of(weight)
+        if id(weight) in absent:
+            self.store.vacate(weight, dtype)
+        elif quantized := self.quantized.get(id(weight)):
+            values = quantized.quantize(self.device.upload(read(name), dtype))
+            for tensor, value in zip((quantized.codes, quantized.scales), values, strict=True):
+                self.store.put(tensor, value, value.dtype)
+            self.store.vacate(weight, dtype)
+        else:
+            self.store.put(weight, read(name), dtype)
 
     def _load_buffers(self, read: Callable[[str], Tensor]) -> None:
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
@@ -171,6 +194,12 @@ class Engine:
             if name in self.tensors:
                 self.tensors[name] = value
 
-    def _start_state(self, weight: Tensor) -> dict[str, Tensor]:
-        specs = RULES[self.recipe.optimizer].state(weight.shape)
-        return {key: self.store.zeros_for(weight, shape, dtype) for key, (dtype, shape) in specs.items()}
+    def _start_training(self) -> None:
+        weights = [(name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad]
+        state = {name: self._start_state(name, weight) for name, weight in weights}
+        self.updater = Updater(self.model, state, self.recipe, self.device, self.store.bring, self._undo)
+
+    def _start_state(self, name: str, weight: Tensor) -> dict[str, Tensor]:
+        specs = RULES[self.recipe.optimizer].state(weight.shape).items()
+        self.optimizer_state[name] = {key: self.store.zeros_for(weight, shape, dtype) for key, (dtype, shape) in specs}
+        return self.optimizer_state[name]

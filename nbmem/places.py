@@ -1,0 +1,60 @@
+"""Folders that outlast a hosted notebook: Google Drive on Colab, and the working folder on Kaggle."""
+
+import os
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from nbmem.errors import InputError
+
+DRIVE = Path("/content/drive")
+FREE_DRIVE_BYTES = 15 * 10**9
+KAGGLE_WORKING, KAGGLE_INPUT = Path("/kaggle/working"), Path("/kaggle/input")
+
+
+def on_kaggle() -> bool:
+    return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
+
+
+def is_on_drive(path: str | os.PathLike | None) -> bool:
+    return path is not None and Path(path).absolute().is_relative_to(DRIVE)
+
+
+def is_mounted() -> bool:
+    return (DRIVE / "MyDrive").is_dir()
+
+
+def mount_for(*paths: str | os.PathLike | None) -> None:
+    """Only if the user named a path there, because it asks for their consent in the page."""
+    if any(map(is_on_drive, paths)) and not is_mounted():
+        _colab_drive().mount(str(DRIVE))
+
+
+def flush_drive() -> None:
+    """The one way to know that everything written is uploaded. It unmounts."""
+    _colab_drive().flush_and_unmount()
+
+
+def _colab_drive() -> Any:
+    if "google.colab" not in sys.modules:
+        raise InputError(f"Only a Colab notebook can mount or flush {DRIVE}. Do so in a cell, with google.colab.drive.")
+    from google.colab import drive
+
+    return drive
+
+
+def is_read_only(folder: Path) -> bool:
+    return folder.exists() and not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222)
+
+
+def free_bytes(path: str | os.PathLike) -> int:
+    """On the disk that holds `path`, or would."""
+    folder = Path(path).expanduser().absolute()
+    if is_on_drive(folder) and not is_mounted():
+        return FREE_DRIVE_BYTES
+    return shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
+
+
+def held_bytes(folder: Path) -> int:
+    return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())

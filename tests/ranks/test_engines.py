@@ -1,0 +1,151 @@
+"""Several ranks train as one process does."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from nbmem import catalog, hardware
+from nbmem.forecast.tracing import Tracer
+from nbmem.models.family import load_family
+from nbmem.runs.history import History
+from nbmem.training.data import Data
+from nbmem.units import total_bytes
+from nbmem.worker.examining import plain_plan
+from tests.ranks import each_rank
+
+LEAN = {"step_in_backward": True, "checkpointing": "deep", "optimizer": "adafactor"}
+
+
+@pytest.fixture
+def on_ranks(tmp_path):
+    """Trains each (recipe, changes) on so many ranks, and gives their folders."""
+
+    def run(cases, ranks=2, folders=None):
+        folders = folders or [tmp_path / f"{ranks}-ranks-{index}" for index in range(len(cases))]
+        jobs = [(recipe.to_dict(), changes, str(out)) for (recipe, changes), out in zip(cases, folders, strict=True)]
+        if ranks == 1:
+            for (recipe, changes), out in zip(cases, folders, strict=True):
+                each_rank.train(recipe, changes | {"engine": "ddp"}, out)
+        else:
+            launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
+            subprocess.run([*launcher, each_rank.__file__, json.dumps(jobs)], check=True, timeout=1500)
+        return folders
+
+    return run
+
+
+def history(folder):
+    return History(folder / "events.jsonl").refresh()
+
+
+def losses(folder):
+    return [step["loss"] for step in history(folder).steps] + [one["loss"] for one in history(folder).scores.values()]
+
+
+def first_gradients(folder):
+    """After one step, AdamW's mean is a tenth of the gradient."""
+    state = load_file(folder / "saves/step-000001/optimizer.safetensors")
+    return {name: 10 * tensor for name, tensor in state.items() if name.endswith("/mean")}
+
+
+def assert_alike(several, one, tolerance=1e-4):
+    assert losses(several) == pytest.approx(losses(one), rel=tolerance), several
+    torch.testing.assert_close(first_gradients(several), first_gradients(one), rtol=1e-5, atol=1e-5)
+    assert any(gradient.any() for gradient in first_gradients(several).values()) or not first_gradients(one)
+    hashes = [file.read_text() for file in several.glob("rank-*.sha256")]
+    assert len(hashes) > 1 and len(set(hashes)) == 1
+    exports = [sorted(file.relative_to(run) for file in (run / "model").rglob("*")) for run in (several, one)]
+    assert exports[0] == exports[1] != []
+
+
+def compare(on_ranks, cases):
+    several = on_ranks(cases)
+    for pair, (_, changes) in zip(zip(several, on_ranks(cases, 1), strict=True), cases, strict=True):
+        assert_alike(*pair, tolerance=1e-4 if changes.get("precision", "fp32") == "fp32" else 1e-2)
+    return several
+
+
+def loads(recipe, folder):
+    """As the start of a new run, which reads every weight and small file."""
+    each_rank.train(recipe.replace(model=folder / "model"), {"steps": 1, "sample_share": 0}, folder / "again")
+    return history(folder / "again").scores[0]["loss"] == pytest.approx(history(folder).scores[2]["loss"], rel=1e-3)
+
+
+def test_whisper_on_two_ranks(twin, on_ranks):
+    recipe = twin("whisper").replace(sample_share=0)
+    uneven = {"batch_size": 5, "micro_batch_size": 1, "clipping": "global"}
+    changes = [uneven, LEAN | {"precision": "fp16-true"}, uneven | {"engine": "fsdp"}, LEAN | {"engine": "fsdp"}]
+    folders = compare(on_ranks, [(recipe, one) for one in changes])
+    assert loads(recipe, folders[2])
+
+    plan = plain_plan(recipe.replace(gpus=2), **changes[2])
+    family = load_family(plan.recipe)
+    forecast = Tracer(family, Data.read(recipe).screened(family), hardware.this_cpu()).step(plan)
+    whole, sharded = (history(folders[index]).steps[-1]["breakdown"] for index in (0, 2))
+    assert total_bytes(forecast.peak) == pytest.approx(total_bytes(sharded), rel=0.05)
+    assert sharded["optimizer"] < 0.6 * whole["optimizer"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", catalog.families())
+def test_every_twin_on_two_ranks(twin, on_ranks, family):
+    recipe = twin(family)
+    cases = [(recipe.replace(batch_size=2), {"engine": engine, "max_grad_norm": 1e9}) for engine in ("ddp", "fsdp")]
+    cases += [(recipe.replace(batch_size=3, sample_share=0), LEAN | {"engine": "fsdp"})]
+    cases += [(cases[2][0], {"engine": "fsdp", "train": "last:1", "checkpointing": "blocks"})]
+    folders = compare(on_ranks, cases)
+    assert loads(recipe, folders[1])
+    assert all(history(folder).samples and "failed" not in str(history(folder).notices) for folder in folders[:2])
+
+
+@pytest.mark.slow
+def test_unused_weights_offload_16_bits_and_a_cache_on_two_ranks(twin, on_ranks):
+    wenet, whisper = (twin(name).replace(sample_share=0) for name in ("wenet", "whisper"))
+    cases = [
+        (wenet.replace(options={"ctc_weight": weight}), {"engine": engine, "step_in_backward": bool(weight)})
+        for weight in (0, 1)
+        for engine in ("ddp", "fsdp")
+    ]
+    narrow = {"optimizer": "adafactor", "engine": "fsdp"}
+    cases += [
+        (whisper, {"offload": "disk", "checkpointing": "blocks", "step_in_backward": True}),
+        (whisper, {"optimizer": "adamw-8bit", "precision": "bf16-true", "train": "*.fc1.weight"}),
+        (whisper, {"train": "decoder", "encoders": "cache", "engine": "fsdp"}),
+        (whisper, narrow | {"precision": "fp16-mixed", "train": "last:1"}),
+        (whisper, narrow | {"precision": "fp16-true", "fp32_layers": "*.fc2", "step_in_backward": True}),
+    ]
+    compare(on_ranks, cases)
+
+
+@pytest.mark.slow
+def test_deepspeed_on_two_ranks(twin, on_ranks):
+    pytest.importorskip("deepspeed")
+    recipe = twin("whisper")
+    changes = [{"engine": f"zero{stage}", "clipping": "global", "micro_batch_size": 1} for stage in (1, 2, 3)]
+    changes += [changes[2] | {"train": "decoder", "encoders": "cache", "checkpointing": "deep", "batch_size": 3}]
+    folders = compare(on_ranks, [(recipe, one) for one in changes])
+    assert loads(recipe, folders[2]) and history(folders[2]).samples
+    (mixed,) = on_ranks([(recipe, changes[1] | {"precision": "fp16-mixed"})], folders=[folders[0] / "mixed"])
+    assert losses(mixed) == pytest.approx(losses(folders[0]), rel=1e-2)
+
+
+@pytest.mark.slow
+def test_a_save_resumes_on_other_ranks_and_engines(twin, on_ranks, tmp_path):
+    recipe, whole = twin("whisper").replace(sample_share=0), {"steps": 4, "clipping": "global"}
+    (undisturbed,) = on_ranks([(recipe, whole)], 1)
+    engines = ["fsdp", *["zero1", "zero3"] * bool(shutil.which("ds_report", path=Path(sys.executable).parent))]
+    folders = [shutil.copytree(undisturbed, tmp_path / engine) for engine in engines]
+    for ranks in (3, 2):  # From one process's save of step 3, to a save of step 4 that is as one process's.
+        for folder in folders:
+            shutil.rmtree(folder / "saves/step-000004")
+        longer = [(recipe, whole | {"engine": engine}) for engine in engines]
+        for folder in on_ranks(longer, ranks, folders):
+            assert losses(folder) == pytest.approx(losses(undisturbed), rel=1e-4)
+            states = [load_file(run / "saves/step-000004/optimizer.safetensors") for run in (folder, undisturbed)]
+            torch.testing.assert_close(*states, rtol=1e-3, atol=1e-5)
