@@ -12,7 +12,7 @@ import nbmem
 from nbmem import catalog, hardware, settings
 from nbmem.errors import InputError, RunError, suggest
 from nbmem.recipe import SETTINGS, Recipe
-from nbmem.runs import launch, launcher
+from nbmem.runs import child, launch, launcher
 from nbmem.runs.checks import read_data, require_data
 from nbmem.runs.run import Run
 from nbmem.settings import Setting
@@ -74,6 +74,10 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     export.add_argument("--to", metavar="PATH", help="A new path. By default, the model folder of the run.")
     export.add_argument("--save", default="last", help="The step of a kept save, last or best.")
     export.add_argument("--format", default="model", help="model, trained (those tensors alone), or a family's own.")
+    merge = add(_merge, "recipe")
+    merge.add_argument("--trained", required=True, metavar="FILE", help="What `export --format trained` wrote.")
+    merge.add_argument("--to", required=True, metavar="PATH", help="A new path.")
+    merge.add_argument("--format", default="model", help="model, or a family's own.")
     upload = add(_upload, "folder")
     upload.add_argument("--to", required=True, metavar="OWNER/NAME", help="The repository. It is made if need be.")
     upload.add_argument("--public", action="store_true", help="Let anyone see a new repository.")
@@ -175,6 +179,17 @@ def _export(arguments: argparse.Namespace) -> Result:
     """Write a kept save for other libraries to load."""
     path: Path = Run(arguments.folder).export(arguments.to, save=arguments.save, format=arguments.format)
     return {"model": str(path)}, str(path)
+
+
+def _merge(arguments: argparse.Namespace) -> Result:
+    """Put trained tensors back into the model that they came from."""
+    if not Path(arguments.trained).is_file():
+        raise InputError(f"{arguments.trained} is no file. Name what `nbmem export --format trained` wrote.")
+    if Path(arguments.to).exists():
+        raise InputError(f"{arguments.to} exists already. Name a new path, so that nothing is overwritten.")
+    names = {name: getattr(arguments, name) for name in ("trained", "to", "format")}
+    path = child.ask_once("merge", recipe=_recipe(arguments), **names)
+    return {"model": path}, path
 
 
 def _upload(arguments: argparse.Namespace) -> Result:

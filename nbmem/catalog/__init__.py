@@ -26,11 +26,18 @@ def all_options() -> dict[str, Setting]:
     return {name: option for family in families().values() for name, option in family.options.items()}
 
 
+def look_up(model: str) -> tuple[FamilyEntry, ModelEntry] | None:
+    """By its name here or on the hub."""
+    return next(
+        (pair for pair in models().values() if model.lower() in (pair[1].name, str(pair[1].hub_id).lower())), None
+    )
+
+
 def find(model: str, random_weights: bool = False) -> tuple[FamilyEntry, Source]:
     """The family of a catalog name, a folder or a hub id, and where its files are. Only a hub id uses the network."""
-    for family, entry in models().values():
-        if model.lower() in (entry.name, str(entry.hub_id).lower()):
-            return family, Source(entry.name, entry.hub_id, entry=entry, random_weights=random_weights)
+    if listed := look_up(model):
+        family, entry = listed
+        return family, Source(entry.name, entry.hub_id, entry=entry, random_weights=random_weights)
     if (folder := Path(model).expanduser()).is_dir():
         source = Source(model, folder=folder.absolute(), random_weights=random_weights)
     elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):

@@ -43,6 +43,7 @@ class FamilyEntry:
     splits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Glob patterns over parameter names.
     # Every name that a parameter of such a model may have. With it, a mistyped pattern is refused without torch.
     parameter_names: Callable[["Source"], list[str]] | None = None
+    spared_download_bytes: Callable[[Mapping[str, Any]], int] = lambda _: 0  # By these options.
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Every option of the family, checked, with defaults for those not given."""

@@ -6,7 +6,8 @@ from nbmem.catalog.entries import FamilyEntry, ModelEntry
 from nbmem.settings import Setting
 
 _PARAMETERS = 1_499_952_032
-_FROZEN_PARAMETERS = 352_035_840 + 1_669_958_656 + 83_653_863  # BERT, mT5 and the VAE.
+_T5_PARAMETERS = 1_669_958_656
+_FROZEN_PARAMETERS = 352_035_840 + _T5_PARAMETERS + 83_653_863  # BERT, mT5 and the VAE.
 _CONFIGS = {
     "model_index.json": {
         "_class_name": "HunyuanDiTPipeline",
@@ -87,4 +88,5 @@ ENTRY = FamilyEntry(
         )
     },
     splits={"attention": ("*.attn1.*", "*.attn2.*")},
+    spared_download_bytes=lambda options: 0 if options["t5"] else 4 * _T5_PARAMETERS,
 )

@@ -15,6 +15,7 @@ _ALPHABETS = {
     "cp1250": "ąćęłńóśźż áčďéěíňóřšťúůýž áäčďéíĺľňóôšťúýž áéíóöőúüű čćđšž ăâîşţ",
     "cp1254": "âçğıİîöşûü",
     "cp1257": "ąčęėįšųūž āčēģīķļņšūž äöõüšž",
+    "cp1258": "àáâăđèéêíóôơùúư\u0300\u0301\u0303\u0309\u0323",
 }
 _EVERYDAY_BYTES = {
     "cp932": rb"[\x81-\x83\x88-\x98][\x40-\xfc]",
@@ -23,7 +24,18 @@ _EVERYDAY_BYTES = {
     "cp950": rb"[\xa1\xa4-\xc6][\x40-\x7e\xa1-\xfe]",
 }
 _OTHER_SCRIPTS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874"]
-_UNLIKE_WESTERN = re.compile(r"è[aiou]|ã[^oes\W]|[À-ÿ]{4}|\w[¡-ª¬¯-³µ-¹¼-¿]\w|\w\wæ\b")
+# Letters where no Western language puts them, which is how other code pages look when read as Western.
+_UNLIKE_WESTERN = re.compile(
+    r"""
+    è(?![b-df-hj-np-tv-z]{1,3}(?:e|[rl]e|s\b)|s\b|\b) | [aeiuyáí]è\b | \bÈ\w | [ìùò][a-zà-ÿ] | [aeo]ò
+    | [^oiustrb\W]ù\b | [^aeis]sù\b | [^sdlunh\W]ì\b | [^trpjlçidm\W]à\b | [^cvlubd\W]ê\b | iê(?!n) | ê[kdg] | [aeiou]æ
+    | [bdfkpz]ã\b | [aeiou]í[aeiou] | (?<![aeiou])[ïë]
+    | ø[aioáíé] | [ptk]øe | \bøe | \w\wæ\b | œ(?![ui]) | ñ(?![aeiouáéíóú]) | õ(?!e) | ã[^oes\W]
+    | û(?![trlsmnc]|\b) | ç(?![aouãõâôú]|\b) | â(?![tmncgplb]) | î(?![tnlmc])
+    | [a-zà-ÿ][ÌÒÞ] | [À-ÿ]{4} | \w[¡-ª¬¯-³µ-¹¼-¿]\w
+    """,
+    re.VERBOSE,
+)
 _PUNCTUATION = re.compile(r"[\xa0\xad‘’‚“”„«»–—…€°©®™·•×´]|(?<!\w)[¡¿£§]|(?<![^\W\d])[ºª½²³](?![^\W\d])")
 
 

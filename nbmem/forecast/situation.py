@@ -167,6 +167,7 @@ class Situation:
         if source.random_weights or not source.hub_id:
             return 0
         whole_bytes = source.entry.download_bytes if source.entry else sum(weight.nbytes for weight in self._weights)
+        whole_bytes -= self.family.entry.spared_download_bytes(self.family.options) if source.entry else 0
         if self.budget.hardware.name != "here":
             return whole_bytes
         from huggingface_hub.constants import HF_HUB_CACHE

@@ -204,7 +204,9 @@ class Copier:
         room_bytes = places.free_bytes(self._copy.path)
         if room_bytes + sum(map(places.held_bytes, spare)) < size_bytes:
             needed = f"{format_bytes(size_bytes)} more are needed, and {format_bytes(room_bytes)} are free"
-            raise OSError(errno.EDQUOT, f"There is no room: {needed}")
+            raise OSError(
+                errno.EDQUOT, f"There is no room: {needed}. Make some, or confirm the backup, and then resume"
+            )
         while room_bytes < size_bytes:
             room_bytes += places.held_bytes(spare[0])
             _discard(spare.pop(0))

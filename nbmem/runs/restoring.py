@@ -49,11 +49,11 @@ class Whereabouts:
         return cls(work, backup, latest if latest and _last_step(latest) > _last_step(work) else None)
 
     def has_whole_export(self) -> bool:
-        """Whether all of the source's model has arrived."""
-        if not (self.source and self.source.backup_note.exists()):
+        """Whether all of the model has arrived in the copy, where there is one."""
+        if not (copy := self.source if self.source and self.source.backup_note.exists() else self.backup):
             return True
-        sizes = note.model if (note := Note.read(self.source)) else {}
-        files = {self.source.model / name: size for name, size in sizes.items()}
+        sizes = note.model if (note := Note.read(copy)) else {}
+        files = {copy.model / name: size for name, size in sizes.items()}
         return bool(files) and all(file.exists() and file.stat().st_size == size for file, size in files.items())
 
     def restore(self) -> None:

@@ -42,7 +42,7 @@ def check_resumable(asked: Recipe, folder: RunFolder, hardware: Hardware, force:
     before = Recipe.load(records.recipe)
     same_length = asked.steps in ("auto", decided.steps) and asked.epochs in (None, before.epochs)
     same_data = (asked.data, asked.validation_data) == (before.data, before.validation_data)
-    if run.status == "finished" and run.model and same_length and same_data and asked.backup in (None, before.backup):
+    if run.status == "finished" and run.model and same_length and same_data:
         return False
     if not saves.kept(folder.saves):
         raise InputError(

@@ -109,7 +109,7 @@ class Loop:
         if self._save and self.ranks.leads:
             if self.plan.gives_way == "older save":
                 saves.make_room(self.folder.saves, keep=self._save)
-            export(self.family, self._recipe, self._save, self.folder.model)
+            export(self.family, self._recipe, self._save.result_files, self.folder.model)
         self._log("memory", phase="exporting", **self._measure())
         return "finished"
 

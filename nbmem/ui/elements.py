@@ -61,8 +61,8 @@ def bar(amounts: Mapping[str, float], limit: float, thin: bool = False) -> str:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> str:
-    """Each entry is a colour's name and a text."""
-    keys = (f'<span><i style="background:{COLOURS[name]}"></i>{plain(text)}</span>' for name, text in entries)
+    """Each entry is a colour, or the name of one, and a text."""
+    keys = (f'<span><i style="background:{COLOURS.get(name, name)}"></i>{plain(text)}</span>' for name, text in entries)
     return div("legend", *keys)
 
 

@@ -14,6 +14,7 @@ OTHER = "other…"
 LABELS = {
     **{"lr": "Learning rate", "train": "What trains", "micro_batch_size": "Micro-batch", "fp32_layers": "fp32 layers"},
     **{"gpu_memory": "GPU memory", "gpus": "GPUs", "ema": "EMA", "ctc_weight": "CTC weight"},
+    "deepspeed_config": "DeepSpeed config",
 }
 
 

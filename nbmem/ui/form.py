@@ -19,6 +19,7 @@ DATA = ("data", "validation_data")
 IN_VIEW = (
     *("batch_size", "steps", "lr"),
     *("precision", "checkpointing", "optimizer", "step_in_backward", "micro_batch_size", "offload"),
+    *("gpus", "engine", "backup"),
 )
 OPTIONS_IN_VIEW = 3
 

@@ -16,6 +16,8 @@ from nbmem.ui.elements import bar, div, gauge, heading, legend, note, page, plai
 from nbmem.ui.markup import samples_table, score_text, scores_table
 from nbmem.ui.pacing import Latest, Throttle
 from nbmem.ui.plots import Chart, draw_host, draw_loss, draw_memory
+from nbmem.ui.style import rank_colour
+from nbmem.ui.terminal import backup_text
 from nbmem.units import format_bytes, format_seconds
 
 PLOTS_CORE_SHARE, TEXT_CORE_SHARE = 0.022, 0.004
@@ -60,8 +62,12 @@ class _MemoryCharts:
         else:
             device = heading("Device memory", format_bytes(sum(breakdown.values())))
             host = heading("Host RAM", format_bytes(host_bytes))
+        ranks = enumerate(steps[-1].get("rank_peak_bytes", []) if steps else [])
+        keys = sizes_legend(breakdown) + legend(
+            (rank_colour(at), f"rank {at} {format_bytes(size)}") for at, size in ranks
+        )
         return (
-            f"<div>{device}{self._device.svg(steps, forecast)}{sizes_legend(breakdown)}</div>"
+            f"<div>{device}{self._device.svg(steps, forecast)}{keys}</div>"
             f"<div>{host}{self._host.svg(steps, forecast)}</div>"
         )
 
@@ -84,7 +90,7 @@ class LiveView:
         status, history = self._run.status, self._run.history
         ended, is_stopping = status != "running", self._files.stop_request.exists()
         counts = len(history.steps), len(history.scores), self._files.plan.exists()
-        said = status, is_stopping, history.phase, len(history.notices), history.saved_step
+        said = status, is_stopping, history.phase, len(history.notices), history.saved_step, history.backup
         self._text_pace.draw((counts, said), lambda: self._draw_text(status, history, is_stopping), at_once=ended)
         self._plots_pace.draw(counts, lambda: self._draw_plots(history), at_once=ended)
         self._samples_pace.draw(list(history.samples), lambda: self._draw_samples(history), at_once=ended)
@@ -107,6 +113,11 @@ class LiveView:
             f"<div>{top}{bar({'weights': done}, max(total, done), thin=True)}</div>",
             *(note(text) for text in history.notices),
             *self._outcome(status, history),
+            *(
+                [note(backup_text(history), "warning" if history.backup["problem"] else "plain")]
+                if history.backup
+                else []
+            ),
         )
         columns = {_when(step): history.scores[step] for step in _first_and_last(history.scores)}
         self._scores.value = div("stack", _peak_html(history, forecast), scores_table(columns) if columns else "")

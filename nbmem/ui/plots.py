@@ -19,7 +19,7 @@ from matplotlib.ticker import MaxNLocator
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.history import Event
 from nbmem.runs.run import Run
-from nbmem.ui.style import COLOURS
+from nbmem.ui.style import COLOURS, rank_colour
 from nbmem.units import CATEGORIES, GIB, MIB, Breakdown, total_bytes
 
 MOST_POINTS = 150  # However long the run, so that redrawing does not slow.
@@ -60,25 +60,39 @@ class Chart:
 
 
 def draw_memory(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
-    """Each step's peak, by category."""
-    worst = [max(stretch, key=itemgetter("peak_bytes")) for stretch in _stretches(steps)]
+    """Each step's peak by category, on the fullest rank, and a line for each rank."""
     marks = {"forecast": forecast.peak_bytes, "limit": forecast.limit_bytes} if forecast else {}
-    unit_bytes = _scale_bytes(axes, max((step["peak_bytes"] for step in worst), default=0), marks)
+    ends, worst, unit_bytes = _frame_bytes(axes, steps, "peak_bytes", marks, forecast)
     if worst:
-        ends = [steps[0]["step"] - 1, *(stretch[-1]["step"] for stretch in _stretches(steps))]
-        _stack(axes, ends, [step["breakdown"] for step in (worst[0], *worst)], unit_bytes, step="pre")
-    _scale_steps(axes, steps, forecast)
+        _stack(axes, ends, [step["breakdown"] for step in worst], unit_bytes, step="pre")
+        by_rank = [step.get("rank_peak_bytes", []) for step in worst]
+        for rank in range(len(by_rank[-1])):
+            sizes = [peaks[rank] / unit_bytes if rank < len(peaks) else math.nan for peaks in by_rank]
+            looks = {
+                "color": rank_colour(rank),
+                "linewidth": 2,
+                "dashes": (3, 3 * rank or 0.01),
+                "label": f"rank {rank}",
+            }
+            axes.step(ends, sizes, where="pre", **looks)
 
 
 def draw_host(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
-    worst = [max(stretch, key=itemgetter("host_bytes")) for stretch in _stretches(steps)]
     marks = {"forecast": forecast.host_bytes, "limit": forecast.host_limit_bytes} if forecast else {}
-    unit_bytes = _scale_bytes(axes, max((step["host_bytes"] for step in worst), default=0), marks)
-    if worst:
-        ends = [steps[0]["step"] - 1, *(stretch[-1]["step"] for stretch in _stretches(steps))]
-        sizes = [step["host_bytes"] / unit_bytes for step in (worst[0], *worst)]
-        axes.fill_between(ends, sizes, step="pre", color=COLOURS["overhead"], alpha=0.6, linewidth=0)
+    ends, worst, unit_bytes = _frame_bytes(axes, steps, "host_bytes", marks, forecast)
+    sizes = [step["host_bytes"] / unit_bytes for step in worst]
+    axes.fill_between(ends, sizes, step="pre", color=COLOURS["overhead"], alpha=0.6, linewidth=0)
+
+
+def _frame_bytes(
+    axes: Axes, steps: Sequence[Event], key: str, marks_bytes: dict[str, int], forecast: Estimate | None
+) -> tuple[list[int], list[Event], int]:
+    """Scales both axes. Gives the ends of the stretches, the worst step before each end, and the unit."""
+    stretches = _stretches(steps)
+    worst = [max(stretch, key=itemgetter(key)) for stretch in stretches]
+    ends = [*(step["step"] - 1 for step in steps[:1]), *(stretch[-1]["step"] for stretch in stretches)]
     _scale_steps(axes, steps, forecast)
+    return ends, worst[:1] + worst, _scale_bytes(axes, max((step[key] for step in worst), default=0), marks_bytes)
 
 
 def draw_loss(axes: Axes, steps: Sequence[Event], scores: dict[int, dict], forecast: Estimate | None) -> None:
@@ -131,7 +145,7 @@ def save_plots(folder: Path) -> None:
         axes.set_title(title, loc="left", fontsize=11, color=INK, parse_math=False)
         axes.set_xlabel("step", color=INK)
     for name, figure in (("memory", memory), ("loss", loss)):
-        figure.legend(loc="outside lower center", ncols=len(CATEGORIES), frameon=False)
+        figure.legend(loc="outside lower center", ncols=len(CATEGORIES) + 2, frameon=False)
         figure.savefig(run.folder / f"{name}.png", dpi=110, facecolor="white")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from ipywidgets import HTML, Checkbox, HBox, Text, VBox
 
+from nbmem import places
 from nbmem.errors import InputError
 from nbmem.hardware import on_colab
 from nbmem.recipe import Recipe
@@ -41,7 +42,13 @@ class RunView:
         self._message, self.live, self.offers = named(HTML(), "refusal"), VBox(), named(card(), "offers")
         place = HTML("Run folder"), self._out
         if on_colab():
-            self.widget = VBox([row(*place), HTML(note(ON_COLAB)), self._message])
+            self.widget = VBox(
+                [
+                    row(*place, button("Look for runs on Drive", self._look_on_drive)),
+                    HTML(note(ON_COLAB)),
+                    self._message,
+                ]
+            )
         else:
             self.widget = VBox([row(*place, self._force, self._start_button, self._stop_button), self._message])
         self._offer_unfinished()
@@ -61,6 +68,13 @@ class RunView:
             return
         self._start_button.description = "Resume" if saves.kept(RunFolder(self.out).saves) else "Start"
         self._start_button.disabled = bool(self._run)
+
+    def _look_on_drive(self) -> None:
+        with reporting(self._message):
+            places.mount_for(places.DRIVE)
+            self._offer_unfinished()
+            if len(self.offers.children) == 1:
+                self._message.value = note("There is no unfinished run in MyDrive/nbmem.")
 
     def _offer_unfinished(self) -> None:
         runs = unfinished_runs()[:OFFERED_RUNS]

@@ -8,6 +8,7 @@ COLOURS = {
     "overhead": "#939aa5",
     "limit": "#e5534b",
 }
+RANK_COLOURS = "#d6336c", "#5c940d", "#0b7285", "#9c6644", "#e8590c", "#5f3dc4", "#868e96", "#c9a400"
 # MathJax, old and new, would take a caption's $x$ for a formula.
 ROOT_CLASSES = "nbmem tex2jax_ignore mathjax_ignore"
 
@@ -68,3 +69,7 @@ STYLE = """<style>
 .nbmem pre { background: var(--surface); padding: 10px; margin: 0; border-radius: 5px; white-space: pre-wrap;
   overflow-wrap: anywhere; font: 12px/1.5 var(--jp-code-font-family, monospace); color: inherit; }
 </style>"""
+
+
+def rank_colour(rank: int) -> str:
+    return RANK_COLOURS[rank % len(RANK_COLOURS)]

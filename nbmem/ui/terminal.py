@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from tqdm import tqdm
 
 from nbmem.data.examples import Listing
+from nbmem.runs.history import History
 from nbmem.runs.run import Run
 from nbmem.units import format_bytes, format_seconds
 
@@ -26,6 +27,25 @@ def scores_text(scores: dict[str, float]) -> str:
     )
 
 
+def backup_text(history: History) -> str:
+    """Where the last save is, and whether that is certain."""
+    folder, step, confirmed_step, problem = (
+        history.backup[key] for key in ("folder", "step", "confirmed_step", "problem")
+    )
+    if not step:
+        text = f"No save has been copied to {folder} yet."
+    else:
+        text = f"The save of step {step:,}{' and the model are' if history.backup['model'] else ' is'} in {folder}"
+        if step == confirmed_step:
+            text += ", confirmed."
+        else:
+            earlier = f" (step {confirmed_step:,} is)" if confirmed_step else ""
+            text += f", but the upload is not confirmed{earlier}. Before you leave, call run.confirm_backup()."
+    if history.saved_step > step:
+        text += f" The save of step {history.saved_step:,} is only on this machine so far."
+    return text + (f" Copying failed: {problem}." if problem else "")
+
+
 @contextlib.contextmanager
 def progress_bar(run: Run) -> Iterator[Callable[[], None]]:
     said: set[str] = set()
@@ -36,7 +56,7 @@ def progress_bar(run: Run) -> Iterator[Callable[[], None]]:
         history, forecast = run.history, run.forecast
         lines = [forecast.verdict, *forecast.reasons] if forecast else []
         lines += history.notices + [f"Step {step}: {scores_text(one)}" for step, one in history.scores.items()]
-        for line in lines:
+        for line in lines + ([backup_text(history)] if history.backup else []):
             if line not in said:
                 said.add(line)
                 tqdm.write(line, sys.stderr)
@@ -76,7 +96,7 @@ def run_text(run: Run) -> str:
         measured = f"{format_bytes(run.peak_bytes)} measured on {forecast.hardware}"
         lines.append(f"{'Peak':<8}{measured}; the forecast was {format_bytes(forecast.peak_bytes)}")
     lines.append(f"{'Model':<8}{run.model}" if run.status == "finished" else f"Go on with: nbmem resume {run.folder}")
-    return "\n".join(lines)
+    return "\n".join(lines + ([backup_text(run.history)] if run.backup else []))
 
 
 def listing_text(title: str, listing: Listing) -> str:

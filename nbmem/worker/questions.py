@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import os
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -14,7 +15,7 @@ from nbmem.forecast.tracing import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
-from nbmem.models.family import Family, load_family
+from nbmem.models.family import Family, load_family, write_twin
 from nbmem.recipe import Recipe
 from nbmem.runs import saves
 from nbmem.runs.folder import RunFolder
@@ -23,7 +24,7 @@ from nbmem.training import export as exporting
 from nbmem.training.data import Data
 from nbmem.training.loop import open_workbench, with_variants
 from nbmem.training.plan import Plan
-from nbmem.worker.examining import examine
+from nbmem.worker.examining import examine, take_steps
 from nbmem.worker.planning import read_plan
 
 KEPT_TRACERS = 4
@@ -81,8 +82,25 @@ def export(folder: Path, to: str | None, save: str, format: str) -> str:
     found = _find_save(files, save)
     plan, family, _ = _reopen(files)
     target = Path(to) if to else files.model if format == "model" else files.path / f"{format}.safetensors"
-    exporting.export(family, plan.recipe, found, target, format)
+    exporting.export(family, plan.recipe, found.result_files, target, format)
     return str(target)
+
+
+def merge(recipe: Recipe, trained: str, to: str, format: str) -> str:
+    family = load_family(recipe)
+    family.fetch([])
+    exporting.export(family, recipe, [Path(trained)], Path(to), format)
+    return to
+
+
+def measure(recipe: Recipe, hardware: Hardware) -> int:
+    """The peak of a few real steps, with nothing saved."""
+    return take_steps(forecast(recipe, hardware).plan, hardware)[1]
+
+
+def twin(family: str, folder: Path) -> dict[str, Any]:
+    shutil.rmtree(folder, ignore_errors=True)
+    return write_twin(family, folder).to_dict()
 
 
 def doctor(hardware: Hardware, check: str | None, folder: Path) -> dict[str, Any]:
@@ -118,4 +136,6 @@ def _reopen(files: RunFolder) -> tuple[Plan, Family, Data]:
     return dataclasses.replace(plan, recipe=recipe.replace(gpus=1, engine="ddp", deepspeed_config=None)), family, data
 
 
-QUESTIONS: dict[str, Callable[..., Any]] = {job.__name__: job for job in (estimate, savings, sample, export, doctor)}
+QUESTIONS: dict[str, Callable[..., Any]] = {
+    job.__name__: job for job in (estimate, savings, sample, export, merge, measure, twin, doctor)
+}

@@ -1,6 +1,7 @@
 """A run's events, passed on to TensorBoard or Weights & Biases through accelerate's trackers."""
 
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Iterator
@@ -55,15 +56,20 @@ def _pass_on(recipe: Recipe, files: RunFolder, history: History, ended: threadin
 
 
 def _open(recipe: Recipe, files: RunFolder, history: History) -> Any:
-    from accelerate.tracking import TensorBoardTracker, WandBTracker
+    from accelerate import tracking as trackers
+
+    trackers.logger = logging.getLogger(trackers.__name__)  # Its own wants accelerate's state set up.
 
     if recipe.tracker == "tensorboard":
-        kind, arguments = TensorBoardTracker, {"run_name": "tensorboard", "logging_dir": files.path}
+        kind, arguments = trackers.TensorBoardTracker, {"run_name": "tensorboard", "logging_dir": files.path}
     else:
-        kind, arguments = WandBTracker, {"run_name": os.environ.get("WANDB_PROJECT", "nbmem"), "dir": files.path}
+        kind, arguments = (
+            trackers.WandBTracker,
+            {"run_name": os.environ.get("WANDB_PROJECT", "nbmem"), "dir": files.path},
+        )
         arguments |= {"name": files.path.name, "id": f"{seed_for(history.began_at):x}", "resume": "allow"}
     tracker = kind(**arguments)
-    tracker.main_process_only = False  # Only the leading rank gets here, and asking would set up accelerate's state.
+    tracker.main_process_only = False  # Only the leading rank gets here.
     tracker.start()
     settings = recipe.to_dict()
     tracker.store_init_configuration({name: str(value) for name, value in (settings.pop("options") | settings).items()})

@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from nbmem.data.audio import read_audio
 from nbmem.data.delimited import split_cells
+from nbmem.data.examples import UnusableError
+from nbmem.data.text import read_text
 from nbmem.errors import InputError
 
 ROWS = [
@@ -115,6 +117,28 @@ def test_every_encoding_gives_the_same_examples(folder, encoding):
 def test_windows_code_pages(folder, encoding, text):
     (folder / "metadata.csv").write_bytes(written([HEADER, ("a.wav", text)]).encode(encoding))
     assert read(folder)[0] == [("a.wav", text)]
+
+
+SHORT_CAPTIONS = {
+    "cp1250": "kočka|černý pes|řeka|dvě děti|míč|psů|růže|dzień dobry|się|koń|ręka|śnieg|kuća|erdő|fűz|apă|pădure",
+    "cp1257": "knygą|gėlė|ąžuolas|māja|zēns|kaķis|ļoti|zaļš|viņš|šuo bėga",
+    "cp1258": "con me\u0300o|xin cha\u0300o|đe\u0323p|ca\u0301",
+    "cp1254": "ağaç|ışık|kuş",
+}
+WESTERN = "très|fenêtre|château|garçon|où|sœur|città|così|più|señor|não|lições|você|Noël|naïve|smørrebrød|blåbær|Größe"
+
+
+def test_a_short_caption_is_never_read_as_another_code_pages(tmp_path):
+    def outcome(text, page):
+        (tmp_path / "a.txt").write_bytes(text.encode(page))
+        try:
+            return read_text(tmp_path / "a.txt", 100)
+        except UnusableError:
+            return None
+
+    captions = [(text, page) for page, texts in SHORT_CAPTIONS.items() for text in texts.split("|")]
+    assert [(text, outcome(text, page)) for text, page in captions if outcome(text, page) not in (text, None)] == []
+    assert [text for text in WESTERN.split("|") if outcome(text, "cp1252") != text] == []
 
 
 @pytest.mark.parametrize(

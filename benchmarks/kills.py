@@ -1,0 +1,84 @@
+"""Kills runs at random moments, resumes each, and compares its weights with an undisturbed run's.
+
+python -m benchmarks.kills [COUNT]
+
+Each run is a fork of this process, so that the kills land in the run and not in its imports.
+"""
+
+import collections
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import nbmem
+from benchmarks import harness
+from nbmem import hardware
+from nbmem.models.family import write_twin
+from nbmem.runs import child, saves
+from nbmem.ui import plots
+from nbmem.worker.questions import forecast
+from nbmem.worker.training import train_and_report
+
+LEAN = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "offload": "disk"}
+
+
+def fork(recipe: nbmem.Recipe, out: Path) -> int:
+    def train_in_place(_, __, ___, job: str, ranks: int) -> None:
+        asked = nbmem.Recipe(**json.loads(job)["recipe"])
+        os._exit(train_and_report(asked, out, hardware.this_cpu(), False, lambda: False) != "finished")
+
+    if not (pid := os.fork()):
+        try:
+            with mock.patch.object(child, "spawn", train_in_place), mock.patch.object(plots, "save_plots"):
+                os._exit(nbmem.start(recipe, out).status != "finished")
+        except Exception as error:
+            print(error, file=sys.stderr)
+        os._exit(1)
+    return pid
+
+
+def finish(recipe: nbmem.Recipe, out: Path) -> tuple | None:
+    if os.waitpid(fork(recipe, out), 0)[1]:
+        return None
+    return nbmem.Run(out).losses, saves.sha256(out / "model/model.safetensors")
+
+
+def kill_and_resume(name: str, recipe: nbmem.Recipe, count: int, folder: Path) -> list:
+    started_s = time.monotonic()
+    undisturbed = finish(recipe, folder / name)
+    run_s, rng, alike, moments = time.monotonic() - started_s, random.Random(0), 0, collections.Counter()
+    assert undisturbed and bool(nbmem.Run(folder / name).forecast.moved_bytes_per_step) == (recipe.offload == "disk")
+    while moments.total() < count:
+        out = Path(tempfile.mkdtemp(dir=folder))
+        pid = fork(recipe, out)
+        time.sleep(rng.uniform(0, run_s))
+        os.kill(pid, signal.SIGKILL)
+        if os.WIFSIGNALED(os.waitpid(pid, 0)[1]):  # Or it had finished.
+            moments[nbmem.Run(out).history.phase["doing"] if (out / "events.jsonl").exists() else "Starting"] += 1
+            alike += finish(recipe, out) == undisturbed
+    return [name, count, alike, ", ".join(f"{doing.split()[0].lower()} {n}" for doing, n in moments.most_common())]
+
+
+def main(count: int) -> bool:
+    torch.set_num_threads(1)  # A fork has no other threads.
+    with tempfile.TemporaryDirectory() as name:
+        recipe = write_twin("whisper", Path(name)).replace(steps=8, save_every=1, eval_every=3, sample_share=0)
+        lean = forecast(recipe.replace(**LEAN), hardware.this_cpu()).estimate
+        cases = {"resident": recipe, "disk offload": lean.recipe.replace(gpu_memory=int(0.9 * lean.peak_bytes))}
+        # A twin would fit in any host RAM, so the planner is told that there is none.
+        with mock.patch("nbmem.forecast.situation.Situation.host_room_bytes", lambda *_: 0):
+            rows = [kill_and_resume(title, one, count // 2, Path(name)) for title, one in cases.items()]
+    harness.print_table(["run", "kills", "ended with the same losses and weights", "killed while"], rows)
+    return all(row[1] == row[2] for row in rows)
+
+
+if __name__ == "__main__":
+    sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 100))

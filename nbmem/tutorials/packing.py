@@ -1,0 +1,78 @@
+"""A tutorial with nbmem inside it, so that one uploaded file is enough."""
+
+import base64
+import hashlib
+import importlib.metadata
+import io
+import json
+import textwrap
+import tomllib
+import zipfile
+from pathlib import Path
+
+import nbmem
+from nbmem.errors import InputError, suggest
+
+PACKAGE = Path(nbmem.__file__).parent
+NOTEBOOKS = PACKAGE / "tutorials" / "notebooks"  # In a checkout, a link to the notebooks at its root.
+UNPACK = '''\
+# @title This notebook carries nbmem inside it. The next cell installs it.
+import base64
+import pathlib
+
+wheel = """
+{text}
+"""
+pathlib.Path("{name}").write_bytes(base64.b64decode(wheel))
+del wheel'''
+
+
+def tutorials() -> dict[str, Path]:
+    """By name: `01_quickstart.ipynb` is `quickstart`."""
+    return {path.stem.partition("_")[2].replace("_", "-"): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
+
+
+def write_self_contained(name: str, out: Path) -> Path:
+    known = tutorials()
+    if not (path := known.get(name) or next((one for one in known.values() if name in (one.stem, one.name)), None)):
+        raise InputError(f"There is no tutorial called {name}. {suggest(name, known)}")
+    if out.exists():
+        raise InputError(f"{out} exists already. Name a new file, so that nothing is overwritten.")
+    notebook = json.loads(path.read_bytes())
+    text = "\n".join(textwrap.wrap(base64.b64encode(_wheel()).decode(), 4000))
+    source = UNPACK.format(text=text, name=f"nbmem-{nbmem.__version__}-py3-none-any.whl")
+    hidden = {"cellView": "form", "jupyter": {"source_hidden": True}}
+    cell = {"cell_type": "code", "id": "wheel", "metadata": hidden, "source": source}
+    notebook["cells"].insert(1, cell | {"execution_count": None, "outputs": []})
+    try:
+        out.write_text(json.dumps(notebook, indent=1), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"{out} cannot be written: {error.strerror}. Choose another path.") from None
+    return out
+
+
+def _wheel() -> bytes:
+    """Of the package that is running. pip could build one only from a checkout, and only with a network."""
+    info = f"nbmem-{nbmem.__version__}.dist-info"
+    paths = [*PACKAGE.rglob("*.py"), *tutorials().values()]
+    files = {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in paths}
+    needs = "".join(f"Requires-Dist: {need}\n" for need in _requirements())
+    files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: nbmem\nVersion: {nbmem.__version__}\n{needs}".encode()
+    files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: nbmem\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+    files[f"{info}/entry_points.txt"] = b"[console_scripts]\nnbmem = nbmem.cli:main\n"
+    record = "".join(f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items())
+    files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
+    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, content in files.items():
+            archive.writestr(name, content)
+    return buffer.getvalue()
+
+
+def _requirements() -> list[str]:
+    if NOTEBOOKS.is_symlink():
+        return tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
+    return [need for need in importlib.metadata.requires("nbmem") or [] if "extra ==" not in need]
+
+
+def _digest(content: bytes) -> str:
+    return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

@@ -1,0 +1,202 @@
+"""A run outlasts its machine: on a Drive that lags and fails, and through Kaggle's read-only inputs."""
+
+import errno
+import json
+import random
+import shutil
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+import nbmem
+from nbmem import InputError, hardware, places
+from nbmem.runs import backup, child, saves
+from nbmem.runs.run import workers
+from nbmem.training import loop
+from nbmem.ui import finding, plots
+from nbmem.ui.terminal import run_text
+from nbmem.worker.training import train_and_report
+
+
+class Drive:
+    """A mount whose writes fail now and then, and reach the cloud only when told to. Deleted files fill its bin."""
+
+    def __init__(self, folder, monkeypatch):
+        self.mount, self.cloud, self.monkeypatch = folder / "drive", folder / "cloud", monkeypatch
+        self.run, self.home = self.mount / "MyDrive/nbmem/run", folder
+        self.quota_bytes, self.bin_bytes, self.most_bytes, self.fails, self.failures = 10**12, 0, 0, 0.0, 0
+        (self.mount / "MyDrive").mkdir(parents=True)
+        write, free_bytes, rmtree, rng = backup._write, places.free_bytes, shutil.rmtree, random.Random(0)
+
+        def unreliable(source, target):
+            write(source, target)
+            self.most_bytes = max(self.most_bytes, self.used_bytes())
+            if self.failures < 3 and rng.random() < self.fails:
+                self.failures += 1
+                raise OSError(errno.EIO, "Input/output error")
+
+        def into_the_bin(path, **options):
+            self.bin_bytes += places.held_bytes(Path(path)) * places.is_on_drive(path)
+            rmtree(path, **options)
+
+        def room(path):
+            return self.quota_bytes - self.used_bytes() if places.is_on_drive(path) else free_bytes(path)
+
+        colab = SimpleNamespace(drive=SimpleNamespace(flush_and_unmount=self.upload))
+        monkeypatch.setitem(sys.modules, "google.colab", colab)
+        monkeypatch.setattr(places, "DRIVE", self.mount)
+        monkeypatch.setattr(places, "free_bytes", room)
+        monkeypatch.setattr(backup, "_write", unreliable)
+        monkeypatch.setattr(shutil, "rmtree", into_the_bin)
+        self._rmtree = rmtree
+
+    def used_bytes(self):
+        return self.bin_bytes + sum(map(places.held_bytes, [*self.run.glob("saves"), *self.run.glob("*model*")]))
+
+    def upload(self, but=()):
+        self._rmtree(self.cloud, ignore_errors=True)
+        shutil.copytree(self.mount, self.cloud)
+        for name in but:
+            (self.cloud / self.run.relative_to(self.mount) / name).unlink()
+
+    def next_day(self, *local_folders):
+        """A new machine, with only what reached the cloud."""
+        for folder in (self.mount, *local_folders):
+            self._rmtree(folder)
+        shutil.copytree(self.cloud, self.mount)
+        name = f"{socket.gethostname()}-again"
+        self.monkeypatch.setattr(socket, "gethostname", lambda: name)
+
+
+@pytest.fixture
+def drive(tmp_path, monkeypatch):
+    return Drive(tmp_path, monkeypatch)
+
+
+@pytest.fixture
+def start(monkeypatch):
+    """nbmem.start, with its worker's job done in this process. After each save the copier gets time to catch up."""
+    monkeypatch.setattr(plots, "save_plots", lambda _: None)
+    monkeypatch.setattr(backup, "LOOK_EVERY_S", 0.01)
+    write_save = loop.Loop._write_save
+
+    def save_and_wait(self):
+        write_save(self)
+        deadline, history = time.monotonic() + 2, nbmem.Run(self.folder.path).history
+        while history.refresh().backup.get("step", self._step) < self._step and time.monotonic() < deadline:
+            time.sleep(0.01)
+
+    monkeypatch.setattr(loop.Loop, "_write_save", save_and_wait)
+
+    def run(recipe, out, stop_after=None, force=False):
+        def work(_, __, ___, job, ranks):
+            asked, folder = nbmem.Recipe(**json.loads(job)["recipe"]), Path(json.loads(job)["folder"])
+            train_and_report(asked, folder, hardware.this_cpu(), force, lambda: nbmem.Run(folder).steps == stop_after)
+
+        monkeypatch.setattr(child, "spawn", work)
+        started = nbmem.start(recipe or nbmem.runs.launch.asked_of(out), out, force=force)
+        workers.pop(started.folder, None)
+        return started
+
+    return run
+
+
+@pytest.fixture(scope="module")
+def recipe(twin):
+    return twin("whisper").replace(steps=6, save_every=1, sample_share=0)
+
+
+def copied_steps(folder):
+    return [saves.step_of(save) for save in saves.kept(folder / "saves") if saves.verified(save)]
+
+
+def test_a_run_resumes_from_a_half_uploaded_copy_alone(recipe, drive, start, train_here, tmp_path, monkeypatch):
+    monkeypatch.setattr(backup, "SLOW_UPLOAD_BYTES_PER_S", 1e12)
+    drive.fails = 0.15
+    data = shutil.copytree(recipe.data, drive.mount / "MyDrive/clips")
+    run = start(recipe.replace(backup=drive.run, data=data), tmp_path / "local", stop_after=3)
+    assert drive.failures and "Input/output error" in (run.folder / "events.jsonl").read_text()
+    assert copied_steps(drive.run) == [2, 3] and drive.bin_bytes == 0
+    assert "step 3 is in" in run_text(run) and "not confirmed" in run_text(run)
+    assert "Copying 20 files from Google Drive" in run.history.notices[0]
+
+    drive.upload(but=["saves/step-000003/weights.safetensors", "events.jsonl", "plan.json"])
+    drive.next_day(run.folder)
+    run = start(None, drive.run)
+    assert (run.status, run.losses) == ("finished", train_here(recipe).losses)
+    assert not places.is_on_drive(run.folder) and (run.backup["step"], run.backup["confirmed_step"]) == (6, 2)
+    assert copied_steps(drive.run) == [2, 6]  # The one that is known to have arrived is never pruned.
+    assert saves.sha256(drive.run / "model/model.safetensors") == saves.sha256(run.model / "model.safetensors")
+
+    assert "confirmed." in run_text(run.confirm_backup()) and "not confirmed" not in run_text(run)
+    drive.next_day(run.folder)
+    assert start(None, drive.run).model == drive.run / "model"
+
+
+def test_a_slow_upload_is_not_pruned_and_the_quota_is_kept(recipe, drive, start, forecast_here, tmp_path, monkeypatch):
+    monkeypatch.setattr(backup, "SLOW_UPLOAD_BYTES_PER_S", 1)
+    recipe = recipe.replace(optimizer="adamw", steps=3)
+    drive.quota_bytes = int(2.5 * forecast_here(recipe).estimate.save_bytes)
+    run = start(recipe, drive.run)  # Named as the run's own folder, it is still only the copy.
+    assert run.status == "finished" and not places.is_on_drive(run.folder)
+    assert copied_steps(drive.run) == [1, 2] and drive.most_bytes <= drive.quota_bytes
+    assert "step 3 is only on this machine" in run_text(run) and "There is no room" in run_text(run)
+
+    run.confirm_backup()
+    assert start(None, drive.run).backup["model"] is True
+    assert copied_steps(drive.run)[-1] == 3 and drive.most_bytes <= drive.quota_bytes
+
+
+def test_the_plan_counts_the_room_in_the_copy(recipe, drive, forecast_here):
+    roomy = forecast_here(recipe.replace(backup=drive.run)).estimate
+    drive.quota_bytes = int(1.9 * roomy.save_bytes)
+    tight = forecast_here(recipe.replace(backup=drive.run)).estimate
+    assert (roomy.recipe.optimizer, tight.recipe.optimizer, tight.fits) == ("adamw", "adamw-8bit", True)
+    assert str(drive.run) in forecast_here(recipe.replace(backup=drive.run, optimizer="adamw")).estimate.verdict
+
+
+def test_a_copy_is_one_runs_and_one_machines(recipe, drive, start, tmp_path):
+    run = start(recipe.replace(backup=drive.run), tmp_path / "local", stop_after=1)
+    other = start(recipe, tmp_path / "other", stop_after=1)
+    with pytest.raises(InputError, match="hold different runs"):
+        start(recipe.replace(backup=drive.run), other.folder)
+    with pytest.raises(InputError, match="the run itself is there"):
+        start(recipe.replace(backup=other.folder / "copy"), other.folder)
+    assert [one.history.began_at for one in finding.unfinished_runs()] == [run.history.began_at]
+
+    note = json.loads((drive.run / "backup.json").read_text())
+    (drive.run / "backup.json").write_text(json.dumps(note | {"claimed_until": time.time() + 100}))
+    drive.upload()
+    drive.next_day(run.folder)
+    with pytest.raises(InputError, match="Another machine is training"):
+        start(None, drive.run)
+    (drive.run / "backup.json").write_text(json.dumps(note | {"claimed_until": time.time() - 1}))
+    assert start(None, drive.run, stop_after=2).steps == 2
+
+
+def test_on_kaggle_saves_go_to_the_working_folder_and_resume_from_an_input(recipe, start, tmp_path, monkeypatch):
+    monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
+    monkeypatch.setattr(places, "KAGGLE_WORKING", working := tmp_path / "working")
+    monkeypatch.setattr(places, "KAGGLE_INPUT", inputs := tmp_path / "input")
+    first = start(recipe, tmp_path / "scratch/run", stop_after=2)
+    assert first.backup["confirmed_step"] == 2 and copied_steps(working / "runs/run") == [1, 2]
+
+    losses = first.losses
+    shutil.rmtree(first.folder)
+    inputs.mkdir()
+    given = Path(shutil.move(working, inputs / "notebook"), "runs/run")
+    before = {file: file.read_bytes() for file in given.rglob("*") if file.is_file()}
+    given.chmod(0o555)
+    assert [run.folder for run in finding.unfinished_runs()] == [given]
+    run = start(None, given)
+    assert (run.folder, run.status, run.losses[:2]) == (working / "runs/run", "finished", losses)
+    assert before == {file: file.read_bytes() for file in given.rglob("*") if file.is_file()}
+
+
+def test_seeded_kills_change_nothing():
+    subprocess.run([sys.executable, "-m", "benchmarks.kills", "4"], cwd=Path(__file__).parents[2], check=True)

@@ -1,0 +1,175 @@
+"""The tutorials, run as a newcomer runs them, and the ways in which nbmem reaches a notebook."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import venv
+from pathlib import Path
+
+import nbclient
+import nbformat
+import pytest
+
+from nbmem import cli
+from nbmem.tutorials.packing import tutorials
+
+REPOSITORY = Path(__file__).parents[2]
+NOTEBOOKS = tutorials()
+WIDGET = "application/vnd.jupyter.widget-view+json"
+
+
+def tagged(notebook, tag):
+    return next(cell for cell in notebook.cells if tag in cell.metadata.get("tags", ()))
+
+
+def shown(cell):
+    """All of a cell's output, as one text."""
+    return "".join(one.get("text") or one.data.get("text/html") or one.data["text/plain"] for one in cell.outputs)
+
+
+@pytest.fixture
+def run_all(tmp_path, monkeypatch):
+    def run(name, edit=lambda notebook: None):
+        notebook = nbformat.read(NOTEBOOKS[name], as_version=4)
+        edit(notebook)
+        monkeypatch.setenv("PYTHONPATH", str(REPOSITORY))
+        nbclient.execute(notebook, cwd=tmp_path, timeout=None)
+        nbformat.write(notebook, tmp_path / "executed.ipynb")
+        return notebook
+
+    return run
+
+
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_it_is_valid_holds_no_output_asks_for_a_t4_and_sets_up_alike(name):
+    notebook, first = (nbformat.read(NOTEBOOKS[one], as_version=4) for one in (name, "quickstart"))
+    nbformat.validate(notebook)
+    assert not any(cell.get("outputs") for cell in notebook.cells)
+    assert notebook.metadata.colab.gpuType == "T4"
+    assert tagged(notebook, "setup").source == tagged(first, "setup").source
+    assert f"notebooks/{NOTEBOOKS[name].name}" in (REPOSITORY / "README.md").read_text()
+
+
+@pytest.mark.parametrize("models", ["twin", pytest.param("real", marks=pytest.mark.slow)])
+def test_the_quickstart_survives_run_all(models, twin, run_all):
+    def shrink(notebook):
+        model = repr(twin("whisper").model)
+        tagged(notebook, "data").source += f"\nrecipe = recipe.replace(model={model}, steps=2, validation_data=None)"
+        for cell in notebook.cells:
+            cell.source = cell.source.replace('"whisper-large-v3"', model)
+
+    notebook = run_all("quickstart", shrink) if models == "twin" else run_all("quickstart")
+    _, _, panel, training, estimate, _, resuming, samples, pipeline = (c for c in notebook.cells if "outputs" in c)
+    for cell in (panel, training, resuming):
+        assert sum(WIDGET in one.get("data", {}) for one in cell.outputs) == 1
+    assert "It fits a free Colab T4" in shown(estimate)
+    assert shown(samples).count("<audio") == 3
+    assert ("'text'" if models == "twin" else "one") in shown(pipeline)
+
+
+def test_the_memory_tutorial_survives_run_all(run_all):
+    notebook = run_all("memory")
+    forecasts = [float(size) for size in re.findall(r"<b>([\d.]+) GiB</b>", shown(tagged(notebook, "forecasts")))]
+    assert len(forecasts) == 7 and forecasts == sorted(forecasts, reverse=True) and forecasts[-1] < 14 < forecasts[0]
+    assert shown(tagged(notebook, "measured")).count(">measured<") == 7 and "twin" in shown(
+        tagged(notebook, "measured")
+    )
+    assert "Out of memory" in shown(tagged(notebook, "hungry"))
+    assert "checkpointing=" in shown(tagged(notebook, "train")) and "<audio" in shown(tagged(notebook, "use"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "result"),
+    [
+        *((name, "<audio") for name in ("whisper", "wenet", "f5-tts", "two-gpus")),
+        *(("stable-video-diffusion", "<video"), ("hunyuandit", "<img"), ("flux", "<img")),
+        ("your-own-model", "four things"),
+    ],
+)
+def test_every_other_tutorial_survives_run_all(run_all, name, result):
+    notebook = run_all(name)
+    assert result in shown(tagged(notebook, "use"))
+    assert not any(
+        "It does not fit" in shown(cell) for cell in notebook.cells if name != "your-own-model" and "outputs" in cell
+    )
+
+
+def run_set_up(folder):
+    """In a Python that has the dependencies, but not nbmem."""
+    source = tagged(nbformat.read(NOTEBOOKS["quickstart"], as_version=4), "setup").source
+    source = re.sub('SOURCE_URL = ".*"', 'SOURCE_URL = ""', source)
+    environment = os.environ | {"PYTHONPATH": str(Path(nbformat.__file__).parents[1])}
+    command = [sys.executable, "-S", "-c", source]
+    return subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+
+
+def test_set_up_finds_the_checkout_above_it():
+    assert "will train on" in run_set_up(REPOSITORY / "notebooks").stdout
+
+
+def test_set_up_is_not_fooled_by_a_bare_folder(tmp_path):
+    (tmp_path / "nbmem").mkdir()
+    assert "upload the nbmem-*.whl" in run_set_up(tmp_path).stderr
+
+
+def test_one_command_stamps_every_badge_and_cell(tmp_path):
+    shutil.copytree(REPOSITORY / "notebooks", tmp_path / "notebooks")
+    shutil.copy(REPOSITORY / "README.md", tmp_path)
+    for owner in ("first", "second"):
+        subprocess.run(
+            [sys.executable, tmp_path / "notebooks/stamp.py", f"https://github.com/{owner}/repo.git"], check=True
+        )
+    for path in tmp_path.glob("notebooks/*.ipynb"):
+        notebook, link = nbformat.read(path, as_version=4), f"/github/second/repo/blob/main/notebooks/{path.name})"
+        assert notebook.cells[0].source.count(link) == (tmp_path / "README.md").read_text().count(link) == 1
+        assert 'SOURCE_URL = "https://github.com/second/repo@main"' in tagged(notebook, "setup").source
+        assert "first/repo" not in path.read_text()
+
+
+def bare_python(folder):
+    """An environment with every dependency, and without nbmem."""
+    venv.create(folder, symlinks=True)
+    packages = next(folder.glob("lib/*/site-packages"))
+    for one in Path(sysconfig.get_path("purelib")).iterdir():
+        if "nbmem" not in one.name:
+            (packages / one.name).symlink_to(one)
+    python = folder / "bin/python"
+    assert subprocess.run([python, "-I", "-c", "import nbmem"], capture_output=True).returncode
+    return python
+
+
+@pytest.mark.slow
+def test_a_self_contained_notebook_runs_where_there_is_no_nbmem(tmp_path, monkeypatch):
+    assert cli.main(["notebook", "wenet", "--out", str(tmp_path / "wenet.ipynb")]) == 0
+    assert cli.main(["notebook", "wenet", "--out", str(tmp_path / "wenet.ipynb")]) == 2
+    python = bare_python(tmp_path / "env")
+    (kernel := tmp_path / "jupyter/kernels/python3").mkdir(parents=True)
+    argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
+    (kernel / "kernel.json").write_text(json.dumps({"argv": argv, "display_name": "bare", "language": "python"}))
+    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    notebook = nbformat.read(tmp_path / "wenet.ipynb", as_version=4)
+    nbformat.validate(notebook)
+    nbclient.execute(notebook, cwd=tmp_path, timeout=None)
+    assert "<audio" in shown(tagged(notebook, "use")) and list(tmp_path.glob("env/lib/*/site-packages/nbmem"))
+    subprocess.run([tmp_path / "env/bin/nbmem", "notebook", "flux", "--out", "flux.ipynb"], cwd=tmp_path, check=True)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_an_install_runs_the_demo_outside_the_checkout(source, tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    python, target = bare_python(tmp_path / "env"), f"git+{REPOSITORY.as_uri()}"
+    if source == "wheel":
+        subprocess.run([python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, target], check=True)
+        target = next(tmp_path.glob("nbmem-*.whl"))
+    subprocess.run([python, "-m", "pip", "install", "-q", target], check=True)
+    command = tmp_path / "env/bin/nbmem"
+    subprocess.run([command, "notebook", "quickstart", "--out", "quickstart.ipynb"], cwd=tmp_path, check=True)
+    result = json.loads(subprocess.check_output([command, "demo", "--json"], cwd=tmp_path))
+    assert result["after"]["wer"] < 0.2 < result["before"]["wer"]
