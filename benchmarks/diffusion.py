@@ -53,7 +53,13 @@ REAL_RUNS = {
     "hunyuandit": ("photos", Recipe("hunyuandit-v1.2", options={"resolution": 512, "prompt": "a photo"}, **LEAN)),
     "flux": (
         "photos",
-        Recipe("flux.1-dev", options={"resolution": 256, "prompt": "a photo"}, host_memory="12GiB", **LEAN),
+        Recipe(
+            "flux.1-dev",
+            options={"resolution": 256, "prompt": "a photo"},
+            gpu_memory="10GiB",
+            host_memory="2GiB",
+            **LEAN,
+        ),
     ),
 }
 
