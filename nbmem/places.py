@@ -17,17 +17,24 @@ def on_kaggle() -> bool:
     return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
 
 
+def mounted_drives() -> list[Path]:
+    """Users may mount it anywhere."""
+    table = Path("/proc/mounts")
+    mounts = [line.split() for line in table.read_text().splitlines()] if table.exists() else []
+    return [DRIVE] * (DRIVE / "MyDrive").is_dir() + [Path(one[1]) for one in mounts if one[2] == "fuse.drive"]
+
+
 def is_on_drive(path: str | os.PathLike | None) -> bool:
-    return path is not None and Path(path).absolute().is_relative_to(DRIVE)
+    return path is not None and any(map(Path(path).absolute().is_relative_to, [DRIVE, *mounted_drives()]))
 
 
-def is_mounted() -> bool:
-    return (DRIVE / "MyDrive").is_dir()
+def _needs_mount(path: str | os.PathLike | None) -> bool:
+    return path is not None and Path(path).absolute().is_relative_to(DRIVE) and DRIVE not in mounted_drives()
 
 
 def mount_for(*paths: str | os.PathLike | None) -> None:
     """Only if the user named a path there, because it asks for their consent in the page."""
-    if any(map(is_on_drive, paths)) and not is_mounted():
+    if any(map(_needs_mount, paths)):
         _colab_drive().mount(str(DRIVE))
 
 
@@ -51,7 +58,7 @@ def is_read_only(folder: Path) -> bool:
 def free_bytes(path: str | os.PathLike) -> int:
     """On the disk that holds `path`, or would."""
     folder = Path(path).expanduser().absolute()
-    if is_on_drive(folder) and not is_mounted():
+    if _needs_mount(folder):
         return FREE_DRIVE_BYTES
     return shutil.disk_usage(next(one for one in (folder, *folder.parents) if one.exists())).free
 

@@ -4,6 +4,7 @@ import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
+from nbmem.deepspeed_config import with_deepspeed_config
 from nbmem.forecast import explaining
 from nbmem.forecast.defaults import decide_length, decide_pauses
 from nbmem.forecast.planner import choose
@@ -11,7 +12,6 @@ from nbmem.forecast.situation import Situation
 from nbmem.forecast.tracing import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
-from nbmem.parallel import with_deepspeed_config
 from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.freezing import count_by_part

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from torch import nn
 
-from nbmem.parallel import zero_settings
+from nbmem.deepspeed_config import zero_settings
 from nbmem.recipe import Recipe
 
 if TYPE_CHECKING:

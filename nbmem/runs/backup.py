@@ -38,6 +38,8 @@ def copying(files: RunFolder, backup: str | None) -> Iterator[None]:
         yield
     finally:
         copier.ended.set()
+        with contextlib.suppress(OSError):
+            files.log("phase", doing="Finishing the copy", done=0, total=0)
         for thread in threads:
             thread.join()
         with contextlib.suppress(OSError):

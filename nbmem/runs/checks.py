@@ -4,9 +4,10 @@ import importlib.util
 
 from nbmem import catalog, places
 from nbmem.data.examples import Listing
+from nbmem.deepspeed_config import with_deepspeed_config
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
-from nbmem.parallel import is_zero, with_deepspeed_config
+from nbmem.parallel import is_zero
 from nbmem.recipe import Recipe
 from nbmem.splits import check_patterns
 

@@ -21,6 +21,7 @@ from nbmem.runs.run import Run, workers
 
 
 def ask_forecaster(job: str, recipe: Recipe, hardware: str = "here", **arguments: Any) -> Any:
+    places.mount_for(recipe.model, recipe.data, recipe.validation_data)
     machine = machines.find(hardware)
     check_settings(recipe, machine)
     return child.forecaster.ask(job, recipe=recipe, hardware=machine, **arguments)
@@ -105,6 +106,8 @@ def asked_of(folder: str | os.PathLike) -> Recipe:
     """The recipe that a run was started with, `auto`s included."""
     places.mount_for(folder)
     recipe = Recipe.load(RunFolder(Run(records_of(RunFolder(folder)).path).folder).recipe)
+    if RunFolder(folder).backup_note.exists() or places.is_read_only(RunFolder(folder).path):
+        recipe = recipe.replace(backup=None)  # The folder may have come far from where its backup was.
     return recipe.replace(gpus=launcher.launched_ranks() or recipe.gpus)
 
 

@@ -30,10 +30,10 @@ class Whereabouts:
         backup = RunFolder(recipe.backup) if recipe.backup else None
         if places.is_read_only(out.path) and out.events.exists():
             work, sources = RunFolder(usual_place() / out.path.name), [out]
-            backup = None if backup and (backup.path == work.path or places.is_read_only(backup.path)) else backup
+            backup = None if backup and backup.path == work.path else backup  # As on Kaggle the day before.
         elif places.is_on_drive(out.path) or out.backup_note.exists():
-            if backup and backup.path != out.path and not out.backup_note.exists():
-                raise InputError(f"{out.path} is on Drive, and so is the backup already. Leave backup unset.")
+            if backup and backup.path != out.path:
+                raise InputError(f"{out.path} is a copy or on Drive, so it is the backup. Leave backup unset.")
             work, backup, sources = _work_for(out), out, []
         else:
             work, sources = out, []
@@ -52,8 +52,9 @@ class Whereabouts:
         """Whether all of the model has arrived in the copy, where there is one."""
         if not (copy := self.source if self.source and self.source.backup_note.exists() else self.backup):
             return True
-        sizes = note.model if (note := Note.read(copy)) else {}
-        files = {copy.model / name: size for name, size in sizes.items()}
+        if not (note := Note.read(copy)):
+            return copy.model.exists()
+        files = {copy.model / name: size for name, size in note.model.items()}
         return bool(files) and all(file.exists() and file.stat().st_size == size for file, size in files.items())
 
     def restore(self) -> None:

@@ -3,9 +3,9 @@
 from typing import Any
 
 from nbmem import catalog
+from nbmem.deepspeed_config import with_deepspeed_config
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
-from nbmem.parallel import with_deepspeed_config
 from nbmem.recipe import Recipe
 from nbmem.runs import saves
 from nbmem.runs.folder import RunFolder

@@ -43,26 +43,20 @@ class Data:
         """With copies of whatever is on Google Drive, which is slow, and fails now and then."""
         if not (far := self.files_on_drive()):
             return self
-        home = cache_folder("drive")
-        copies = {file: home / file.relative_to(places.DRIVE) for file in far}
+        home, drives = cache_folder("drive"), _drive_prefixes()
         notify(f"Copying {len(far):,} files from Google Drive to the local disk.")
         with ThreadPoolExecutor(8) as pool:
-            list(pool.map(_fetch, copies, copies.values()))
+            list(pool.map(lambda file: _fetch(file, Path(f"{home}{file}")), far))
 
-        def moved(one: Example) -> Example:
-            return (
-                replace(one, file=str(home / Path(one.file).relative_to(places.DRIVE)))
-                if places.is_on_drive(one.file)
-                else one
-            )
+        def moved(examples: list[Example]) -> list[Example]:
+            return [replace(one, file=f"{home}{one.file}") if one.file.startswith(drives) else one for one in examples]
 
-        return Data(list(map(moved, self.training)), list(map(moved, self.validation)), self.skipped)
+        return Data(moved(self.training), moved(self.validation), self.skipped)
 
     def files_on_drive(self) -> list[Path]:
         """An example may be a folder of frames."""
-        if not places.is_mounted():
-            return []
-        far = {Path(one.file) for one in self.training + self.validation if places.is_on_drive(one.file)}
+        drives = _drive_prefixes()
+        far = {Path(one.file) for one in self.training + self.validation if one.file.startswith(drives)}
         return [file for path in far for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file()]
 
     def screened(self, family: Family) -> "Data":
@@ -74,6 +68,10 @@ class Data:
                 first = listing.skipped[0]
                 raise InputError(f"No {side} example suits the model. For instance {first.file}: {first.reason}")
         return Data(training.examples, validation.examples, self.skipped + training.skipped + validation.skipped)
+
+
+def _drive_prefixes() -> tuple[str, ...]:
+    return tuple(f"{drive}/" for drive in places.mounted_drives())
 
 
 def _fetch(file: Path, copy: Path, tries: int = FETCH_TRIES) -> None:

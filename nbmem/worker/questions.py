@@ -19,6 +19,7 @@ from nbmem.models.family import Family, load_family, write_twin
 from nbmem.recipe import Recipe
 from nbmem.runs import saves
 from nbmem.runs.folder import RunFolder
+from nbmem.runs.run import Run
 from nbmem.runs.saves import Save
 from nbmem.training import export as exporting
 from nbmem.training.data import Data
@@ -63,7 +64,7 @@ def sample(folder: Path, asked: list[str], hardware: Hardware) -> list[dict[str,
     plan, family, data = _reopen(files)
     if not (requests := family.requests(asked, data.validation)):
         raise InputError("The run's data is gone, so there are no usual samples. Name the files to try.")
-    if plan.recipe.engine != Recipe(**(files.read_plan() or {})["recipe"]).engine:  # One device now holds all shards.
+    if Run(folder).recipe.engine not in ("auto", "ddp"):  # One device must now hold what the ranks shared.
         excess_bytes = save.weights_file.stat().st_size - Budget.of(plan.recipe, hardware).device_bytes(0) // 2
         plan = dataclasses.replace(plan, offload_bytes=max(0, excess_bytes))
     device = Device(hardware, limit_bytes=Budget.of(plan.recipe, hardware).enforced_bytes)

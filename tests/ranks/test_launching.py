@@ -13,7 +13,7 @@ import pytest
 
 import nbmem
 from nbmem import InputError, Recipe
-from nbmem.parallel import deepspeed_extras, with_deepspeed_config
+from nbmem.deepspeed_config import deepspeed_extras, with_deepspeed_config
 from nbmem.ui.live import LiveView
 
 

@@ -15,8 +15,8 @@ from accelerate.state import AcceleratorState
 from deepspeed import utils as zero
 from torch import Tensor
 
+from nbmem.deepspeed_config import deepspeed_extras, zero_settings
 from nbmem.errors import InputError
-from nbmem.parallel import deepspeed_extras, zero_settings
 from nbmem.recipe import Recipe
 from nbmem.techniques.loss_scale import LossScale
 from nbmem.techniques.optimizers import BETAS, EPSILON
