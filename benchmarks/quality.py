@@ -4,10 +4,14 @@ python -m benchmarks.quality [whisper|ddpm|digits]
 """
 
 import contextlib
+import itertools
 import statistics
 import sys
+import tempfile
 from collections.abc import Iterator
 from unittest import mock
+
+from PIL import Image
 
 from benchmarks import harness
 from nbmem import Recipe, hardware
@@ -77,26 +81,22 @@ def whisper() -> None:
 
 
 def ddpm() -> None:
-    recipe = Recipe("ddpm-cifar10", data=harness.shared("data/photos"), batch_size=1, steps=14, lr=5e-6)
-    compare_rounding(recipe, Data.read(recipe))
+    """On squares of a photographed page: the model knows ordinary photographs too well to gain from them."""
+    with tempfile.TemporaryDirectory() as folder, Image.open(harness.shared("data/photos/text.png")) as page:
+        for left, top in itertools.product(range(0, page.width - 63, 64), (0, 64)):
+            page.crop((left, top, left + 64, top + 64)).save(f"{folder}/{left:03d}-{top}.png")
+        recipe = Recipe("ddpm-cifar10", data=folder, batch_size=1, steps=12, lr=5e-6)
+        data = Data.read(recipe)
+        squares = sorted(data.training + data.validation, key=lambda square: square.file)
+        compare_rounding(recipe, Data(squares[:-4], squares[-4:]))
 
 
 def digits() -> None:
-    """Checkpointing and offload leave the numbers as they are, so they are left off."""
+    """The run of `benchmarks.pretrained digits`, at the leanest. Checkpointing and offload would change no number."""
     recipe = spoken_digits(batch_size=4, steps=60, lr=5e-5)
-    runs = {
-        "leanest": {
-            "precision": "fp16-true",
-            "optimizer": "adafactor",
-            "step_in_backward": True,
-            "clipping": "previous",
-        },
-        "fp32 AdamW": {"clipping": "global"},
-    }
-    scores = ((name, fine_tune(recipe, Data.read(recipe), scored=True, **changes)) for name, changes in runs.items())
-    harness.print_table(
-        ["settings", "loss", "WER"], ([name, f"{s['loss']:.4f}", f"{s['wer']:.1%}"] for name, s in scores)
-    )
+    leanest = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "clipping": "previous"}
+    scores = fine_tune(recipe, Data.read(recipe), scored=True, **leanest)
+    harness.print_table(["loss", "WER"], [[f"{scores['loss']:.4f}", f"{scores['wer']:.1%}"]])
 
 
 if __name__ == "__main__":

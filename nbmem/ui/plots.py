@@ -68,13 +68,8 @@ def draw_memory(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -
         by_rank = [step.get("rank_peak_bytes", []) for step in worst]
         for rank in range(len(by_rank[-1])):
             sizes = [peaks[rank] / unit_bytes if rank < len(peaks) else math.nan for peaks in by_rank]
-            looks = {
-                "color": rank_colour(rank),
-                "linewidth": 2,
-                "dashes": (3, 3 * rank or 0.01),
-                "label": f"rank {rank}",
-            }
-            axes.step(ends, sizes, where="pre", **looks)
+            dashes = 3, 3 * rank or 0.01  # Equal ranks lie on top of each other, and must show through.
+            axes.step(ends, sizes, where="pre", color=rank_colour(rank), lw=2, dashes=dashes, label=f"rank {rank}")
 
 
 def draw_host(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
