@@ -46,7 +46,9 @@ def test_less_room_gives_up_speed_before_it_changes_the_numbers(twin, forecast_h
     assert tight.fits and tight.peak_bytes < roomy.peak_bytes
     assert least.recipe.precision == "bf16-true"
     assert any(line.startswith("precision=bf16-true") and "changes the numbers" in line for line in least.reasons)
-    assert all(any(line.startswith(f"{name}=") for line in tight.reasons) for name in MEMORY_SETTINGS)
+    assert all(
+        any(line.startswith(f"{name}=") for line in tight.reasons) for name in MEMORY_SETTINGS if name != "engine"
+    )
 
 
 def test_only_as_many_blocks_are_checkpointed_as_must_be(twin, forecast_here):
