@@ -39,7 +39,7 @@ BATCHES = {
     "Flux `last:4`, the rest nf4, 512 px": Recipe("flux.1-dev", train="last:4", frozen_precision="nf4", **LEANEST),
 }
 REAL_RUNS = {
-    "svd": ("videos/webb_wide", Recipe("svd-xt", options={"resolution": "128x192", "frames": 14}, **LEAN)),
+    "svd": ("videos/webb_wide", Recipe("svd-xt", options={"resolution": "128x192", "frames": 8}, **LEAN)),
     "svd-temporal": (
         "videos/webb_wide",
         Recipe(
@@ -47,7 +47,7 @@ REAL_RUNS = {
             train="temporal",
             precision="fp16-mixed",
             checkpointing="blocks",
-            options={"resolution": "128x192", "frames": 14},
+            options={"resolution": "128x192", "frames": 8},
         ),
     ),
     "hunyuandit": ("photos", Recipe("hunyuandit-v1.2", options={"resolution": 512, "prompt": "a photo"}, **LEAN)),

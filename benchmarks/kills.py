@@ -2,7 +2,7 @@
 
 python -m benchmarks.kills [COUNT]
 
-Each run is a fork of this process, so that the kills land in the run and not in its imports.
+Each run is a fork of this process, which has made the imports and the dry runs, so that the kills land in the run.
 """
 
 import collections
@@ -21,10 +21,14 @@ import torch
 import nbmem
 from benchmarks import harness
 from nbmem import hardware
-from nbmem.models.family import write_twin
+from nbmem.forecast.estimating import Forecast
+from nbmem.forecast.situation import Situation
+from nbmem.forecast.tracing import Tracer
+from nbmem.models.family import load_family, write_twin
 from nbmem.runs import child, saves
+from nbmem.training.data import Data
 from nbmem.ui import plots
-from nbmem.worker.questions import forecast
+from nbmem.worker import planning
 from nbmem.worker.training import train_and_report
 
 LEAN = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "offload": "disk"}
@@ -70,11 +74,17 @@ def kill_and_resume(name: str, recipe: nbmem.Recipe, count: int, folder: Path) -
 def main(count: int) -> bool:
     torch.set_num_threads(1)  # A fork has no other threads.
     with tempfile.TemporaryDirectory() as name:
-        recipe = write_twin("whisper", Path(name)).replace(steps=8, save_every=1, eval_every=3, sample_share=0)
-        lean = forecast(recipe.replace(**LEAN), hardware.this_cpu()).estimate
+        recipe = write_twin("whisper", Path(name)).replace(steps=6, save_every=1, eval_every=2, sample_share=0)
+        family = load_family(recipe)
+        tracer = Tracer(family, Data.read(recipe).screened(family), hardware.this_cpu())
+        lean = Forecast(recipe.replace(**LEAN), tracer, tracer.hardware).estimate
         cases = {"resident": recipe, "disk offload": lean.recipe.replace(gpu_memory=int(0.9 * lean.peak_bytes))}
         # A twin would fit in any host RAM, so the planner is told that there is none.
-        with mock.patch("nbmem.forecast.situation.Situation.host_room_bytes", lambda *_: 0):
+        with (
+            mock.patch.object(Situation, "host_room_bytes", lambda *_: 0),
+            mock.patch.object(planning, "Tracer", lambda *_: tracer),
+        ):
+            assert all(Forecast(one, tracer, tracer.hardware).estimate.fits for one in cases.values())
             rows = [kill_and_resume(title, one, count // 2, Path(name)) for title, one in cases.items()]
     harness.print_table(["run", "kills", "ended with the same losses and weights", "killed while"], rows)
     return all(row[1] == row[2] for row in rows)
