@@ -36,6 +36,8 @@ class _Search:
         for variants in self._numerics():
             best = None
             for recipe in variants:
+                if best and recipe.step_in_backward and not self._gradients_matter(best):
+                    continue
                 plan = self._fastest_resident(recipe)
                 if plan and (best is None or self._seconds(plan) < WORTH_A_CHANGE * self._seconds(best)):
                     best = plan
@@ -44,6 +46,11 @@ class _Search:
             if best:
                 return self._settle_offload(best)
         return self._settle_offload(self._offloaded(self._last_resort(variants)))
+
+    def _gradients_matter(self, plan: Plan) -> bool:
+        """They are all that stepping in backward frees."""
+        peak = self._trace(plan).peak
+        return peak["gradients"] > (1 - WORTH_A_CHANGE) * total_bytes(peak)
 
     def _last_resort(self, variants: list[Recipe]) -> Recipe:
         """Of the leanest numerics, the variant that can offload if there is one."""
@@ -105,38 +112,47 @@ class _Search:
             return Plan(recipe.replace(micro_batch_size=size, checkpointing=checkpointing))
 
         def by_size(checkpointing: Any) -> Plan | None:
-            return self._first_fit([plan(size, checkpointing) for size in sizes], lambda: [-size for size in sizes])
+            def freed_bytes(whole: Trace) -> list[int]:
+                return [max(1, whole.peak["activations"] // sizes[0]) * (sizes[0] - size) for size in sizes]
 
-        def freed_bytes() -> list[int]:
-            growth_bytes = self._trace(plan(sizes[0], shares[0])).block_bytes
-            return [0, *itertools.accumulate(max(1, size) for size in growth_bytes)]
+            return self._first_fit([plan(size, checkpointing) for size in sizes], freed_bytes)
+
+        def freed_by_blocks(plain: Trace) -> list[int]:
+            return [0, *itertools.accumulate(max(1, size) for size in plain.block_bytes)]
 
         if self._excess_bytes(fastest := plan(sizes[0], shares[0])) <= 0:
             return fastest
         if recipe.step_in_backward and self._asked.step_in_backward == "auto":
             sizes = sizes[:1]  # Micro-batches keep every gradient, which undoes stepping in backward.
-        found = [self._first_fit([plan(sizes[0], one) for one in shares], freed_bytes), by_size(shares[0])]
+        found = [self._first_fit([plan(sizes[0], one) for one in shares], freed_by_blocks), by_size(shares[0])]
         if fits := [plan for plan in found if plan]:
             return min(fits, key=self._seconds)
         return by_size(shares[-1]) or by_size(self._choices("checkpointing", "deep")[0])
 
-    def _first_fit(self, plans: Sequence[Plan], positions: Callable[[], Sequence[int]]) -> Plan | None:
-        """Plans go from hungry to lean, and memory falls about in line with their rising `positions`."""
+    def _first_fit(self, plans: Sequence[Plan], freed_bytes: Callable[[Trace], Sequence[int]]) -> Plan | None:
+        """Plans go from hungry to lean, and `freed_bytes` says from the first one's trace about what each would free.
+
+        Memory falls in line with that, up to a point. So the search follows the line from the hungry end.
+        """
         if self._excess_bytes(plans[0]) <= 0:
             return plans[0]
-        low, high = 0, len(plans) - 1
-        if self._excess_bytes(plans[high]) > 0:
+        if self._floor_excess_bytes(plans[-1]) > 0:
             return None
-        at = positions()
+        at = freed_bytes(self._trace(plans[0]))
+        low, high, slope = 0, len(plans), 1.0  # The leanest plan known to miss, and the hungriest known to fit.
         while high - low > 1:
-            over, under = self._excess_bytes(plans[low]), -self._excess_bytes(plans[high])
-            is_on_slope = -under > self._excess_bytes(plans[-1])  # Past some point, more saves nothing.
-            if is_on_slope and under < (at[high] - at[high - 1]) * (over + under) / (at[high] - at[low]) / 2:
-                break  # The next one up would take far more than is left.
-            aim = at[low] + (at[high] - at[low]) * over / (over + under)
-            middle = next((index for index in range(low + 1, high) if at[index] >= aim), high - 1)
-            low, high = (middle, high) if self._excess_bytes(plans[middle]) > 0 else (low, middle)
-        return plans[high]
+            over_bytes = self._traced_excess_bytes(plans[low])
+            on_line = next((one for one in range(low + 1, high) if slope * (at[one] - at[low]) >= over_bytes), None)
+            if on_line is None and high < len(plans):
+                if -self._excess_bytes(plans[high]) < 0.9 * slope * (at[high] - at[high - 1]):
+                    break  # The next one up would take more than is left.
+                on_line = high - 1 if slope > 0 else (low + high) // 2
+            tried = high - 1 if on_line is None else on_line
+            if (excess_bytes := self._excess_bytes(plans[tried])) <= 0:
+                high = tried
+            else:
+                low, slope = tried, (over_bytes - excess_bytes) / (at[tried] - at[low])
+        return plans[high] if high < len(plans) else None
 
     def _offloaded(self, recipe: Recipe) -> Plan:
         sizes = self._micro_batches
@@ -182,15 +198,18 @@ class _Search:
         )
 
     def _excess_bytes(self, plan: Plan) -> int:
-        """Without a trace, where the weights, their state and their gradients are too much already."""
+        if not plan.offload_bytes and (excess_bytes := self._floor_excess_bytes(plan)) > 0:
+            return excess_bytes
+        return self._traced_excess_bytes(plan)
+
+    def _floor_excess_bytes(self, plan: Plan) -> int:
+        """Of the weights, their state and their gradients alone, which takes no trace."""
         recipe, footprint = plan.recipe, self._situation.footprint(plan.recipe)
         keeps_gradients = not recipe.step_in_backward or recipe.micro_batch_size != share(recipe)
         floor_bytes = footprint.resting_bytes + keeps_gradients * footprint.gradient_bytes
         floor_bytes //= 1 if recipe.engine == "ddp" else recipe.gpus
         floor_bytes *= not recipe.deepspeed_config  # Which may offload any of them.
-        if not plan.offload_bytes and (excess_bytes := self._situation.excess_bytes(floor_bytes, recipe)) > 0:
-            return excess_bytes
-        return self._traced_excess_bytes(plan)
+        return self._situation.excess_bytes(floor_bytes, recipe)
 
     def _traced_excess_bytes(self, plan: Plan) -> int:
         trace = self._trace(plan)

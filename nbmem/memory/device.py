@@ -17,6 +17,7 @@ from nbmem.memory.ledger import Ledger
 from nbmem.memory.meter import Meter
 from nbmem.memory.modes import on_host
 from nbmem.memory.ranks import ALONE, Ranks
+from nbmem.memory.scratch import counting_generator_states
 from nbmem.memory.stand_in import StandIn
 from nbmem.memory.strict import Strict
 from nbmem.memory.widening import Widening
@@ -62,6 +63,8 @@ class Device:
                 if self.dry:
                     config: Any = torch.fx.experimental._config
                     stack.enter_context(config.patch(meta_nonzero_assume_all_nonzero=True))
+                if self.dry and not self.hardware.is_gpu:
+                    stack.enter_context(counting_generator_states())
             yield
 
     def autocast(self, dtype: torch.dtype | None) -> torch.autocast:

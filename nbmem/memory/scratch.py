@@ -1,7 +1,9 @@
 """The bytes that a kernel takes while it runs, beside its results. Each rule gets the result, then the arguments."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -61,3 +63,15 @@ CPU_SCRATCH: dict[Any, Callable[..., int]] = {
     aten._scaled_dot_product_flash_attention_for_cpu.default: lambda _, query, key, *__: _attention_tiles(query, key),
     aten._scaled_dot_product_flash_attention_for_cpu_backward.default: _attention_backward_tiles,
 }
+
+
+def counting_generator_states() -> contextlib.AbstractContextManager:
+    """Each checkpoint keeps the CPU's generator state, which no operation makes. A twin without data stands for it."""
+    read = torch.get_rng_state
+
+    def read_with_twin() -> Tensor:
+        state = read()
+        vars(state)["twin"] = torch.empty(state.shape, dtype=state.dtype, device="meta")
+        return state
+
+    return mock.patch.object(torch, "get_rng_state", read_with_twin)

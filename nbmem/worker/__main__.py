@@ -3,6 +3,7 @@
 import gc
 import itertools
 import json
+import logging
 import os
 import queue
 import signal
@@ -23,6 +24,7 @@ def main() -> None:
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What libraries print must not be taken for a reply.
     gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and hardly any garbage.
+    _hide_hub_kernels()
     jobs: queue.Queue[dict[str, Any]] = queue.Queue()
     stop = threading.Event()
     threading.Thread(target=_listen, args=(os.environ.pop("NBMEM_JOB", ""), jobs, stop), daemon=True).start()
@@ -51,6 +53,12 @@ _READERS: dict[str, Any] = {
     "hardware": lambda values: Hardware(**values | {"capability": tuple(values["capability"])}),
     "folder": Path,
 }
+
+
+def _hide_hub_kernels() -> None:
+    """We call none. But diffusers imports bitsandbytes, which on some CPUs asks the hub for one and warns."""
+    sys.modules["kernels"] = None  # type: ignore[assignment]
+    logging.getLogger("bitsandbytes.backends.cpu.ops").disabled = True
 
 
 def _listen(first_job: str, jobs: queue.Queue, stop: threading.Event) -> None:

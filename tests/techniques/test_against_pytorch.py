@@ -6,6 +6,9 @@ from transformers import WhisperForConditionalGeneration
 
 from nbmem import InputError
 
+# A tenth of one step. Adam divides by the gradient, so where that is nearly zero the order of a CPU's sums shows.
+WEIGHT_TOLERANCE = 1e-4
+
 
 def plain_loop(folder, batches, trains=lambda name: "encoder.embed_positions" not in name):
     model = WhisperForConditionalGeneration.from_pretrained(folder).train()
@@ -27,14 +30,14 @@ def test_fp32_steps_equal_a_plain_loop(twin, two_steps, micro_batch_size):
     ours = two_steps("whisper", clipping="global", micro_batch_size=micro_batch_size)
     losses, weights = plain_loop(twin("whisper").model, ours.batches)
     assert ours.losses == pytest.approx(losses, rel=1e-6)
-    torch.testing.assert_close(ours.weights, weights, rtol=0, atol=2e-5)
+    torch.testing.assert_close(ours.weights, weights, rtol=0, atol=WEIGHT_TOLERANCE)
 
 
 def test_checkpointing_reaches_behind_a_frozen_first_layer(twin, two_steps):
     settings = {"clipping": "global", "train": "*.layers.*"}
     ours = two_steps("whisper", checkpointing="blocks", **settings)
     _, weights = plain_loop(twin("whisper").model, ours.batches, trains=lambda name: ".layers." in name)
-    torch.testing.assert_close(ours.weights, weights, rtol=0, atol=2e-5)
+    torch.testing.assert_close(ours.weights, weights, rtol=0, atol=WEIGHT_TOLERANCE)
     assert ours.peak_bytes < two_steps("whisper", **settings).peak_bytes
 
 
@@ -52,7 +55,7 @@ def test_each_technique_lowers_the_peak(two_steps):
 
 def test_micro_batches_work_with_step_in_backward(two_steps):
     ours = two_steps("whisper", step_in_backward=True, micro_batch_size=3)
-    torch.testing.assert_close(ours.weights, two_steps("whisper").weights, rtol=0, atol=2e-5)
+    torch.testing.assert_close(ours.weights, two_steps("whisper").weights, rtol=0, atol=WEIGHT_TOLERANCE)
 
 
 @pytest.mark.parametrize("precision", ["fp16-mixed", "bf16-mixed"])
