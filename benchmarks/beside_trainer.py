@@ -13,6 +13,7 @@ from unittest import mock
 import nbmem
 from benchmarks import harness, whisper_large
 from nbmem.demo import write_keypad_clips
+from nbmem.forecast.situation import MARGIN
 from nbmem.runs.child import worker_environment
 from nbmem.units import format_bytes
 
@@ -56,9 +57,13 @@ def same(folder: Path) -> None:
 
 
 def within(folder: Path) -> None:
-    """At batch 1 Trainer has no micro-batch to give up, so checkpointing is its fastest in that memory."""
-    theirs = stock(small(folder, checkpointing="blocks", steps=4), folder)
-    report("within Trainer's memory", theirs, ours(small(folder, gpu_memory=theirs["peak_bytes"], steps=3)))
+    """At batch 1 Trainer has no micro-batch to give up, so checkpointing is its fastest in that memory.
+
+    That memory leaves Trainer no margin, so the plan gets none either. The run is held to it.
+    """
+    theirs = stock(small(folder, checkpointing="blocks"), folder)
+    plan = nbmem.plan(small(folder, gpu_memory=int(theirs["peak_bytes"] / (1 - MARGIN))))
+    report("within Trainer's memory", theirs, ours(plan.replace(gpu_memory=theirs["peak_bytes"])))
 
 
 def decoder(folder: Path) -> None:

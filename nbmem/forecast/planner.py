@@ -117,14 +117,17 @@ class _Search:
 
             return self._first_fit([plan(size, checkpointing) for size in sizes], freed_bytes)
 
-        def freed_by_blocks(plain: Trace) -> list[int]:
-            return [0, *itertools.accumulate(max(1, size) for size in plain.block_bytes)]
+        def freed_by_blocks(first_block: Trace) -> list[int]:
+            return [0, *itertools.accumulate(max(1, size) for size in first_block.block_bytes[1:])]
 
         if self._excess_bytes(fastest := plan(sizes[0], shares[0])) <= 0:
             return fastest
         if recipe.step_in_backward and self._asked.step_in_backward == "auto":
             sizes = sizes[:1]  # Micro-batches keep every gradient, which undoes stepping in backward.
-        found = [self._first_fit([plan(sizes[0], one) for one in shares], freed_by_blocks), by_size(shares[0])]
+        found = [
+            self._first_fit([plan(sizes[0], one) for one in shares[1:] or shares], freed_by_blocks),
+            by_size(shares[0]),
+        ]
         if fits := [plan for plan in found if plan]:
             return min(fits, key=self._seconds)
         return by_size(shares[-1]) or by_size(self._choices("checkpointing", "deep")[0])

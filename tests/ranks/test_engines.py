@@ -80,7 +80,8 @@ def loads(recipe, folder):
 def test_whisper_on_two_ranks(twin, on_ranks):
     recipe = twin("whisper").replace(sample_share=0)
     uneven = {"batch_size": 5, "micro_batch_size": 1, "clipping": "global"}
-    changes = [uneven, LEAN | {"precision": "fp16-true"}, uneven | {"engine": "fsdp"}, LEAN | {"engine": "fsdp"}]
+    thinned = {"engine": "fsdp", "checkpointing": 0.25}
+    changes = [uneven, LEAN | {"precision": "fp16-true"}, uneven | thinned, LEAN | {"engine": "fsdp"}]
     folders = compare(on_ranks, [(recipe, one) for one in changes])
     assert loads(recipe, folders[2])
 
@@ -128,6 +129,7 @@ def test_deepspeed_on_two_ranks(twin, on_ranks):
     pytest.importorskip("deepspeed")
     recipe = twin("whisper")
     changes = [{"engine": f"zero{stage}", "clipping": "global", "micro_batch_size": 1} for stage in (1, 2, 3)]
+    changes[2]["checkpointing"] = 0.25
     changes += [changes[2] | {"train": "decoder", "encoders": "cache", "checkpointing": "deep", "batch_size": 3}]
     folders = compare(on_ranks, [(recipe, one) for one in changes])
     assert loads(recipe, folders[2]) and history(folders[2]).samples

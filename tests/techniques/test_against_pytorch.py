@@ -46,6 +46,16 @@ def test_each_share_of_checkpointing_saves_more(two_steps):
     assert held[0] > held[1] > held[2]
 
 
+@pytest.mark.parametrize("family", ["whisper", "ddpm"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16-mixed"])
+def test_blocks_beyond_the_share_recompute_their_quick_layers(two_steps, monkeypatch, family, precision):
+    thinned = two_steps(family, checkpointing=0.01, precision=precision)
+    monkeypatch.setattr("nbmem.training.engines.whole.thin_blocks", lambda *_: None)
+    whole = two_steps.__wrapped__(family, checkpointing=0.01, precision=precision)
+    torch.testing.assert_close(thinned.weights, whole.weights, rtol=0, atol=0)
+    assert thinned.losses == whole.losses and thinned.held_bytes < 0.98 * whole.held_bytes
+
+
 def test_each_technique_lowers_the_peak(two_steps):
     blocks = {"checkpointing": "blocks"}
     ladder = [{}, blocks, {"checkpointing": "deep"}, {"checkpointing": "deep", "step_in_backward": True}]

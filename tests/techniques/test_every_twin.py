@@ -17,6 +17,7 @@ pytestmark = pytest.mark.parametrize("family", catalog.families())
     "changes",
     [
         {"checkpointing": "blocks"},
+        {"checkpointing": 0.01},
         {"step_in_backward": True},
         {"offload": "cpu"},
         {"offload": "disk", "checkpointing": "blocks", "step_in_backward": True},

@@ -22,6 +22,7 @@ from nbmem.techniques.optimizers import RULES
 from nbmem.techniques.parking import Parking
 from nbmem.techniques.precision import Precision
 from nbmem.techniques.quantizing import Quantized, quantizable
+from nbmem.techniques.thinning import thin_blocks
 from nbmem.techniques.updating import Updater
 from nbmem.training.loading import stored_tensors
 from nbmem.training.plan import Plan
@@ -90,6 +91,8 @@ class Engine:
         # The first blocks, because the last ones' activations are the first to be freed anyway.
         count = checkpointing.checkpointed_count(self.recipe.checkpointing, len(layout.blocks))
         checkpointing.checkpoint_modules(layout.blocks[:count], undo)
+        if count and not plan.offload_bytes:  # Parking must see every saved tensor itself.
+            thin_blocks(layout.blocks[count:], device, undo)
 
         self.optimizer_state: dict[str, dict[str, Tensor]] = {}
         with torch._C.DisableTorchFunction():  # Loading needs no stand-in for autocast, and is slowed by one.
