@@ -196,8 +196,9 @@ class Loop:
                 shutil.rmtree(best, ignore_errors=True)  # The last save is the best.
 
     def _forecast_sample_s(self) -> float:
-        """A pass without gradients takes about a third of a training pass."""
-        pass_s = self._step_s * self.ranks.count / 3 / len(self._schedule.examples(1))
+        """A pass without gradients takes about a third of a training pass. What is offloaded travels for each."""
+        examples = 1 if self.plan.offload_bytes else len(self._schedule.examples(1)) / self.ranks.count
+        pass_s = self._step_s / 3 / examples
         return pass_s * self.family.passes_per_sample * len(self._requests)
 
     def _sample(self) -> None:
