@@ -15,7 +15,6 @@ from nbmem.data.examples import Example
 from nbmem.memory.device import Device
 from nbmem.memory.ranks import ALONE
 from nbmem.models.family import Encoder, Family, Part, Tensors
-from nbmem.parallel import share
 from nbmem.seeds import seed_for
 from nbmem.training.encoding import Progress
 from nbmem.training.engines import Engine, engine_for
@@ -117,7 +116,8 @@ class Workbench(ExitStack):
     def validate(self, examples: Sequence[Example], *, scored: bool, progress: Progress) -> dict[str, float]:
         ranks = ALONE if self.engine.in_lockstep else self._device.ranks
         total, count, answers = 0.0, 0.0, []
-        groups = self.family.validation_batches(examples, share(self.recipe))
+        # Grouped as one process would, because padding leaks into some models' outputs.
+        groups = self.family.validation_batches(examples, int(self.recipe.batch_size))
         shares = [groups[index :: ranks.count] for index in range(ranks.count)]
         with self.evaluating():
             report = functools.partial(progress, "Scoring on the validation data")

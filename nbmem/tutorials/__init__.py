@@ -24,6 +24,6 @@ def for_this_machine(recipe: Recipe, folder: str = "runs/twins") -> Recipe:
     twin = Recipe(**child.forecaster.ask("twin", family=family.name, folder=Path(folder, family.name).absolute()))
     print(
         f"There is no GPU here, so this trains a twin of {recipe.model}: the same kind of network, tiny and with "
-        "random weights. Every step is the same, but its results are noise."
+        "random weights. The code that runs is the same, but what the twin makes is noise."
     )
     return twin.replace(gpus=recipe.gpus, engine=recipe.engine)

@@ -40,7 +40,7 @@ def waterfall(
     return HTML(page(div("stack nbmem-narrow", *html, legend(keys))))
 
 
-def vanishing_updates(update: float = 1e-4, steps: int = 300) -> HTML:
+def vanishing_updates(update: float = 1e-4, steps: int = 2000) -> HTML:
     """A weight of 1 that gains `update` at every step, held in each of three ways."""
     rng, weights = np.random.default_rng(0), [[1.0, 1.0, 1.0]]
     for _ in range(steps):
@@ -53,5 +53,5 @@ def vanishing_updates(update: float = 1e-4, steps: int = 300) -> HTML:
         for colour, values in zip(names, zip(*weights, strict=True), strict=True):
             axes.plot(values, color=COLOURS[colour], linewidth=1.6)
 
-    title = heading(f"A weight through {steps} updates of {update:g}")
+    title = heading(f"A weight through {steps:,} updates of {update:g}")
     return HTML(page(div("stack nbmem-narrow", title, Chart(draw, 7, 2.4).svg(), legend(names.items()))))

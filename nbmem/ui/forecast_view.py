@@ -1,5 +1,6 @@
 """The forecast for whatever the form holds: provisional at once, and exact when the dry run answers."""
 
+import contextlib
 import functools
 import signal
 import threading
@@ -115,7 +116,8 @@ class ForecastView:
         details = div("stack", costs_html(estimate), step_html(estimate))
         self._remember(question, estimate, details)
         if estimate.fits and question == self._question:
-            self._remember(question, self._estimate(name, recipe, "always"), details)
+            with contextlib.suppress(RunError):  # A run has started, and the figure stands without advice.
+                self._remember(question, self._estimate(name, recipe, "always"), details)
 
     def _remember(self, question: Question, estimate: Estimate, details: str) -> None:
         with self._drawing:

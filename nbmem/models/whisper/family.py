@@ -163,7 +163,8 @@ class Whisper(Recogniser):
             for example in sorted(examples, key=lambda example: -example.duration_s)[:3]:
                 start = torch.tensor([[self.tokens.start]], device=bench.device)
                 logits = self._next_logits(bench.model, start, bench.batch([example])["encoded"], None)
-                heard.add(list(ids)[int(logits[0, list(ids.values())].argmax())].strip("<|>"))
+                odds, index = logits[0, list(ids.values())].float().softmax(0).max(0)
+                heard.add(list(ids)[int(index)].strip("<|>") if odds > 0.7 else language)  # A guess is no warning.
             if len(heard) == 1 and language not in heard:
                 remarks.append(
                     f"The model takes the speech for {LANGUAGES[heard.pop()].title()}. If it is, set `language`."
