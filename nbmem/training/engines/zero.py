@@ -86,7 +86,7 @@ class ZeroEngine(ShardedEngine):
         def moment(key: str) -> Access:
             return Access(
                 lambda: zero.safe_get_full_optimizer_state(weight, key).cpu().view(-1),
-                lambda value: zero.safe_set_full_optimizer_state(weight, value.view(shape).to(self.device.place), key),
+                functools.partial(self._set_moment, weight, key),
             )
 
         def count_steps(steps: Tensor) -> None:
@@ -102,8 +102,23 @@ class ZeroEngine(ShardedEngine):
         with deepspeed.zero.GatheredParameters([weight]):
             return self.device.download(weight)
 
+    def _own_piece(self, value: Tensor) -> Tensor:
+        """Stage 3's setters of whole tensors fail where the ranks do not divide the size."""
+        ranks = self.device.ranks
+        padded = torch.nn.functional.pad(value.flatten(), (0, -value.numel() % ranks.count))
+        return padded.chunk(ranks.count)[ranks.index].to(self.device.place)
+
+    def _set_moment(self, weight: Tensor, key: str, value: Tensor) -> None:
+        if self.recipe.engine == "zero3":
+            zero.safe_set_local_optimizer_state(weight, self._own_piece(value), key)
+        else:
+            zero.safe_set_full_optimizer_state(weight, value.to(self.device.place), key)
+
     def _set_weight(self, weight: Tensor, value: Tensor) -> None:
-        zero.safe_set_full_fp32_param(weight, value.to(self.device.place))
+        if self.recipe.engine != "zero3":
+            zero.safe_set_full_fp32_param(weight, value.to(self.device.place))
+        elif weight.requires_grad:
+            zero.safe_set_local_fp32_param(weight, self._own_piece(value))
         with deepspeed.zero.GatheredParameters([weight], modifier_rank=0):
             weight.data.copy_(value)
 
