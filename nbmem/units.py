@@ -1,4 +1,4 @@
-"""Bytes, counts and seconds as people read them."""
+"""Bytes, counts, seconds and scores as people read them."""
 
 KIB, MIB, GIB = 2**10, 2**20, 2**30
 
@@ -30,3 +30,9 @@ def format_seconds(seconds: float) -> str:
     if seconds >= 100:
         return f"{seconds / 60:.0f} min"
     return f"{seconds:.{0 if seconds >= 10 else 1 if seconds >= 0.1 else 2}f} s"
+
+
+def format_score(name: str, value: float | None) -> str:
+    if value is None:
+        return "not finite"
+    return f"{value:.1%}" if name in ("wer", "cer") else f"{value:.4g}"

@@ -1,12 +1,16 @@
 """Whisper, in every size."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from nbmem.catalog.entries import FamilyEntry, ModelEntry
 from nbmem.catalog.source import Source
 from nbmem.data.audio import read_audio
+from nbmem.data.examples import Listing, Skipped
+from nbmem.data.files import usable
 from nbmem.settings import Setting
 
+MOST_TOKENS = 448
 _LANGUAGES = """
     af:afrikaans am:amharic ar:arabic as:assamese az:azerbaijani ba:bashkir be:belarusian bg:bulgarian bn:bengali
     bo:tibetan br:breton bs:bosnian ca:catalan cs:czech cy:welsh da:danish de:german el:greek en:english
@@ -29,6 +33,18 @@ def _language(value: Any) -> str:
         if word in (code, name):
             return code
     raise ValueError("one of Whisper's languages, by code (sw) or by name (Swahili)")
+
+
+def _read_data(path: str, _: Mapping[str, Any]) -> Listing:
+    """A word takes a token at least. Once it is downloaded, the tokenizer finds what else is too long."""
+    listing = read_audio(path, min_s=0.1, max_s=30.0)
+    kept = Listing(skipped=listing.skipped)
+    for clip in listing.examples:
+        if (words := len(clip.text.split())) > MOST_TOKENS:
+            kept.skipped.append(Skipped(clip.file, f"has a transcript of {words} words, past {MOST_TOKENS} tokens"))
+        else:
+            kept.examples.append(clip)
+    return usable(kept, path)
 
 
 def _model(size: str, width: int, layers: int, parameters: int, lr: float) -> ModelEntry:
@@ -80,7 +96,7 @@ ENTRY = FamilyEntry(
     name="whisper",
     title="Whisper",
     data_help="It is a folder of audio clips, with a metadata.csv that has the columns file_name and transcription.",
-    read_data=lambda path, options: read_audio(path, min_s=0.1, max_s=30.0),
+    read_data=_read_data,
     recognises=lambda source: source.config("config.json").get("model_type") == "whisper",
     models=(
         *(_model(size, *numbers) for size, numbers in _SIZES.items()),

@@ -64,7 +64,8 @@ class _Thinner:
 
     def _pack(self, saved: Tensor) -> Callable[[], Tensor]:
         storage = saved.untyped_storage()
-        output = (self._outputs or {}).get(id(storage))
+        # A detached use may be reached only after step in backward has updated the layer.
+        output = (self._outputs or {}).get(id(storage)) if saved.requires_grad else None
         if not output or output.storage() is not storage or output.version != saved._version:
             return saved.detach().detach
         layout = saved.shape, saved.stride(), saved.storage_offset()

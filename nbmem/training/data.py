@@ -66,7 +66,7 @@ class Data:
         for side, listing in (("training", training), ("validation", validation)):
             if not listing.examples:
                 first = listing.skipped[0]
-                raise InputError(f"No {side} example suits the model. For instance {first.file}: {first.reason}")
+                raise InputError(f"No {side} example suits the model. For instance, {first.file} {first.reason}.")
         return Data(training.examples, validation.examples, self.skipped + training.skipped + validation.skipped)
 
 

@@ -13,12 +13,12 @@ from nbmem.runs.run import Run
 from nbmem.runs.samples import Sample
 from nbmem.ui.controls import button, card, named, reporting, root, row, set_visible, show
 from nbmem.ui.elements import bar, div, gauge, heading, legend, note, page, plain, quiet, sizes_legend
-from nbmem.ui.markup import samples_table, score_text, scores_table
+from nbmem.ui.markup import samples_table, scores_table
 from nbmem.ui.pacing import Latest, Throttle
 from nbmem.ui.plots import Chart, draw_host, draw_loss, draw_memory
 from nbmem.ui.style import rank_colour
 from nbmem.ui.terminal import backup_text
-from nbmem.units import format_bytes, format_seconds
+from nbmem.units import format_bytes, format_score, format_seconds
 
 PLOTS_CORE_SHARE, TEXT_CORE_SHARE = 0.022, 0.004
 _NO_BAR = div("bar nbmem-thin nbmem-blank")  # So that a plot without a gauge lines up with the others.
@@ -100,7 +100,7 @@ class LiveView:
         total = int(forecast.recipe.steps) if forecast else 0
         facts = [f"step {done:,} of {total:,}"] if total else []
         if step_s := history.seconds_per_step:
-            facts += [f"loss {score_text('loss', history.steps[-1]['loss'])}", f"{format_seconds(step_s)} a step"]
+            facts += [f"loss {format_score('loss', history.steps[-1]['loss'])}", f"{format_seconds(step_s)} a step"]
             facts += [f"{format_seconds(max(0, total - done) * step_s)} left"] * (status == "running")
         title = status.capitalize()
         if status == "running":

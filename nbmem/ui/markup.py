@@ -9,7 +9,7 @@ from nbmem.runs.samples import Sample
 from nbmem.ui import media
 from nbmem.ui.elements import div, folded, gauge, heading, note, page, plain, quiet, sizes_legend, table
 from nbmem.ui.plots import Chart, draw_timeline
-from nbmem.units import format_bytes, format_count, format_seconds
+from nbmem.units import format_bytes, format_count, format_score, format_seconds
 
 SCORE_NAMES = {"loss": "Validation loss", "wer": "Word error rate", "cer": "Character error rate"}
 
@@ -82,17 +82,11 @@ def scores_table(columns: Mapping[str, Mapping[str, float]]) -> str:
     rows = [["", *map(quiet, columns)]]
     for name in next(iter(columns.values())):
         values = (
-            f"<b>{score_text(name, one[name])}</b>" if name in one else quiet("scored at the end")
+            f"<b>{format_score(name, one[name])}</b>" if name in one else quiet("scored at the end")
             for one in columns.values()
         )
         rows.append([plain(SCORE_NAMES.get(name, name)), *values])
     return table(rows)
-
-
-def score_text(name: str, value: float | None) -> str:
-    if value is None:
-        return "not finite"
-    return f"{value:.1%}" if name in ("wer", "cer") else f"{value:.4g}"
 
 
 def _share(trained: int, whole: int) -> str:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from nbmem.data.examples import Listing
 from nbmem.runs.history import History
 from nbmem.runs.run import Run
-from nbmem.units import format_bytes, format_seconds
+from nbmem.units import format_bytes, format_score, format_seconds
 
 SHOWN_EXAMPLES = 5
 LOG_EVERY_S = 15  # Where the output is a file, a redrawn bar would fill it.
@@ -18,12 +18,7 @@ LOG_EVERY_S = 15  # Where the output is a file, a redrawn bar would fill it.
 
 def scores_text(scores: dict[str, float]) -> str:
     return ", ".join(
-        f"{name} not finite"
-        if value is None
-        else f"{name} {value:.4g}"
-        if name == "loss"
-        else f"{name.upper()} {value:.1%}"
-        for name, value in scores.items()
+        f"{name if name == 'loss' else name.upper()} {format_score(name, scores[name])}" for name in scores
     )
 
 

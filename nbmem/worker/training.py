@@ -27,7 +27,7 @@ from nbmem.runs.resuming import with_frozen_settings
 from nbmem.training.data import Data
 from nbmem.training.loop import Loop
 from nbmem.units import format_bytes
-from nbmem.worker.failures import describe_failure
+from nbmem.worker.failures import describe_failure, gist
 from nbmem.worker.planning import plan_run, read_plan, write_plan
 from nbmem.worker.team import Team, is_broken_link
 from nbmem.worker.tracking import tracking
@@ -94,7 +94,7 @@ def train(
             except torch.OutOfMemoryError as error:
                 if team:
                     raise
-                cause = ". ".join(str(error).split(". ")[:2]).rstrip(".")
+                cause = gist(error)
             gc.collect()  # The traceback held the failed step's tensors.
             forecast = _tighter(asked, forecast)
             if replans == REPLANS or not forecast.estimate.fits:

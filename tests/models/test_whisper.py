@@ -9,8 +9,10 @@ import nbmem
 from nbmem import InputError, Recipe, catalog, cli
 from nbmem.data.audio import load_audio, read_audio
 from nbmem.data.examples import Example, Listing
+from nbmem.demo import write_keypad_clips
 from nbmem.models.error_rates import error_rates
 from nbmem.models.family import load_family
+from nbmem.runs.checks import read_data
 from nbmem.training.loading import build_empty
 
 
@@ -63,7 +65,15 @@ def test_labels_are_the_tokenizers_own_with_and_without_timestamps():
     timed = [len(family.inputs(example, torch.Generator().manual_seed(seed), True)["labels"]) for seed in range(20)]
     assert set(timed) == {6, 9}
     screened = family.screen(Listing([example, Example("long.wav", "word " * 500)]))
-    assert screened.examples == [example] and "the limit is 448" in screened.skipped[0].reason
+    assert screened.examples == [example] and "tokens, past 448" in screened.skipped[0].reason
+
+
+def test_a_transcript_of_too_many_words_is_named_without_a_tokenizer(tmp_path):
+    write_keypad_clips(tmp_path, clips=2, seed=0)
+    (tmp_path / "metadata.csv").write_text(f"file,text\npress-000.wav,one\npress-001.wav,{'word ' * 500}\n")
+    listing, _ = read_data(Recipe("whisper-large-v3", data=tmp_path))
+    assert [clip.text for clip in listing.examples] == ["one"]
+    assert listing.skipped[0].file.endswith("press-001.wav") and "500 words" in listing.skipped[0].reason
 
 
 def test_a_rehearsal_needs_no_tokenizer_and_an_english_model_no_other_language(monkeypatch):

@@ -130,9 +130,9 @@ class Whisper(Recogniser):
         kept, limit = Listing([], list(listing.skipped)), self.config.max_target_positions
         for example in listing.examples:
             if (length := self.tokens.longest(example)) > limit:
-                kept.skipped.append(Skipped(example.file, f"Its transcript has {length} tokens; the limit is {limit}."))
+                kept.skipped.append(Skipped(example.file, f"has a transcript of {length} tokens, past {limit}"))
             elif example.duration_s > (longest_s := self._extractor.chunk_length) + 0.01:
-                kept.skipped.append(Skipped(example.file, f"It is longer than the model's {longest_s} s."))
+                kept.skipped.append(Skipped(example.file, f"is longer than the model's {longest_s} s"))
             else:
                 kept.examples.append(example)
         return kept
