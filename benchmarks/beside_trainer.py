@@ -78,7 +78,10 @@ def large(folder: Path) -> None:
 
 
 def large_dry(_: Path) -> None:
-    """The loops that Trainer runs for these settings, restated: it cannot itself run on tensors without data."""
+    """The loops that Trainer runs for these settings, restated: it cannot itself run on tensors without data.
+
+    It needs `pip install lomo-optim`.
+    """
     import torch
     from transformers import WhisperForConditionalGeneration
     from transformers.optimization import Adafactor
@@ -93,6 +96,8 @@ def large_dry(_: Path) -> None:
             if adalomo:
                 from lomo_optim import AdaLomo
 
+                for convolution in (model.model.encoder.conv1, model.model.encoder.conv2):
+                    convolution.weight.requires_grad_(False)  # It fails on tensors of three dimensions.
                 optimizer = AdaLomo(model)
             else:
                 optimizer = Adafactor(model.parameters(), lr=1e-5, scale_parameter=False, relative_step=False)

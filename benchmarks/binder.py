@@ -14,11 +14,11 @@ from nbmem.units import format_bytes
 
 
 def children_bytes() -> int:
-    """Pages that several processes share count once, as they do against Binder's limit."""
+    """An upper bound: pages that several processes share count for each."""
     total_bytes = 0
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
-            total_bytes += process.memory_full_info().pss
+            total_bytes += process.memory_info().rss
     return total_bytes
 
 
