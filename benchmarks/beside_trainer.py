@@ -4,6 +4,7 @@ python -m benchmarks.beside_trainer [same|within|decoder|large|large-dry]
 """
 
 import json
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -17,7 +18,7 @@ from nbmem.forecast.situation import MARGIN
 from nbmem.runs.child import worker_environment
 from nbmem.units import format_bytes
 
-COLUMNS = "", "s a step", "tensors", "whole process"
+COLUMNS = "", "quickest step, s", "median step, s", "tensors", "whole process"
 
 
 def stock(recipe: nbmem.Recipe, folder: Path) -> dict:
@@ -34,12 +35,17 @@ def ours(recipe: nbmem.Recipe) -> dict:
 
 
 def report(title: str, theirs: dict, mine: dict) -> None:
-    keys = "peak_bytes", "host_peak_bytes"
+    """A shared machine only ever adds time, so the quickest step says more than the median. Each has as many tries."""
+
+    def figures(one: dict) -> list[float]:
+        steps_s = one["steps_s"][-len(theirs["steps_s"]) :]
+        return [min(steps_s), statistics.median(steps_s), one["peak_bytes"], one["host_peak_bytes"]]
+
     rows = [
-        [name, f"{one['seconds_per_step']:.2f}", *(format_bytes(one[key]) for key in keys)]
+        [name, *(f"{seconds:.2f}" for seconds in figures(one)[:2]), *map(format_bytes, figures(one)[2:])]
         for name, one in (("Trainer", theirs), ("nbmem", mine))
     ]
-    rows.append(["nbmem / Trainer", *(f"{mine[key] / theirs[key]:.3f}" for key in ("seconds_per_step", *keys))])
+    rows.append(["nbmem / Trainer", *(f"{a / b:.3f}" for a, b in zip(figures(mine), figures(theirs), strict=True))])
     print(f"\n{title}: {mine['forecast'].recipe}")
     harness.print_table(COLUMNS, rows)
     harness.print_table(harness.FORECAST_COLUMNS, [harness.against_forecast(title, mine)])
@@ -47,7 +53,7 @@ def report(title: str, theirs: dict, mine: dict) -> None:
 
 def small(folder: Path, **settings) -> nbmem.Recipe:
     write_keypad_clips(folder / "clips", clips=2, seed=0)
-    usual = {"data": folder / "clips", "batch_size": 1, "steps": 5, "precision": "fp32", "optimizer": "adamw"}
+    usual = {"data": folder / "clips", "batch_size": 1, "steps": 7, "precision": "fp32", "optimizer": "adamw"}
     return nbmem.Recipe("whisper-small", **usual | settings)
 
 

@@ -23,7 +23,7 @@ def train(recipe: nbmem.Recipe, **options: Any) -> dict[str, Any]:
         run = nbmem.train(recipe, folder, **options)
         phases = {phase: format_bytes(size) for phase, size in run.forecast.phases.items()}
         print(f"Forecast: {phases}. Sampled at steps {list(run.history.samples)}.", file=sys.stderr)
-        return run.to_dict() | {"forecast": run.forecast}
+        return run.to_dict() | {"forecast": run.forecast, "steps_s": [step["seconds"] for step in run.history.steps]}
 
 
 def against_forecast(name: str, result: dict[str, Any]) -> list[str]:

@@ -6,7 +6,6 @@ python -m benchmarks.stock_trainer RECIPE.yaml
 import contextlib
 import itertools
 import json
-import statistics
 import sys
 import tempfile
 import time
@@ -68,16 +67,9 @@ def main(recipe: nbmem.Recipe) -> None:
             use_cpu=True,
         )
         Trainer(model, arguments, train_dataset=rows, callbacks=[watch]).train()
-    seconds = statistics.median(end - start for start, end in itertools.pairwise(watch.ends_s))
-    print(
-        json.dumps(
-            {
-                "seconds_per_step": seconds,
-                "peak_bytes": watch.memory.peak_bytes,
-                "host_peak_bytes": peak_resident_bytes(),
-            }
-        )
-    )
+    steps_s = [end - start for start, end in itertools.pairwise(watch.ends_s)]
+    sizes = {"peak_bytes": watch.memory.peak_bytes, "host_peak_bytes": peak_resident_bytes()}
+    print(json.dumps({"steps_s": steps_s} | sizes))
 
 
 if __name__ == "__main__":

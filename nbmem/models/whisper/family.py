@@ -18,7 +18,7 @@ from transformers import (
     WhisperFeatureExtractor,
     WhisperForConditionalGeneration,
 )
-from transformers.models.whisper.modeling_whisper import sinusoids
+from transformers.models.whisper.modeling_whisper import WhisperAttention, sinusoids
 
 from nbmem.catalog.whisper import LANGUAGES
 from nbmem.data.audio import load_audio
@@ -26,6 +26,7 @@ from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.errors import InputError
 from nbmem.models.family import Bench, Encoder, ExportedWeights, Part, Tensors
 from nbmem.models.recogniser import Recogniser
+from nbmem.models.whisper.layers import FrameAttention, VocabularyHead
 from nbmem.models.whisper.tokens import Tokens
 
 IGNORED = -100
@@ -36,16 +37,6 @@ SMALL_FILES = (
     *("tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"),
     *("added_tokens.json", "special_tokens_map.json", "normalizer.json"),
 )
-
-
-class VocabularyHead(nn.Linear):
-    """Given labels it returns each token's loss, so that the logits can be made a few rows at a time."""
-
-    def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
-        logits = super().forward(hidden)
-        if labels is None:
-            return logits
-        return F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="none").view(labels.shape)
 
 
 class Whisper(Recogniser):
@@ -83,6 +74,9 @@ class Whisper(Recogniser):
         model = WhisperForConditionalGeneration(self.config)
         head = VocabularyHead(self.config.d_model, self.config.vocab_size, bias=False)
         head.weight, model.proj_out = model.proj_out.weight, head
+        for module in model.modules():
+            if isinstance(module, WhisperAttention) and not module.is_causal:
+                module.__class__ = FrameAttention
         return model
 
     def blocks(self, model: Any) -> list[nn.Module]:
