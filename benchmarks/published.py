@@ -1,6 +1,6 @@
 """The dry run and its peers against GPU measurements that other people published.
 
-`python -m benchmarks.published [--results FILE] [--every-row]`
+`python -m benchmarks.published [--results FILE]`
 """
 
 import argparse
@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks.harness import print_table
@@ -56,12 +56,7 @@ def read_forecasts(results: Path) -> Forecasts:
     return forecasts
 
 
-def in_sample(row: Row) -> bool:
-    """MemTracker takes half a minute a row on the smallest models."""
-    return is_exact(row) and "bert" in row["model"] and row["id"].endswith("b4-s256")
-
-
-def forecast(rows: list[Row], results: Path, is_tracked: Callable[[Row], bool]) -> Forecasts:
+def forecast(rows: list[Row], results: Path) -> Forecasts:
     known = read_forecasts(results)
     for release, packages in PACKAGES.items():
         jobs = [
@@ -69,7 +64,7 @@ def forecast(rows: list[Row], results: Path, is_tracked: Callable[[Row], bool]) 
             for method in ("nbmem", *PEERS)
             for row in rows
             if row.get("trace_with_transformers") == release and row["id"] not in known[method]
-            if method == "nbmem" or (is_tracked if method == "MemTracker" else is_exact)(row)
+            if method == "nbmem" or is_exact(row)
         ]
         if jobs:
             folder = install(packages)
@@ -88,7 +83,7 @@ def summary(rows: list[Row], forecasts: dict[str, int], added_bytes: int = 0) ->
 
 def exact_table(rows: list[Row], forecasts: Forecasts) -> Iterator[list[str]]:
     exact = list(filter(is_exact, rows))
-    tracked = [row for row in exact if row["id"] in forecasts["MemTracker"]]
+    tracked = [row for row in exact if forecasts["MemTracker"][row["id"]]]
     for group, methods in ((exact, ("nbmem", "parameters x 16", "accelerate")), (tracked, ("MemTracker", "nbmem"))):
         for method in methods:
             yield [method, *summary(group, forecasts[method])]
@@ -132,13 +127,10 @@ def out_of_memory_table(rows: list[Row], peaks: dict[str, int]) -> Iterator[list
             yield [row["id"], row["grade"], row["gpu"], format_bytes(total_bytes), verdict]
 
 
-def main(results: Path, every_row: bool) -> None:
+def main(results: Path) -> None:
     everything = read_rows()
     rows = [row for row in everything if not why_not_run(row)]
-    forecasts, errors = (
-        forecast(rows, results, is_exact if every_row else in_sample),
-        ("rows", "median error", "within 8%", "worst"),
-    )
+    forecasts, errors = forecast(rows, results), ("rows", "median error", "within 8%", "worst")
     print_table(("exact max_memory_allocated", *errors), exact_table(rows, forecasts))
     print_table(("model", "grade", "part", *errors, "median with cuBLAS's workspace"), model_table(rows, forecasts))
     columns = "row", "grade", "counter", "published", "tensors", "with overhead", "off by"
@@ -152,7 +144,6 @@ def main(results: Path, every_row: bool) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--results", type=Path, help="Keeps the forecasts, so that a second run makes only the rest.")
-    parser.add_argument("--every-row", action="store_true", help="Run MemTracker on every exact row, not on four.")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
-        main(arguments.results or Path(scratch, "results.jsonl"), arguments.every_row)
+        main(arguments.results or Path(scratch, "results.jsonl"))

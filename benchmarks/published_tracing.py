@@ -62,16 +62,22 @@ def _fake_mode() -> torch._subclasses.FakeTensorMode:
 
 
 def mem_tracker(row: Row) -> int:
-    """The same script on fake CPU tensors, as fake CUDA tensors cannot run backward without a card."""
+    """The same script on fake CPU tensors, as fake CUDA tensors cannot run backward without a card.
+
+    It gives 0 where the model reads a tensor's value, which fake tensors refuse.
+    """
     from torch.distributed._tools.mem_tracker import MemTracker
 
     with _fake_mode():
         model, tracker = _model("fake", row), MemTracker()
         tracker.track_external(model)
-        with tracker:
-            for _ in steps(model, row):
-                tracker.reset_mod_stats()
-                gc.collect()  # Its hooks leave cycles, which would count against it.
+        try:
+            with tracker:
+                for _ in steps(model, row):
+                    tracker.reset_mod_stats()
+                    gc.collect()  # Its hooks leave cycles, which would count against it.
+        except torch._subclasses.fake_tensor.DataDependentOutputException:
+            return 0
     return tracker.get_tracker_snapshot("peak")[torch.device("cpu")]["Total"]
 
 

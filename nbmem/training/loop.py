@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import torch
+
 from nbmem.data.examples import Example
 from nbmem.errors import InputError
 from nbmem.memory.budget import Budget
@@ -155,7 +157,8 @@ class Loop:
             batch = self._bench.feed.for_training(examples, seed_for(self._recipe.seed, step), self.ranks)
             return batch, self.ranks.index >= len(examples)
 
-        with ThreadPoolExecutor(1) as loader:
+        # With a team of threads of its own, the step's would outnumber the cores and sleep between operations.
+        with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as loader:
             coming = loader.submit(load, self._step + 1) if self._step < self._steps else None
             while coming:
                 self._progress("Training", 0, 0)
