@@ -60,7 +60,7 @@ def test_only_as_many_blocks_are_checkpointed_as_must_be(twin, forecast_here):
 
 def test_a_users_settings_stay_and_the_advice_that_would_change_them_fits(twin, forecast_here):
     plain = forecast_here(twin("whisper")).estimate
-    recipe = plain.recipe.replace(gpu_memory=int(0.8 * plain.peak_bytes))
+    recipe = plain.recipe.replace(gpu_memory=int(0.88 * plain.peak_bytes))
     estimate = forecast_here(recipe).advised()
     assert estimate.recipe == recipe and not estimate.fits
     assert "more than" in estimate.advice[0] and "checkpointing=blocks" in estimate.advice[1]
