@@ -8,17 +8,19 @@ import statistics
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import nbmem
 from benchmarks import harness, whisper_large
+from benchmarks.turns import in_turns
 from nbmem.demo import write_keypad_clips
 from nbmem.forecast.situation import MARGIN
 from nbmem.runs.child import worker_environment
 from nbmem.units import format_bytes
 
-COLUMNS = "", "quickest step, s", "median step, s", "tensors", "whole process"
+COLUMNS = "", "mean step, s", "median step, s", "tensors", "whole process"
 
 
 def stock(recipe: nbmem.Recipe, folder: Path) -> dict:
@@ -34,12 +36,13 @@ def ours(recipe: nbmem.Recipe) -> dict:
         return harness.train(recipe)
 
 
-def report(title: str, theirs: dict, mine: dict) -> None:
-    """A shared machine only ever adds time, so the quickest step says more than the median. Each has as many tries."""
+def compare(title: str, their_recipe: nbmem.Recipe, our_recipe: nbmem.Recipe, folder: Path) -> None:
+    theirs, mine = in_turns(partial(stock, their_recipe, folder), partial(ours, our_recipe))
 
     def figures(one: dict) -> list[float]:
-        steps_s = one["steps_s"][-len(theirs["steps_s"]) :]
-        return [min(steps_s), statistics.median(steps_s), one["peak_bytes"], one["host_peak_bytes"]]
+        # Each side had the machine for half of the time on its clock.
+        steps_s = [seconds / 2 for seconds in one["steps_s"][-len(theirs["steps_s"]) :]]
+        return [statistics.mean(steps_s), statistics.median(steps_s), one["peak_bytes"], one["host_peak_bytes"]]
 
     rows = [
         [name, *(f"{seconds:.2f}" for seconds in figures(one)[:2]), *map(format_bytes, figures(one)[2:])]
@@ -48,18 +51,18 @@ def report(title: str, theirs: dict, mine: dict) -> None:
     rows.append(["nbmem / Trainer", *(f"{a / b:.3f}" for a, b in zip(figures(mine), figures(theirs), strict=True))])
     print(f"\n{title}: {mine['forecast'].recipe}")
     harness.print_table(COLUMNS, rows)
-    harness.print_table(harness.FORECAST_COLUMNS, [harness.against_forecast(title, mine)])
+    harness.print_table(harness.FORECAST_COLUMNS[:-1], [harness.against_forecast(title, mine)[:-1]])
 
 
 def small(folder: Path, **settings) -> nbmem.Recipe:
     write_keypad_clips(folder / "clips", clips=2, seed=0)
-    usual = {"data": folder / "clips", "batch_size": 1, "steps": 7, "precision": "fp32", "optimizer": "adamw"}
+    usual = {"data": folder / "clips", "batch_size": 1, "steps": 17, "precision": "fp32", "optimizer": "adamw"}
     return nbmem.Recipe("whisper-small", **usual | settings)
 
 
 def same(folder: Path) -> None:
     recipe = small(folder, checkpointing="off", step_in_backward=False)
-    report("same settings", stock(recipe, folder), ours(recipe))
+    compare("same settings", recipe, recipe, folder)
 
 
 def within(folder: Path) -> None:
@@ -67,20 +70,21 @@ def within(folder: Path) -> None:
 
     That memory leaves Trainer no margin, so the plan gets none either. The run is held to it.
     """
-    theirs = stock(small(folder, checkpointing="blocks"), folder)
-    plan = nbmem.plan(small(folder, gpu_memory=int(theirs["peak_bytes"] / (1 - MARGIN))))
-    report("within Trainer's memory", theirs, ours(plan.replace(gpu_memory=theirs["peak_bytes"])))
+    recipe = small(folder, checkpointing="blocks")
+    peak_bytes = stock(recipe.replace(steps=2), folder)["peak_bytes"]
+    plan = nbmem.plan(small(folder, gpu_memory=int(peak_bytes / (1 - MARGIN))))
+    compare("within Trainer's memory", recipe, plan.replace(gpu_memory=peak_bytes), folder)
 
 
 def decoder(folder: Path) -> None:
     """There is one training clip, so every timed step is past the first epoch."""
     recipe = small(folder, train="decoder", checkpointing="off")
-    report("decoder", stock(recipe, folder), ours(recipe))
+    compare("decoder", recipe, recipe, folder)
 
 
 def large(folder: Path) -> None:
     recipe = whisper_large.rehearsal(folder / "clips", offload="off")
-    report("whisper-large-v3", stock(recipe, folder), ours(recipe))
+    compare("whisper-large-v3", recipe, recipe, folder)
 
 
 def large_dry(_: Path) -> None:
