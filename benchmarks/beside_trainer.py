@@ -83,7 +83,7 @@ def decoder(folder: Path) -> None:
 
 
 def large(folder: Path) -> None:
-    recipe = whisper_large.rehearsal(folder / "clips", offload="off")
+    recipe = whisper_large.rehearsal(folder / "clips", offload="off", steps=4)
     compare("whisper-large-v3", recipe, recipe, folder)
 
 
