@@ -17,6 +17,7 @@ from nbmem.errors import InputError, RunError, suggest
 from nbmem.models import catalog
 from nbmem.recipe import SETTINGS, Recipe
 from nbmem.runs import launcher
+from nbmem.runs.folder import Extraction, read_record
 from nbmem.settings import Setting
 from nbmem.ui.terminal import listing_text, run_text
 
@@ -79,10 +80,11 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     export.add_argument(
         "--format",
         default="model",
-        help="model, trained (those tensors alone), delta (their change, in 4 bits), or a family's own.",
+        help="model, trained (those tensors alone), delta (their change, in 4 bits), lora, or a family's own.",
     )
+    export.add_argument("--rank", metavar="N", help="Of the adapter that lora extracts from a full run. By default 32.")
     merge = add(_merge, "recipe")
-    merge.add_argument("--trained", required=True, metavar="FILE", help="An export in the format trained or delta.")
+    merge.add_argument("--trained", required=True, metavar="PATH", help="An export as trained, delta or lora.")
     merge.add_argument("--to", required=True, metavar="PATH", help="A new path.")
     merge.add_argument("--format", default="model", help="model, or a family's own.")
     upload = add(_upload, "folder")
@@ -190,14 +192,15 @@ def _compare(arguments: argparse.Namespace) -> Result:
 
 def _export(arguments: argparse.Namespace) -> Result:
     """Write a kept checkpoint for other libraries to load."""
-    path: Path = Run(arguments.folder).export(arguments.to, save=arguments.save, format=arguments.format)
-    return {"model": str(path)}, str(path)
+    path = Run(arguments.folder).export(arguments.to, save=arguments.save, format=arguments.format, rank=arguments.rank)
+    kept = read_record(Extraction, path / Extraction.NAME)
+    return {"model": str(path)} | (vars(kept) | {"kept_gain": kept.kept_gain} if kept else {}), str(path)
 
 
 def _merge(arguments: argparse.Namespace) -> Result:
-    """Put trained tensors or a delta back into the model that they came from."""
-    if not Path(arguments.trained).is_file():
-        raise InputError(f"{arguments.trained} is no file. Name an export in the format trained or delta.")
+    """Put trained tensors, a delta or an adapter back into the model that they came from."""
+    if not Path(arguments.trained).exists():
+        raise InputError(f"{arguments.trained} is no file. Name an export in the format trained, delta or lora.")
     if Path(arguments.to).exists():
         raise InputError(f"{arguments.to} exists already. Name a new path, so that nothing is overwritten.")
     names = {name: getattr(arguments, name) for name in ("trained", "to", "format")}

@@ -79,6 +79,21 @@ class Recipe:
         label="What trains",
         hint="last:N, or glob patterns",
     )
+    lora: int | None = _setting(
+        None,
+        "A rank, such as 16: train low-rank adapters on the selected layers, and not the layers themselves.",
+        parse.rank,
+        traits=Trait.TRACED | Trait.FROZEN | Trait.IN_VIEW,
+        label="LoRA rank",
+        hint="None: full fine-tuning",
+    )
+    lora_alpha: float | None = _setting(
+        None,
+        "An adapter's output is multiplied by this, divided by the rank. By default it is the rank.",
+        parse.positive,
+        traits=Trait.FROZEN,
+        label="LoRA alpha",
+    )
     precision: str = _setting(
         "auto",
         "Mixed precision keeps trained weights in fp32 and computes in 16 bits. True keeps everything in 16 bits.",
@@ -316,6 +331,8 @@ class Recipe:
             )
         if self.clipping == "off" and self.max_grad_norm != "auto":
             raise InputError("max_grad_norm has no effect with clipping=off. Remove one of them.")
+        if self.lora_alpha and not self.lora:
+            raise InputError("lora_alpha has no effect without lora. Set a rank, such as lora=16, or remove it.")
         if self.fp32_layers and self.precision == "fp32":
             raise InputError("fp32_layers has no effect with precision=fp32. Remove one of them.")
         for part, whole in (("micro_batch_size", "batch_size"), ("warmup_steps", "steps")):

@@ -106,6 +106,10 @@ def count(value: Any) -> int:
     return int(_number(value, "a whole number from 1 up", lambda n: 1 <= n < 2**53 and n.is_integer()))
 
 
+def rank(value: Any) -> int:
+    return int(_number(value, "a rank from 1 to 1024, such as 16", lambda n: 1 <= n <= 1024 and n.is_integer()))
+
+
 def whole(value: Any) -> int:
     return int(_number(value, "a whole number from 0 up", lambda n: 0 <= n < 2**53 and n.is_integer()))
 

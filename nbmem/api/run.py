@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -15,8 +16,9 @@ from nbmem import hardware, places
 from nbmem.api import client
 from nbmem.errors import InputError, RunError
 from nbmem.places import in_notebook
+from nbmem.recipe import SETTINGS
 from nbmem.runs import checkpoints, estimate
-from nbmem.runs.folder import RunFolder, Sample
+from nbmem.runs.folder import Extraction, RunFolder, Sample, read_record
 from nbmem.runs.record import RunRecord
 
 if TYPE_CHECKING:
@@ -134,12 +136,30 @@ class Run(RunRecord):
             raise InputError("The run is using the device. Stop it first, or look in its samples folder.")
         return hardware.find("here", self.folder)
 
-    def export(self, to: str | os.PathLike | None = None, *, save: int | str = "last", format: str = "model") -> Path:
-        """Writes a kept checkpoint, named by its step, `last` or `best`, to the run's `model` folder or a new path."""
+    def export(
+        self,
+        to: str | os.PathLike | None = None,
+        *,
+        save: int | str = "last",
+        format: str = "model",
+        rank: int | None = None,
+    ) -> Path:
+        """Writes a kept checkpoint, named by its step, `last` or `best`, into the run's folder or to a new path.
+
+        The format `lora` gives a full fine-tune's nearest adapter of this `rank`, and prints what that keeps.
+        """
         if to is not None and os.path.lexists(Path(to).expanduser()):
             raise InputError(f"{to} exists already. Name a new path, so that nothing is overwritten.")
+        asked = {"save": str(save), "format": format, "rank": SETTINGS["lora"].read("rank", rank)}
+        if extracts := format == "lora" and not self.recipe.lora:
+            client.chatter.close()
+            asked |= {} if self.status == "running" else {"hardware": self._device()}
         target = Path(to).expanduser().absolute() if to else None
-        return Path(client.ask_once("export", folder=self.folder, to=target, save=str(save), format=format))
+        path = Path(client.ask_once("export", folder=self.folder, to=target, **asked))
+        if extracts:
+            unmeasured = "What the adapter keeps is not measured: that needs the run's data, and the run to have ended."
+            print(read_record(Extraction, path / Extraction.NAME) or unmeasured, file=sys.stderr)
+        return path
 
     def upload(self, to: str, *, public: bool = False) -> str:
         """Sends the model, with a model card, to a repository on the Hugging Face Hub. Returns its address."""

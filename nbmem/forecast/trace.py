@@ -85,7 +85,7 @@ class Tracer:
 
     def model(self, recipe: Recipe) -> nn.Module:
         """To count, never to run."""
-        return self.remember(("model", recipe.train), lambda: build_frozen_as_asked(self.family, recipe))
+        return self.remember(("model", recipe.train, recipe.lora), lambda: build_frozen_as_asked(self.family, recipe))
 
     def _by_formula(self, plan: Plan, trace: Callable[[Plan], Trace]) -> Trace:
         model = self.model(plan.recipe)

@@ -84,6 +84,8 @@ class Family(ABC):
     passes_per_sample: int = 1  # Of one example through the network, which tells what a sample costs beforehand.
     chats: bool = False  # Whether `requests` takes a conversation so far, as JSON. Known after `fetch`.
     formats: ClassVar[Mapping[str, str]] = {}  # What `export_as` can write, each with a line of help.
+    lora_component: ClassVar[str] = ""  # Where a diffusers pipeline loads adapters, its name for the network.
+    peft_task: ClassVar[str | None] = None  # Otherwise they are written for peft, with this `task_type`.
     export_links_save: ClassVar[bool] = False  # Whether `export` writes the weights just as a checkpoint holds them.
 
     def __init__(self, entry: FamilySpec, source: Source, options: Mapping[str, Any]) -> None:
@@ -203,12 +205,19 @@ class Family(ABC):
         """Write the model in one of `formats`."""
         raise NotImplementedError
 
+    def comfyui_layer(self, name: str) -> str | None:
+        """A linear layer's name in ComfyUI, if that needs an adapter file of its own. Fused layers share a name."""
+        return None
+
 
 class ExportedWeights(Protocol):
     """The trained network's state: trained tensors from a checkpoint, frozen ones as they came."""
 
     names: list[str]
-    dtype: torch.dtype  # The widest floating type among them.
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The widest floating type among them."""
 
     def read(self, name: str) -> Tensor: ...
 

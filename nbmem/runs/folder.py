@@ -46,6 +46,31 @@ class Export:
         write_record(self, model / self.NAME)
 
 
+@dataclass(frozen=True)
+class Extraction:
+    """Beside an adapter that was extracted from a full fine-tune: the validation losses that say what it keeps."""
+
+    rank: int
+    base_loss: float
+    trained_loss: float
+    adapter_loss: float
+
+    NAME = "extraction.json"
+
+    @property
+    def kept_gain(self) -> float | None:
+        """None where training gained nothing."""
+        gain = self.base_loss - self.trained_loss
+        return (self.base_loss - self.adapter_loss) / gain if gain > 0 else None
+
+    def __str__(self) -> str:
+        kept = "Training gained nothing" if self.kept_gain is None else f"It keeps {self.kept_gain:.1%} of the gain"
+        return (
+            f"The adapter has the rank {self.rank}. {kept}: the validation loss is {self.base_loss:.4g} for the base "
+            f"model, {self.trained_loss:.4g} for the trained one and {self.adapter_loss:.4g} with the adapter."
+        )
+
+
 def read_record(kind: type[T], file: Path) -> T | None:
     """None if the file is missing, damaged or another program's."""
     try:
@@ -79,6 +104,9 @@ class RunFolder:
         self.reserve = self.path / ".nbmem-reserve"  # Room that is given up on a full disk, to say that it is.
         self.stop_request = self.path / ".stop"
         self._lock = self.path / ".lock"
+
+    def export_path(self, format: str) -> Path:
+        return self.path / (format if format in ("model", "lora") else f"{format}.safetensors")
 
     def require_free(self, *more: Path) -> None:
         """Of a folder that holds no run yet. These are the names that a run and a copy both write."""

@@ -12,7 +12,7 @@ from nbmem.memory.device import Device
 from nbmem.memory.tensor_files import spec_bytes
 from nbmem.recipe import Recipe
 from nbmem.settings import matches, words
-from nbmem.techniques import checkpointing
+from nbmem.techniques import checkpointing, lora
 from nbmem.techniques.offload import Offloader, choose_blocks, own_weights
 from nbmem.techniques.optimizers import OPTIMIZERS
 from nbmem.techniques.precision import Precision
@@ -84,6 +84,7 @@ def apply(
         linear.weight: Quantized(linear, recipe.frozen_precision, precision.of(linear.weight), undo)
         for linear in layout.quantized_layers(recipe)
     }
+    lora.run_adapters(layout.model, recipe, undo)
     precision.shield_fp32_layers(device, undo)
     if recipe.checkpointing == "deep":
         checkpointing.chunk_wide_layers(layout.wide_layers, undo)

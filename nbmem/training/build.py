@@ -13,6 +13,7 @@ from nbmem.recipe import Plan, Recipe, is_zero
 from nbmem.settings import words
 from nbmem.techniques.apply import Layout
 from nbmem.techniques.freezing import freeze
+from nbmem.techniques.lora import add_adapters
 from nbmem.training.engines.whole import Engine
 from nbmem.training.weights import Weights, build_empty, stored_tensors
 
@@ -33,6 +34,8 @@ def build_model(layout: Layout, plan: Plan, device: Device, read: Callable[[str]
 def build_frozen_as_asked(family: Family, recipe: Recipe) -> nn.Module:
     model = build_empty(family.network())
     freeze(model, recipe.train, family.blocks(model), family.entry.splits, family.never_trained)
+    if recipe.lora:
+        add_adapters(model, recipe, family.blocks(model), family.entry.splits)
     return model
 
 

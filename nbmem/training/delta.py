@@ -4,10 +4,11 @@ It is a safetensors file. Each changed matrix is rows of 36 bytes: 64 nf4 codes,
 integers are few, and stored as they are. The header has each matrix's dtype, and a digest of each tensor of the base.
 """
 
+import functools
 import hashlib
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import torch
@@ -16,75 +17,76 @@ from torch import Tensor
 
 from nbmem.errors import InputError
 from nbmem.memory.tensor_files import Spec, TensorFile, write_tensors
-from nbmem.memory.torch_compat import bitsandbytes
-from nbmem.training.weights import Weights
+from nbmem.memory.torch_compat import bitsandbytes, on_host
+from nbmem.models.family import Stored
 
 FORMAT_VERSION, HEADER_KEY = 1, "nbmem_delta"
 BLOCK, CODE_BYTES, SCALE_BYTES = 64, 32, 4
 CHUNK_ELEMENTS = 2**22  # An embedding can be gigabytes, and each step below makes an fp32 copy.
 
 
-def write_delta(
-    file: Path,
-    tuned: Weights,
-    base: Weights,
-    trained: Iterable[str],
-    names: Iterable[str],
-    metadata: Mapping[str, str],
-) -> None:
-    """The digests are of all the `names`, because a base with other frozen weights is as wrong as any."""
-    specs = {name: tuned.spec(name) for name in trained}
-    dtypes = {name: dtype for name, (dtype, shape) in specs.items() if dtype.is_floating_point and len(shape) > 1}
-    for name in dtypes:
-        specs[name] = torch.uint8, (-(-math.prod(specs[name][1]) // BLOCK), CODE_BYTES + SCALE_BYTES)
-    header = {
-        "version": FORMAT_VERSION,
-        "dtypes": {name: str(dtype).removeprefix("torch.") for name, dtype in dtypes.items()},
-        "base": {name: _digest(base.read(name)) for name in names},
-    }
-
-    def read(name: str) -> Tensor:
-        if name not in dtypes:
-            return tuned.read(name)
-        pairs = zip(_chunks(tuned.read(name)), _chunks(base.read(name)), strict=True)
-        return torch.cat([_quantize(after.float() - before.float()) for after, before in pairs])
-
-    write_tensors(file, specs, read, metadata={**metadata, HEADER_KEY: json.dumps(header)})
-
-
 def is_delta(file: TensorFile) -> bool:
     return HEADER_KEY in file.metadata
 
 
-class Merged:
-    """Reads as `Weights` does: the base model's, with the change added."""
+def stored_spec(spec: Spec) -> Spec:
+    """Of such a tensor's entry in a delta."""
+    return (torch.uint8, (-(-math.prod(spec[1]) // BLOCK), CODE_BYTES + SCALE_BYTES)) if _is_matrix(spec) else spec
 
-    def __init__(self, file: TensorFile, base: Weights, names: Iterable[str], model: str) -> None:
-        self._file, self._base, header = file, base, json.loads(file.metadata[HEADER_KEY])
+
+class Base:
+    """The model that a change is from. `find` gives each of its tensors by name."""
+
+    def __init__(self, model: str, names: Iterable[str], find: Callable[[str], Stored]) -> None:
+        self._model, self._names, self._find = model, list(names), find
+
+    @functools.cached_property
+    def _digests(self) -> dict[str, str]:
+        """Of all its tensors, because a base with other frozen weights is as wrong as any."""
+        with on_host():
+            return {name: _digest(self._find(name)[1]()) for name in self._names}
+
+    def write_delta(
+        self, file: Path, specs: Mapping[str, Spec], read: Callable[[str], Tensor], *, metadata: Mapping[str, str]
+    ) -> str:
+        """As `write_tensors`, of the tuned tensors."""
+        dtypes = {name: str(spec[0]).removeprefix("torch.") for name, spec in specs.items() if _is_matrix(spec)}
+        header = json.dumps({"version": FORMAT_VERSION, "dtypes": dtypes, "base": self._digests})
+
+        def change(name: str) -> Tensor:
+            if name not in dtypes:
+                return read(name)
+            pairs = zip(_chunks(read(name)), _chunks(self._find(name)[1]()), strict=True)
+            return torch.cat([_quantize(after.float() - before.float()) for after, before in pairs])
+
+        stored = {name: stored_spec(spec) for name, spec in specs.items()}
+        about = {**metadata, "model": Path(self._model).name, HEADER_KEY: header}
+        return write_tensors(file, stored, change, metadata=about)
+
+    def merged(self, file: TensorFile) -> dict[str, Stored]:
+        """Each matrix of a delta, with the change added to the base's when it is read."""
+        header = json.loads(file.metadata[HEADER_KEY])
         if header["version"] > FORMAT_VERSION:
             raise InputError(f"{file.path} was written by a newer nbmem. Upgrade nbmem to read it.")
-        self._dtypes = {name: getattr(torch, dtype) for name, dtype in header["dtypes"].items()}
-        digests, names = header["base"], set(names)
-        others = (name for name in digests if _digest(base.read(name)) != digests[name])
-        if other := min(names ^ digests.keys(), default=None) or next(others, None):
+        others = (name for name, digest in header["base"].items() if self._digests[name] != digest)
+        if other := min(set(self._names) ^ header["base"].keys(), default=None) or next(others, None):
             raise InputError(
-                f"{model} is not the base that {file.path.name} was trained from, which was "
+                f"{self._model} is not the base that {file.path.name} was trained from, which was "
                 f"{file.metadata['model']}: they differ in {other}. Name that model, as it was then."
             )
+        specs = {name: (getattr(torch, dtype), self._find(name)[0][1]) for name, dtype in header["dtypes"].items()}
+        return {name: (spec, functools.partial(self._merge, file, name, spec[0])) for name, spec in specs.items()}
 
-    def spec(self, name: str) -> Spec:
-        if name in self._dtypes:
-            return self._dtypes[name], self._base.spec(name)[1]
-        return self._file.specs.get(name) or self._base.spec(name)
-
-    def read(self, name: str) -> Tensor:
-        if name not in self._dtypes:
-            return (self._file if name in self._file.specs else self._base).read(name)
-        base, rows = self._base.read(name), self._file.read(name).split(CHUNK_ELEMENTS // BLOCK)
-        merged = torch.empty(base.shape, dtype=self._dtypes[name])
+    def _merge(self, file: TensorFile, name: str, dtype: torch.dtype) -> Tensor:
+        base, rows = self._find(name)[1](), file.read(name).split(CHUNK_ELEMENTS // BLOCK)
+        merged = torch.empty(base.shape, dtype=dtype)
         for after, before, change in zip(_chunks(merged), _chunks(base), rows, strict=True):
             after.copy_(_dequantize(change)[: len(before)].add_(before))
         return merged
+
+
+def _is_matrix(spec: Spec) -> bool:
+    return spec[0].is_floating_point and len(spec[1]) > 1
 
 
 def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:

@@ -12,40 +12,50 @@ from nbmem.memory.tensor_files import Spec, TensorFile, write_tensors
 from nbmem.models.family import Family, Tensors
 from nbmem.recipe import Recipe
 from nbmem.runs.folder import Export
-from nbmem.training.delta import Merged, is_delta, write_delta
+from nbmem.techniques.lora import DOWN, adaptable, alpha_of
+from nbmem.training.adapter import Adapter
+from nbmem.training.delta import is_delta
 from nbmem.training.weights import Weights, build_empty, stored_tensors
+
+USUAL_RANK = 32  # Of an adapter that is extracted.
 
 
 class SavedWeights:
-    """Trained tensors as saved, and frozen ones as they came, whatever precision they were held in."""
+    """Trained tensors as saved, or with an adapter merged in; frozen ones as they came, however they were held."""
 
     def __init__(self, family: Family, recipe: Recipe, saved: Sequence[Path], step: int | None = None) -> None:
         part = family.network()
-        model = build_empty(part)
-        self._saved = saved[0]
+        self._family, self._recipe, self._model = family, recipe, build_empty(part)
         self.metadata = {"step": str(step)} if step else {}
         self.written: list[Path] = []
-        self._model_name, self.names = Path(recipe.model).name, list(stored_tensors(model))
-        self._base, self._tuned = Weights(part, model, recipe), Weights(part, model, recipe, saved)
-        self._trained = (file := TensorFile(self._saved)).specs.keys()
-        self._weights = Merged(file, self._base, self.names, recipe.model) if is_delta(file) else self._tuned
-        if foreign := sorted(self._trained - set(self.names)):
+        shapes = {name: tensor.shape for name, tensor in stored_tensors(self._model).items()}
+        self.names, self._adapter = list(shapes), _adapter_in(saved, recipe)
+        if self._adapter:
+            self._adapter.check(shapes, recipe.model)
+        self._files = [] if self._adapter else [TensorFile(path) for path in saved]
+        self._weights = Weights(part, self._model, recipe, [file.path for file in self._files])
+        self._trained = [name for file in self._files[:1] for name in file.specs]
+        if foreign := sorted(set(self._trained) - set(self.names)):
             raise InputError(f"{recipe.model} has no tensor called {foreign[0]}. Name the model that was trained.")
-        floating = [dtype for name, _ in model.named_parameters() if (dtype := self.spec(name)[0]).is_floating_point]
-        self.dtype: torch.dtype = max(floating, key=lambda dtype: dtype.itemsize)
-        self._is_whole = len(saved) == 1 and set(self.names) == self._trained and not is_delta(file)
+        self._is_whole = len(saved) == 1 and len(self.names) == len(self._trained) and not is_delta(self._files[0])
+
+    @property
+    def dtype(self) -> torch.dtype:
+        dtypes = (self.spec(name)[0] for name, _ in self._model.named_parameters())
+        return max((dtype for dtype in dtypes if dtype.is_floating_point), key=lambda dtype: dtype.itemsize)
 
     def spec(self, name: str) -> Spec:
         return self._weights.spec(name)
 
     def read(self, name: str) -> Tensor:
-        return self._weights.read(name)
+        weight = self._weights.read(name)
+        return self._adapter.merged(name, weight) if self._adapter else weight
 
     def write(self, file: Path, prefix: str = "", extra: Tensors | None = None) -> None:
         more = extra or {}
         self.written.append(file)
         if self._is_whole and not prefix and not more:
-            link_or_copy(self._saved, file)
+            link_or_copy(self._files[0].path, file)
             return
         specs = {prefix + name: self.spec(name) for name in self.names}
         specs |= {name: (tensor.dtype, tensor.shape) for name, tensor in more.items()}
@@ -56,34 +66,74 @@ class SavedWeights:
         write_tensors(file, specs, read, metadata=self.metadata)
 
     def write_delta(self, file: Path) -> None:
-        metadata = self.metadata | {"model": self._model_name}
-        write_delta(file, self._tuned, self._base, self._trained, self.names, metadata)
+        if len(self._files) == 1 and is_delta(self._files[0]):
+            link_or_copy(self._files[0].path, file)
+        else:
+            specs = {name: self.spec(name) for name in self._trained}
+            self._weights.base.write_delta(file, specs, self.read, metadata=self.metadata)
+
+    def write_adapter(self, folder: Path, rank: int | None) -> None:
+        """What a full fine-tune changed outside the blocks' linear layers is left out."""
+        if not (adapter := self._adapter):
+            base = Weights(self._family.network(), self._model, self._recipe)
+            layers = adaptable(self._model, self._family.blocks(self._model))
+            if not (trained := [layer for layer in layers if f"{layer}.weight" in self._trained]):
+                raise InputError("No linear layer of the blocks was trained, so there is no adapter. Use format=delta.")
+
+            def change_of(layer: str) -> Tensor:
+                return self.read(f"{layer}.weight").float() - base.read(f"{layer}.weight")
+
+            adapter = Adapter.nearest(change_of, trained, rank or USUAL_RANK)
+        adapter.write(folder, self._family, self._model)
+
+
+def _adapter_in(saved: Sequence[Path], recipe: Recipe) -> Adapter | None:
+    if recipe.lora and saved[0].is_file() and any(name.endswith(DOWN) for name in TensorFile(saved[0]).specs):
+        return Adapter.of_checkpoint(saved, alpha_of(recipe) / recipe.lora)
+    return Adapter.read(saved[0])
 
 
 def export(
-    family: Family, recipe: Recipe, saved: Sequence[Path], to: Path, format: str = "model", step: int | None = None
+    family: Family,
+    recipe: Recipe,
+    saved: Sequence[Path],
+    to: Path,
+    format: str = "model",
+    step: int | None = None,
+    rank: int | None = None,
 ) -> None:
     """`to` appears whole or not at all. Where two of the `saved` files hold a tensor, the later one counts."""
-    if format not in (known := ["model", "trained", "delta", *family.formats]):
-        raise InputError(f"{family.entry.title} cannot be exported as {format}. {suggest(format, known)}")
-    if format in ("trained", "delta") and is_delta(TensorFile(saved[0])):
-        raise InputError(f"{saved[0]} is a delta already. Leave out the format, to make the whole model of it.")
-    if not step and (stated := TensorFile(saved[0]).metadata.get("step", "")).isdecimal():
+    _check_format(family, recipe, saved, format, rank)
+    if not step and saved[0].is_file() and (stated := TensorFile(saved[0]).metadata.get("step", "")).isdecimal():
         step = int(stated)
     with writing_to(to):
         to.parent.mkdir(parents=True, exist_ok=True)
     with written_aside(to) as partial:
         if format == "trained":
             link_or_copy(saved[-1], partial)
-        elif format == "delta":
-            SavedWeights(family, recipe, saved, step).write_delta(partial)
-        elif format == "model":
-            weights = SavedWeights(family, recipe, saved, step)
-            partial.mkdir()
-            family.export(partial, weights)
-            _describe(partial, weights, step, recipe).write(partial)
+            return
+        weights = SavedWeights(family, recipe, saved, step)
+        if format == "delta":
+            weights.write_delta(partial)
+        elif format in family.formats:
+            family.export_as(format, partial, weights)
         else:
-            family.export_as(format, partial, SavedWeights(family, recipe, saved, step))
+            partial.mkdir()
+            weights.write_adapter(partial, rank) if format == "lora" else family.export(partial, weights)
+            _describe(partial, weights, step, recipe).write(partial)
+
+
+def _check_format(family: Family, recipe: Recipe, saved: Sequence[Path], format: str, rank: int | None) -> None:
+    if format not in (known := ["model", "trained", "delta", "lora", *family.formats]):
+        raise InputError(f"{family.entry.title} cannot be exported as {format}. {suggest(format, known)}")
+    if rank and format != "lora":
+        raise InputError(f"rank has no effect with the format {format}. Remove it, or use the format lora.")
+    if rank and recipe.lora not in (None, rank):
+        raise InputError(f"This run's adapter has the rank {recipe.lora}. Leave out rank, which is for full runs.")
+    if format in ("trained", "delta") and _adapter_in(saved, recipe):
+        raise InputError("All that was trained is an adapter, which is smaller still. Use the format lora.")
+    if format == "trained" and is_delta(TensorFile(saved[0])):
+        raise InputError(f"{saved[0]} is a delta already. Leave out the format, to make the whole model of it.")
 
 
 def _describe(folder: Path, weights: SavedWeights, step: int | None, recipe: Recipe) -> Export:

@@ -176,7 +176,15 @@ class Loop:
             require_own_export(self.folder, self.folder.model)
             if self.plan.gives_way == "older save":
                 checkpoints.make_room(self.folder.saves, keep=self._checkpoint)
-            export(self.family, self._recipe, self._checkpoint.result_files, self.folder.model, step=self._step)
+            for format in ("lora", "model")[not self._recipe.lora :]:
+                export(
+                    self.family,
+                    self._recipe,
+                    self._checkpoint.result_files,
+                    self.folder.export_path(format),
+                    format,
+                    self._step,
+                )
             if regression := History(self.folder.events).refresh().regression:
                 self._notify(regression)
         self._log("memory", phase="exporting", **self._measure())

@@ -18,6 +18,8 @@ from nbmem.memory.torch_compat import on_host
 from nbmem.models.family import Part, Stored
 from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
+from nbmem.techniques.lora import DOWN, UP
+from nbmem.training.delta import Base, is_delta
 
 
 def build_empty(part: Part) -> nn.Module:
@@ -55,12 +57,17 @@ class Weights:
 
     def __init__(self, part: Part, model: nn.Module, recipe: Recipe, saved: Sequence[Path] = ()) -> None:
         self._part, self._recipe = part, recipe
-        self._saved = {name: stored for file in saved for name, stored in _open(file)}
         tensors = stored_tensors(model)
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}
         self._built = {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
         first_names = {id(tensor): name for name, tensor in tensors.items()}
         self._first_name = {name: first_names[id(weight)] for name, weight in model.named_parameters("", True, False)}
+        self.base = Base(recipe.model, self._shapes, self._find_original)
+        self._saved: dict[str, Stored] = {}
+        for path in saved:
+            self._saved |= dict(_open(path))
+            if _is_safetensors(path) and is_delta(file := TensorFile(path)):
+                self._saved |= self.base.merged(file)
 
     def spec(self, name: str) -> Spec:
         return self._find(name)[0]
@@ -77,14 +84,22 @@ class Weights:
         return {self._first_name.get(name, name): stored for name, stored in converted.items()}
 
     def _find(self, name: str) -> Stored:
+        return self._of_its_shape(name, self._saved[name]) if name in self._saved else self._find_original(name)
+
+    def _of_its_shape(self, name: str, stored: Stored) -> Stored:
+        if tuple(stored[0][1]) != self._shapes[name]:
+            raise InputError(
+                f"{name} of {self._recipe.model} has the shape {tuple(stored[0][1])}, but the config makes it "
+                f"{tuple(self._shapes[name])}. Use the config that came with these weights."
+            )
+        return stored
+
+    def _find_original(self, name: str) -> Stored:
         shape = self._shapes[name]
-        if stored := self._saved.get(name) or self._original.get(name):
-            if tuple(stored[0][1]) != shape:
-                raise InputError(
-                    f"{name} of {self._recipe.model} has the shape {tuple(stored[0][1])}, but the config makes it "
-                    f"{tuple(shape)}. Use the config that came with these weights."
-                )
-            return stored
+        if name.endswith((DOWN, UP)):  # As in peft: A is uniform by its fan-in, and B = 0 starts from the base model.
+            return (torch.float32, shape), lambda: self._uniform(name, shape) if DOWN in name else torch.zeros(shape)
+        if stored := self._original.get(name):
+            return self._of_its_shape(name, stored)
         if name in self._built:
             return (self._built[name].dtype, shape), lambda: self._built[name]
         if self._recipe.random_weights:
@@ -92,26 +107,38 @@ class Weights:
         raise InputError(f"The {self._part.name} weights of {self._recipe.model} lack {name}. Use a complete set.")
 
     def _draw(self, name: str, shape: torch.Size) -> Tensor:
-        generator = torch.Generator().manual_seed(seed_for(self._recipe.seed, self._part.name, name))
-        if (value := self._part.initial_value(name, shape, generator)) is not None:
+        if (value := self._part.initial_value(name, shape, self._generator(name))) is not None:
             return value
         if len(shape) < 2:
             return torch.zeros(shape) if name.endswith("bias") else torch.ones(shape)
+        return self._uniform(name, shape)
+
+    def _uniform(self, name: str, shape: torch.Size) -> Tensor:
         bound = 1 / math.sqrt(shape.numel() // shape[0])
-        return torch.empty(shape).uniform_(-bound, bound, generator=generator)
+        return torch.empty(shape).uniform_(-bound, bound, generator=self._generator(name))
+
+    def _generator(self, name: str) -> torch.Generator:
+        return torch.Generator().manual_seed(seed_for(self._recipe.seed, self._part.name, name))
+
+
+def _start_of(path: Path) -> bytes:
+    with path.open("rb") as opened:
+        return opened.read(9)
+
+
+def _is_safetensors(path: Path) -> bool:
+    return path.suffix == ".safetensors" or _start_of(path)[8:] == b"{"  # They go around as .sft too.
 
 
 def _open(path: Path) -> Iterator[tuple[str, Stored]]:
-    with path.open("rb") as opened:
-        start = opened.read(9)
-    if path.suffix == ".safetensors" or start[8:] == b"{":  # They go around as .sft too.
+    if _is_safetensors(path):
         file = TensorFile(path)
         for name, spec in file.specs.items():
             yield name, (spec, functools.partial(file.read, name))
         return
     try:
         with on_host():
-            content = torch.load(path, map_location="cpu", weights_only=True, mmap=start[:2] == b"PK")
+            content = torch.load(path, map_location="cpu", weights_only=True, mmap=_start_of(path)[:2] == b"PK")
     except (pickle.UnpicklingError, RuntimeError, EOFError):
         raise InputError(
             f"{path} is damaged, or holds objects other than tensors, which nbmem never unpickles. "

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from typing import Any
 from nbmem import places
 from nbmem.data.examples import Example, Listing
 from nbmem.errors import InputError
+from nbmem.files import remove
 from nbmem.forecast.forecast import Forecast
 from nbmem.forecast.trace import Tracer
 from nbmem.hardware import Hardware
@@ -22,10 +24,11 @@ from nbmem.models.family import Family, load_family, write_tiny
 from nbmem.recipe import Plan, Recipe
 from nbmem.runs import checkpoints
 from nbmem.runs.checkpoints import Checkpoint
-from nbmem.runs.folder import RunFolder
+from nbmem.runs.folder import Extraction, RunFolder, write_record
 from nbmem.runs.record import RunRecord, require_own_export
 from nbmem.runs.restoring import checkpoints_in_backup, records_of
 from nbmem.training import export as exporting
+from nbmem.training.adapter import Adapter
 from nbmem.training.loop import open_trainer, with_variants
 from nbmem.training.trainer import Trainer
 from nbmem.worker.doctor import examine, take_steps
@@ -113,30 +116,62 @@ def _trying(
     plan, family, data = _reopen(files)
     if not (requests := family.requests(asked, data.validation)):
         raise InputError("The run's data is gone, so there are no usual samples. Name the files or prompts to try.")
-    if RunRecord(files.path).recipe.engine not in ("auto", "ddp"):  # One device must now hold what the ranks shared.
-        excess_bytes = checkpoint.weights_file.stat().st_size - Budget.of(plan.recipe, hardware).device_bytes(0) // 2
-        plan = dataclasses.replace(plan, offload_bytes=max(0, excess_bytes))
-    device = Device(hardware, limit_bytes=Budget.of(plan.recipe, hardware).enforced_bytes)
     examples = with_variants(family, requests)
-    with open_trainer(
-        family, plan, device, examples, lambda *_: None, checkpoint.result_files, trains=False
-    ) as trainer:
+    with _loaded_alone(files, family, plan, examples, checkpoint.result_files, hardware) as trainer:
         yield trainer, requests
 
 
-def export(folder: Path, to: str | None, save: str, format: str) -> str:
+def _loaded_alone(
+    files: RunFolder, family: Family, plan: Plan, examples: list[Example], saved: list[Path], hardware: Hardware
+) -> contextlib.AbstractContextManager[Trainer]:
+    budget, run = Budget.of(plan.recipe, hardware), RunRecord(records_of(files).path)
+    if run.forecast and run.recipe.engine != "ddp":  # One device must now hold what the ranks shared.
+        weight_bytes = run.forecast.parameters * (2 if plan.recipe.precision.endswith("true") else 4)
+        plan = dataclasses.replace(plan, offload_bytes=max(0, weight_bytes - budget.device_bytes(0) // 2))
+    device = Device(hardware, limit_bytes=budget.enforced_bytes)
+    return open_trainer(family, plan, device, examples, lambda *_: None, saved, trains=False)
+
+
+def export(
+    folder: Path, to: str | None, save: str, format: str, rank: int | None = None, hardware: Hardware | None = None
+) -> str:
+    """With `hardware`, an adapter that is extracted is also validated there."""
     files = RunFolder(folder)
     checkpoint = _find_checkpoint(files, save)
     if not to and places.is_read_only(folder):
         raise InputError(f"{folder} is read-only. Name a new path to export to.")
-    target = Path(to) if to else files.model if format == "model" else files.path / f"{format}.safetensors"
+    target = Path(to) if to else files.export_path(format)
     if not to:
         require_own_export(files, target)
-    plan, family, _ = _reopen(files)
-    exporting.export(family, plan.recipe, checkpoint.result_files, target, format, checkpoint.step)
-    if not to and format != "model":
+    plan, family, data = _reopen(files)
+    exporting.export(family, plan.recipe, checkpoint.result_files, target, format, checkpoint.step, rank)
+    if not to and target.is_file():
         files.log("export", file=target.name, step=checkpoint.step)
+    if format == "lora" and not plan.recipe.lora:
+        remove(target / Extraction.NAME)
+        if hardware and data.validation:
+            _validate_extracted(files, checkpoint, target, hardware)
     return str(target)
+
+
+def _validate_extracted(files: RunFolder, checkpoint: Checkpoint, folder: Path, hardware: Hardware) -> None:
+    """All three losses are measured now, because the run may not have validated this step, or on this machine."""
+    plan, family, data = _reopen(files)
+    examples, adapter = data.screened(family).validation, Adapter.read(folder)
+    assert adapter
+
+    def loss(recipe: Recipe, saved: list[Path]) -> float:
+        with _loaded_alone(
+            files, family, dataclasses.replace(plan, recipe=recipe.decided()), examples, saved, hardware
+        ) as one:
+            return one.validate(examples, scored=False, progress=lambda *_: None)["loss"]
+
+    rank = len(next(iter(adapter.factors.values()))[0])
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        adapter.write_as_checkpoint(file := Path(scratch, "adapter.safetensors"))
+        adapted = plan.recipe.replace(lora=rank, train=[f"{layer}.weight" for layer in adapter.factors])
+        losses = loss(plan.recipe, []), loss(plan.recipe, checkpoint.result_files), loss(adapted, [file])
+    write_record(Extraction(rank, *losses), folder / Extraction.NAME)
 
 
 def merge(recipe: Recipe, trained: str, to: str, format: str) -> str:

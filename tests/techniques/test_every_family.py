@@ -35,6 +35,17 @@ def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, c
     assert lean.held_bytes < plain.held_bytes or changes == {"step_in_backward": True}
 
 
+@pytest.mark.parametrize("changes", [{}, {"precision": "fp16-true", "frozen_precision": "nf4"}], ids=str)
+def test_adapters_train_alone_and_alike_under_the_exact_techniques(two_steps, family, changes):
+    plain = two_steps(family, lora=2, **changes)
+    lean = two_steps(family, lora=2, offload="disk", checkpointing="blocks", step_in_backward=True, **changes)
+    assert lean.losses == plain.losses and all("lora_" in name for name in plain.trained)
+    torch.testing.assert_close(
+        *({name: one.weights[name] for name in plain.trained} for one in (lean, plain)), rtol=0, atol=0
+    )
+    assert plain.peak["optimizer"] < two_steps(family).peak["optimizer"]
+
+
 def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family):
     plain, deep = two_steps(family), two_steps(family, checkpointing="deep", step_in_backward=True)
     assert deep.losses == pytest.approx(plain.losses, rel=1e-4)
@@ -58,6 +69,7 @@ def test_16_bit_weights_follow_fp32_and_frozen_ones_stay(two_steps, family):
         ("t4", {"precision": "fp32", "micro_batch_size": 1, "offload": "cpu"}),
         ("t4", {"precision": "fp16-mixed", "checkpointing": 0.5, "train": "last:1", "frozen_precision": "nf4"}),
         ("t4", {"precision": "fp16-true", "checkpointing": "deep", "optimizer": "adafactor", "offload": "disk"}),
+        ("t4", {"precision": "fp16-mixed", "checkpointing": "deep", "lora": 2, "frozen_precision": "nf4"}),
         ("a100", {"precision": "bf16-mixed", "optimizer": "adamw-8bit", "step_in_backward": True}),
         ("a100", {"precision": "bf16-true", "train": "last:1", "frozen_precision": "int8"}),
     ],

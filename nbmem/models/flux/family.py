@@ -53,6 +53,7 @@ def _run_t5(t5: Any, tokens: Tensors) -> Tensors:
 class Flux(TextToImage):
     objective_name = "flow"
     classifier_free = False
+    lora_component = "transformer"
     sample_guidance = 3.5
     pipeline_defaults: ClassVar = {"height": 1024, "width": 1024, "max_sequence_length": 512}
     formats: ClassVar = {

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
@@ -20,6 +21,12 @@ from nbmem.models.source import Source
 
 _ROTARY_SIDE = 32  # Whatever a picture's size, its positions are fitted into the square of a 512 px one.
 _BLANK_TOKENIZER = "PreTrainedTokenizerFast"
+_ORIGINAL_LAYERS = {  # In a block, by diffusers' name.
+    **dict.fromkeys(("attn1.to_q", "attn1.to_k", "attn1.to_v"), "attn1.Wqkv"),
+    **dict.fromkeys(("attn2.to_k", "attn2.to_v"), "attn2.kv_proj"),
+    **{"attn2.to_q": "attn2.q_proj", "attn1.to_out.0": "attn1.out_proj", "attn2.to_out.0": "attn2.out_proj"},
+    **{"ff.net.0.proj": "mlp.fc1", "ff.net.2": "mlp.fc2", "norm1.linear": "default_modulation.1"},
+}
 _NO_T5 = (
     "T5 is off, so the model gets zeros in place of its states. It never saw that in pre-training: expect poor "
     "samples at first, and a weaker grasp of long prompts. The export does without T5 too. "
@@ -128,6 +135,10 @@ class HunyuanDiT(TextToImage):
         super().export(folder, weights)
         if not self.options["t5"]:
             _write_blank_t5(folder, self.config["cross_attention_dim_t5"])
+
+    def comfyui_layer(self, name: str) -> str | None:
+        found = re.fullmatch(r"(blocks\.\d+\.)(.+)", name)
+        return found[1] + _ORIGINAL_LAYERS.get(found[2], found[2]) if found else None
 
 
 FAMILY = HunyuanDiT

@@ -33,6 +33,7 @@ OPENING_CHARACTERS, USUAL_PROMPT_TOKENS = 100, 320
 class LanguageModel(Family):
     padding: ClassVar = {"labels": batches.IGNORED}
     export_links_save = True
+    peft_task = "CAUSAL_LM"
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)

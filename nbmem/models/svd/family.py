@@ -1,6 +1,7 @@
 """Stable Video Diffusion: EDM denoising of a clip's latents, conditioned on its first frame."""
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import NormalDist, mode
@@ -25,6 +26,13 @@ _USUAL_FPS = 7
 # Noise enters the first frame before the VAE, so only a fixed set of draws can be cached. The first level is the
 # pipeline's, for validation and samples. Training picks among the rest: even quantiles of ln(level) ~ N(-3, 0.5²).
 NOISE_LEVELS = (0.02, *(math.exp(NormalDist(-3, 0.5).inv_cdf(share)) for share in (1 / 8, 3 / 8, 5 / 8, 7 / 8)))
+_ORIGINAL_NAMES = {  # Inside a residual or an attention block, by diffusers' name.
+    "spatial_res_block.time_emb_proj": "emb_layers.1",
+    "temporal_res_block.time_emb_proj": "time_stack.emb_layers.1",
+    "temporal_transformer_blocks": "time_stack",
+    "time_pos_embed.linear_1": "time_pos_embed.0",
+    "time_pos_embed.linear_2": "time_pos_embed.2",
+}
 
 
 def clip_pixels(frame: Tensor, side: int, preprocessor: Mapping[str, Any]) -> Tensor:
@@ -165,6 +173,19 @@ class StableVideoDiffusion(LatentDiffusion):
 
     def pipeline_call(self) -> dict[str, Any]:
         return super().pipeline_call() | {"motion_bucket_id": self.options["motion"]}
+
+    def comfyui_layer(self, name: str) -> str | None:
+        """The original UNet numbers its blocks straight through: three to a stage, after the first convolution."""
+        if not (found := re.fullmatch(r"(down|mid|up)_blocks?\.(\d*)\.?(resnets|attentions)\.(\d+)\.(.+)", name)):
+            return None
+        side, stage, kind, index, inner = found.groups()
+        for ours, original in _ORIGINAL_NAMES.items():
+            inner = inner.replace(ours, original)
+        is_attention = int(kind == "attentions")
+        if side == "mid":
+            return f"middle_block.{2 * int(index) + is_attention}.{inner}"
+        number = 3 * int(stage) + int(index) + (side == "down")
+        return f"{'input' if side == 'down' else 'output'}_blocks.{number}.{is_attention}.{inner}"
 
 
 FAMILY = StableVideoDiffusion
