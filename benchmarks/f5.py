@@ -94,7 +94,7 @@ def _compare_shares(recipe: nbmem.Recipe) -> list[tuple[int, list[float], float]
                 batch, started_s = trainer.collator.for_training(data.training, step), time.process_time()
                 trainer.train_step(step, batch, lr=3e-4)
                 step_s.append(time.process_time() - started_s)
-            loss = trainer.validate(data.validation, scored=False, progress=_quiet)["loss"]
+            loss = trainer.validate(data.validation, scored=False, progress=_quiet).scores["loss"]
             results.append((total_bytes(device.meter.take_peak()), step_s[1:], loss))
     return results
 

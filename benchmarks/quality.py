@@ -43,7 +43,7 @@ def fine_tune(recipe: Recipe, data: Dataset, *, nearest: bool = False, scored: b
         for step in range(1, steps + 1):
             batch = trainer.collator.for_training(schedule.examples(step), seed_for(plan.recipe.seed, step))
             trainer.train_step(step, batch, schedule.lr(step))
-        return trainer.validate(data.validation, scored=scored, progress=quiet)
+        return trainer.validate(data.validation, scored=scored, progress=quiet).scores
 
 
 def compare_rounding(recipe: Recipe, data: Dataset, **settings) -> None:

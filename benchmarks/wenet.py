@@ -66,7 +66,7 @@ def measure(recipe: nbmem.Recipe) -> tuple[int, float, float]:
             trainer.train_step(step, batch, schedule.lr(step))
             steps_s.append(time.process_time() - started_s)
         peak_bytes = total_bytes(device.meter.take_peak())
-        loss = trainer.validate(data.validation, scored=False, progress=lambda *_: None)["loss"]
+        loss = trainer.validate(data.validation, scored=False, progress=lambda *_: None).scores["loss"]
     return peak_bytes, sum(steps_s[1:]) / len(steps_s[1:]), loss
 
 

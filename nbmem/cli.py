@@ -15,11 +15,12 @@ from nbmem.api.checks import require_data
 from nbmem.api.run import Run
 from nbmem.errors import InputError, RunError, suggest
 from nbmem.models import catalog
+from nbmem.places import cache_folder, cache_home
 from nbmem.recipe import SETTINGS, Recipe
-from nbmem.runs import launcher
+from nbmem.runs import cache, launcher
 from nbmem.runs.folder import Extraction, read_record
 from nbmem.settings import Setting
-from nbmem.ui.terminal import listing_text, run_text
+from nbmem.ui.terminal import cache_text, listing_text, run_text
 
 Result = tuple[dict[str, Any], str]  # For --json, and for people.
 
@@ -76,7 +77,9 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     add(_compare).add_argument("folders", nargs="+", metavar="DIR", help="The runs' folders.")
     export = add(_export, "folder")
     export.add_argument("--to", metavar="PATH", help="A new path. By default, the model folder of the run.")
-    export.add_argument("--save", default="last", help="The step of a kept checkpoint, last or best.")
+    export.add_argument(
+        "--save", default="result", help="A kept step, last or best. By default last, or with patience best."
+    )
     export.add_argument(
         "--format",
         default="model",
@@ -90,6 +93,7 @@ def _parse(argv: Sequence[str]) -> argparse.Namespace:
     upload = add(_upload, "folder")
     upload.add_argument("--to", required=True, metavar="OWNER/NAME", help="The repository. It is made if need be.")
     upload.add_argument("--public", action="store_true", help="Let anyone see a new repository.")
+    add(_cache).add_argument("--prune", action="store_true", help="Free what no unfinished run uses.")
     notebook = add(_notebook)
     notebook.add_argument("name", metavar="NAME", help="Such as quickstart, memory or flux.")
     notebook.add_argument("--out", required=True, metavar="FILE", help="The new notebook.")
@@ -139,7 +143,6 @@ def _trained(recipe: Recipe, out: str, force: bool = False) -> Result:
 def _demo(arguments: argparse.Namespace) -> Result:
     """Teach whisper-tiny the tones of a telephone keypad."""
     from nbmem.demo import demo_recipe
-    from nbmem.places import cache_folder
 
     return _trained(demo_recipe(cache_folder("demo")), arguments.out)
 
@@ -212,6 +215,15 @@ def _upload(arguments: argparse.Namespace) -> Result:
     """Send a run's model to the Hugging Face Hub."""
     url = Run(arguments.folder).upload(arguments.to, public=arguments.public)
     return {"url": url}, url
+
+
+def _cache(arguments: argparse.Namespace) -> Result:
+    """Show what nbmem's cache holds."""
+    freed_bytes = sum(entry.size_bytes for entry in cache.prune()) if arguments.prune else None
+    entries = cache.entries()
+    listed = [vars(entry) | {"path": str(entry.path)} for entry in entries]
+    values = {"folder": str(cache_home()), "entries": listed, "freed_bytes": freed_bytes or 0}
+    return values, cache_text(entries, freed_bytes)
 
 
 def _notebook(arguments: argparse.Namespace) -> Result:

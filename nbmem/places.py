@@ -10,7 +10,8 @@ from typing import Any
 from nbmem.errors import InputError, RunError
 
 MOUNT_TABLE, DRIVE = Path("/proc/mounts"), Path("/content/drive")
-FREE_DRIVE_BYTES = 15 * 10**9
+FREE_DRIVE_BYTES, FREE_HUB_BYTES = 15 * 10**9, 100 * 10**9  # The second is a free account's private storage.
+HUB_SCHEME = "hf://"
 KAGGLE_WORKING, KAGGLE_INPUT = Path("/kaggle/working"), Path("/kaggle/input")
 HOW_TO_LOG_IN = "store it with `hf auth login`, or on Colab and Kaggle as a secret called HF_TOKEN"
 
@@ -96,6 +97,10 @@ def _is_within(path: str | os.PathLike | None, *folders: Path) -> bool:
 
 def is_on_drive(path: str | os.PathLike | None) -> bool:
     return _is_within(path, DRIVE, *mounted_drives())
+
+
+def is_on_hub(place: object) -> bool:
+    return str(place).strip().lower().startswith(HUB_SCHEME)
 
 
 def _needs_mount(path: str | os.PathLike | None) -> bool:

@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
@@ -220,6 +220,20 @@ class Recipe:
         plain=1000,
     )
     epochs: float | None = _setting(None, "Passes over the data, in place of steps.", parse.positive, traits=Trait.NONE)
+    max_hours: float | None = _setting(
+        None,
+        "The run sizes its steps to end, exported and backed up, within this time. Stated steps are then the most.",
+        parse.positive,
+        traits=Trait.IN_VIEW,
+        label="Hours at most",
+        hint="such as 3",
+    )
+    patience: int | None = _setting(
+        None,
+        "Stop after so many validations in a row without a lower loss. The result is then the best checkpoint.",
+        parse.count,
+        traits=Trait.NONE,
+    )
     lr: Auto[float] = _setting(
         "auto",
         "The learning rate at the end of warm-up.",
@@ -258,7 +272,10 @@ class Recipe:
         "auto", "Steps between validations.", parse.count, AUTO, traits=Trait.NONE, plain=1000
     )
     sample_share: float = _setting(
-        0.1, "The most of the run's time that samples may take.", parse.share, traits=Trait.NONE
+        0.1,
+        "The most of the run's time that samples and error rates in mid-run may take.",
+        parse.share,
+        traits=Trait.NONE,
     )
     gpu_memory: str | None = _setting(
         None,
@@ -293,7 +310,7 @@ class Recipe:
     )
     backup: str | None = _setting(
         None,
-        "A folder, such as one on Google Drive, that keeps a copy of the run.",
+        "Keeps a copy of the run: a folder, such as one on Google Drive, or hf://OWNER/NAME on the Hugging Face Hub.",
         parse.text,
         traits=Trait.PATH | Trait.IN_VIEW,
     )
@@ -337,7 +354,8 @@ class Recipe:
             raise InputError("fp32_layers has no effect with precision=fp32. Remove one of them.")
         for part, whole in (("micro_batch_size", "batch_size"), ("warmup_steps", "steps")):
             small, large = getattr(self, part), getattr(self, whole)
-            if "auto" not in (small, large) and small > large:
+            is_cut_short = whole == "steps" and self.max_hours  # The clock may end a run inside its warm-up.
+            if "auto" not in (small, large) and small > large and not is_cut_short:
                 raise InputError(f"{part} ({small}) is more than {whole} ({large}). Lower {part}.")
         check_engine(self)
 
@@ -465,6 +483,14 @@ def with_frozen_settings(asked: Recipe, decided: Recipe) -> Recipe:
     return asked.replace(**{name: getattr(decided, name) for name in names if getattr(asked, name) == "auto"})
 
 
+def asks_same_length(asked: Recipe, before: Recipe, decided: Recipe) -> bool:
+    """Whether a later start leaves the length as an earlier one asked for it, or decided it."""
+    steps = "auto", decided.steps, *([before.steps] if before.max_hours else [])
+    return (
+        asked.steps in steps and asked.epochs in (None, before.epochs) and asked.max_hours in (None, before.max_hours)
+    )
+
+
 def check_precision(recipe: Recipe, hardware: Hardware) -> None:
     if recipe.precision.startswith("bf16") and not hardware.has_bf16:
         raise InputError(
@@ -512,4 +538,11 @@ class Plan:
     host_room_bytes: int = 0  # How much of that host RAM may hold. The rest goes to disk.
     seconds_per_step: float = 0.0  # As forecast.
     keeps_best: bool = False  # Whether the disk has room for the weights with the best validation loss too.
-    gives_way: str | None = None  # What must be deleted on a short disk: the "download" or the "older save".
+    # What a short disk does without: the "download", the "older save", or the whole "model" beside a smaller result.
+    gives_way: str | None = None
+    backs_up_deltas: bool = False  # Because two whole checkpoints do not fit the backup.
+    validation_s: float = 0.0  # This and the next two are as forecast.
+    save_s: float = 0.0
+    closing_s: float = 0.0  # The export, and the last of the backup.
+    timed: Sequence[str] = ()  # With `max_hours`, the settings that were left at auto and follow the measured speed.
+    most_steps: int | None = None  # With `max_hours`, the length that was asked for.

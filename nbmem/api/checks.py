@@ -10,7 +10,7 @@ from nbmem.errors import InputError
 from nbmem.hardware import Hardware
 from nbmem.models import catalog
 from nbmem.models.dataset import Dataset, read_data
-from nbmem.recipe import FROZEN, Recipe, check_precision, having, is_zero, with_frozen_settings
+from nbmem.recipe import FROZEN, Recipe, asks_same_length, check_precision, having, is_zero, with_frozen_settings
 from nbmem.runs import checkpoints, digests
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.record import RunRecord
@@ -72,7 +72,7 @@ def check_resumable(asked: Recipe, folder: RunFolder) -> bool:
                 + digests.offer_new_run(folder)
             )
     before = Recipe.load(records.recipe)
-    same_length = asked.steps in ("auto", decided.steps) and asked.epochs in (None, before.epochs)
+    same_length = asks_same_length(asked, before, decided) and asked.patience == before.patience
     same_data = all(getattr(asked, name) == getattr(before, name) for name in having(Trait.DATA))
     return not (run.status == "finished" and same_length and same_data)
 

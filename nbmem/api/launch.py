@@ -20,10 +20,12 @@ from nbmem.models.dataset import read_data
 from nbmem.recipe import SETTINGS, Recipe, having
 from nbmem.runs import checkpoints, launcher
 from nbmem.runs.backup import Claim
+from nbmem.runs.cache import note_use
 from nbmem.runs.digests import write_digests
 from nbmem.runs.folder import RunFolder
+from nbmem.runs.hub_backup import HubCopy
 from nbmem.runs.record import has_whole_model, require_own_export
-from nbmem.runs.restoring import RunFolders, has_progress, records_of
+from nbmem.runs.restoring import RunFolders, has_progress, records_of, work_for_hub
 from nbmem.settings import Trait
 
 RESERVE_BYTES = 2**15
@@ -69,15 +71,26 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
     """
     if launcher.is_follower():
         raise InputError("Under a launcher, use the command line: `torchrun ... -m nbmem train ...`.")
+    if places.is_on_hub(out):
+        if recipe.backup and not (
+            places.is_on_hub(recipe.backup) and HubCopy.at(recipe.backup) == HubCopy.at(str(out))
+        ):
+            raise InputError(f"{out} is on the Hub, so it is the backup. Leave backup unset.")
+        recipe, out = recipe.replace(backup=out), work_for_hub(str(out)).path
     places.mount_for(out, recipe.backup, recipe.data, recipe.model)
     recipe = _anchored(recipe)
     folders = RunFolders.of(recipe, RunFolder(out))
-    recipe, folder, latest = recipe.replace(backup=folders.backup and folders.backup.path), folders.work, folders.latest
+    recipe, folder = recipe.replace(backup=folders.backup_place), folders.work
     if folder.is_claimed():
         if recipe != _anchored(Recipe.load(folder.recipe)) or launcher.launched_ranks():
             raise InputError(f"Another run is training in {out}. Stop it first, or choose another folder.")
         return Run(folder.path)
+    if folders.hub:
+        folders.hub.fetch_records()
+    latest = folders.latest
     folders.check(force)
+    if recipe.lora and not has_progress(latest):
+        require_own_export(folder, folder.export_path("lora"), is_new=True)
     client.free_memory()  # Before the free RAM is counted.
     recipe, machine = launcher.as_launched(recipe, machines.find("here", folder.path))
     checks.check_settings(recipe, machine)
@@ -101,6 +114,8 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
         if folders.backup:
             with writing_to(folders.backup.path):
                 Claim.make(folder, folders.backup)
+        if folders.hub:
+            folders.hub.claim(folder)
         ranks = 1 if launcher.launched_ranks() else recipe.gpus
         workers[folder.path] = client.spawn(output, output, (claim.fileno(),), job, ranks)
     client.forecaster.close()  # A panel's thread may have started it again meanwhile.
@@ -144,6 +159,11 @@ def resume(folder: str | os.PathLike, *, force: bool = False) -> Run:
 
 def asked_of(folder: str | os.PathLike) -> Recipe:
     """The recipe that a run was started with, `auto`s included."""
+    if places.is_on_hub(folder):
+        (copy := HubCopy.at(str(folder))).fetch_records()
+        if not copy.mirror.recipe.exists():
+            raise InputError(f"{copy} holds no checkpoint of a run. Check the name, and that your token can read it.")
+        return asked_of(copy.mirror.path).replace(backup=str(copy))
     places.mount_for(folder)
     recipe = Recipe.load(RunFolder(Run(records_of(RunFolder(folder)).path).folder).recipe)
     if Claim.read(RunFolder(folder)) or places.is_read_only(RunFolder(folder).path):
@@ -162,9 +182,15 @@ def begin(recipe: Recipe, folder: RunFolder, examples: Sequence[Example] = ()) -
         folder.stop_request.unlink(missing_ok=True)
         anew = not has_progress(folder)
         folder.log_start(anew)
+        note_use(folder, None)
         if anew:
             attempt = [folder.plan, folder.skipped, folder.examples, *folder.samples.glob("step-*")]
-            for stale in (*attempt, folder.saves / checkpoints.BEST, *checkpoints.unfinished(folder.saves)):
+            for stale in (
+                *attempt,
+                folder.saves / checkpoints.BEST,
+                folder.deltas,
+                *checkpoints.unfinished(folder.saves),
+            ):
                 remove(stale)
             write_whole(folder.recipe, recipe.to_yaml())
             if examples:

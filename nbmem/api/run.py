@@ -83,6 +83,8 @@ class Run(RunRecord):
             "host_peak_bytes": host_peak_bytes,
             "model": self.model and str(self.model),
             "model_step": self.model_step,
+            "result": self.result and str(self.result),
+            "worst": self.worst,
             "error": self.error,
             "backup": self.backup,
         }
@@ -117,7 +119,7 @@ class Run(RunRecord):
         return self
 
     def sample(self, *inputs: str | os.PathLike) -> Samples:
-        """Tries the last checkpoint on files or prompts, whichever the model takes, or with none on the usual ones."""
+        """Tries the result so far on files or prompts, whichever the model takes, or with none on the usual ones."""
         client.chatter.close()
         answers = client.ask_once("sample", folder=self.folder, asked=list(map(str, inputs)), hardware=self._device())
         return Samples(Sample(**answer) for answer in answers)
@@ -140,11 +142,11 @@ class Run(RunRecord):
         self,
         to: str | os.PathLike | None = None,
         *,
-        save: int | str = "last",
+        save: int | str = "result",
         format: str = "model",
         rank: int | None = None,
     ) -> Path:
-        """Writes a kept checkpoint, named by its step, `last` or `best`, into the run's folder or to a new path.
+        """Writes a kept checkpoint, by its step or as `last`, `best` or `result`, here or to a new path.
 
         The format `lora` gives a full fine-tune's nearest adapter of this `rank`, and prints what that keeps.
         """

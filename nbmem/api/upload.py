@@ -1,13 +1,12 @@
 """A run's model, sent to the Hugging Face Hub with a card that says how it was made."""
 
-import re
 import textwrap
 from pathlib import Path
 
 import yaml
 
-from nbmem import places
-from nbmem.errors import InputError, RunError
+from nbmem.errors import InputError
+from nbmem.hub import REPOSITORY, writing_to_hub
 from nbmem.models import catalog
 from nbmem.recipe import SETTINGS, having
 from nbmem.runs.folder import Export
@@ -16,30 +15,19 @@ from nbmem.settings import Trait
 
 
 def upload(run: RunRecord, to: str, public: bool) -> str:
-    from huggingface_hub import CommitOperationAdd, HfApi, errors
+    from huggingface_hub import CommitOperationAdd
 
-    if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", to):
+    if not REPOSITORY.fullmatch(to):
         raise InputError(f"{to} is no name of a repository. Give OWNER/NAME, such as my-name/whisper-sw.")
     if not run.model:
         raise InputError(f"The run in {run.folder} has no model yet. Let it finish, or use `nbmem export` first.")
-    if not (token := places.hub_token()):
-        raise InputError(
-            "Uploading needs a token with write access, from https://huggingface.co/settings/tokens: "
-            f"{places.HOW_TO_LOG_IN}."
-        )
     files = {file.relative_to(run.model).as_posix(): file for file in sorted(run.model.rglob("*")) if file.is_file()}
     contents = files | {"README.md": model_card(run, to).encode()}
     message = f"Add the weights of step {run.model_step}" if run.model_step else "Add the weights"
-    try:
-        url = HfApi(token=token).create_repo(to, private=not public, exist_ok=True)
+    with writing_to_hub(to, "Uploading") as api:
+        url = api.create_repo(to, private=not public, exist_ok=True)
         additions = [CommitOperationAdd(name, content) for name, content in contents.items()]
-        HfApi(token=token).create_commit(to, additions, commit_message=message)
-    except errors.HfHubHTTPError as error:
-        if error.response.status_code in (401, 403):
-            raise InputError(f"The hub does not let your token write to {to}. Check the owner and the token.") from None
-        raise RunError(f"The hub answered with status {error.response.status_code}. Try again later.") from None
-    except Exception as error:  # Whatever its HTTP library raises, which has changed between its releases.
-        raise RunError(f"The upload failed ({type(error).__name__}). Check the connection, and try again.") from None
+        api.create_commit(to, additions, commit_message=message)
     return str(url)
 
 
@@ -69,7 +57,9 @@ def model_card(run: RunRecord, name: str) -> str:
         lines.append(f"`{base}`, fine-tuned{length} with nbmem.")
         lines.append(f"The base model's licence applies to these weights: {licence.rstrip('.')}.")
     before, after = run.before or {}, run.history.scores.get(step or -1, {})
-    compared = [key for key in after if None not in (after[key], before.get(key))]
+    counts = run.history.scored_examples
+    is_alike = counts.get(0) in (None, counts.get(step or -1))  # In mid-run, error rates may be of fewer examples.
+    compared = [key for key in after if None not in (after[key], before.get(key)) and (is_alike or key == "loss")]
     if rows := [f"| {key} | {before[key]:.4g} | {after[key]:.4g} |" for key in compared]:
         lines.append("\n".join(["| On the validation data | Before | After |", "|---|---|---|", *rows]))
     # No text can end an indented block.

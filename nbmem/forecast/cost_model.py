@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from nbmem.forecast.trace import Trace, Tracer
 from nbmem.memory.budget import Budget, resident_bytes
+from nbmem.memory.tensor_files import spec_bytes
 from nbmem.recipe import Plan, Recipe, having, share
 from nbmem.settings import Trait
 from nbmem.techniques.apply import held_bytes
@@ -13,11 +14,13 @@ from nbmem.techniques.ema import Ema
 from nbmem.techniques.encoder_cache import identity
 from nbmem.training.build import cached_encoders, lay_out
 from nbmem.training.checkpoint import changed_by_training
+from nbmem.training.delta import stored_specs
 from nbmem.training.loader import Schedule
 from nbmem.training.weights import stored_tensors
 from nbmem.units import GIB, MIB, total_bytes
 
 MARGIN = 0.03  # Of each budget, which the planner leaves free.
+UNMEASURED_GPU_MARGIN = 0.08  # Of the whole GPU, until doctor has measured what CUDA takes on it.
 # What training adds to a process that has imported its libraries: kernels paged in, a tokenizer, threads, plots.
 # The CPU's figure is measured. CUDA's is an allowance for its driver, cuBLAS and cuDNN.
 RUNTIME_BYTES = {"cpu": 130 * MIB, "cuda": int(1.5 * GIB)}
@@ -32,6 +35,8 @@ class Footprint:
     gradient_bytes: int
     save_bytes: int
     result_bytes: int  # The trained weights alone.
+    delta_bytes: int  # Their change from the base, in 4 bits.
+    delta_save_bytes: int
     largest_block_bytes: int
     blocks: int
 
@@ -55,19 +60,23 @@ class CostModel:
     def _footprint(self, recipe: Recipe) -> Footprint:
         layout = lay_out(self.family, self.model, recipe)
         layout.check(recipe)
-        held = held_bytes(layout, recipe)
+        held, precision = held_bytes(layout, recipe), layout.precision(recipe)
 
         def resting_bytes(module: nn.Module) -> int:
             return sum(sum(held[weight]) for weight in module.parameters())
 
-        saved = changed_by_training(stored_tensors(self.model)).values()
-        result_bytes = sum(held[tensor].weight_bytes if tensor in held else tensor.nbytes for tensor in saved)
+        saved = changed_by_training(stored_tensors(self.model))
+        specs = {name: (precision.of(one) if one in held else one.dtype, one.shape) for name, one in saved.items()}
+        result_bytes, delta_bytes = (sum(map(spec_bytes, some.values())) for some in (specs, stored_specs(specs)))
+        optimizer_bytes = sum(one.optimizer_bytes for one in held.values())
         return Footprint(
             resting_bytes=resting_bytes(self.model),
             weight_bytes=sum(one.weight_bytes for one in held.values()),
             gradient_bytes=sum(one.weight_bytes for weight, one in held.items() if weight.requires_grad),
-            save_bytes=result_bytes + sum(one.optimizer_bytes for one in held.values()) + self._ema_bytes,
+            save_bytes=result_bytes + optimizer_bytes + self._ema_bytes,
             result_bytes=result_bytes,
+            delta_bytes=delta_bytes,
+            delta_save_bytes=delta_bytes * (1 + recipe.ema) + optimizer_bytes,
             largest_block_bytes=max(map(resting_bytes, layout.blocks), default=0),
             blocks=len(layout.blocks),
         )
@@ -77,9 +86,17 @@ class CostModel:
     def limit_bytes(self, recipe: Recipe, trace: Trace | None = None) -> int:
         return self.budget.device_bytes(self._host_use_bytes(recipe, trace))
 
-    def excess_bytes(self, peak_bytes: int, recipe: Recipe, trace: Trace | None = None, margin: float = MARGIN) -> int:
-        """By how much this peak misses the device's budget. It fits at zero or less."""
-        return peak_bytes + self.budget.overhead_bytes(peak_bytes) - int((1 - margin) * self.limit_bytes(recipe, trace))
+    def excess_bytes(self, peak_bytes: int, recipe: Recipe, trace: Trace | None = None) -> int:
+        """By how much this peak misses what the planner may use of the device. It fits at zero or less."""
+        usable_bytes = (1 - MARGIN) * self.limit_bytes(recipe, trace)
+        if gpu_bytes := self.budget.hardware.gpu_bytes:
+            usable_bytes = min(usable_bytes, (1 - self.margin) * gpu_bytes)
+        return peak_bytes + self.budget.overhead_bytes(peak_bytes) - int(usable_bytes)
+
+    @property
+    def margin(self) -> float:
+        hardware = self.budget.hardware
+        return UNMEASURED_GPU_MARGIN if hardware.is_gpu and hardware.context_bytes is None else MARGIN
 
     # The host.
 
@@ -91,6 +108,8 @@ class CostModel:
         batches_bytes = 3 * trace.batch_bytes + trace.engine_host_bytes if trace else 0
         passing = dict.fromkeys(("training", "validation", "sampling"), batches_bytes)
         itemsize = self._itemsize if recipe.precision.endswith("true") else 4  # Or a checkpoint holds fp32.
+        if recipe.backup and not recipe.lora:  # A delta is made of a tensor and its base.
+            passing["saving"] = (self._itemsize + itemsize + 1) * largest
         return passing | {"loading": (itemsize + 2 * converts) * largest, "encoding": 4 * max(encoders, default=0)}
 
     def _host_use_bytes(self, recipe: Recipe, trace: Trace | None) -> int:

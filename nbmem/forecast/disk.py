@@ -14,7 +14,10 @@ from nbmem.recipe import Plan, Recipe
 from nbmem.units import format_bytes
 
 Need = tuple[str, int, int]  # What is needed, in words that follow an amount; its bytes; and the bytes at hand.
-DOWNLOAD, EXPORT = "the download", "the export"
+DOWNLOAD, CHECKPOINTS, DELTAS, EXPORT = "the download", "two checkpoints", "two deltas", "the export"
+UPLOAD_BYTES_PER_S = 2e7  # To Drive or the Hub. An assumption.
+DELTA_PARAMETERS_PER_S = 5e7  # Quantized on the host.
+CLOSING_S = 5  # The plots, and the backup's last look.
 
 
 @dataclass(frozen=True)
@@ -50,24 +53,73 @@ class DiskModel:
         for disk, use in self.use(plan, trace).items():
             listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in use.items() if size)
             needs.append((f"{disk.title} ({listed})", sum(use.values()), disk.free_bytes))
-        return [*needs, (f"in {plan.recipe.backup}, for two checkpoints", *self._backup_bytes(plan.recipe))]
+        if (recipe := plan.recipe).backup:
+            needs.append(
+                (f"in {recipe.backup}, for two checkpoints", 2 * self._copy_bytes(recipe), self._room_bytes(recipe))
+            )
+        return needs
 
-    def notices(self, recipe: Recipe) -> list[str]:
+    def notices(self, plan: Plan) -> list[str]:
         """What does not stop the run, but the user may want to see to first."""
-        notices, footprint = [], self._costs.footprint(recipe)
+        notices = []
         if leftovers := [blob for blob in self._cached("blobs/*") if blob.suffix == ".incomplete"]:
             notices.append(
                 f"Unfinished downloads take {format_bytes(sum(blob.stat().st_size for blob in leftovers))}, and are "
                 f"never resumed. Unless one is under way, delete {leftovers[0].parent}/*.incomplete."
             )
-        needed_bytes, room_bytes = self._backup_bytes(recipe)
-        export_bytes = footprint.result_bytes + self._frozen_bytes
-        if recipe.backup and needed_bytes <= room_bytes < footprint.save_bytes + export_bytes:
+        return notices + self.on_keeping(plan)
+
+    def on_keeping(self, plan: Plan) -> list[str]:
+        """In which format the result gets off the machine, where that is not simply the model."""
+        recipe, notices = plan.recipe, []
+        footprint, room_bytes = self._costs.footprint(recipe), self._room_bytes(recipe)
+        model, delta = format_bytes(self.model_bytes(recipe)), format_bytes(footprint.delta_bytes)
+        place = recipe.backup or "A free Google Drive (15 GB)"
+        if self._needs_deltas(recipe):
             notices.append(
-                f"{recipe.backup} has room for the checkpoints, but not for the export ({format_bytes(export_bytes)}). "
+                f"{place} has no room for two checkpoints of {format_bytes(footprint.save_bytes)}. A backup there "
+                f"keeps them as deltas of {delta}, and a resume from one is close, not exact."
+            )
+        if plan.gives_way == "model":
+            kept = "the adapter" if recipe.lora else "a delta, as are this machine's own checkpoints"
+            notices.append(
+                f"The disk has no room for the model ({model}), so the result is {kept}. `nbmem merge` makes the model."
+            )
+        elif recipe.lora or not room_bytes:
+            pass
+        elif recipe.backup and room_bytes < self._copy_bytes(recipe) + self.model_bytes(recipe):
+            notices.append(
+                f"{place} has room for the checkpoints, but not for the export ({model}). "
                 "`nbmem export` makes that from the last checkpoint, on any machine."
             )
+        elif room_bytes < self.model_bytes(recipe):
+            notices.append(
+                f"{place} cannot hold the model ({model}). `nbmem export --format delta` makes {delta} of it."
+            )
         return notices
+
+    def backs_up_deltas(self, recipe: Recipe) -> bool:
+        return bool(recipe.backup) and self._needs_deltas(recipe)
+
+    def model_bytes(self, recipe: Recipe) -> int:
+        """Of the exported network, without a pipeline's frozen encoders."""
+        return self._frozen_bytes + (0 if recipe.lora else self._costs.footprint(recipe).result_bytes)
+
+    def seconds(self, plan: Plan) -> tuple[float, float]:
+        """Of writing a checkpoint; and of what follows the last one, which is the export and the end of the backup."""
+        recipe, rate = plan.recipe, self._hardware.disk_bytes_per_s
+        has_model = plan.gives_way != "model"
+        save_s = self._costs.footprint(recipe).save_bytes / rate * (has_model or not plan.backs_up_deltas)
+        if plan.backs_up_deltas:
+            base_s = self._trained_count * (self._released_itemsize / rate + 1 / DELTA_PARAMETERS_PER_S)
+            save_s += self._copy_bytes(recipe) / rate + base_s * (1 + recipe.ema)
+        closing_s = CLOSING_S + has_model * 2 * self._export_bytes(recipe) / rate  # Read, and written.
+        if recipe.backup:
+            copied_bytes = self._copy_bytes(recipe) + self.model_bytes(recipe) * (has_model and not recipe.lora)
+            copied_bytes = copied_bytes if copied_bytes < self._room_bytes(recipe) else self._copy_bytes(recipe)
+            is_far = places.is_on_hub(recipe.backup) or places.is_on_drive(recipe.backup)
+            closing_s += copied_bytes / (UPLOAD_BYTES_PER_S if is_far else rate / 3)  # A copy is also read back.
+        return save_s, closing_s
 
     def keeps_best(self, plan: Plan, trace: Trace) -> bool:
         """The best checkpoint is a luxury, and there are two of it while one is replaced."""
@@ -75,16 +127,24 @@ class DiskModel:
         return sum(self.use(plan, trace)[self._run_disk].values()) + best_bytes < 0.8 * self._run_disk.free_bytes
 
     def has_room_for_saves(self, recipe: Recipe) -> bool:
-        needed_bytes, room_bytes = self._backup_bytes(recipe)
-        on_disk_bytes = 2 * self._costs.footprint(recipe).save_bytes
+        """For two whole ones, here and in the backup that the run has or is likely to get."""
+        on_disk_bytes = needed_bytes = 2 * self._costs.footprint(recipe).save_bytes
         on_disk_bytes += self.download_bytes * (self._hub_disk == self._run_disk)
-        return needed_bytes <= room_bytes and on_disk_bytes <= self._run_disk.free_bytes
+        return needed_bytes <= (self._room_bytes(recipe) or needed_bytes) and on_disk_bytes <= self._run_disk.free_bytes
+
+    def has_room_for_copies(self, recipe: Recipe) -> bool:
+        """For two in the backup, be they deltas."""
+        return self._needs_deltas(recipe) or self.has_room_for_saves(recipe)
 
     def gives_way(self, plan: Plan, trace: Trace) -> str | None:
-        """What a short disk loses: the older checkpoint to the export, or the network's download to a checkpoint."""
+        """What a short disk loses: the older checkpoint, the download, or a model that can be merged later."""
         written = self._written_bytes(plan, trace)[self._run_disk]
         if sum(written.values()) <= (1 - MARGIN) * self._run_disk.free_bytes:
             return None
+        save_bytes = self._costs.footprint(plan.recipe).save_bytes
+        is_enough = sum(written.values()) - min(written[EXPORT], save_bytes) <= self._run_disk.free_bytes
+        if plan.recipe.lora or written[DELTAS]:  # Both need the download.
+            return "older save" if is_enough else "model"
         if written[EXPORT]:
             return "older save"
         # Configs and tokenizers arrive before the plan is made, and must not count as weights that are here already.
@@ -98,6 +158,8 @@ class DiskModel:
         beside_run = use[self._run_disk]
         if (gives_way := self.gives_way(plan, trace)) == "download":
             beside_run[DOWNLOAD] -= min(self._released_itemsize * self._trained_count, save_bytes)
+        elif gives_way == "model":
+            beside_run |= {EXPORT: 0} | ({CHECKPOINTS: 0} if beside_run[DELTAS] else {})
         elif gives_way:
             beside_run[EXPORT] -= min(beside_run[EXPORT], save_bytes)
         return use
@@ -108,14 +170,15 @@ class DiskModel:
         use: Use = {disk: {} for disk in (self._run_disk, self._hub_disk, self.cache_disk)}
         use[self._hub_disk][DOWNLOAD] = self.download_bytes
         use[self._run_disk] |= {
-            "two checkpoints": 2 * save_bytes,  # The old one stays until the new one is whole.
+            CHECKPOINTS: 2 * save_bytes,  # The old one stays until the new one is whole.
+            DELTAS: 2 * self._copy_bytes(recipe) * self.backs_up_deltas(recipe),
             EXPORT: self._export_bytes(recipe),
         }
         use[self.cache_disk] |= {
             "the encoders' cache": costs.cache_size(recipe)[0],
             "offloaded tensors": costs.offloaded_bytes(plan, trace)[1] * self._hardware.ranks_here(recipe.gpus),
             "the data from Drive": self._drive_data_bytes,
-            "Drive's cache": save_bytes * places.is_on_drive(recipe.backup),  # Writes wait there for their upload.
+            "Drive's cache": self._copy_bytes(recipe) * places.is_on_drive(recipe.backup),  # Writes wait there.
         }
         return use
 
@@ -164,10 +227,21 @@ class DiskModel:
     def _drive_data_bytes(self) -> int:
         return sum(file.stat().st_size for file in self._costs.data.files_on_drive())
 
-    def _backup_bytes(self, recipe: Recipe) -> tuple[int, int]:
-        """What the copy needs, and the room that it has. The export can be made again, so it is not counted."""
+    def _room_bytes(self, recipe: Recipe) -> int:
+        """Of the backup. A free Colab without one is taken to have a free Drive, and any other machine gets 0."""
         if not recipe.backup:
-            return 0, 0
+            is_free_colab = places.on_colab() if self._hardware.name == "here" else self._hardware.name == "t4"
+            return places.FREE_DRIVE_BYTES * is_free_colab
+        if places.is_on_hub(recipe.backup):
+            return places.FREE_HUB_BYTES
         folder = Path(recipe.backup).expanduser()
-        held_bytes = sum(places.held_bytes(folder / name) for name in ("saves", "model"))
-        return 2 * self._costs.footprint(recipe).save_bytes, places.free_bytes(folder) + held_bytes
+        return max(1, places.free_bytes(folder) + sum(places.held_bytes(folder / name) for name in ("saves", "model")))
+
+    def _needs_deltas(self, recipe: Recipe) -> bool:
+        footprint, has_base = self._costs.footprint(recipe), not (recipe.lora or recipe.random_weights)
+        return has_base and 2 * footprint.delta_save_bytes <= self._room_bytes(recipe) < 2 * footprint.save_bytes
+
+    def _copy_bytes(self, recipe: Recipe) -> int:
+        """Of one checkpoint in the backup."""
+        footprint = self._costs.footprint(recipe)
+        return footprint.delta_save_bytes if self.backs_up_deltas(recipe) else footprint.save_bytes

@@ -1,19 +1,21 @@
 """Why each `auto` became what it did, and what to change when a run does not fit or takes too long."""
 
+import random
 from collections.abc import Callable
 from typing import Any
 
-from nbmem.forecast.cost_model import MARGIN, CostModel
+from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.trace import Trace
-from nbmem.places import FREE_DRIVE_BYTES
 from nbmem.recipe import MEMORY_SETTINGS, SETTINGS, Plan, Recipe, allows, is_zero, share
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.checkpointing import checkpointed_count
 from nbmem.techniques.quantization import quantizable
 from nbmem.training.build import is_frozen, lay_out
+from nbmem.training.pacing import LONGEST_WARMUP
 from nbmem.units import format_bytes, format_seconds
 
 COLAB_DAY_S = 4 * 3600  # Users report three to four hours of a free GPU at a stretch.
+WORTH_ADVICE = 0.25  # Of a step's time.
 _BY_FORMULA = "For DeepSpeed only the activations come from a dry run. The rest is a formula, and less exact."
 
 
@@ -34,7 +36,44 @@ def give_reasons(asked: Recipe, plan: Plan, trace: Trace, costs: CostModel) -> l
             continue
         if getattr(asked, name) == "auto" or (name == "offload" and value != "off"):
             lines.append(f"{name}={_word(value)}: {SETTINGS[name].why.get(value) or otherwise[name]}.")
-    return [*lines, f"These leave {MARGIN:.0%} of the device's budget free, where that is possible."] if lines else []
+    return [*lines, f"These leave {costs.margin:.0%} of the device free, where that is possible."] if lines else []
+
+
+def explain_length(asked: Recipe, recipe: Recipe, costs: CostModel) -> list[str]:
+    passes, entry, count = _passes(recipe, costs), costs.family.entry, len(costs.data.training)
+    amount = f"{passes:.3g} passes over {count:,} examples" if passes else "there is no data to count passes over"
+    lines = []
+    if asked.max_hours:
+        lines.append(
+            f"steps={recipe.steps} within max_hours={asked.max_hours:g}: {amount}. "
+            "The run sizes that anew from its measured speed."
+        )
+    elif asked.steps == "auto":
+        usual = f" {entry.epochs:g} are usual, held between {entry.min_steps} and {entry.max_steps} steps."
+        lines.append(
+            f"steps={recipe.steps}: {amount if passes else f'a guess, for {amount}'}."
+            + usual * bool(passes and not asked.epochs)
+        )
+    if asked.warmup_steps == "auto":
+        lines.append(f"warmup_steps={recipe.warmup_steps}: a tenth of the steps, up to {LONGEST_WARMUP}.")
+    if pauses := {
+        name: getattr(recipe, name) for name in ("save_every", "eval_every") if getattr(asked, name) == "auto"
+    }:
+        lines.append(f"{describe(pauses)}: often, but for a tenth of the time at most.")
+    return lines
+
+
+def _passes(recipe: Recipe, costs: CostModel) -> float:
+    """0 without data."""
+
+    def steps_per_pass() -> int:
+        return len(costs.family.batches(costs.data.training, int(recipe.batch_size), random.Random(0)))
+
+    return (
+        int(recipe.steps) / costs.tracer.remember(("pass", recipe.batch_size), steps_per_pass)
+        if costs.data.training
+        else 0
+    )
 
 
 def leaner_steps(recipe: Recipe, costs: CostModel) -> list[dict[str, Any]]:
@@ -91,30 +130,57 @@ def advise_on_fit(
     return [f"No technique is enough. Choose a smaller {', '.join(['model', *sizes])} or split, or larger hardware."]
 
 
-def advise_on_keeping(
-    estimate: Estimate, trace: Trace, costs: CostModel, attempt: Callable[[Recipe], Estimate]
+def advise_on_time(
+    asked: Recipe, estimate: Estimate, trace: Trace, costs: CostModel, attempt: Callable[[Recipe], Estimate]
 ) -> list[str]:
-    """What a user should know of a run that fits."""
-    recipe, advice = estimate.recipe, []
-    if trace.quadratic_attention and costs.budget.hardware.is_gpu:
+    """Of a run that fits, and only where there is something to gain."""
+    recipe, advice, is_gpu = estimate.recipe, [], costs.budget.hardware.is_gpu
+    if trace.quadratic_attention and is_gpu:
         advice.append("Attention takes the kernel that holds tokens x tokens here, which is slow and large.")
-    if trace.moved_bytes:
-        advice.append(f"Offloading moves {format_bytes(trace.moved_bytes)} each step.")
-    if estimate.save_bytes > FREE_DRIVE_BYTES / 2:
-        amount = "One checkpoint is" if estimate.save_bytes > FREE_DRIVE_BYTES else "Two checkpoints are"
+    if trace.moved_bytes and (share := 1 - trace.compute_s / estimate.seconds_per_step) > WORTH_ADVICE:
         advice.append(
-            f"{amount} more than a free Google Drive holds (15 GB): each is {format_bytes(estimate.save_bytes)}."
+            f"Offloading moves {format_bytes(trace.moved_bytes)} each step, which is {share:.0%} of its time."
         )
-    if estimate.total_seconds > COLAB_DAY_S and costs.budget.hardware.is_gpu:
-        faster = [f"steps={max(1, int(int(recipe.steps) * COLAB_DAY_S / estimate.total_seconds))} would end in time"]
+    if asked.max_hours:
+        usual_passes = costs.family.entry.epochs
+        if estimate.total_seconds > 3600 * asked.max_hours:
+            cut = (
+                "So max_hours will cut it short"
+                if int(recipe.steps) > 1
+                else "That is with a single step: raise max_hours"
+            )
+            advice.append(f"It takes roughly {format_seconds(estimate.total_seconds)}. {cut}.")
+        elif (
+            asked.steps == "auto" and not (asked.patience or asked.epochs) and _passes(recipe, costs) > 3 * usual_passes
+        ):
+            advice.append(
+                f"That is {_passes(recipe, costs):.0f} passes over the data, where {usual_passes:g} are usual. "
+                "Set patience=3, to stop when the model overfits."
+            )
+    elif estimate.total_seconds > COLAB_DAY_S and is_gpu:
+        faster = ""
         if recipe.train == "all" and (split := next(iter(costs.family.entry.splits), None)):
-            other = attempt(recipe.replace(train=split, encoders="auto", offload="auto"))
-            faster.append(f"train={split} would take {format_seconds(other.total_seconds)}")
+            other_s = attempt(recipe.replace(train=split, encoders="auto", offload="auto")).total_seconds
+            if other_s < (1 - WORTH_ADVICE) * estimate.total_seconds:
+                faster = f" With train={split} it would take {format_seconds(other_s)}."
         advice.append(
             f"At roughly {format_seconds(estimate.total_seconds)} it outlasts a day of free Colab (about 4 h). "
-            f"Resume it on later days, or go faster: {'; '.join(faster)}."
+            f"Set max_hours=3.5 to end in time, or resume it on later days.{faster}"
         )
     return advice
+
+
+def beside_full_fine_tuning(asked: Recipe, estimate: Estimate, attempt: Callable[[Recipe], Estimate]) -> list[str]:
+    def cost(one: Estimate) -> str:
+        device, step = format_bytes(one.peak_bytes + one.overhead_bytes), format_seconds(one.seconds_per_step)
+        return f"{device} of the device and {step} a step, for a result of {format_bytes(one.result_bytes)}"
+
+    if not asked.lora:
+        return []
+    full = attempt(
+        asked.replace(lora=None, lora_alpha=None, **dict.fromkeys((*MEMORY_SETTINGS, "frozen_precision"), "auto"))
+    )
+    return [f"LoRA takes {cost(estimate)}. Full fine-tuning {f'takes {cost(full)}' if full.fits else 'does not fit'}."]
 
 
 def _word(value: Any) -> str:

@@ -1,5 +1,6 @@
 """From a recipe to a plan and its estimate."""
 
+import contextlib
 import functools
 import math
 import random
@@ -7,6 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from nbmem.deepspeed_config import with_deepspeed_config
+from nbmem.errors import InputError
 from nbmem.forecast import explanations
 from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.disk import DiskModel
@@ -19,7 +21,11 @@ from nbmem.models.family import Family
 from nbmem.recipe import Decided, Plan, Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.freezing import count_by_part
+from nbmem.training import pacing
 from nbmem.units import format_bytes, total_bytes
+
+STEPS_WITHOUT_DATA, USUAL_LORA_RANK = 1000, 16
+DOWNLOAD_BYTES_PER_S = 1e8  # From the Hub to a hosted notebook. An assumption.
 
 
 @dataclass
@@ -40,24 +46,47 @@ class Forecast:
 
     @functools.cached_property
     def _decided(self) -> tuple[Plan, list[str]]:
-        costs = self.costs
-        recipe, reasons = decide_length(with_deepspeed_config(self.asked), costs.family, costs.data)
-        plan = choose(recipe, costs, self.disk)
+        costs, asked = self.costs, self.asked
+        recipe, reasons = decide_length(with_deepspeed_config(asked), costs.family, costs.data)
+        fills_time = asked.max_hours and asked.steps == "auto" and not asked.epochs
+        plan = choose(recipe.replace(steps=pacing.MOST_STEPS) if fills_time else recipe, costs, self.disk)
+        plan = self._with_times(plan, most_steps=None if fills_time else int(recipe.steps))
+        following = [name for name in pacing.FOLLOW_THE_LENGTH if getattr(asked, name) == "auto"]
+        durations = pacing.Durations.forecast_by(plan)
+        if asked.max_hours:
+            plan = replace(plan, timed=following + ["steps"] * bool(fills_time))
+        if fills_time and asked.max_hours:
+            left_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan, plan.recipe)
+            decided = pacing.fit_into(left_s, plan, durations, plan.recipe)
+        else:  # Only a measured speed cuts a stated length short.
+            decided = durations.with_steps(plan.recipe, plan.recipe.steps, following)
+        plan = replace(plan, recipe=decided)
         trace = self.tracer.whole(plan)
-        save_s = costs.footprint(plan.recipe).save_bytes / self.hardware.disk_bytes_per_s
-        recipe, pauses = decide_pauses(self.asked, plan.recipe, costs.data, costs.step_s(plan, trace), save_s)
-        decided = replace(
-            plan,
-            recipe=recipe,
-            seconds_per_step=costs.step_s(plan, trace),
-            keeps_best=self.disk.keeps_best(plan, trace),
-            gives_way=self.disk.gives_way(plan, trace),
-        )
-        return decided, [
-            *explanations.give_reasons(self.asked, plan, trace, costs),
+        return plan, [
+            *explanations.give_reasons(asked, plan, trace, costs),
+            *explanations.explain_length(asked, decided, costs),
             *reasons,
-            *pauses,
         ]
+
+    def _with_times(self, plan: Plan, most_steps: int | None) -> Plan:
+        costs, disk, trace = self.costs, self.disk, self.tracer.whole(plan)
+        plan = replace(
+            plan,
+            seconds_per_step=(step_s := costs.step_s(plan, trace)),
+            validation_s=len(costs.data.validation) * step_s / 3 / plan.recipe.batch_size,
+            keeps_best=disk.keeps_best(plan, trace),
+            gives_way=disk.gives_way(plan, trace),
+            backs_up_deltas=disk.backs_up_deltas(plan.recipe),
+            most_steps=most_steps,
+        )
+        save_s, closing_s = disk.seconds(plan)
+        return replace(plan, save_s=save_s, closing_s=closing_s)
+
+    def _opening_s(self, plan: Plan, recipe: Decided) -> float:
+        """Before the first step: the download, loading, the encoders' cache and a validation."""
+        loading_s = self.costs.footprint(recipe).weight_bytes / self.hardware.disk_bytes_per_s
+        encoding_s = self.costs.cache_size(recipe)[1]
+        return self.disk.download_bytes / DOWNLOAD_BYTES_PER_S + loading_s + encoding_s + plan.validation_s
 
     @property
     def plan(self) -> Plan:
@@ -70,8 +99,6 @@ class Forecast:
         recipe, trace, budget = plan.recipe, self.tracer.whole(plan), costs.budget
         peak_bytes, parts = total_bytes(trace.peak), count_by_part(costs.model)
         disk_needs, step_s = self.disk.needs(plan, trace), plan.seconds_per_step
-        validations = 1 + -(-int(recipe.steps) // recipe.eval_every)
-        validation_s = validations * len(costs.data.validation) * step_s / 3 / int(recipe.batch_size)
         limit_bytes, overhead_bytes = costs.limit_bytes(recipe, trace), budget.overhead_bytes(peak_bytes)
         host_bytes = budget.on_machine(costs.process_bytes(plan, trace))
         needs = [
@@ -100,9 +127,10 @@ class Forecast:
             disk_limit_bytes=disk_needs[0][2],
             download_bytes=self.disk.download_bytes,
             save_bytes=costs.footprint(recipe).save_bytes,
+            result_bytes=costs.footprint(recipe).result_bytes if recipe.lora else self.disk.model_bytes(recipe),
             moved_bytes_per_step=trace.moved_bytes,
             seconds_per_step=step_s,
-            total_seconds=int(recipe.steps) * step_s + validation_s + costs.cache_size(recipe)[1],
+            total_seconds=self._opening_s(plan, recipe) + pacing.Durations.forecast_by(plan).rest_s(recipe, 0),
             fits=self.hardware.has_room_for(recipe.gpus) and all(needed <= allowed for _, needed, allowed in needs),
             verdict=self._verdict(needs),
             reasons=reasons,
@@ -115,10 +143,11 @@ class Forecast:
 
         estimate, costs = self.estimate, self.costs
         if estimate.fits:
-            advice = explanations.advise_on_keeping(estimate, self.tracer.whole(self.plan), costs, attempt)
+            advice = explanations.advise_on_time(self.asked, estimate, self.tracer.whole(self.plan), costs, attempt)
+            advice += explanations.beside_full_fine_tuning(self.asked, estimate, attempt)
         else:
             advice = [estimate.verdict, *explanations.advise_on_fit(self.asked, estimate, costs, attempt)]
-        return replace(estimate, advice=[*advice, *self.disk.notices(self.plan.recipe)])
+        return replace(estimate, advice=[*advice, *self.disk.notices(self.plan)])
 
     def savings(self) -> list[dict[str, Any]]:
         """What each technique not yet in use would take off the peak of a step, with nothing offloaded."""
@@ -131,6 +160,10 @@ class Forecast:
             (change, Plan(recipe.replace(**change).decided()))
             for change in explanations.leaner_steps(recipe, self.costs)
         ]
+        if not recipe.lora:
+            with contextlib.suppress(InputError):  # Nothing that trains is a linear layer.
+                self.tracer.model(adapted := recipe.replace(lora=USUAL_LORA_RANK).decided())
+                plans.append(({"lora": USUAL_LORA_RANK}, Plan(adapted)))
         plans += [({"offload": "disk"}, Plan(recipe, offload_bytes=2**50))] * (recipe.engine == "ddp")
         return [
             {
@@ -155,51 +188,31 @@ class Forecast:
         return f"It fits {title} with {spare} to spare, and the disk has room to save, resume and keep it."
 
 
-STEPS_WITHOUT_DATA, LONGEST_WARMUP = 1000, 500
-SAVE_EVERY_S = 10 * 60
-
-
 def decide_length(recipe: Recipe, family: Family, data: Dataset) -> tuple[Recipe, list[str]]:
+    """The batch, the steps and the learning rate, from the family and the amount of data."""
     entry, count = family.entry, len(data.training)
     chosen: dict[str, Any] = {}
-    batch_size = recipe.batch_size
+    batch_size, reasons, usual_lr = recipe.batch_size, [], family.usual_lr(recipe)
     if batch_size == "auto":
         least = 1 if recipe.micro_batch_size == "auto" else int(recipe.micro_batch_size)
         usual_size = min(family.usual_batch_size(data.training), count or entry.batch_size)
         batch_size = chosen["batch_size"] = recipe.gpus * max(least, -(-usual_size // recipe.gpus))
-    steps, reasons = recipe.steps, []
-    if steps == "auto":
+    lr, why = usual_lr, f"usual for {'LoRA on ' * bool(recipe.lora)}this model"
+    if recipe.steps == "auto":
         per_epoch = len(family.batches(data.training, int(batch_size), random.Random(0))) if count else 0
-        if not count:
-            steps, why = STEPS_WITHOUT_DATA, "a guess, for there is no data to go by"
-        else:
-            steps = math.ceil((recipe.epochs or entry.epochs) * per_epoch)
-            steps = steps if recipe.epochs else min(max(steps, entry.min_steps), entry.max_steps)
-            why = f"{steps / per_epoch:.3g} passes over {count:,} examples"
+        steps = math.ceil((recipe.epochs or entry.epochs) * per_epoch) or STEPS_WITHOUT_DATA
+        if count and not recipe.epochs:
+            steps = min(max(steps, entry.min_steps), entry.max_steps)
+            if (excess := steps / per_epoch / entry.epochs) > 1.5:
+                # Adam moves a weight by about the rate times the square root of the steps.
+                lr = float(f"{usual_lr * max(0.5, excess**-0.5):.2g}")
+                why = f"less than the usual {usual_lr:g}, because so few examples are each met many times"
         chosen |= {"steps": steps, "epochs": None}
-        reasons.append(f"steps={steps}: {why}.")
-    defaults = {
-        "lr": (family.source.entry and family.source.entry.lr) or entry.lr,
-        "warmup_steps": min(LONGEST_WARMUP, int(steps) // 10),
-        "max_grad_norm": "auto" if recipe.clipping == "off" else entry.max_grad_norm,
-    }
-    chosen |= {name: value for name, value in defaults.items() if getattr(recipe, name) == "auto" != value}
-    if usual := [f"{name}={chosen[name]}" for name in ("batch_size", *defaults) if name in chosen]:
-        reasons.append(f"{', '.join(usual)}: usual for this model and this length of run.")
+    if recipe.lr == "auto":
+        chosen["lr"] = lr
+        reasons.append(f"lr={lr:g}: {why}.")
+    if recipe.max_grad_norm == "auto" and recipe.clipping != "off":
+        chosen["max_grad_norm"] = entry.max_grad_norm
+    if usual := [f"{name}={chosen[name]}" for name in ("batch_size", "max_grad_norm") if name in chosen]:
+        reasons.append(f"{', '.join(usual)}: usual for this model.")
     return recipe.replace(**chosen), reasons
-
-
-def decide_pauses(
-    asked: Recipe, recipe: Decided, data: Dataset, step_s: float, save_s: float
-) -> tuple[Decided, list[str]]:
-    """Neither saving nor validation should take more than a tenth of the time."""
-    steps = int(recipe.steps)
-    validation_steps = len(data.validation) / int(recipe.batch_size) / 3
-    defaults = {
-        "save_every": min(steps, math.ceil(max(SAVE_EVERY_S, 10 * save_s) / step_s)),
-        "eval_every": min(steps, math.ceil(max(steps / 5, 10 * validation_steps, 10))),
-    }
-    chosen = {name: value for name, value in defaults.items() if getattr(asked, name) == "auto"}
-    named = ", ".join(f"{name}={value}" for name, value in chosen.items())
-    reasons = [f"{named}: often, but for a tenth of the time at most."] if chosen else []
-    return recipe.replace(**chosen).decided(), reasons

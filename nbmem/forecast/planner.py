@@ -88,9 +88,9 @@ class _Search:
             yield [recipe.replace(**variant) for variant in variants if allows(recipe, **variant)]
 
     def _can_be_saved(self, recipe: Recipe, rungs: list[Recipe]) -> bool:
-        """Unless a leaner optimizer would make the room for two checkpoints that this one lacks."""
-        leaner = recipe.replace(optimizer=rungs[-1].optimizer)
-        return self._disk.has_room_for_saves(recipe) or not self._disk.has_room_for_saves(leaner)
+        """Unless a leaner optimizer would make the room that this one lacks: for two checkpoints, or for two deltas."""
+        leaner, disk = recipe.replace(optimizer=rungs[-1].optimizer), self._disk
+        return all(fits(recipe) or not fits(leaner) for fits in (disk.has_room_for_saves, disk.has_room_for_copies))
 
     def _encoders(self, recipe: Recipe) -> str:
         costs = self._costs

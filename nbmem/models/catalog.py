@@ -2,7 +2,6 @@
 
 import functools
 import importlib
-import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import Any
 import nbmem.models
 from nbmem.data.examples import Listing
 from nbmem.errors import InputError, suggest
+from nbmem.hub import REPOSITORY
 from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting
 
@@ -79,7 +79,7 @@ def find(model: str, random_weights: bool = False) -> tuple[FamilySpec, Source]:
         return _find_by_file(Source(model, file=file.absolute(), random_weights=random_weights))
     if (folder := Path(model).expanduser()).is_dir():
         source = Source(model, folder=folder.absolute(), random_weights=random_weights)
-    elif re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", model):
+    elif REPOSITORY.fullmatch(model):
         source = Source(model, model, random_weights=random_weights)
     else:
         raise InputError(f"The model {model} is no catalog name, folder or hub id. {suggest(model, models())}")

@@ -66,6 +66,9 @@ class Dataset:
 
         return replace(self, training=moved(self.training), validation=moved(self.validation))
 
+    def files(self) -> set[Path]:
+        return set(map(Path, {one.file for one in self.training + self.validation}))
+
     def files_on_drive(self) -> list[Path]:
         """An example may be a folder of frames."""
         drives = _drive_prefixes()

@@ -23,7 +23,7 @@ from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import Source
 from nbmem.recipe import Recipe
-from nbmem.runs.folder import Sample
+from nbmem.runs.folder import Miss, Sample
 
 Tensors = dict[str, Tensor]
 Stored = tuple[tuple[torch.dtype, Sequence[int]], Callable[[], Tensor]]  # In a file: dtype and shape, and its reader.
@@ -82,6 +82,7 @@ class Family(ABC):
     padding: ClassVar[Mapping[str, float]] = {}  # What each input is padded with in a batch, where that is not 0.
     from_data: Any = None  # What `fetch` derived from examples, as JSON. A run keeps it, and sets it before `fetch`.
     passes_per_sample: int = 1  # Of one example through the network, which tells what a sample costs beforehand.
+    ranks_examples: ClassVar[bool] = False  # Whether each example has one right output, so that `worst` can tell.
     chats: bool = False  # Whether `requests` takes a conversation so far, as JSON. Known after `fetch`.
     formats: ClassVar[Mapping[str, str]] = {}  # What `export_as` can write, each with a line of help.
     lora_component: ClassVar[str] = ""  # Where a diffusers pipeline loads adapters, its name for the network.
@@ -132,6 +133,11 @@ class Family(ABC):
     def vary(self, example: Example, rng: random.Random) -> Example:
         """The variant for one step."""
         return rng.choice(self.variants(example))
+
+    def usual_lr(self, recipe: Recipe) -> float:
+        """Adapters start at zero and are few, and published recipes give them about ten times the rate."""
+        lr = (self.source.entry and self.source.entry.lr) or self.entry.lr
+        return float(f"{min(max(10 * lr, 1e-4), 5e-4):.2g}") if recipe.lora else lr
 
     def usual_batch_size(self, examples: Sequence[Example]) -> int:
         return self.entry.batch_size
@@ -184,6 +190,12 @@ class Family(ABC):
     def scores(self, answers: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
         """Scores on the validation examples, other than the loss."""
         return {}
+
+    def worst(
+        self, trainer: Trainer, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
+    ) -> list[Miss]:
+        """The validation examples that the model does worst on, worst first. `answers` are those of `predict`."""
+        return []
 
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
         """What to sample: the user's files or prompts as examples or, when none is asked for, the usual ones."""

@@ -10,7 +10,7 @@ import regex
 from nbmem.data.audio import audio_example
 from nbmem.data.examples import Example
 from nbmem.models.family import Family, Tensors, Trainer
-from nbmem.runs.folder import Sample
+from nbmem.runs.folder import Miss, Sample
 
 USUAL_SAMPLES = 4
 _UNSEEN = regex.compile(r"[\p{Default_Ignorable_Code_Point}'’]")  # Joiners and marks of direction; and apostrophes.
@@ -20,12 +20,25 @@ _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_B
 
 
 class Recogniser(Family):
+    ranks_examples = True
+
     @abstractmethod
     def predict(self, trainer: Trainer, batch: Tensors) -> list[str]:
         """A transcript for each example of a batch."""
 
     def scores(self, answers: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
         return error_rates([example.text for example in examples], answers)
+
+    def worst(
+        self, trainer: Trainer, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
+    ) -> list[Miss]:
+        """By characters, because in a clip of a word or two, words cannot tell a slip from another text."""
+        misses = []
+        for clip, heard in answers:
+            rate = error_rates([clip.text], [heard]).get("cer", float(bool(normalise(heard))))
+            place = Path(clip.file).name + f" at {clip.start_s:.1f} s" * bool(clip.start_s)
+            misses += [Miss(clip.file, place, clip.text, heard, "cer", rate)] * (rate > 0)
+        return sorted(misses, key=lambda miss: -miss.value)[:count]
 
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
         if asked:

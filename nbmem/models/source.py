@@ -1,10 +1,6 @@
 """Where a model's files come from: a folder, the hub, or for configs the catalog itself."""
 
 import json
-import os
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +9,9 @@ from typing import Any
 import yaml
 
 from nbmem import places
-from nbmem.errors import InputError, RunError
+from nbmem.errors import InputError
 from nbmem.files import disk_problem
+from nbmem.hub import call_apart
 
 WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".ckpt"
 
@@ -140,31 +137,4 @@ def _explain_refusal(hub_id: str, file: str, error: BaseException, status: int |
 
 
 def _download_apart(hub_id: str, file: str, cache: str) -> str | None:
-    """In a process of its own. Xet's buffers reach gigabytes, and would count as the run's peak of host RAM."""
-    command = [sys.executable, "-Pc", f"from {__name__} import _serve_download; _serve_download()", hub_id, file, cache]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
-        assert child.stdout
-        lines = child.stdout.readlines()
-    if child.returncode:
-        raise RunError(f"The download of {file} was killed, perhaps for want of RAM. HF_HUB_DISABLE_XET=1 needs less.")
-    reply = json.loads(lines[-1])
-    if "error" in reply:
-        raise InputError(reply["error"])
-    return reply["path"]
-
-
-def _serve_download() -> None:
-    """The other end of `_download_apart`. Its input ends when the parent does, and so it never outlives that."""
-
-    def end_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
-        os._exit(1)
-
-    threading.Thread(target=end_with_parent, daemon=True).start()
-    try:
-        reply = {"path": _download(*sys.argv[1:])}
-    except InputError as error:
-        reply = {"error": str(error)}
-    print(json.dumps(reply), flush=True)
-    os._exit(0)
+    return call_apart(f"download of {file}", _download, hub_id, file, cache)

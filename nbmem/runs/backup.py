@@ -1,4 +1,4 @@
-"""A copy of a run in a folder that outlasts the machine, kept up by a thread while training goes on."""
+"""A copy of a run that outlasts the machine, kept up by a thread while training goes on."""
 
 import contextlib
 import errno
@@ -8,6 +8,7 @@ import shutil
 import socket
 import threading
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -46,64 +47,54 @@ class Claim:
         """At the start, and only then is the folder made: later it may be a disk that has been unmounted."""
         earlier, until = cls.read(copy), time.time() + CLAIM_LASTS_S
         copy.path.mkdir(parents=True, exist_ok=True)
-        write_record(cls(*_owner(files), until, earlier.model if earlier else {}), copy.backup_note)
+        write_record(cls(*owner_of(files), until, earlier.model if earlier else {}), copy.backup_note)
+
+    @property
+    def owner(self) -> tuple[float, str, str]:
+        return self.began_at, self.folder, self.machine
 
     @property
     def is_held_elsewhere(self) -> bool:
         return self.machine != socket.gethostname() and time.time() < self.claimed_until
 
 
-def _owner(files: RunFolder) -> tuple[float, str, str]:
+def owner_of(files: RunFolder) -> tuple[float, str, str]:
     return files.first_event()["time"], str(files.path), socket.gethostname()
+
+
+def result_folder(files: RunFolder) -> Path:
+    """What is copied at the end: a LoRA run's adapter, or else the model."""
+    plan = files.read_plan() or {}
+    return files.export_path("lora" if plan.get("recipe", {}).get("lora") else "model")
 
 
 def has_model(copy: RunFolder) -> bool:
     """Whether all that is copied of the export has arrived."""
     if not (claim := Claim.read(copy)):
         return copy.model.exists()
-    sizes = {copy.model / name: size for name, size in claim.model.items()}
+    sizes = {result_folder(copy) / name: size for name, size in claim.model.items()}
     return bool(sizes) and all(file.exists() and file.stat().st_size == size for file, size in sizes.items())
 
 
-@contextlib.contextmanager
-def copying(files: RunFolder, backup: str | None) -> Iterator[None]:
-    """On the way out it waits for the last checkpoint and the export, however the run ended."""
-    if not backup:
-        yield
-        return
-    copier = Copier(files, RunFolder(backup))
-    threads = [threading.Thread(target=job, daemon=True) for job in (copier.keep_up, copier.keep_claim)]
-    for thread in threads:
-        thread.start()
-    try:
-        yield
-    finally:
-        copier.ended.set()
-        with contextlib.suppress(OSError):
-            files.log("phase", doing="Finishing the copy", done=0, total=0)
-        for thread in threads:
-            thread.join()
-        with contextlib.suppress(OSError):
-            copier.change_claim(claimed_until=time.time())
+class Copier(ABC):
+    """Follows a run's events, and tells them how far the copy is."""
 
-
-class Copier:
-    """Each checkpoint is written once, under a new name. Reading it back confirms it anywhere but on Drive.
-
-    Drive uploads later and in any order, and never says when. There a checkpoint is confirmed by a flush, or by
-    arriving on another machine. Until then, it replaces older ones only after as long as a slow upload would take.
-    """
-
-    def __init__(self, files: RunFolder, copy: RunFolder) -> None:
+    def __init__(self, files: RunFolder, place: str) -> None:
         self.ended = threading.Event()
-        self._files, self._copy, self._history = files, copy, History(files.events).refresh()
-        self._owner, self._claiming = _owner(files), threading.Lock()
-        self._reads_back = not places.is_on_drive(copy.path)
-        self._state: dict[str, Any] = {"folder": str(copy.path), "step": 0, "confirmed_step": 0, "model": False}
-        if (earlier := self._history.backup).get("folder") == str(copy.path):
-            for key in ("step", "confirmed_step"):
-                self._state[key] = earlier[key] if checkpoints.step_folder(copy.saves, earlier[key]).exists() else 0
-            self._state["model"] = has_model(copy)
+        self._files, self._history = files, History(files.events).refresh()
+        self._state: dict[str, Any] = {"folder": place, "step": 0, "confirmed_step": 0, "model": False}
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        """On the way out it waits for the last checkpoint and the export, however the run ended."""
+        (thread := threading.Thread(target=self.keep_up, daemon=True)).start()
+        try:
+            yield
+        finally:
+            self.ended.set()
+            with contextlib.suppress(OSError):
+                self._files.log("phase", doing="Finishing the copy", done=0, total=0)
+            thread.join()
 
     def keep_up(self) -> None:
         """Tries again after a failure for as long as the run lasts, and then a few times more."""
@@ -118,6 +109,66 @@ class Copier:
             while_training(self._catch_up, is_last=False)
         retrying.copy(stop=tenacity.stop_after_attempt(LAST_TRIES))(self._catch_up, is_last=True)
 
+    @abstractmethod
+    def _catch_up(self, is_last: bool) -> None: ...
+
+    def _newest(self) -> Path:
+        """The run's last checkpoint, as a delta if it writes those."""
+        whole, delta = (
+            checkpoints.step_folder(one, self._history.saved_step) for one in (self._files.saves, self._files.deltas)
+        )
+        return delta if delta.exists() else whole
+
+    def _records(self) -> list[Path]:
+        files = self._files
+        return [file for file in (files.recipe, files.plan, files.examples, files.events) if file.exists()]
+
+    def _views(self) -> list[Path]:
+        return [file for file in (*self._files.plots, *self._files.samples.glob("step-*")) if file.is_file()]
+
+    def _result_sizes(self) -> dict[str, int]:
+        """By name in `result_folder`. Without the frozen encoders, which can be many times the rest."""
+        folder = result_folder(self._files)
+        if not (self._history.is_finished and (export := Export.read(folder))):
+            return {}
+        return {
+            name: (folder / name).stat().st_size for name in (*export.files, Export.NAME) if name not in export.frozen
+        }
+
+    def _report(self, **changes: Any) -> None:
+        if self._state | changes != self._state:
+            self._state |= changes
+            with contextlib.suppress(OSError):  # The run's own disk may be the full one.
+                self._files.log("backup", **self._state)
+
+
+class FolderCopier(Copier):
+    """Each checkpoint is written once, under a new name. Reading it back confirms it anywhere but on Drive.
+
+    Drive uploads later and in any order, and never says when. There a checkpoint is confirmed by a flush, or by
+    arriving on another machine. Until then, it replaces older ones only after as long as a slow upload would take.
+    """
+
+    def __init__(self, files: RunFolder, copy: RunFolder) -> None:
+        super().__init__(files, str(copy.path))
+        self._copy, self._owner, self._claiming = copy, owner_of(files), threading.Lock()
+        self._reads_back = not places.is_on_drive(copy.path)
+        if (earlier := self._history.backup).get("folder") == str(copy.path):
+            for key in ("step", "confirmed_step"):
+                self._state[key] = earlier[key] if checkpoints.step_folder(copy.saves, earlier[key]).exists() else 0
+            self._state["model"] = has_model(copy)
+
+    @contextlib.contextmanager
+    def copying(self) -> Iterator[None]:
+        (thread := threading.Thread(target=self.keep_claim, daemon=True)).start()
+        try:
+            with super().copying():
+                yield
+        finally:
+            thread.join()
+            with contextlib.suppress(OSError):
+                self.change_claim(claimed_until=time.time())
+
     def keep_claim(self) -> None:
         while not self.ended.wait(RENEW_EVERY_S):
             with contextlib.suppress(OSError):
@@ -131,7 +182,7 @@ class Copier:
         """Asked before anything is written, and before it is confirmed. The claim lies on the medium itself."""
         if not (claim := Claim.read(self._copy)):
             raise OSError("The copy is gone. Mount its disk again")
-        if (claim.began_at, claim.folder, claim.machine) != self._owner:
+        if claim.owner != self._owner:
             raise OSError(f"The run in {claim.folder} on {claim.machine} has taken the folder. Set another backup")
         return claim
 
@@ -139,15 +190,16 @@ class Copier:
         history = self._history.refresh()
         if not history.is_planned:  # A start that is refused leaves the copy as it was.
             return
-        newest = checkpoints.step_folder(self._files.saves, history.saved_step)
+        newest = self._newest()
         is_there = history.saved_step == self._state["step"] and (self._copy.saves / newest.name).exists()
         try:
             if newest.exists() and not is_there and (is_last or len(self._unsettled()) < 2):
                 self._copy_checkpoint(newest)
             if is_last and checkpoints.kept(self._copy.saves):
-                self._copy_files([*self._records(), *self._files.plots, *self._files.samples.glob("step-*")])
-                if history.is_finished and not has_model(self._copy):
-                    self._copy_model()
+                self._copy_files([*self._records(), *self._views()])
+                if (sizes := self._result_sizes()) and not has_model(self._copy):
+                    self._copy_model(sizes)
+            self._copy_best(spare_bytes=0 if is_last else self._wanted_bytes(newest))
         except NoRoom as error:
             if not is_last:
                 raise
@@ -155,9 +207,26 @@ class Copier:
         else:
             self._report(problem="")
 
-    def _records(self) -> list[Path]:
-        files = self._files
-        return [file for file in (files.recipe, files.plan, files.examples, files.events) if file.exists()]
+    def _wanted_bytes(self, newest: Path) -> int:
+        """For the checkpoints that are still to come."""
+        return max(0, 2 - len(self._copies())) * places.held_bytes(newest)
+
+    def _copy_best(self, spare_bytes: int) -> None:
+        """Where there is room for it too. It is replaced file by file here, and so the copy is always read back."""
+        best, target = (saves / checkpoints.BEST for saves in (self._files.saves, self._copy.saves))
+        if not self._state["step"] or checkpoints.best_loss(self._files.saves) == checkpoints.best_loss(
+            self._copy.saves
+        ):
+            return
+        self._own_claim()
+        _discard(target)
+        if best.exists() and places.held_bytes(best) + spare_bytes <= places.free_bytes(self._copy.path):
+            with _written_to_copy(target) as partial:
+                for name in (checkpoints.MANIFEST, checkpoints.WEIGHTS):
+                    with (best / name).open("rb") as source:
+                        _write(source, partial / name)
+                if not checkpoints.verified(partial):
+                    raise OSError("The copy differs from the best checkpoint")
 
     def _copy_checkpoint(self, folder: Path) -> None:
         """With the run's records inside it and under its hashes, so that it is enough whatever else has arrived."""
@@ -185,18 +254,15 @@ class Copier:
             _discard(older)
         self._copy_files(self._records())  # Last, because the checkpoint is not copied again if these fail.
 
-    def _copy_model(self) -> None:
-        """Without the frozen encoders, which can be many times the rest, and which the base model has."""
-        model, export = self._files.model, Export.read(self._files.model)
-        assert export  # The run has just written it.
-        own = [name for name in (*export.files, Export.NAME) if name not in export.frozen]
-        sizes = {name: (model / name).stat().st_size for name in own}
-        older = [file for name in sizes if (file := self._copy.model / name).is_file()]
+    def _copy_model(self, sizes: dict[str, int]) -> None:
+        model = result_folder(self._files)
+        target = self._copy.path / model.name
+        older = [file for name in sizes if (file := target / name).is_file()]
         advice = f"The checkpoint holds all that was trained, and `nbmem export {self._copy.path}` makes the model"
         self._make_room(sum(sizes.values()) - sum(file.stat().st_size for file in older), advice)
         for file in older:
             _discard(file)
-        with _written_to_copy(self._copy.model) as partial:
+        with _written_to_copy(target) as partial:
             for name in sizes:
                 (partial / name).parent.mkdir(parents=True, exist_ok=True)
                 with (model / name).open("rb") as source:
@@ -243,6 +309,7 @@ class Copier:
         for folder in [*checkpoints.unfinished(self._copy.saves), *stale]:
             _discard(folder)
         spare = [one for one in self._spare(at_a_pinch=True) if replaces or one != self._copies()[-1]]
+        spare += self._copy.saves.glob(checkpoints.BEST)
         room_bytes = places.free_bytes(self._copy.path)
         if room_bytes + sum(map(places.held_bytes, spare)) < size_bytes:
             raise NoRoom(
@@ -252,12 +319,6 @@ class Copier:
         while room_bytes < size_bytes:
             room_bytes += places.held_bytes(spare[0])
             _discard(spare.pop(0))
-
-    def _report(self, **changes: Any) -> None:
-        if self._state | changes != self._state:
-            self._state |= changes
-            with contextlib.suppress(OSError):  # The run's own disk may be the full one.
-                self._files.log("backup", **self._state)
 
 
 class NoRoom(Exception):

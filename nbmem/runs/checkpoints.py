@@ -30,6 +30,11 @@ class Checkpoint:
         return self.manifest["step"]
 
     @property
+    def is_delta(self) -> bool:
+        """Whether it holds the weights as their change from the base model, in 4 bits."""
+        return self.manifest.get("is_delta", False)
+
+    @property
     def weights_file(self) -> Path:
         return self.folder / WEIGHTS
 
@@ -103,8 +108,8 @@ def best_loss(saves: Path) -> float:
         return math.inf
 
 
-def make_room(saves: Path, keep: Checkpoint | None) -> None:
+def make_room(saves: Path, keep_step: int) -> None:
     """Before a checkpoint is written: only the last good one stays, so that there are never more than two."""
     for folder in [*unfinished(saves), *kept(saves)]:
-        if keep is None or folder != keep.folder:
+        if folder != step_folder(saves, keep_step):
             shutil.rmtree(folder, ignore_errors=True)

@@ -45,6 +45,7 @@ class Estimate:
     disk_limit_bytes: int
     download_bytes: int
     save_bytes: int
+    result_bytes: int  # The exported network, or a LoRA run's adapter.
     moved_bytes_per_step: int  # To and from the tiers that are offloaded to.
     seconds_per_step: float
     total_seconds: float
@@ -74,6 +75,7 @@ class Estimate:
             ("disk", against(self.disk_bytes, self.disk_limit_bytes)),
             ("  download", format_bytes(self.download_bytes)),
             ("  each checkpoint", format_bytes(self.save_bytes)),
+            ("  result", format_bytes(self.result_bytes)),
             ("time, roughly", time),
         ]
 

@@ -28,6 +28,18 @@ class Sample:
 
 
 @dataclass(frozen=True)
+class Miss:
+    """A validation example that the trained model does badly on. Often its label is what is wrong."""
+
+    input: str  # The file, or the prompt.
+    place: str  # Where in the data it is.
+    label: str
+    output: str
+    metric: str  # `cer` or `loss`.
+    value: float
+
+
+@dataclass(frozen=True)
 class Export:
     """nbmem.json, which an exported model's folder holds beside the files that its library reads."""
 
@@ -93,6 +105,7 @@ class RunFolder:
         self.plan = self.path / "plan.json"
         self.events = self.path / "events.jsonl"
         self.saves = self.path / "saves"
+        self.deltas = self.saves / "deltas"  # The same checkpoints, for a backup that has no room for whole ones.
         self.samples = self.path / "samples"
         self.model = self.path / "model"
         self.plots = [self.path / "memory.png", self.path / "loss.png"]
@@ -101,6 +114,7 @@ class RunFolder:
         self.backup_note = self.path / "backup.json"  # Only in a copy.
         self.examples = self.path / ".nbmem-examples.json"  # A digest of each file of the data.
         self.downloads = self.path / ".nbmem-downloads"  # On a short disk, the base weights until the first checkpoint.
+        self.upload = self.path / ".nbmem-upload"  # What is on its way to the Hub.
         self.reserve = self.path / ".nbmem-reserve"  # Room that is given up on a full disk, to say that it is.
         self.stop_request = self.path / ".stop"
         self._lock = self.path / ".lock"
@@ -152,6 +166,13 @@ class RunFolder:
             return None
         except ValueError:
             raise InputError(f"{self.plan} is damaged. Restore it, or train into a new folder.") from None
+
+    def amend_plan(self, settings: dict[str, Any]) -> None:
+        """With what a run has decided since, from its measured speed."""
+        plan = json.loads(self.plan.read_bytes())
+        for recipe in (plan["recipe"], plan["estimate"]["recipe"]):
+            recipe |= settings
+        write_whole(self.plan, json.dumps(plan))
 
     def claim(self) -> IO[bytes]:
         """The right to train here, for as long as the file stays open. It dies with the process that holds it."""

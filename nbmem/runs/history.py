@@ -1,6 +1,7 @@
 """What a run's events add up to."""
 
 import json
+import math
 import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,6 +13,7 @@ from nbmem.units import format_score
 
 Event = dict[str, Any]
 WORSE_RATIO = 1.01  # A smaller rise of a metric is no news.
+OVERFIT_RATIO = 1.03
 _STEP_LINE = b'{"kind": "step"'
 
 
@@ -25,13 +27,20 @@ class History:
     is_finished: bool = False  # It stays so through a start that is refused.
     phase: Event = field(default_factory=lambda: {"doing": "Starting", "done": 0, "total": 0})
     scores: dict[int, dict[str, float]] = field(default_factory=dict)  # Validation metrics by step, as are the samples.
+    scored_examples: dict[int, int] = field(
+        default_factory=dict
+    )  # How many are behind the metrics other than the loss.
+    first_validation: Event = field(default_factory=dict)  # The base model's, with the time that it took.
+    worst: list[dict[str, Any]] = field(default_factory=list)  # The examples that the result does worst on.
     samples: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     notices: list[str] = field(default_factory=list)  # Since the run was last started.
     saved_step: int = 0
+    best_step: int | None = None  # Where `patience` has made that checkpoint the result.
     finished_step: int | None = None  # Where it last finished, even if it has gone on since.
     exported_files: set[str] = field(default_factory=set)  # The one-file exports in the run's folder.
     pid: int | None = None
     began_at: float = 0.0
+    started_at: float = 0.0  # Of the last start.
     backup: Event = field(default_factory=dict)
     _steps: list[Event] = field(default_factory=list)
     _unparsed: list[bytes] = field(default_factory=list)  # Steps, and the `from` events between them.
@@ -69,9 +78,41 @@ class History:
         return statistics.median(step["seconds"] for step in latest) if latest else None
 
     @property
+    def result_step(self) -> int:
+        return self.best_step or self.saved_step
+
+    @property
+    def validation_losses(self) -> dict[int, float | None]:
+        return {step: self.scores[step].get("loss") for step in sorted(self.scores)}
+
+    @property
+    def validations_without_gain(self) -> int:
+        losses = [math.inf if loss is None else loss for loss in self.validation_losses.values()]
+        return len(losses) - 1 - losses.index(min(losses)) if losses else 0
+
+    @property
+    def overfitting(self) -> str | None:
+        """A warning, if the validation loss has left its lowest behind while the training loss has gone on falling."""
+        losses = {step: loss for step, loss in self.validation_losses.items() if loss is not None}
+        if len(losses) < 3 or self.best_step:
+            return None
+        best, last = min(losses, key=losses.__getitem__), max(losses)
+        trained = [one["loss"] for one in self.steps[:last] if one["loss"] is not None]
+        window = max(1, min(best, last - best))
+        then, now = trained[max(0, best - window) : best], trained[-window:]
+        if not then or losses[last] <= OVERFIT_RATIO * losses[best] or statistics.fmean(now) >= statistics.fmean(then):
+            return None
+        kept = "`nbmem export --save best` gives that step's model. " * (self.file.parent / "saves/best").exists()
+        return (
+            f"The model is overfitting: its validation loss was {losses[best]:.4g} at step {best:,} and is "
+            f"{losses[last]:.4g} at step {last:,}, while its training loss fell. {kept}"
+            "Next time set patience, or use fewer steps or more data."
+        )
+
+    @property
     def regression(self) -> str | None:
-        """A warning, if the last checkpoint does worse on the validation data than the base model."""
-        before, after = self.scores.get(0, {}), self.scores.get(self.saved_step, {})
+        """A warning, if the result does worse on the validation data than the base model."""
+        before, after = self.scores.get(0, {}), self.scores.get(self.result_step, {})
         changes = [
             f"{name} went from {format_score(name, before[name])} to {format_score(name, value)}"
             for name, value in after.items()
@@ -105,7 +146,7 @@ class History:
                 if event["version"] > FORMAT_VERSION:
                     raise InputError(f"{self.file.parent} was written by a newer nbmem. Upgrade nbmem to read it.")
                 self.status, self.phase, self.notices = {"status": "running"}, History(self.file).phase, []
-                self.began_at, self.is_planned = self.began_at or event["time"], False
+                self.began_at, self.started_at, self.is_planned = self.began_at or event["time"], event["time"], False
             case "planned":
                 self.is_planned, self.is_finished = True, False
             case "from":  # Whatever came after the checkpoint is about to happen again.
@@ -113,10 +154,12 @@ class History:
                 self.saved_step, self.is_planned, self.is_finished = event["step"], True, False
                 self.scores = {step: one for step, one in self.scores.items() if step <= event["step"]}
                 self.samples = {step: one for step, one in self.samples.items() if step <= event["step"]}
+                self.scored_examples = {step: one for step, one in self.scored_examples.items() if step in self.scores}
+                self.best_step, self.worst = None, []
             case "status":
                 self.status = event
                 if event["status"] == "finished":
-                    self.is_finished, self.finished_step = True, self.saved_step
+                    self.is_finished, self.finished_step = True, self.result_step
                 elif self.is_finished and "error" in event:
                     self.notices.append(f"The run stays as it finished, for it could not go on. {event['error']}")
             case "step":  # Only if another program has laid the line out anew.
@@ -129,6 +172,13 @@ class History:
                 self.phase = event
             case "score":
                 self.scores[event["step"]] = event["scores"]
+                self.first_validation = self.first_validation if event["step"] else event
+                if "scored_examples" in event:
+                    self.scored_examples[event["step"]] = event["scored_examples"]
+            case "result":
+                self.best_step = event["step"]
+            case "worst":
+                self.worst = event["examples"]
             case "samples":
                 self.samples[event["step"]] = event["samples"]
             case "notice":

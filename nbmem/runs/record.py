@@ -16,6 +16,8 @@ class RunRecord:
     """Every property is read afresh, so the same object follows a run to its end."""
 
     def __init__(self, folder: str | os.PathLike) -> None:
+        if places.is_on_hub(folder):
+            raise InputError(f"{folder} is a backup. `nbmem resume {folder}` brings the run here, even a finished one.")
         self._files = RunFolder(folder)
         self.folder = self._files.path
         places.mount_for(self.folder)
@@ -75,13 +77,24 @@ class RunRecord:
 
     @property
     def after(self) -> dict[str, float] | None:
-        return self.history.scores.get(self.history.saved_step) if self.status == "finished" else None
+        return self.history.scores.get(self.history.result_step) if self.status == "finished" else None
+
+    @property
+    def worst(self) -> list[dict[str, Any]]:
+        """The validation examples that the result does worst on, each with its `label` and the model's `output`."""
+        return self.history.worst
 
     @property
     def model(self) -> Path | None:
         """The exported folder, once there is one. That in a backup may lack the frozen encoders, and is none then."""
         is_there = has_whole_model(self._files) if self._files.backup_note.exists() else self._files.model.is_dir()
         return self._files.model if is_there else None
+
+    @property
+    def result(self) -> Path | None:
+        """What to take home: a LoRA run's adapter, the model, or a delta where the disk had no room for that."""
+        adapter, delta = map(self._files.export_path, ("lora", "delta"))
+        return adapter if self.recipe.lora and adapter.exists() else self.model or (delta if delta.exists() else None)
 
     @property
     def model_step(self) -> int | None:
@@ -105,9 +118,9 @@ def has_whole_model(files: RunFolder) -> bool:
     return all((files.model / name).exists() for name in export.files) if export else files.model.is_dir()
 
 
-def require_own_export(files: RunFolder, target: Path) -> None:
+def require_own_export(files: RunFolder, target: Path, is_new: bool = False) -> None:
     """An export replaces an earlier one, but not what the user has put into the run's folder under that name."""
-    if not target.exists() or Export.read(target) or not files.first_event().get("marks_exports"):
+    if not target.exists() or Export.read(target) or not (is_new or files.first_event().get("marks_exports")):
         return
     if any(target.iterdir()) if target.is_dir() else target.name not in History(files.events).refresh().exported_files:
         raise InputError(f"{target} was not written by nbmem, and the export would overwrite it. Move it elsewhere.")

@@ -3,17 +3,18 @@
 import shutil
 import socket
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from nbmem import places
 from nbmem.errors import InputError
-from nbmem.files import writing_to, written_aside
+from nbmem.files import remove, writing_to, written_aside
 from nbmem.recipe import Recipe
 from nbmem.runs import checkpoints
-from nbmem.runs.backup import CLAIM_LASTS_S, Claim, has_model
+from nbmem.runs.backup import CLAIM_LASTS_S, Claim, has_model, result_folder
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.history import History
+from nbmem.runs.hub_backup import HubCopy
 from nbmem.runs.record import has_whole_model
 from nbmem.seeds import seed_for
 from nbmem.units import format_bytes
@@ -24,9 +25,15 @@ class RunFolders:
     work: RunFolder
     backup: RunFolder | None = None
     read_only: RunFolder | None = None  # The run as it was named, where it cannot go on.
+    hub: HubCopy | None = None  # The backup, where it is no folder.
 
     @classmethod
     def of(cls, recipe: Recipe, out: RunFolder) -> "RunFolders":
+        if recipe.backup and places.is_on_hub(recipe.backup):
+            folders = cls.of(recipe.replace(backup=None), out)
+            if folders.backup is out:
+                raise InputError(f"{out.path} is a copy or on Drive, so it is the backup. Leave backup unset.")
+            return replace(folders, backup=None, hub=HubCopy.at(recipe.backup))
         backup = RunFolder(recipe.backup) if recipe.backup else None
         if places.is_read_only(out.path) and out.events.exists():
             work = RunFolder(usual_place() / out.path.name)
@@ -40,9 +47,17 @@ class RunFolders:
         return cls(out, backup)
 
     @property
+    def backup_place(self) -> str | None:
+        return str(self.hub) if self.hub else str(self.backup.path) if self.backup else None
+
+    @property
     def sources(self) -> list[RunFolder]:
         """The other folders that hold checkpoints of the run."""
-        return [one for one in (self.read_only, self.backup) if one and checkpoints.kept(one.saves)]
+        return [
+            one
+            for one in (self.read_only, self.backup, self.hub and self.hub.mirror)
+            if one and checkpoints.kept(one.saves)
+        ]
 
     @property
     def latest(self) -> RunFolder:
@@ -50,11 +65,16 @@ class RunFolders:
 
     @property
     def has_whole_export(self) -> bool:
-        """Whether the model can be loaded from the latest folder, and has arrived in the copy."""
-        copy = self.latest if Claim.read(self.latest) else self.backup
-        last_step = checkpoints.last_step(self.latest.saves)
-        has_arrived = not copy or (has_model(copy) and checkpoints.last_step(copy.saves) == last_step)
-        return has_arrived and has_whole_model(self.latest)
+        """Whether the result can be loaded from the latest folder, and has arrived in the copy."""
+        latest = self.latest
+        copy = self.hub.mirror if self.hub else latest if Claim.read(latest) else self.backup
+        has_arrived = not copy or checkpoints.last_step(copy.saves) == checkpoints.last_step(latest.saves)
+        if copy and result_folder(latest).exists():  # A delta is its checkpoint.
+            claim = Claim.read(copy)
+            has_arrived &= bool(claim and claim.model) if self.hub else has_model(copy)
+        if (latest.read_plan() or {}).get("gives_way") == "model":
+            return has_arrived and any(latest.export_path(format).exists() for format in ("lora", "delta"))
+        return has_arrived and has_whole_model(latest)
 
     def check(self, force: bool) -> None:
         """That training here overwrites nothing of the user's, and nothing of another run."""
@@ -69,17 +89,40 @@ class RunFolders:
 
     def restore(self) -> None:
         """Brings the newest whole checkpoint into the work folder, if it lacks it or its own is damaged."""
+        try:
+            if self.sources:
+                self._restore()
+            if self.hub:
+                step = checkpoints.last_step(self.hub.mirror.saves)
+                if has_progress(self.work):
+                    self.work.log(
+                        "backup", folder=str(self.hub), step=step, confirmed_step=step, model=False, problem=""
+                    )
+        finally:
+            if self.hub:
+                remove(self.hub.mirror.path)
+
+    def _restore(self) -> None:
         work, latest = self.work, self.latest
-        if not self.sources:
-            return
+        if self.hub and (step := checkpoints.last_step(self.hub.mirror.saves)):
+            own = checkpoints.newest_whole(checkpoints.kept(work.saves))
+            if own and own.step >= step:
+                return
+            _say(f"Downloading the checkpoint of step {step} from {self.hub}")
+            self.hub.fetch_checkpoints()
         folders = [folder for one in (work, *self.sources) for folder in checkpoints.kept(one.saves)]
         if not (checkpoint := checkpoints.newest_whole(folders, _say)):
             raise InputError(f"Every checkpoint in {latest.saves} is damaged. Restore one, or train into a new folder.")
         if not (source := next((one for one in self.sources if one.saves == checkpoint.folder.parent), None)):
             return
-        _say(f"Copying the checkpoint of step {checkpoint.step} from {source.path}")
-        if (size_bytes := places.held_bytes(checkpoint.folder)) > places.free_bytes(work.path):
-            raise InputError(f"{work.path} lacks the {format_bytes(size_bytes)} that the checkpoint takes. Free them.")
+        is_downloaded = bool(self.hub and source.path == self.hub.mirror.path)
+        bring = shutil.move if is_downloaded else shutil.copyfile
+        if not is_downloaded:
+            _say(f"Copying the checkpoint of step {checkpoint.step} from {source.path}")
+            if (size_bytes := places.held_bytes(checkpoint.folder)) > places.free_bytes(work.path):
+                raise InputError(
+                    f"{work.path} lacks the {format_bytes(size_bytes)} that the checkpoint takes. Free them."
+                )
         hashes = dict(checkpoint.manifest["sha256"])
         records = {
             record: (checkpoint.folder if hashes.pop(record.name, None) else source.path) / record.name
@@ -90,14 +133,26 @@ class RunFolders:
             if checkpoint.step > checkpoints.last_step(work.saves):  # Or the work folder's own records reach as far.
                 _copy(records | {work.samples / sample.name: sample for sample in source.samples.glob("step-*")})
                 work.log("from", step=checkpoint.step)
-            with written_aside(work.saves / checkpoint.folder.name) as partial:
-                _copy({partial / Path(name).name: checkpoint.folder / Path(name).name for name in hashes})
-                checkpoints.write_manifest(partial, checkpoint.manifest | {"sha256": hashes})
+            best = checkpoints.verified(source.saves / checkpoints.BEST)
+            for one, own in [*([(best, best.manifest["sha256"])] if best else []), (checkpoint, hashes)]:
+                with written_aside(work.saves / one.folder.name) as partial:
+                    partial.mkdir()
+                    for name in own:
+                        bring(one.folder / Path(name).name, partial / Path(name).name)
+                    checkpoints.write_manifest(partial, one.manifest | {"sha256": own})
             if source is self.backup:
                 claim = Claim.read(source)
                 has_arrived = not (places.is_on_drive(source.path) and claim and claim.machine == socket.gethostname())
                 steps = {"step": checkpoint.step, "confirmed_step": checkpoint.step * has_arrived}
                 work.log("backup", folder=str(source.path), **steps, model=False, problem="")
+
+
+def work_for_hub(address: str) -> RunFolder:
+    """Where a run that is named by its copy on the Hub goes on: its own folder, while that is still here."""
+    (copy := HubCopy.at(address)).fetch_records()
+    if (claim := Claim.read(copy.mirror)) and _began_at(original := RunFolder(claim.folder)) == claim.began_at:
+        return original
+    return RunFolder(usual_place() / copy.repository.partition("/")[2])
 
 
 def usual_place() -> Path:

@@ -18,10 +18,8 @@ class Store(Protocol):
 class Ema:
     """It looks back over about a tenth of the run, so that a short run is not averaged with its own start."""
 
-    def __init__(self, weights: Mapping[str, Tensor], store: Store, steps: int) -> None:
-        self._live, self._store, self._steps = weights, store, steps
-        self._every = min(10, max(1, steps // 100))  # Each look copies every weight off the device.
-        self._pace = min(1.0, self._every / (steps / 10 + 1))
+    def __init__(self, weights: Mapping[str, Tensor], store: Store) -> None:
+        self._live, self._store = weights, store
         with on_host():
             self.weights = {name: store.get(weight).float() for name, weight in weights.items()}
 
@@ -29,11 +27,12 @@ class Ema:
     def host_bytes(weights: Iterable[Tensor]) -> int:
         return sum(torch.float32.itemsize * weight.numel() for weight in weights if weight.requires_grad)
 
-    def follow(self, step: int) -> None:
-        if step % self._every == 0 or step == self._steps:
+    def follow(self, step: int, steps: int) -> None:
+        every = min(10, max(1, steps // 100))  # Each look copies every weight off the device.
+        if step % every == 0 or step == steps:
             with on_host():
                 for name, average in self.weights.items():
-                    average.lerp_(self._store.get(self._live[name]).float(), self._pace)
+                    average.lerp_(self._store.get(self._live[name]).float(), min(1.0, every / (steps / 10 + 1)))
 
     def replace_weights(self) -> None:
         for name, average in self.weights.items():

@@ -20,15 +20,15 @@ class EncoderCache:
     """One file for each input, named by its content. `encoder` is everything else that the outputs depend on."""
 
     def __init__(self, encoder: object, reads: str) -> None:
-        self._folder, self._reads = cache_folder(f"encoded/{_digest(FORMAT_VERSION, encoder)}"), reads
+        self.folder, self._reads = cache_folder(f"encoded/{_digest(FORMAT_VERSION, encoder)}"), reads
         self._content = functools.cache(_content)  # Each file is read once a run, however often it is looked up.
 
     def path(self, example: Example) -> Path:
         if self._reads == "text":
-            return self._folder / f"{_digest(example.text)}.safetensors"
+            return self.folder / f"{_digest(example.text)}.safetensors"
         clip = example.start_s, example.duration_s, example.height, example.width, example.variant
         converted = ("sRGB",) * example.is_recoloured  # nbmem 0.1.0 encoded such files as they were.
-        return self._folder / f"{_digest(self._content(example.file), clip, *converted)}.safetensors"
+        return self.folder / f"{_digest(self._content(example.file), clip, *converted)}.safetensors"
 
     @staticmethod
     def holds(path: Path) -> bool:

@@ -22,16 +22,18 @@ from nbmem.models.family import Stored
 
 FORMAT_VERSION, HEADER_KEY = 1, "nbmem_delta"
 BLOCK, CODE_BYTES, SCALE_BYTES = 64, 32, 4
-CHUNK_ELEMENTS = 2**22  # An embedding can be gigabytes, and each step below makes an fp32 copy.
+STEPS_TO_ONE = 2**12
+CHUNK_ELEMENTS = 2**20  # An embedding can be gigabytes, and each step below makes an fp32 copy.
 
 
 def is_delta(file: TensorFile) -> bool:
     return HEADER_KEY in file.metadata
 
 
-def stored_spec(spec: Spec) -> Spec:
-    """Of such a tensor's entry in a delta."""
-    return (torch.uint8, (-(-math.prod(spec[1]) // BLOCK), CODE_BYTES + SCALE_BYTES)) if _is_matrix(spec) else spec
+def stored_specs(specs: Mapping[str, Spec]) -> dict[str, Spec]:
+    """Of these tensors' entries in a delta."""
+    blocks = {name: -(-math.prod(spec[1]) // BLOCK) for name, spec in specs.items() if _is_matrix(spec)}
+    return {**specs, **{name: (torch.uint8, (count, CODE_BYTES + SCALE_BYTES)) for name, count in blocks.items()}}
 
 
 class Base:
@@ -59,9 +61,8 @@ class Base:
             pairs = zip(_chunks(read(name)), _chunks(self._find(name)[1]()), strict=True)
             return torch.cat([_quantize(after.float() - before.float()) for after, before in pairs])
 
-        stored = {name: stored_spec(spec) for name, spec in specs.items()}
         about = {**metadata, "model": Path(self._model).name, HEADER_KEY: header}
-        return write_tensors(file, stored, change, metadata=about)
+        return write_tensors(file, stored_specs(specs), change, metadata=about)
 
     def merged(self, file: TensorFile) -> dict[str, Stored]:
         """Each matrix of a delta, with the change added to the base's when it is read."""
@@ -101,10 +102,19 @@ def _digest(tensor: Tensor) -> str:
     return digest.hexdigest()[:16]
 
 
+@functools.cache
+def _nearest_codes() -> Tensor:
+    """For each of so many even steps from -1 to 1. Looking a code up is several times as fast as bitsandbytes' search."""
+    levels = bitsandbytes().get_4bit_type("nf4", device="cpu")
+    return (torch.linspace(-1, 1, 2 * STEPS_TO_ONE + 1)[:, None] - levels).abs().argmin(1).byte()
+
+
 def _quantize(change: Tensor) -> Tensor:
-    whole_blocks = F.pad(change, (0, -len(change) % BLOCK))
-    codes, state = bitsandbytes().quantize_4bit(whole_blocks, blocksize=BLOCK, quant_type="nf4")
-    return torch.cat([codes.view(-1, CODE_BYTES), state.absmax.view(torch.uint8).view(-1, SCALE_BYTES)], 1)
+    blocks = F.pad(change, (0, -len(change) % BLOCK)).view(-1, BLOCK)
+    scales = blocks.abs().amax(1, keepdim=True)
+    steps = blocks.div(scales).nan_to_num_(0.0).mul_(STEPS_TO_ONE).add_(STEPS_TO_ONE + 0.5).int()
+    high, low = _nearest_codes().index_select(0, steps.flatten()).view(-1, CODE_BYTES, 2).unbind(2)
+    return torch.cat([high * 16 + low, scales.view(torch.uint8)], 1)
 
 
 def _dequantize(rows: Tensor) -> Tensor:

@@ -34,6 +34,9 @@ class Collator:
     def __init__(self, family: Family, caches: Sequence[EncoderCache | None]) -> None:
         self._family, self._encoders = family, list(zip(family.encoders(), caches, strict=True))
 
+    def cache_folders(self) -> list[Path]:
+        return [cache.folder for _, cache in self._encoders if cache]
+
     def for_training(self, examples: Sequence[Example], seed: int, ranks: ProcessGroup = ALONE) -> Tensors:
         """This rank's share, or the first example if it has none."""
         places = range(ranks.index, len(examples), ranks.count) or range(1)
@@ -87,30 +90,34 @@ class Schedule:
     """The examples and the learning rate of any step, from the recipe alone. Steps count from 1."""
 
     def __init__(self, family: Family, examples: Sequence[Example], recipe: Decided) -> None:
-        self._family, self._examples, self._recipe = family, examples, recipe
+        self._family, self._examples, self.recipe = family, examples, recipe
         self._epoch = functools.lru_cache(maxsize=1)(self._shuffle)
         self.steps_per_epoch = len(self._epoch(0))
 
     def examples(self, step: int) -> list[Example]:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
-        rng = random.Random(seed_for(self._recipe.seed, "variants", step))
+        rng = random.Random(seed_for(self.recipe.seed, "variants", step))
         return [self._family.vary(example, rng) for example in self._epoch(epoch)[index]]
 
+    def steps_met(self) -> int | None:
+        """The most that the run can take, if they are less than a pass. A clock may find it faster than forecast."""
+        steps = self.recipe.steps * (3 if self.recipe.max_hours else 1)
+        return steps if steps < self.steps_per_epoch else None
+
     def ever_met(self) -> list[Example]:
-        steps = self._recipe.steps
-        if steps < self.steps_per_epoch:
+        if steps := self.steps_met():
             return [example for step in range(1, steps + 1) for example in self.examples(step)]
         return [variant for example in self._examples for variant in self._family.variants(example)]
 
     def lr(self, step: int) -> float:
         """A straight rise through the warm-up. A fall would reach zero after the last step, so that step counts too."""
-        steps, warmup = self._recipe.steps, self._recipe.warmup_steps
+        steps, warmup = self.recipe.steps, self.recipe.warmup_steps
         if step <= warmup:
-            return self._recipe.lr * (step / warmup)
+            return self.recipe.lr * (step / warmup)
         left = (steps + 1 - step) / (steps - warmup)
         shares = {"linear": left, "cosine": (1 - math.cos(math.pi * left)) / 2, "constant": 1.0}
-        return self._recipe.lr * shares[self._recipe.schedule]
+        return self.recipe.lr * shares[self.recipe.schedule]
 
     def _shuffle(self, epoch: int) -> list[list[Example]]:
-        rng = random.Random(seed_for(self._recipe.seed, "order", epoch))
-        return self._family.batches(self._examples, self._recipe.batch_size, rng)
+        rng = random.Random(seed_for(self.recipe.seed, "order", epoch))
+        return self._family.batches(self._examples, self.recipe.batch_size, rng)

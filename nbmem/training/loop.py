@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,35 +10,28 @@ from pathlib import Path
 import torch
 
 from nbmem.data.examples import Example
-from nbmem.errors import Diverged, InputError
-from nbmem.files import remove
-from nbmem.memory.budget import Budget, peak_resident_bytes, resident_bytes
+from nbmem.errors import Diverged
+from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
 from nbmem.memory.process_group import ALONE, ProcessGroup
 from nbmem.models.dataset import Dataset
-from nbmem.models.family import Family, Tensors, load_family
+from nbmem.models.family import Family, Tensors
 from nbmem.recipe import Plan
-from nbmem.runs import checkpoints
+from nbmem.runs.cache import note_use
+from nbmem.runs.checkpoints import Checkpoint
 from nbmem.runs.folder import RunFolder
-from nbmem.runs.history import History
-from nbmem.runs.record import require_own_export
 from nbmem.seeds import seed_for
 from nbmem.techniques.ema import Ema
 from nbmem.training.build import build_frozen_as_asked, cached_encoders
-from nbmem.training.checkpoint import restore_optimizer, write_checkpoint
+from nbmem.training.checkpoint import Saver
 from nbmem.training.encoding import Progress, fill_cache
-from nbmem.training.export import export
+from nbmem.training.evaluation import Evaluator
 from nbmem.training.loader import Collator, Schedule
+from nbmem.training.pacing import FOLLOW_THE_LENGTH, Clock
+from nbmem.training.reporter import Reporter, Stopped
 from nbmem.training.trainer import Trainer
-from nbmem.units import total_bytes
 
-SAVE_EVERY_S = 30 * 60  # Whatever `save_every` says.
-SHORTEST_RUN_S = 200  # A run that is shorter may sample for as long as one of this length.
 WILD_RATIO, WILD_STEPS = 10, 5  # So many times the base model's loss, so many steps in a row, may be divergence.
-
-
-class Stopped(Exception):
-    """Raised only where the weights are whole."""
 
 
 @contextlib.contextmanager
@@ -83,111 +75,125 @@ class Loop:
     ranks: ProcessGroup = ALONE
 
     def __post_init__(self) -> None:
-        self._recipe, self._steps = self.plan.recipe, self.plan.recipe.steps
-        self._log = self.folder.log if self.ranks.leads else lambda kind, **fields: None
+        self._recipe = self.plan.recipe
         self._device = Device(self.budget.hardware, limit_bytes=self.budget.enforced_bytes, ranks=self.ranks)
+        self._reporter = Reporter(self.folder, self._device, self.budget, self.should_stop)
         self._schedule = Schedule(self.family, self.data.training, self._recipe)
-        self._requests = self.family.requests([], self.data.validation)
-        self._checkpoint = self._find_checkpoint()
-        self._step = self._saved_step = self._checkpoint.step if self._checkpoint else 0
-        self._step_s, self._saved_at_s, self._reported = self.plan.seconds_per_step, time.monotonic(), ("", 0.0)
-        self._sampling_s, self._sample_s = 0.0, self._forecast_sample_s()
-        self._device_peak_bytes = 0
+        self._saver = Saver(self.family, self.plan, self._reporter)
+        self._step, self._is_out_of_patience = self._saver.step, False
 
     def run(self) -> str:
         """Returns the status: finished or stopped. After an error nothing is saved: a step may be half done."""
-        examples = [*self._schedule.ever_met(), *self.data.validation, *with_variants(self.family, self._requests)]
-        self._log("from", step=self._step)
+        requests, reporter = self.family.requests([], self.data.validation), self._reporter
+        examples = [*self._schedule.ever_met(), *self.data.validation, *with_variants(self.family, requests)]
+        reporter.log("from", step=self._step)
         try:
-            saved = [self._checkpoint.weights_file] if self._checkpoint else self._download_for_now()
-            with open_trainer(self.family, self.plan, self._device, examples, self._progress, saved) as self._trainer:
+            saved = self._saver.files_to_load()
+            with open_trainer(
+                self.family, self.plan, self._device, examples, reporter.progress, saved
+            ) as self._trainer:
                 self._set_out()
                 self._train()
-                if self._average:
-                    self._average.replace_weights()
-                self._validate(with_metrics=True)
+                result = self._conclude()
         except Stopped:
             return "stopped"
-        self._export()
+        self._saver.export(result, self._recipe)
+        if remark := reporter.recall(lambda history: history.regression):
+            reporter.notify(remark)
         return "finished"
 
     # The stages, in their order.
 
-    def _find_checkpoint(self) -> checkpoints.Checkpoint | None:
-        found = checkpoints.last_good(self.folder.saves, self._notify) if self.ranks.leads else None
-        step = self.ranks.follow_leader(found.step if found else 0)
-        if step and not (found := found or checkpoints.verified(checkpoints.step_folder(self.folder.saves, step))):
-            raise InputError(f"This machine lacks the checkpoint of step {step}. Share {self.folder.path} with it.")
-        return found
-
-    def _download_for_now(self) -> list[Path]:
-        """Into the run's own folder, because nothing is ever deleted from the user's hub cache."""
-        if self.plan.gives_way != "download":
-            return []
-        self._progress("Getting the model", 0, 0)
-        return load_family(self._recipe, self.folder.downloads).network().weight_files()
-
     def _set_out(self) -> None:
         """Takes up the checkpoint's state, or else measures the base model."""
-        trainer, engine = self._trainer, self._trainer.engine
-        self._average = Ema(engine.trained(), engine, self._steps) if self._recipe.ema else None
-        if self._checkpoint:
-            restore_optimizer(self._checkpoint, engine, self._average)
-        self._log("memory", phase="loading", **self._measure())
-        if not self._checkpoint:
+        trainer, reporter = self._trainer, self._reporter
+        self._average = Ema(trainer.engine.trained(), trainer.engine) if self._recipe.ema else None
+        self._saver.take_up(trainer.engine, self._average)
+        reporter.log("memory", phase="loading", **reporter.measure())
+        if self.ranks.leads:
+            note_use(self.folder, [*self.data.files(), *trainer.collator.cache_folders()])
+        self._start_clock()
+        # A pass without gradients takes about a third of a training pass. What is offloaded travels for each.
+        examples = 1 if self.plan.offload_bytes else len(self._schedule.examples(1)) / self.ranks.count
+        self._evaluator = Evaluator(trainer, self.data.validation, reporter, self._clock, 3 * examples)
+        if not self._step:
             with trainer.evaluating():
                 for remark in self.family.remarks(trainer, self.data.validation):
-                    self._notify(remark)
-            self._validate(with_metrics=True)
-        before = History(self.folder.events).refresh().scores.get(0, {}) if self.ranks.leads else {}
-        self._base_loss: float | None = self.ranks.follow_leader(before.get("loss"))  # None if it is not finite.
+                    reporter.notify(remark)
+            self._evaluator.report(self._evaluator.validate(scored=True), 0)
+            self._evaluator.sample(0, self._recipe, is_last=False)
+        losses = reporter.recall(lambda history: history.validation_losses)
+        self._base_loss = losses.get(0)  # None if it is not finite.
+        if self._step not in losses and self._is_validation_due():  # It was stopped or killed just before.
+            self._validate()
+        self._check_patience()
+        self._keep_time()
+
+    def _start_clock(self) -> None:
+        times = self._reporter.recall(lambda history: (history.started_at, [one["seconds"] for one in history.steps]))
+        plan, cached = self.plan, self._trainer.collator.cache_folders()
+        if cached and (most_steps := self._schedule.steps_met()):
+            plan = dataclasses.replace(plan, most_steps=min(most_steps, plan.most_steps or most_steps))
+        self._clock = Clock(plan, *times)
+        if self._recipe.max_hours and not self._step:
+            for _ in range(2):  # The first also warms things up.
+                started_s = time.monotonic()
+                self._trainer.validate(self._schedule.examples(1), scored=False, progress=lambda *_: None)
+            self._clock.durations.step_s = 3 * (time.monotonic() - started_s)
 
     def _train(self) -> None:
-        wild_steps = 0
+        wild_steps, reporter = 0, self._reporter
         # With a pool of threads of its own, the step's would outnumber the cores and sleep between operations.
         with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as loader:
-            coming = loader.submit(self._load, self._step + 1) if self._step < self._steps else None
+            coming = None
             try:
-                while coming:
-                    self._progress("Training", 0, 0)
-                    started_s, step, (batch, is_filler) = time.monotonic(), self._step + 1, coming.result()
-                    coming = loader.submit(self._load, step + 1) if step < self._steps else None
+                while not self._is_over():
+                    started_s, step = time.monotonic(), self._step + 1
+                    reporter.progress("Training")
+                    batch, is_filler = (coming or loader.submit(self._load, step)).result()
+                    coming = loader.submit(self._load, step + 1) if step < self._recipe.steps else None
                     lr = self._schedule.lr(step)
                     loss = self._trainer.train_step(step, batch, lr, is_filler=is_filler).item()
-                    self._step, self._step_s = step, time.monotonic() - started_s
+                    self._step, step_s = step, time.monotonic() - started_s
+                    reporter.log("step", step=step, loss=loss, lr=lr, seconds=step_s, **reporter.measure())
+                    self._keep_time()
                     if self._average:
-                        self._average.follow(step)
-                    self._log("step", step=step, loss=loss, lr=lr, seconds=self._step_s, **self._measure())
+                        self._average.follow(step, self._recipe.steps)
+                    self._clock.count_step(time.monotonic() - started_s)
                     wild_steps = wild_steps + 1 if self._is_wild(loss) else 0
                     if wild_steps and wild_steps % WILD_STEPS == 0:
                         self._stop_if_diverged()
-                    is_overdue = self.ranks.follow_leader(time.monotonic() - self._saved_at_s > SAVE_EVERY_S)
-                    if step % self._recipe.save_every == 0 or is_overdue or not coming:
+                    if step % self._recipe.save_every == 0 or self._saver.is_overdue():
                         self._write_checkpoint()
-                    if step % self._recipe.eval_every == 0 and coming:
-                        self._validate(with_metrics=False)
+                    if self._is_validation_due():
+                        self._validate()
             except Stopped:
                 self._write_checkpoint()
                 raise
+        self._write_checkpoint()
 
-    def _export(self) -> None:
-        self._log("phase", doing="Exporting", done=0, total=0)
-        if self._checkpoint and self.ranks.leads:
-            require_own_export(self.folder, self.folder.model)
-            if self.plan.gives_way == "older save":
-                checkpoints.make_room(self.folder.saves, keep=self._checkpoint)
-            for format in ("lora", "model")[not self._recipe.lora :]:
-                export(
-                    self.family,
-                    self._recipe,
-                    self._checkpoint.result_files,
-                    self.folder.export_path(format),
-                    format,
-                    self._step,
-                )
-            if regression := History(self.folder.events).refresh().regression:
-                self._notify(regression)
-        self._log("memory", phase="exporting", **self._measure())
+    def _conclude(self) -> Checkpoint | None:
+        """Validates the result, and gives it: the last checkpoint or, with `patience`, the best."""
+        evaluator, result, step = self._evaluator, self._saver.last, self._step
+        if self._average:
+            self._average.replace_weights()
+        if self._recipe.patience:
+            evaluator.report(validation := evaluator.validate(scored=False), step)
+            self._saver.keep_if_best(validation.scores["loss"], is_last=True)
+            if best := self._saver.load_best():
+                result, step = best, best.step
+            ending = (
+                f"patience={self._recipe.patience} ended the run at step {self._step:,}. " * self._is_out_of_patience
+            )
+            self._reporter.log("result", step=step)
+            self._reporter.notify(f"{ending}The result is of step {step:,}, the best checkpoint that is kept.")
+        validation = evaluator.validate(scored=True)
+        if not self._recipe.patience:
+            self._saver.keep_if_best(validation.scores["loss"], is_last=True)
+        evaluator.report(validation, step)
+        evaluator.sample(step, self._recipe, is_last=True)
+        evaluator.find_worst(validation, step, self._recipe)
+        return result
 
     # Between steps.
 
@@ -197,6 +203,26 @@ class Loop:
         batch = self._trainer.collator.for_training(examples, seed_for(self._recipe.seed, step), self.ranks)
         return batch, self.ranks.index >= len(examples)
 
+    def _is_over(self) -> bool:
+        return self._step >= self._recipe.steps or self._is_out_of_patience
+
+    def _keep_time(self) -> None:
+        if not self._recipe.max_hours or self._is_out_of_patience:
+            return
+        self._evaluator.reserve_time(self._recipe)
+        sized = self._clock.sized(self._recipe, self._step)
+        changes = self.ranks.follow_leader({name: getattr(sized, name) for name in ("steps", *FOLLOW_THE_LENGTH)})
+        if (recipe := self._recipe.replace(**changes).decided()) != self._recipe:
+            self._recipe = self._schedule.recipe = recipe
+            if self.ranks.leads:
+                self.folder.amend_plan(changes)
+        if self._step == min(recipe.warmup_steps + 1, recipe.steps):
+            passes = recipe.steps / self._schedule.steps_per_epoch
+            self._reporter.notify(
+                f"At the measured speed, max_hours={recipe.max_hours:g} is sized to {recipe.steps:,} steps, "
+                f"which are {passes:.3g} passes over the data."
+            )
+
     def _is_wild(self, loss: float) -> bool:
         """The floor of 1 is above all the noise of a diffusion loss, and any rise of a loss that began near 0."""
         return self._base_loss is not None and not loss < WILD_RATIO * max(self._base_loss, 1)
@@ -204,100 +230,41 @@ class Loop:
     def _stop_if_diverged(self) -> None:
         """Only if the loss is wild on both kinds of data: a bad batch raises one, and overfitting the other."""
         for examples in (self._schedule.examples(self._step)[: self._trainer.batch_size], self.data.validation):
-            loss = self._trainer.validate(examples, scored=False, progress=lambda *_: None)["loss"]
+            loss = self._trainer.validate(examples, scored=False, progress=lambda *_: None).scores["loss"]
             if not self._is_wild(loss):
                 return
-        lr, entry = self._recipe.lr, self.family.source.entry
-        usual_lr = (entry and entry.lr) or self.family.entry.lr
+        lr, usual_lr = self._recipe.lr, self.family.usual_lr(self._recipe)
         cause = (
             f"Most likely lr={lr:g} is too high, for {usual_lr:g} is usual. Lower it, in a new run."
             if lr > 2 * usual_lr
             else "The likely causes are too high an lr, clipping=off and damaged data. Mend that, in a new run."
         )
-        if self._saved_step:
-            cause += f" The last good checkpoint, of step {self._saved_step}, is kept for `nbmem export`."
+        if self._saver.step:
+            cause += f" The last good checkpoint, of step {self._saver.step}, is kept for `nbmem export`."
         rise = f"from {self._base_loss:.4g} to {loss:.4g}"
         raise Diverged(f"The run diverged: by step {self._step} its validation loss went {rise}. {cause}")
 
     def _write_checkpoint(self) -> None:
-        if self._step == self._saved_step:
-            return
-        self._stop_if_diverged()  # A step's loss is from before its update, which may be the one that did the harm.
-        self._log("phase", doing="Saving", done=0, total=0)
-        self._reported = "", 0.0
-        if self.ranks.leads:
-            checkpoints.make_room(self.folder.saves, keep=self._checkpoint)
-        folder = checkpoints.step_folder(self.folder.saves, self._step)
-        self._checkpoint = write_checkpoint(folder, self._trainer.engine, self._average)
-        if self.ranks.leads:
-            remove(self.folder.downloads)  # The checkpoint has replaced them.
-        self._saved_step, self._saved_at_s = self._step, time.monotonic()
-        self._log("save", step=self._step)
+        if self._step != self._saver.step:
+            started_s = time.monotonic()
+            self._stop_if_diverged()  # A step's loss is from before its update, which may be the one that did the harm.
+            self._saver.write(self._step)
+            self._clock.durations.save_s = time.monotonic() - started_s
 
-    def _validate(self, with_metrics: bool) -> None:
-        """Then keeps the weights if they are the best so far, and samples if there is time."""
-        metrics = self._trainer.validate(self.data.validation, scored=with_metrics, progress=self._progress)
-        self._log("score", step=self._step, scores=metrics, **self._measure())
-        if self.plan.keeps_best and self._step:
-            self._keep_if_best(metrics["loss"])
-        allowed_s = self._recipe.sample_share * max(self._steps * self._step_s, SHORTEST_RUN_S)
-        is_last = self._step == self._steps
-        # The samples at the end matter most, so the earlier ones leave time for them.
-        if self.ranks.follow_leader(self._sampling_s + self._sample_s * (1 if is_last else 2) < allowed_s):
-            self._sample()
-        elif is_last and allowed_s:
-            self._notify("Samples would have taken more than sample_share of the time. Get them with `nbmem sample`.")
+    def _is_validation_due(self) -> bool:
+        return self._step % self._recipe.eval_every == 0 and self._step < self._recipe.steps
 
-    def _keep_if_best(self, loss: float) -> None:
-        if self.ranks.follow_leader(loss < checkpoints.best_loss(self.folder.saves)):
-            best = self.folder.saves / checkpoints.BEST
-            if self._step < self._steps:
-                write_checkpoint(best, self._trainer.engine, None, best_loss=loss)
-            elif self.ranks.leads:
-                remove(best)  # The last checkpoint is the best.
+    def _validate(self) -> None:
+        """The best weights are kept before the loss is logged, so that a kill between the two repeats both."""
+        evaluator = self._evaluator
+        validation = evaluator.with_some_scored(evaluator.validate(scored=False), self._recipe)
+        self._saver.keep_if_best(validation.scores["loss"], is_last=False)
+        evaluator.report(validation, self._step)
+        self._check_patience()
+        if not self._is_out_of_patience:
+            evaluator.sample(self._step, self._recipe, is_last=False)
 
-    def _forecast_sample_s(self) -> float:
-        """A pass without gradients takes about a third of a training pass. What is offloaded travels for each."""
-        examples = 1 if self.plan.offload_bytes else len(self._schedule.examples(1)) / self.ranks.count
-        pass_s = self._step_s / 3 / examples
-        return pass_s * self.family.passes_per_sample * len(self._requests)
-
-    def _sample(self) -> None:
-        self._progress("Sampling", 0, 0)
-        started_s = time.monotonic()
-        try:
-            if self.ranks.leads or self._trainer.engine.in_lockstep:
-                with tempfile.TemporaryDirectory() as elsewhere, self._trainer.evaluating():
-                    folder = self.folder.samples if self.ranks.leads else Path(elsewhere)
-                    folder.mkdir(exist_ok=True)
-                    samples = self.family.sample(self._trainer, self._requests, folder / f"step-{self._step:06d}")
-                self._log("samples", step=self._step, samples=[self.folder.describe(sample) for sample in samples])
-        except Exception as error:  # A sample is never worth a run.
-            self._notify(f"Sampling at step {self._step} failed, and training goes on. {error}")
-        self._device.release()
-        self._sample_s = time.monotonic() - started_s
-        self._sampling_s += self._sample_s
-        self._log("memory", phase="sampling", **self._measure())
-
-    # What the run's folder is told.
-
-    def _measure(self) -> dict:
-        """Memory since the last measurement. This is also where the budget for host RAM is enforced."""
-        breakdown = self._device.meter.take_peak()
-        self._device_peak_bytes = max(self._device_peak_bytes, total_bytes(breakdown))
-        self.budget.check_host(peak_resident_bytes(), self._device_peak_bytes)
-        ranks = self.ranks.gather([breakdown, resident_bytes(), peak_resident_bytes()])
-        peaks_bytes, here = [total_bytes(rank[0]) for rank in ranks], ranks[: self.ranks.local_count]
-        measured = {"peak_bytes": max(peaks_bytes), "breakdown": max((rank[0] for rank in ranks), key=total_bytes)}
-        measured |= {"host_bytes": sum(rank[1] for rank in here), "host_peak_bytes": sum(rank[2] for rank in here)}
-        return measured | ({"rank_peak_bytes": peaks_bytes} if len(ranks) > 1 else {})
-
-    def _progress(self, doing: str, done: int, total: int) -> None:
-        if any(self.ranks.gather(self.should_stop())):
-            raise Stopped
-        if doing != self._reported[0] or (total and time.monotonic() - self._reported[1] > 1):
-            self._reported = doing, time.monotonic()
-            self._log("phase", doing=doing, done=done, total=total)
-
-    def _notify(self, text: str) -> None:
-        self._log("notice", text=text)
+    def _check_patience(self) -> None:
+        if self._recipe.patience:
+            fruitless = self._reporter.recall(lambda history: history.validations_without_gain)
+            self._is_out_of_patience = fruitless >= self._recipe.patience

@@ -3,9 +3,11 @@
 import contextlib
 import functools
 import random
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +23,12 @@ from nbmem.training.build import build_model, cached_encoders, frozen_network, i
 from nbmem.training.encoding import Progress
 from nbmem.training.engines.whole import Engine
 from nbmem.training.loader import Collator, split
+
+
+class Validation(NamedTuple):
+    scores: dict[str, float]  # The loss, and the family's own metrics if they were asked for.
+    answers: list[tuple[Example, str]]  # That those metrics are made from.
+    answering_s: float
 
 
 class Trainer(ExitStack):
@@ -115,9 +123,9 @@ class Trainer(ExitStack):
             self.engine.store.settle()
             self._set_training()
 
-    def validate(self, examples: Sequence[Example], *, scored: bool, progress: Progress) -> dict[str, float]:
+    def validate(self, examples: Sequence[Example], *, scored: bool, progress: Progress) -> Validation:
         ranks = ALONE if self.engine.in_lockstep else self._device.ranks
-        total, count, answers = 0.0, 0.0, []
+        total, count, answering_s, answers = 0.0, 0.0, 0.0, []
         # Grouped as one process would, because padding leaks into some models' outputs.
         groups = self.family.validation_batches(examples, self.recipe.batch_size)
         shares = [groups[index :: ranks.count] for index in range(ranks.count)]
@@ -128,12 +136,15 @@ class Trainer(ExitStack):
                     batch = self.on_device(piece)
                     piece_sum, piece_count = map(float, self.loss(batch))
                     total, count = total + piece_sum, count + piece_count
+                    started_s = time.monotonic()
                     answers += self.family.predict(self, batch) if scored else []
+                    answering_s += time.monotonic() - started_s
                     del batch
         totals, counts, answers_by_rank = zip(*ranks.gather([total, count, answers]), strict=True)
         met = [example for groups in shares for group in groups for example in group]
-        scores = self.family.scores([one for some in answers_by_rank for one in some], met) if scored else {}
-        return {"loss": sum(totals) / max(sum(counts), 1)} | scores
+        answers = [one for some in answers_by_rank for one in some]
+        scores = {"loss": sum(totals) / max(sum(counts), 1)} | (self.family.scores(answers, met) if scored else {})
+        return Validation(scores, list(zip(met, answers, strict=False)), answering_s)
 
     def batch(self, examples: Sequence[Example]) -> Tensors:
         return self.on_device(self.collator.for_validation(examples))

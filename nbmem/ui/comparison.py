@@ -112,7 +112,7 @@ def _facts(run: RunRecord) -> dict[str, Any]:
         "status": run.status,
         "steps": run.steps,
         "before": scores.get(0, {}),
-        "latest": scores[max(scores)] if any(scores) else {},
+        "latest": scores.get(history.best_step or max(scores), {}) if any(scores) else {},
         "hardware": forecast and forecast.hardware,
         "peak_bytes": history.peak_bytes,
         "host_peak_bytes": history.host_peak_bytes,

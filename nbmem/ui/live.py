@@ -13,7 +13,7 @@ from nbmem.runs.history import Event, History
 from nbmem.runs.record import RunRecord
 from nbmem.ui.controls import Throttle, card, named, root, set_visible, show
 from nbmem.ui.elements import bar, div, gauge, heading, legend, note, page, plain, quiet, rank_colour, sizes_legend
-from nbmem.ui.markup import metrics_table, samples_table
+from nbmem.ui.markup import metrics_table, samples_table, worst_table
 from nbmem.ui.plots import Chart, draw_host, draw_loss, draw_memory
 from nbmem.ui.terminal import backup_text
 from nbmem.ui.trial import Chatter, Sampler, Trial
@@ -92,7 +92,8 @@ class LiveView:
         said = status, is_stopping, history.phase, len(history.notices), history.saved_step, history.backup
         self._text_pace.draw((counts, said), lambda: self._draw_text(status, history, is_stopping), at_once=ended)
         self._plots_pace.draw(counts, lambda: self._draw_plots(history), at_once=ended)
-        self._samples_pace.draw(list(history.samples), lambda: self._draw_samples(history), at_once=ended)
+        sampled = list(history.samples), len(history.worst), history.best_step
+        self._samples_pace.draw(sampled, lambda: self._draw_samples(history), at_once=ended)
 
     def _draw_text(self, status: str, history: History, is_stopping: bool) -> None:
         forecast, done = self._run.forecast, len(history.steps)
@@ -108,12 +109,17 @@ class LiveView:
             title = "Stopping" if is_stopping else title
         top = div("spread", div("title", plain(title)), f"<span>{plain(' · '.join(facts))}</span>")
         notes = [*map(note, history.notices), self._outcome_html(status, history)]
+        if overfitting := history.overfitting:
+            notes.append(note(overfitting, "warning"))
         if history.backup:
             notes.append(note(backup_text(history), "warning" if history.backup["problem"] else "plain"))
         progress = bar({"weights": done}, max(total, done), thin=True)
         self._progress.value = div("stack", f"<div>{top}{progress}</div>", *notes)
-        columns = {_when(step): history.scores[step] for step in _first_and_last(history.scores)}
-        self._metrics.value = div("stack", _peak_html(history, forecast), metrics_table(columns) if columns else "")
+        columns = {_when(step): history.scores[step] for step in _first_and_last(history.scores, history)}
+        counts = [history.scored_examples.get(step) for step in _first_and_last(history.scores, history)]
+        self._metrics.value = div(
+            "stack", _peak_html(history, forecast), metrics_table(columns, counts) if columns else ""
+        )
         if can_be_tried := status != "running" and history.saved_step:
             self._trial.chats = (self._files.read_plan() or {}).get("chats", False)
         set_visible(self._trial.widget, can_be_tried)
@@ -121,7 +127,10 @@ class LiveView:
     def _outcome_html(self, status: str, history: History) -> str:
         folder, saved_step = self._run.folder, history.saved_step
         if status == "finished":
-            return note(f"The trained model is in {self._run.model}", "good")
+            model, result = self._run.model, self._run.result
+            places = [f"The trained model is in {model}"] * bool(model)
+            places += [f"The {'adapter' if self._run.recipe.lora else 'delta'} is in {result}"] * (result != model)
+            return note(". ".join(places), "good")
         if status == "failed":
             return note(self._run.error, "bad") if self._shows_error else ""
         if status == "running":
@@ -143,8 +152,12 @@ class LiveView:
 
     def _draw_samples(self, history: History) -> None:
         read = RunFolder(self._run.folder).read_sample
-        columns = {_when(step): list(map(read, history.samples[step])) for step in _first_and_last(history.samples)}
-        self._samples.value = samples_table(columns) if columns else ""
+        columns = {
+            _when(step): list(map(read, history.samples[step])) for step in _first_and_last(history.samples, history)
+        }
+        self._samples.value = (samples_table(columns) if columns else "") + (
+            worst_table(history.worst) if history.worst else ""
+        )
         if inputs := [one.input for samples in columns.values() for one in samples]:
             self._trial.asked.placeholder = printable(f"Such as {inputs[0]}")
 
@@ -157,8 +170,11 @@ def _peak_html(history: History, forecast: Estimate | None) -> str:
     return quiet(f"The peak is {peak}, measured on {forecast.hardware}; the forecast was {foreseen}. {host}")
 
 
-def _first_and_last(by_step: dict) -> list[int]:
-    return sorted({min(by_step), max(by_step)}) if by_step else []
+def _first_and_last(by_step: dict, history: History) -> list[int]:
+    """Where the best checkpoint is the result, that is the last."""
+    return (
+        sorted({min(by_step), history.best_step if history.best_step in by_step else max(by_step)}) if by_step else []
+    )
 
 
 def _when(step: int) -> str:

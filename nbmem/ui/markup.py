@@ -3,12 +3,14 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import Sample
 from nbmem.ui import media
 from nbmem.ui.elements import div, folded, gauge, heading, note, page, plain, quiet, sizes_legend, table
 from nbmem.ui.plots import Chart, draw_timeline
+from nbmem.ui.terminal import WORST_TITLE, shortened
 from nbmem.units import format_bytes, format_count, format_score, format_seconds
 
 METRIC_NAMES = {"loss": "Validation loss", "wer": "Word error rate", "cer": "Character error rate"}
@@ -39,6 +41,7 @@ def costs_html(estimate: Estimate) -> str:
         "Trained parameters": _share(estimate.trainable_parameters, estimate.parameters),
         "Time, roughly": time,
         "Files": f"{download} to download, {format_bytes(estimate.save_bytes)} for each checkpoint",
+        "Result": format_bytes(estimate.result_bytes) + ", as an adapter" * bool(estimate.recipe.lora),
     }
     return div("stack", div("row nbmem-pair", host, disk), table([(quiet(name), fact) for name, fact in facts.items()]))
 
@@ -78,7 +81,21 @@ def samples_table(columns: Mapping[str, Sequence[Sample]]) -> str:
     return table(rows)
 
 
-def metrics_table(columns: Mapping[str, Mapping[str, float]]) -> str:
+def worst_table(worst: Sequence[Mapping[str, Any]]) -> str:
+    rows = [[*map(quiet, ("Example", "Its label", "The model's output", METRIC_NAMES[worst[0]["metric"]]))]]
+    for miss in worst:
+        asked = (
+            div("said", plain(shortened(miss["input"])))
+            if miss["metric"] == "loss"
+            else media.input_html(miss["input"])
+        )
+        said = (div("said", plain(shortened(miss[name]))) for name in ("label", "output"))
+        rows.append([plain(miss["place"]) + asked, *said, format_score(miss["metric"], miss["value"])])
+    return heading(WORST_TITLE) + table(rows)
+
+
+def metrics_table(columns: Mapping[str, Mapping[str, float]], examples: Sequence[int | None] = ()) -> str:
+    """`examples` has, for each column, how many are behind its error rates."""
     rows = [["", *map(quiet, columns)]]
     for name in next(iter(columns.values())):
         values = (
@@ -86,6 +103,10 @@ def metrics_table(columns: Mapping[str, Mapping[str, float]]) -> str:
             for one in columns.values()
         )
         rows.append([plain(METRIC_NAMES.get(name, name)), *values])
+    if any(examples):
+        rows.append(
+            [quiet("Examples behind the error rates"), *(quiet(f"{count:,}") if count else "" for count in examples)]
+        )
     return table(rows)
 
 

@@ -4,24 +4,42 @@ import contextlib
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 from tqdm import tqdm
 
 from nbmem.data.examples import Example, Listing
 from nbmem.files import printable
+from nbmem.places import cache_home
+from nbmem.runs import cache
 from nbmem.runs.history import History
 from nbmem.runs.record import RunRecord
 from nbmem.units import format_bytes, format_score, format_seconds
 
-SHOWN_EXAMPLES, SHOWN_CONVERSATIONS = 5, 2
+SHOWN_EXAMPLES, SHOWN_CONVERSATIONS, SHOWN_CHARACTERS = 5, 2, 300
+WORST_TITLE = "The worst validation examples. Check their labels."
 LOG_EVERY_S = 15  # Where the output is a file, a redrawn bar would fill it.
 
 
-def scores_text(scores: dict[str, float]) -> str:
-    return ", ".join(
-        f"{name if name == 'loss' else name.upper()} {format_score(name, scores[name])}" for name in scores
-    )
+def scores_text(scores: dict[str, float], examples: int | None = None) -> str:
+    """`examples` are those behind the error rates."""
+    named = (f"{name if name == 'loss' else name.upper()} {format_score(name, scores[name])}" for name in scores)
+    return ", ".join(named) + (f" (on {examples:,} examples)" if examples and len(scores) > 1 else "")
+
+
+def worst_text(worst: Sequence[dict[str, Any]]) -> str:
+    lines = [WORST_TITLE]
+    for miss in worst:
+        lines.append(f"  {miss['place']}: {scores_text({miss['metric']: miss['value']})}")
+        shown = ["input"] * (miss["metric"] == "loss") + ["label", "output"]
+        lines += [f"    {name:<8}{shortened(miss[name])}" for name in shown]
+    return printable("\n".join(lines))
+
+
+def shortened(text: str) -> str:
+    text = " ".join(text.split())
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}…"
 
 
 def backup_text(history: History) -> str:
@@ -53,7 +71,11 @@ def progress_bar(run: RunRecord) -> Iterator[Callable[[], None]]:
         nonlocal logged_at_s
         history, forecast = run.history, run.forecast
         lines = [forecast.verdict, *forecast.reasons] if forecast else []
-        lines += history.notices + [f"Step {step}: {scores_text(one)}" for step, one in history.scores.items()]
+        counts = history.scored_examples
+        lines += history.notices + [
+            f"Step {at}: {scores_text(one, counts.get(at))}" for at, one in history.scores.items()
+        ]
+        lines += filter(None, [history.overfitting if run.status == "running" else None])
         for line in lines + ([backup_text(history)] if history.backup else []):
             if line not in said:
                 said.add(line)
@@ -94,11 +116,33 @@ def run_text(run: RunRecord) -> str:
         measured = f"{format_bytes(run.peak_bytes)} measured on {forecast.hardware}"
         lines.append(f"{'Peak':<8}{measured}; the forecast was {format_bytes(forecast.peak_bytes)}")
     if run.status == "finished":
-        lines.append(f"{'Model':<8}{run.model}" + f", of step {run.model_step}" * (run.model_step != run.steps))
-        lines += filter(None, [run.history.regression])
+        if run.model:
+            lines.append(f"{'Model':<8}{run.model}" + f", of step {run.model_step}" * (run.model_step != run.steps))
+        if run.result != run.model:
+            lines.append(f"{'Adapter' if run.recipe.lora else 'Delta':<8}{run.result}")
+        lines += filter(
+            None, [run.history.regression, run.history.overfitting, worst_text(run.worst) if run.worst else ""]
+        )
     else:
         lines.append(f"Go on with: nbmem resume {run.folder}")
     return "\n".join(lines + ([backup_text(run.history)] if run.backup else []))
+
+
+def cache_text(entries: Sequence[cache.Entry], freed_bytes: int | None) -> str:
+    def size(some: Iterable[cache.Entry]) -> str:
+        return format_bytes(sum(entry.size_bytes for entry in some))
+
+    lines = [f"{cache_home()} holds {size(entries)}."]
+    for kind, title in cache.KINDS.items():
+        if alike := [entry for entry in entries if entry.kind == kind]:
+            lines.append(f"  {size(alike):>10}  {title}")
+            for run in dict.fromkeys(run for entry in alike for run in entry.used_by):
+                lines.append(f"{'':14}{size(entry for entry in alike if run in entry.used_by)} in use by {run}")
+    if freed_bytes is not None:
+        lines.append(f"Freed {format_bytes(freed_bytes)}.")
+    elif unused := [entry for entry in entries if not entry.used_by]:
+        lines.append(f"`nbmem cache --prune` frees {size(unused)}.")
+    return printable("\n".join([*lines, "Downloaded models are in the Hub's own cache, which `hf cache` manages."]))
 
 
 def tokens_text(examples: Sequence[Example]) -> str:

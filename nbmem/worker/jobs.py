@@ -25,6 +25,7 @@ from nbmem.recipe import Plan, Recipe
 from nbmem.runs import checkpoints
 from nbmem.runs.checkpoints import Checkpoint
 from nbmem.runs.folder import Extraction, RunFolder, write_record
+from nbmem.runs.history import History
 from nbmem.runs.record import RunRecord, require_own_export
 from nbmem.runs.restoring import checkpoints_in_backup, records_of
 from nbmem.training import export as exporting
@@ -87,7 +88,7 @@ def tokenized(recipe: Recipe) -> list[dict[str, Any] | None]:
 
 def sample(folder: Path, asked: list[str], hardware: Hardware) -> list[dict[str, Any]]:
     files = RunFolder(folder)
-    checkpoint = _find_checkpoint(files, "last")
+    checkpoint = _find_checkpoint(files, "result")
     samples = places.cache_folder(f"samples/{folder.name}") if places.is_read_only(folder) else files.samples
     samples.mkdir(exist_ok=True)
     stem = samples / f"step-{checkpoint.step:06d}-{time.strftime('%Y%m%d-%H%M%S')}"
@@ -103,7 +104,7 @@ def chat(folder: Path, conversation: str, hardware: Hardware) -> str:
         _loaded.clear()
         _unload.close()
         _loaded[key], _ = _unload.enter_context(
-            _trying(files, _find_checkpoint(files, "last"), [conversation], hardware)
+            _trying(files, _find_checkpoint(files, "result"), [conversation], hardware)
         )
     with (trainer := _loaded[key]).evaluating():
         return trainer.family.sample(trainer, trainer.family.requests([conversation], []), files.samples)[0].text
@@ -164,7 +165,7 @@ def _validate_extracted(files: RunFolder, checkpoint: Checkpoint, folder: Path, 
         with _loaded_alone(
             files, family, dataclasses.replace(plan, recipe=recipe.decided()), examples, saved, hardware
         ) as one:
-            return one.validate(examples, scored=False, progress=lambda *_: None)["loss"]
+            return one.validate(examples, scored=False, progress=lambda *_: None).scores["loss"]
 
     rank = len(next(iter(adapter.factors.values()))[0])
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
@@ -199,6 +200,8 @@ def _find_checkpoint(files: RunFolder, name: str) -> Checkpoint:
     """The backup's stands in for one that is damaged here."""
     if not (kept := checkpoints.kept(files.saves)):
         raise InputError(f"The run in {files.path} has no checkpoint yet. Train it for a step or more.")
+    if name == "result":
+        name = "best" if History(records_of(files).events).refresh().best_step else "last"
     if name not in (known := [*(str(checkpoints.step_of(one)) for one in kept), "best", "last"]):
         raise InputError(f"No checkpoint of step {name} is kept. Choose from: {', '.join(known)}.")
     if name == "best" and (best := files.saves / checkpoints.BEST).exists():  # Or the last is the best.

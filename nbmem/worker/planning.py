@@ -13,7 +13,7 @@ from nbmem.forecast.trace import Tracer
 from nbmem.hardware import Hardware
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
-from nbmem.recipe import MEMORY_SETTINGS, Plan, Recipe, allows, with_frozen_settings
+from nbmem.recipe import MEMORY_SETTINGS, Plan, Recipe, allows, asks_same_length, with_frozen_settings
 from nbmem.runs import checkpoints
 from nbmem.runs.digests import changed_data_error
 from nbmem.runs.estimate import stored_fields
@@ -25,7 +25,7 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
     family, data = load_family(asked), Dataset.read(asked)
     earlier = files.read_plan() if checkpoints.kept(files.saves) else None
     if earlier:
-        asked = with_frozen_settings(asked, Recipe(**earlier["recipe"]))
+        asked = _going_on(asked, Recipe.load(files.recipe), Recipe(**earlier["recipe"]))
         family.from_data = earlier.get("from_data") or {}  # None would be a new run's.
     downloaded = [blob for blob in files.downloads.glob("*/blobs/*") if blob.suffix != ".incomplete"]  # Never resumed.
     held = [*files.saves.rglob("*.safetensors"), *downloaded]
@@ -48,6 +48,15 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
                 return same
     _require_fit(forecast, force)
     return forecast
+
+
+def _going_on(asked: Recipe, before: Recipe, decided: Recipe) -> Recipe:
+    """A run that was sized to `max_hours` keeps its length, unless it is asked for another."""
+    frozen = with_frozen_settings(asked, decided)
+    if not asked.max_hours:
+        return frozen
+    is_same = asks_same_length(asked, before, decided)
+    return frozen.replace(steps=decided.steps, epochs=None) if is_same else frozen.replace(steps=asked.steps)
 
 
 def as_at_the_start(data: Dataset, files: RunFolder, fingerprint: str) -> Dataset:

@@ -20,10 +20,13 @@ from nbmem.memory.budget import Budget
 from nbmem.memory.process_group import ALONE
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
+from nbmem.places import is_on_hub
 from nbmem.recipe import Recipe, needs_process_group, with_frozen_settings
 from nbmem.runs import launcher
-from nbmem.runs.backup import copying
+from nbmem.runs.backup import Copier, FolderCopier
 from nbmem.runs.folder import RunFolder
+from nbmem.runs.hub_backup import HubCopier, HubCopy
+from nbmem.runs.record import RunRecord
 from nbmem.training.loop import Loop
 from nbmem.units import format_bytes
 from nbmem.worker.failures import describe_failure, gist
@@ -58,7 +61,8 @@ def train_and_report(
             rendezvous = Rendezvous(report) if needs_process_group(recipe) else None
             if rendezvous and not leads:
                 return follow(files, hardware, should_stop, rendezvous)
-            until_reported.enter_context(copying(files, recipe.backup))
+            if recipe.backup:
+                until_reported.enter_context(_copier(files, recipe.backup).copying())
             status = train(recipe, files, hardware, force, is_stopping, rendezvous)
             from nbmem.ui.plots import save_plots
 
@@ -90,7 +94,7 @@ def train(
     family, data = forecast.tracer.family, forecast.tracer.data
     files.log("planned")
     write_whole(files.recipe, asked.to_yaml())
-    for text in data.notices:
+    for text in data.notices + forecast.disk.on_keeping(forecast.plan):
         files.log("notice", text=text)
     if data.skipped:
         lines = [f"{one.file}: {one.reason}" for one in data.skipped]
@@ -112,7 +116,7 @@ def train(
                     raise
                 cause = gist(error)
             gc.collect()  # The traceback held the failed step's tensors.
-            forecast = _tighter(asked, forecast)
+            forecast = _tighter(asked, forecast, files)
             if replans == REPLANS or not forecast.estimate.fits:
                 break
             budget_text = format_bytes(forecast.estimate.limit_bytes)
@@ -136,6 +140,10 @@ def follow(files: RunFolder, hardware: Hardware, should_stop: Callable[[], bool]
     )
 
 
+def _copier(files: RunFolder, backup: str) -> Copier:
+    return HubCopier(files, HubCopy.at(backup)) if is_on_hub(backup) else FolderCopier(files, RunFolder(backup))
+
+
 def _run(loop: Loop, rendezvous: Rendezvous | None) -> str:
     try:
         status = loop.run()
@@ -146,8 +154,10 @@ def _run(loop: Loop, rendezvous: Rendezvous | None) -> str:
     return status
 
 
-def _tighter(asked: Recipe, forecast: Forecast) -> Forecast:
-    estimate = forecast.estimate
+def _tighter(asked: Recipe, forecast: Forecast, files: RunFolder) -> Forecast:
+    estimate, decided = forecast.estimate, RunRecord(files.path).recipe  # With its length as the clock has left it.
     budget_bytes = int(TIGHTER * min(estimate.limit_bytes, estimate.peak_bytes + estimate.overhead_bytes))
-    recipe = with_frozen_settings(asked, forecast.plan.recipe).replace(gpu_memory=budget_bytes)
-    return dataclasses.replace(forecast, asked=recipe)
+    recipe = with_frozen_settings(asked, decided).replace(gpu_memory=budget_bytes)
+    return dataclasses.replace(
+        forecast, asked=recipe.replace(steps="auto") if "steps" in forecast.plan.timed else recipe
+    )

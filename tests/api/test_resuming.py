@@ -21,7 +21,7 @@ from nbmem.worker.jobs import export
 
 @pytest.fixture(autouse=True)
 def without_samples(monkeypatch):
-    monkeypatch.setattr(loop.Loop, "_sample", lambda _: None)
+    monkeypatch.setattr(loop.Evaluator, "sample", lambda *_, **__: None)
 
 
 def after_step(step, folder):

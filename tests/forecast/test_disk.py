@@ -11,6 +11,7 @@ from nbmem.forecast.trace import Tracer
 from nbmem.memory.budget import Budget
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
+from nbmem.recipe import Plan
 from nbmem.units import GIB
 from nbmem.worker.jobs import forecast
 
@@ -56,12 +57,12 @@ def test_on_kaggle_an_export_holds_its_frozen_encoders():
 
 def test_a_killed_download_is_not_counted_as_done_and_is_named(on_the_hub, hub):
     first = forecast(on_the_hub, hardware.this_cpu())
-    assert first.disk.notices(first.plan.recipe) == []
+    assert first.disk.notices(first.plan) == []
     blobs, weights = hub.cache / "models--owner--tiny/blobs", hub.models["owner/tiny"] / "model.safetensors"
     expected_bytes, leftover = first.disk.download_bytes, shutil.copy(weights, blobs / "ab12.0f3c.incomplete")
     disk = forecast(on_the_hub, hardware.this_cpu()).disk
     assert disk.download_bytes == expected_bytes > 0
-    assert f"delete {blobs}/*.incomplete" in disk.notices(first.plan.recipe)[0]
+    assert f"delete {blobs}/*.incomplete" in disk.notices(first.plan)[0]
     leftover.rename(blobs / "ab12")
     assert forecast(on_the_hub, hardware.this_cpu()).disk.download_bytes == 0
 
@@ -70,6 +71,6 @@ def test_a_free_drive_takes_the_last_blocks_of_flux_though_not_their_export(cola
     recipe = Recipe("flux.1-dev", train="last:4", frozen_precision="nf4", backup=places.DRIVE / "MyDrive/flux", **LEAN)
     disk = disk_of(recipe, hardware.find("t4"))
     assert disk.has_room_for_saves(recipe)
-    assert "has room for the checkpoints, but not for the export (22." in disk.notices(recipe)[0]
+    assert "has room for the checkpoints, but not for the export (22." in disk.notices(Plan(recipe.decided()))[0]
     whole = recipe.replace(train="all", frozen_precision="auto")
     assert not disk_of(whole, hardware.find("t4")).has_room_for_saves(whole)

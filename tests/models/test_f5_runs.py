@@ -74,7 +74,7 @@ def test_every_backbone_keeps_to_the_rules_of_a_t4(with_backbone, forecast_here,
 
 @pytest.mark.parametrize("backbone", BACKBONES)
 def test_a_run_speaks_before_and_after_and_exports_upstreams_layout(with_backbone, train_here, monkeypatch, backbone):
-    monkeypatch.setattr("nbmem.training.loop.SHORTEST_RUN_S", float("inf"))  # A slow machine would skip samples.
+    monkeypatch.setattr("nbmem.training.evaluation.SHORTEST_RUN_S", float("inf"))  # A slow machine would skip samples.
     recipe = with_backbone(backbone)
     run = train_here(recipe.replace(precision="fp16-true", optimizer="adafactor", step_in_backward=True, offload="off"))
     assert run.after["loss"] < run.before["loss"]

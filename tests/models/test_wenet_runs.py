@@ -82,10 +82,10 @@ def test_one_head_alone_trains_under_every_technique(tmp_path, ctc_weight, idle,
     opened, examples = trainer_for(recipe, **settings)
     with opened as trainer:
         batch = trainer.collator.for_validation(examples)
-        before = trainer.validate(examples, scored=True, progress=lambda *_: None)["loss"]
+        before = trainer.validate(examples, scored=True, progress=lambda *_: None).scores["loss"]
         for step in range(1, 9 if "fp16" in technique else 4):  # Under fp16 the loss scale must settle first.
             assert trainer.train_step(step, batch, lr=2e-3).isfinite()
-        assert trainer.validate(examples, scored=False, progress=lambda *_: None)["loss"] < before
+        assert trainer.validate(examples, scored=False, progress=lambda *_: None).scores["loss"] < before
         trained = [name for name, weight in trainer.model.named_parameters() if weight.requires_grad]
     assert any(name.startswith(busy) for name in trained)
     assert not any(name.startswith(idle) for name in trained)

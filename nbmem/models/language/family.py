@@ -21,7 +21,7 @@ from nbmem.models.language import batches
 from nbmem.models.language.architecture import Architecture
 from nbmem.models.language.spec import USUAL_MAX_TOKENS
 from nbmem.models.language.tokens import Tokens, byte_tokenizer, load_tokenizer, observe
-from nbmem.runs.folder import Sample
+from nbmem.runs.folder import Miss, Sample
 
 OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"
@@ -33,6 +33,7 @@ OPENING_CHARACTERS, USUAL_PROMPT_TOKENS = 100, 320
 class LanguageModel(Family):
     padding: ClassVar = {"labels": batches.IGNORED}
     export_links_save = True
+    ranks_examples = True
     peft_task = "CAUSAL_LM"
 
     def __init__(self, *args: Any) -> None:
@@ -157,6 +158,11 @@ class LanguageModel(Family):
     # Training and its results.
 
     def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
+        losses, places = self._token_losses(model, batch)
+        return losses.sum(), losses.new_full((), len(places))
+
+    def _token_losses(self, model: Any, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """Of the trained tokens, and their places in the flattened batch."""
         labels = batch["labels"].flatten()
         # Before the forward pass is queued, because the host must wait to learn how many there are.
         places = (labels != batches.IGNORED).nonzero()[:, 0]
@@ -166,7 +172,23 @@ class LanguageModel(Family):
         hidden = model.get_decoder()(input_ids=batch["ids"], use_cache=False, **packing)[0]
         tied = vars(model.get_input_embeddings()).pop("passed_on", None)
         losses = model.get_output_embeddings()(hidden.flatten(0, 1).index_select(0, places), labels[places], tied)
-        return losses.sum(), losses.new_full((), len(places))
+        return losses, places
+
+    def worst(
+        self, trainer: Trainer, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
+    ) -> list[Miss]:
+        """By the mean loss of the trained tokens. The model then gives its own first answer to each."""
+        means, ordered = [], sorted(examples, key=lambda one: one.tokens)
+        for start in range(0, len(ordered), trainer.batch_size):
+            batch = trainer.batch(ordered[start : start + trainer.batch_size])
+            counts = (batch["labels"] != batches.IGNORED).sum(1).tolist()
+            means += [float(some.mean()) for some in self._token_losses(trainer.model, batch)[0].split(counts)]
+        worst = sorted(zip(means, ordered, strict=True), key=lambda pair: -pair[0])[: min(count, SAMPLED_AT_ONCE)]
+        openings = [_opening(one, self.options["sample_tokens"]) for _, one in worst]
+        return [
+            Miss(opening.text, one.place, _sequel(one, opening), output, "loss", mean)
+            for (mean, one), opening, output in zip(worst, openings, self._answer(trainer, openings), strict=True)
+        ]
 
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
         """A request's `tokens` are the most that its answer may have."""
@@ -260,6 +282,11 @@ def _opening(example: Example, answer_tokens: int) -> Example:
         return Example("", example.text[:OPENING_CHARACTERS].rsplit(" ", 1)[0], tokens=answer_tokens)
     turns = example.turns[: [is_trained for *_, is_trained in example.turns].index(True)]
     return Example("", turns[-1][1] if turns else "", turns=turns, tokens=answer_tokens)
+
+
+def _sequel(example: Example, opening: Example) -> str:
+    """What the data has after it."""
+    return example.turns[len(opening.turns)][1] if example.turns else example.text[len(opening.text) :]
 
 
 FAMILY = LanguageModel
