@@ -3,12 +3,14 @@
 python -m benchmarks.kills [COUNT]
 
 Each run is a fork of this process, which has made the imports and the dry runs, so that the kills land in the run.
+A run that is backed up to a stand-in for the Hub also loses its folder with every other kill.
 """
 
 import collections
 import json
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
@@ -16,6 +18,7 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import pytest
 import torch
 
 import nbmem
@@ -27,10 +30,11 @@ from nbmem.forecast.forecast import Forecast
 from nbmem.forecast.trace import Tracer
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family, write_tiny
-from nbmem.runs import checkpoints
+from nbmem.runs import backup, checkpoints
 from nbmem.ui import plots
 from nbmem.worker import planning
 from nbmem.worker.training import train_and_report
+from tests import services
 
 LEAN = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "offload": "disk"}
 
@@ -56,19 +60,25 @@ def finish(recipe: nbmem.Recipe, out: Path) -> tuple | None:
     return nbmem.Run(out).losses, checkpoints.sha256(out / "model/model.safetensors")
 
 
+def with_own_backup(recipe: nbmem.Recipe, name: str) -> nbmem.Recipe:
+    return recipe.replace(backup=recipe.backup and f"{recipe.backup}-{name}")
+
+
 def kill_and_resume(name: str, recipe: nbmem.Recipe, count: int, folder: Path) -> list:
     started_s = time.monotonic()
-    undisturbed = finish(recipe, folder / name)
+    undisturbed = finish(with_own_backup(recipe, "undisturbed"), folder / name)
     run_s, rng, alike, moments = time.monotonic() - started_s, random.Random(0), 0, collections.Counter()
     assert undisturbed and bool(nbmem.Run(folder / name).forecast.moved_bytes_per_step) == (recipe.offload == "disk")
     while moments.total() < count:
         out = Path(tempfile.mkdtemp(dir=folder))
-        pid = fork(recipe, out)
+        pid = fork(own := with_own_backup(recipe, out.name), out)
         time.sleep(rng.uniform(0, run_s))
         os.kill(pid, signal.SIGKILL)
         if os.WIFSIGNALED(os.waitpid(pid, 0)[1]):  # Or it had finished.
             moments[nbmem.Run(out).history.phase["doing"] if (out / "events.jsonl").exists() else "Starting"] += 1
-            alike += finish(recipe, out) == undisturbed
+            if own.backup and moments.total() % 2:
+                shutil.rmtree(out)
+            alike += finish(own, out) == undisturbed
     return [name, count, alike, ", ".join(f"{doing.split()[0].lower()} {n}" for doing, n in moments.most_common())]
 
 
@@ -80,16 +90,22 @@ def main(count: int) -> bool:
         tracer = Tracer(family, Dataset.read(recipe).screened(family), hardware.this_cpu())
         lean = Forecast(recipe.replace(**LEAN), tracer, tracer.hardware).estimate
         cases = {"resident": recipe, "disk offload": lean.recipe.replace(gpu_memory=int(0.9 * lean.peak_bytes))}
+        cases |= {"LoRA": recipe.replace(lora=2), "Hub": recipe.replace(backup="hf://me/run")}
         # A tiny model would fit in any host RAM, so the planner is told that there is none.
         with (
             mock.patch.object(CostModel, "host_room_bytes", lambda *_: 0),
             mock.patch.object(planning, "Tracer", lambda *_: tracer),
+            mock.patch.object(backup, "POLL_EVERY_S", 0.05),
+            pytest.MonkeyPatch.context() as patch,
+            services.serving_hub(Path(name, "hub"), patch),
         ):
+            patch.setenv("HF_TOKEN", services.TOKEN)
+            patch.setenv("NBMEM_CACHE", f"{name}/cache")
             assert all(Forecast(one, tracer, tracer.hardware).estimate.fits for one in cases.values())
-            rows = [kill_and_resume(title, one, count // 2, Path(name)) for title, one in cases.items()]
+            rows = [kill_and_resume(title, one, count // len(cases), Path(name)) for title, one in cases.items()]
     harness.print_table(["run", "kills", "ended with the same losses and weights", "killed while"], rows)
     return all(row[1] == row[2] for row in rows)
 
 
 if __name__ == "__main__":
-    sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 100))
+    sys.exit(not main(int(sys.argv[1]) if sys.argv[1:] else 300))

@@ -3,7 +3,10 @@
 A test module gets these fixtures with `pytest_plugins = ["tests.services"]`.
 """
 
+import base64
+import contextlib
 import hashlib
+import json
 import shutil
 import sys
 import threading
@@ -16,6 +19,8 @@ from huggingface_hub import constants
 from huggingface_hub.utils import _auth
 
 from nbmem import places
+
+TOKEN = "hf_not_a_real_token"
 
 
 @pytest.fixture
@@ -103,7 +108,75 @@ def kaggle(tmp_path, monkeypatch, logged_out):
     return secrets
 
 
+class Repository:
+    """One that can be written to. `history` has the files of each commit, and the last are the current ones."""
+
+    def __init__(self, private):
+        self.private, self.history, self.commits = private, [{".gitattributes": b""}], 0
+
+    @property
+    def sha(self):
+        return f"{self.commits:040x}"
+
+    def add_commit(self, history):
+        self.history, self.commits = history, self.commits + 1
+
+
 class _HubRequest(BaseHTTPRequestHandler):
+    def do_PUT(self):
+        content = self.rfile.read(int(self.headers["Content-Length"]))
+        if hashlib.sha256(content).hexdigest() == self.path[1:]:  # Or the sender was killed.
+            self.server.blobs[self.path[1:]] = content
+        self.answer({})
+
+    def do_POST(self):
+        """Weights go through LFS, and the rest with the commit."""
+        hub, body = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        hub.requests.append((self.command, self.path))
+        if hub.refusal or self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.answer({"error": "Refused"}, hub.refusal[0] if hub.refusal else 401)
+        name, asked = "/".join(self.path.split("/")[3:5]), [*map(json.loads, body.splitlines()), {}]
+        if self.path.endswith("/create"):
+            name = f"{asked[0]['organization']}/{asked[0]['name']}"
+            is_private = asked[0].get("private") or asked[0].get("visibility") == "private"
+            hub.repositories.setdefault(name, Repository(is_private))
+        elif "/commit/" in self.path:
+            files = dict((repository := hub.repositories[name]).history[-1])
+            if asked[0]["value"].get("parentCommit", repository.sha) != repository.sha:
+                return self.answer({"error": "A commit has happened since"}, 412)
+            for kind, file in ((line["key"], line["value"]) for line in asked[1:-1]):
+                if kind == "deletedFile":
+                    del files[file["path"]]
+                else:
+                    files[file["path"]] = hub.blobs[file["oid"]] if "oid" in file else base64.b64decode(file["content"])
+            repository.add_commit([*repository.history, files])
+            return self.answer({"commitUrl": f"{hub.address}/{name}/commit/1", "commitOid": repository.sha})
+        elif "/super-squash/" in self.path:
+            hub.repositories[name].add_commit(hub.repositories[name].history[-1:])
+        elif "/preupload/" in self.path:
+            modes = {one["path"]: "lfs" if "safetensors" in one["path"] else "regular" for one in asked[0]["files"]}
+            return self.answer(
+                {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}
+            )
+        wanted = asked[0].get("objects", [])
+        objects = [one | {"actions": {"upload": {"href": f"{hub.address}/{one['oid']}"}}} for one in wanted]
+        return self.answer({"url": f"{hub.address}/{name}", "objects": objects})
+
+    def answer(self, values, status=200, **headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(body := json.dumps(values).encode())}).items():
+            self.send_header(key.replace("_", "-"), value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def describe(self, name):
+        if self.server.refusal:
+            return self.answer({"error": "Refused"}, self.server.refusal[0])
+        if not (repository := self.server.repositories.get(name)) or self.headers["Authorization"] != f"Bearer {TOKEN}":
+            return self.answer({"error": "Not found"}, 404, X_Error_Code="RepoNotFound")
+        siblings = [{"rfilename": name} for name in repository.history[-1]]
+        return self.answer({"id": name, "private": repository.private, "sha": repository.sha, "siblings": siblings})
+
     def do_HEAD(self):
         hub, (hub_id, _, name) = self.server, self.path[1:].partition("/resolve/")
         file = Path(hub.models.get(hub_id, ""), name.partition("/")[2])
@@ -111,6 +184,9 @@ class _HubRequest(BaseHTTPRequestHandler):
         status, headers, content = 200, {}, b""
         if hub.refusal:
             status, headers = hub.refusal
+        elif hub_id in hub.repositories and self.headers["Authorization"] == f"Bearer {TOKEN}":
+            content = hub.repositories[hub_id].history[-1][name.partition("/")[2]]
+            headers = {"ETag": hashlib.sha256(content).hexdigest(), "X-Repo-Commit": hub.repositories[hub_id].sha}
         elif hub_id not in hub.models:
             status, headers = 404 if self.headers["Authorization"] else 401, {"X-Error-Code": "RepoNotFound"}
         elif hub.gate and self.headers["Authorization"] != f"Bearer {hub.gate}":
@@ -121,12 +197,15 @@ class _HubRequest(BaseHTTPRequestHandler):
             content = file.read_bytes()
             headers = {"ETag": hashlib.sha256(content).hexdigest()}
         self.send_response(status)
-        for key, value in (headers | {"X-Repo-Commit": "0" * 40, "Content-Length": len(content)}).items():
+        for key, value in ({"X-Repo-Commit": "0" * 40, "Content-Length": len(content)} | headers).items():
             self.send_header(key, value)
         self.end_headers()
         return content
 
     def do_GET(self):
+        if self.path.startswith("/api/models/"):
+            self.describe("/".join(self.path.partition("?")[0].split("/")[3:5]))
+            return
         content = self.do_HEAD()
         self.server.before_sending()
         self.wfile.write(content)
@@ -134,23 +213,30 @@ class _HubRequest(BaseHTTPRequestHandler):
     def log_message(self, *_): ...
 
 
-@pytest.fixture
-def hub(tmp_path, monkeypatch, logged_out):
-    """A Hub on loopback and an empty `cache`, for child processes too. `models` maps its ids to folders.
-
-    `gate` is the one token that it lets in, and `refusal` a status and headers with which it answers everything.
-    """
+@contextlib.contextmanager
+def serving_hub(cache, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), _HubRequest) as hub:
         hub.models, hub.requests, hub.gate, hub.refusal, hub.before_sending = {}, [], None, None, lambda: None
-        hub.cache, address = tmp_path / "hub", f"http://127.0.0.1:{hub.server_port}"
-        for name, value in {"HF_ENDPOINT": address, "HF_HUB_CACHE": str(hub.cache), "NO_PROXY": "127.0.0.1"}.items():
-            monkeypatch.setenv(name, value)
+        hub.repositories, hub.blobs, hub.cache, hub.address = {}, {}, cache, f"http://127.0.0.1:{hub.server_port}"
+        switches = {"HF_HUB_DISABLE_TELEMETRY": True, "HF_HUB_DISABLE_XET": True, "HF_HUB_CACHE": str(cache)}
+        for name, value in (switches | {"HF_ENDPOINT": hub.address, "NO_PROXY": "127.0.0.1"}).items():
+            monkeypatch.setenv(name, str(value))
         monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
-        monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-        template = address + "/{repo_id}/resolve/{revision}/{filename}"
-        patched = {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_CACHE": str(hub.cache)}
-        for name, value in (patched | {"HF_HUB_OFFLINE": False, "HF_HUB_DISABLE_TELEMETRY": True}).items():
+        template = hub.address + "/{repo_id}/resolve/{revision}/{filename}"
+        patched = {"ENDPOINT": hub.address, "HUGGINGFACE_CO_URL_TEMPLATE": template, "HF_HUB_OFFLINE": False}
+        for name, value in (patched | switches).items():
             monkeypatch.setattr(constants, name, value)
         threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
         yield hub
         hub.shutdown()
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch, logged_out):
+    """A Hub on loopback and an empty `cache`, for child processes too. `models` maps its ids to folders.
+
+    `gate` is the one token that it lets in there, and `refusal` a status and headers with which it answers everything.
+    `TOKEN` may make `repositories`, and write to them.
+    """
+    with serving_hub(tmp_path / "hub", monkeypatch) as hub:
+        yield hub

@@ -108,6 +108,8 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
             advice = f"The run has finished, and `nbmem export {latest.path} --to FOLDER` makes its model all the same."
             raise InputError(f"{error} {advice}") from None
         raise
+    if folders.hub:
+        folders.hub.create()
     folders.restore()
     job = client.describe_job("train", recipe=recipe, folder=folder.path, hardware=machine, force=force)
     with begin(recipe, folder, examples) as claim, folder.output.open("ab") as output:

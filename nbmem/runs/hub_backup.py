@@ -51,6 +51,11 @@ class HubCopy:
                 if not name.startswith(_OWN_FOLDERS) or name.endswith(checkpoints.MANIFEST):
                     api.hf_hub_download(self.repository, name, revision=revision, local_dir=self.mirror.path)
 
+    def create(self) -> None:
+        """Which also shows that the token may write."""
+        with self._api() as api:
+            api.create_repo(self.repository, private=True, exist_ok=True)
+
     def fetch_checkpoints(self) -> None:
         call_apart(f"download from {self}", _download, self.repository, self.mirror.path)
 
@@ -59,7 +64,6 @@ class HubCopy:
         from huggingface_hub import CommitOperationAdd
 
         with self._api() as api, tempfile.TemporaryDirectory() as folder:
-            api.create_repo(self.repository, private=True, exist_ok=True)
             write_record(Claim(*owner_of(files), 0, {}), note := Path(folder, NOTE))
             api.create_commit(self.repository, [CommitOperationAdd(NOTE, note.read_bytes())], commit_message="Start")
 

@@ -134,12 +134,12 @@ class RunFolders:
                 _copy(records | {work.samples / sample.name: sample for sample in source.samples.glob("step-*")})
                 work.log("from", step=checkpoint.step)
             best = checkpoints.verified(source.saves / checkpoints.BEST)
-            for one, own in [*([(best, best.manifest["sha256"])] if best else []), (checkpoint, hashes)]:
+            for one, digests in [*([(best, best.manifest["sha256"])] if best else []), (checkpoint, hashes)]:
                 with written_aside(work.saves / one.folder.name) as partial:
                     partial.mkdir()
-                    for name in own:
+                    for name in digests:
                         bring(one.folder / Path(name).name, partial / Path(name).name)
-                    checkpoints.write_manifest(partial, one.manifest | {"sha256": own})
+                    checkpoints.write_manifest(partial, one.manifest | {"sha256": digests})
             if source is self.backup:
                 claim = Claim.read(source)
                 has_arrived = not (places.is_on_drive(source.path) and claim and claim.machine == socket.gethostname())

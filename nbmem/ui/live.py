@@ -172,9 +172,8 @@ def _peak_html(history: History, forecast: Estimate | None) -> str:
 
 def _first_and_last(by_step: dict, history: History) -> list[int]:
     """Where the best checkpoint is the result, that is the last."""
-    return (
-        sorted({min(by_step), history.best_step if history.best_step in by_step else max(by_step)}) if by_step else []
-    )
+    steps = [step for step in by_step if step <= (history.best_step or step)]
+    return sorted({min(steps), max(steps)}) if steps else []
 
 
 def _when(step: int) -> str:

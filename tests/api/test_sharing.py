@@ -1,9 +1,6 @@
 """What leaves the run's folder when asked: the model for the hub, trained tensors, and the trackers' logs."""
 
-import base64
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import yaml
@@ -15,72 +12,20 @@ from nbmem import InputError, cli
 from nbmem.api.upload import model_card
 from nbmem.runs import checkpoints
 from nbmem.worker import jobs
+from tests.services import TOKEN
 
-TOKEN = "hf_not_a_real_token"
-
-
-@pytest.fixture
-def hub(monkeypatch):
-    """As much of the hub as an upload needs. Weights go through LFS, and the rest with the commit."""
-    seen = {"files": {}, "blobs": {}, "requests": []}
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_PUT(self):
-            seen["blobs"][self.path[1:]] = self.rfile.read(int(self.headers["Content-Length"]))
-            self.answer({})
-
-        def do_POST(self):
-            body = self.rfile.read(int(self.headers["Content-Length"]))
-            seen["requests"].append(self.path)
-            if self.headers["Authorization"] != f"Bearer {TOKEN}":
-                return self.answer({"error": "Invalid credentials"}, 401)
-            if "/commit/" in self.path:
-                for line in map(json.loads, body.splitlines()):
-                    if "path" in (file := line["value"]):
-                        content = seen["blobs"][file["oid"]] if "oid" in file else base64.b64decode(file["content"])
-                        seen["files"][file["path"]] = content
-                return self.answer({"commitUrl": f"{url}/me/tuned/commit/1", "commitOid": "1" * 40})
-            asked = json.loads(body)
-            if self.path.endswith("/create"):
-                seen["repository"] = asked
-                return self.answer({"url": f"{url}/me/tuned"})
-            if "/preupload/" in self.path:
-                modes = {one["path"]: "lfs" if "safetensors" in one["path"] else "regular" for one in asked["files"]}
-                return self.answer(
-                    {"files": [{"path": p, "uploadMode": m, "shouldIgnore": False} for p, m in modes.items()]}
-                )
-            objects = [
-                one | {"actions": {"upload": {"href": f"{url}/{one['oid']}"}}} for one in asked.get("objects", [])
-            ]
-            return self.answer({"objects": objects})
-
-        def answer(self, values, status=200):
-            self.send_response(status)
-            self.send_header("Content-Length", str(len(body := json.dumps(values).encode())))
-            self.end_headers()
-            self.wfile.write(body)
-
-        def log_message(self, *_):
-            pass
-
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        url = f"http://127.0.0.1:{server.server_port}"
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", url)
-        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", True)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        yield seen
-        server.shutdown()
+pytest_plugins = ["tests.services"]
 
 
 def test_the_model_goes_to_the_hub_with_its_card_only_when_asked(tiny, train_here, hub, capsys, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
     run = train_here(tiny("whisper"))
-    assert not hub["requests"]
+    assert not hub.requests
     assert cli.main(["upload", str(run.folder), "--to", "me/tuned"]) == 0
     assert capsys.readouterr().out.strip().endswith("/me/tuned")
-    assert hub["repository"].get("private") or hub["repository"]["visibility"] == "private"
-    card = hub["files"].pop("README.md").decode()
-    assert hub["files"] == {file.name: file.read_bytes() for file in run.model.iterdir()}
+    assert hub.repositories["me/tuned"].private
+    card = (files := hub.repositories["me/tuned"].history[-1]).pop("README.md").decode()
+    assert files == {".gitattributes": b""} | {file.name: file.read_bytes() for file in run.model.iterdir()}
     assert yaml.safe_load(card.partition("## Recipe")[2])["lr"] == run.recipe.lr and "| wer |" in card
     assert str(run.folder.parent) not in card and TOKEN not in card
 

@@ -3,12 +3,13 @@ import random
 
 import pytest
 
-from nbmem import InputError, Recipe, hardware
+from nbmem import InputError, Recipe, hardware, places
 from nbmem.models import catalog
 from nbmem.recipe import MEMORY_SETTINGS
-from nbmem.units import GIB
+from nbmem.units import GIB, format_bytes
 from nbmem.worker.jobs import forecast
 
+pytest_plugins = ["tests.services"]
 FAMILIES = list(catalog.families())
 
 
@@ -112,3 +113,34 @@ def test_the_bytes_that_techniques_state_are_those_that_the_dry_run_holds(tiny, 
     footprint, loaded = answer.costs.footprint(answer.plan.recipe), answer.tracer.step(answer.plan).timeline[0]
     assert footprint.weight_bytes == pytest.approx(loaded["weights"], abs=16)  # A NaN stands in for absent weights.
     assert footprint.resting_bytes == pytest.approx(loaded["weights"] + loaded["optimizer"], abs=16)
+
+
+def test_8_percent_of_a_gpu_stay_free_until_it_has_been_measured(tiny):
+    roomy = forecast(tiny("whisper"), t4 := hardware.find("t4"))
+    needed_bytes = roomy.estimate.peak_bytes + roomy.estimate.overhead_bytes
+    unmeasured = dataclasses.replace(t4, gpu_bytes=int(needed_bytes / 0.925))
+    measured = dataclasses.replace(unmeasured, context_bytes=roomy.costs.budget.context_bytes)
+    assert forecast(tiny("whisper"), measured).plan.recipe == roomy.plan.recipe
+    leaner = forecast(tiny("whisper"), unmeasured).estimate
+    assert (
+        leaner.recipe != roomy.estimate.recipe
+        and leaner.peak_bytes + leaner.overhead_bytes <= 0.92 * leaner.limit_bytes
+    )
+
+
+def test_loras_cost_stands_beside_full_fine_tunings(tiny, forecast_here):
+    full, lora = (forecast_here(tiny("whisper").replace(lora=rank), "t4") for rank in (None, 2))
+    assert lora.estimate.result_bytes < full.estimate.result_bytes / 10
+    assert (
+        f"Full fine-tuning takes {format_bytes(full.estimate.peak_bytes + full.estimate.overhead_bytes)}"
+        in lora.advised().advice[0]
+    )
+    assert next(one["saved_bytes"] for one in full.savings() if "lora" in one["change"]) > 0
+
+
+@pytest.mark.slow
+def test_on_a_free_colab_flux_fits_with_lora_over_nf4_and_in_full_reaches_drive_as_a_delta(forecast_here, colab):
+    lora = forecast_here(Recipe("flux.1-dev", lora=16, frozen_precision="nf4"), "t4").estimate
+    assert lora.fits and lora.recipe.offload == "off"
+    full = forecast_here(Recipe("flux.1-dev", backup=places.DRIVE / "MyDrive/flux"), "t4")
+    assert full.estimate.fits and full.plan.backs_up_deltas

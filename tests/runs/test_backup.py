@@ -1,5 +1,6 @@
 """A run outlasts its machine: on a Drive that lags and fails, and through Kaggle's read-only inputs."""
 
+import dataclasses
 import errno
 import json
 import os
@@ -15,7 +16,7 @@ from types import SimpleNamespace
 import pytest
 
 import nbmem
-from nbmem import InputError, places
+from nbmem import InputError, hardware, places
 from nbmem.api import launch
 from nbmem.runs import backup, checkpoints
 from nbmem.runs.folder import RunFolder
@@ -249,3 +250,46 @@ def test_frozen_encoders_are_not_copied_and_come_back_with_the_export(tiny, star
 
 def test_seeded_kills_change_nothing():
     subprocess.run([sys.executable, "-m", "benchmarks.kills", "4"], cwd=Path(__file__).parents[2], check=True)
+
+
+@pytest.mark.parametrize("has_disk", [True, False])
+def test_where_checkpoints_do_not_fit_the_copy_keeps_deltas_and_a_resume_says_that_it_is_close(
+    recipe, drive, start, forecast_here, tmp_path, monkeypatch, has_disk
+):
+    monkeypatch.setattr(backup, "SLOW_UPLOAD_BYTES_PER_S", 1e12)
+    recipe = recipe.replace(optimizer="adafactor", ema=True, steps=4)
+    exact, save_bytes = start(recipe, tmp_path / "exact"), forecast_here(recipe).estimate.save_bytes
+    drive.quota_bytes, recipe = int(0.6 * save_bytes), recipe.replace(backup=drive.run)
+    if not has_disk:
+        machine = dataclasses.replace(hardware.this_cpu(), disk_bytes=save_bytes)
+        monkeypatch.setattr(hardware, "this_cpu", lambda *_: machine)
+    run = start(recipe, tmp_path / "run", stop_after=2)
+    assert "keeps them as deltas" in str(run.history.notices) and copied_steps(drive.run) == [1, 2]
+    assert checkpoints.last_good(run.folder / "saves").is_delta != has_disk
+    if has_disk:  # On the same machine it is exact.
+        assert start(None, run.folder, stop_after=3).losses == exact.losses[:3]
+    drive.upload()
+    drive.next_day(run.folder)
+
+    run = start(None, drive.run)
+    assert run.status == "finished" and "close, and not exact" in str(run.history.notices)
+    assert 0 < abs(run.after["loss"] - exact.after["loss"]) < 0.02 * (exact.before["loss"] - exact.after["loss"])
+    assert run.result.name == ("model" if has_disk else "delta.safetensors") and str(run.result) in run_text(run)
+    assert drive.most_bytes <= drive.quota_bytes and run.backup["step"] == 4
+    merged = jobs.export(drive.run, str(tmp_path / "merged"), "last", "model")
+    again = start(
+        recipe.replace(model=merged, backup=None, steps=1, ema=False, train="last:1"), tmp_path / "again", force=True
+    )
+    assert again.before["loss"] == pytest.approx(run.after["loss"], rel=2e-3)
+
+
+def test_a_lora_runs_copy_has_the_adapter_and_not_the_model(small, start, tmp_path):
+    run = start(recipe := small.replace(lora=1, backup=tmp_path / "copy"), tmp_path / "run")
+    assert run.backup["model"] and run.result == run.folder / "lora" and not (tmp_path / "copy/model").exists()
+    assert places.held_bytes(tmp_path / "copy/lora") == places.held_bytes(run.result)
+    events = (run.folder / "events.jsonl").read_bytes()
+    assert (start(recipe, run.folder).folder / "events.jsonl").read_bytes() == events
+    (tmp_path / "mine/lora").mkdir(parents=True)
+    (tmp_path / "mine/lora/notes.txt").touch()
+    with pytest.raises(InputError, match="was not written by nbmem"):
+        start(recipe.replace(backup=None), tmp_path / "mine")
