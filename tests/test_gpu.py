@@ -29,6 +29,7 @@ TECHNIQUES = {
     "leanest": "precision=fp16-true optimizer=adafactor step_in_backward=true checkpointing=deep offload=disk",
     "mixed": "precision=fp16-mixed optimizer=adamw-8bit checkpointing=0.5 micro_batch_size=1 clipping=global",
     "int8": "precision=fp16-true train=last:1 frozen_precision=int8 checkpointing=blocks ema=true",
+    "lora": "precision=fp16-mixed lora=2 frozen_precision=nf4 checkpointing=blocks",
     "nf4": "precision=fp32 train=last:1 frozen_precision=nf4 offload=cpu step_in_backward=true clipping=previous",
 }
 CASES = [
@@ -52,7 +53,9 @@ def run_loop(plan, path, stop_at=None):
 def test_a_run_stops_resumes_samples_and_exports_as_if_resident_and_undisturbed(tiny, tmp_path, family, techniques):
     changes = dict(pair.split("=") for pair in TECHNIQUES[techniques].split())
     recipe = tiny(family).replace(batch_size=2)
-    if techniques != "mixed" and any(not isinstance(one.part, str) for one in load_family(recipe).encoders()):
+    if techniques not in ("mixed", "lora") and any(
+        not isinstance(one.part, str) for one in load_family(recipe).encoders()
+    ):
         changes["encoders"] = "cache"
     plan = plain_plan(recipe, steps=2, sample_share=0, **changes)
     undisturbed = run_loop(dataclasses.replace(plan, offload_bytes=0), tmp_path / "undisturbed")

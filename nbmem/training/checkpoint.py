@@ -128,7 +128,7 @@ class Saver:
     @functools.cached_property
     def _base(self) -> delta.Base:
         part = self._family.network()
-        return Weights(part, build_empty(part), self._plan.recipe).base
+        return Weights(part, build_empty(part), self._plan.recipe).as_base()
 
     def _write(self, folder: Path, *, as_delta: bool = False, best_loss: float | None = None) -> Checkpoint | None:
         """`folder` appears whole or not at all. A checkpoint kept for its `best_loss` holds the weights alone."""

@@ -70,7 +70,7 @@ class SavedWeights:
             link_or_copy(self._files[0].path, file)
         else:
             specs = {name: self.spec(name) for name in self._trained}
-            self._weights.base.write_delta(file, specs, self.read, metadata=self.metadata)
+            self._weights.as_base().write_delta(file, specs, self.read, metadata=self.metadata)
 
     def write_adapter(self, folder: Path, rank: int | None) -> None:
         """What a full fine-tune changed outside the blocks' linear layers is left out."""

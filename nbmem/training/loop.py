@@ -122,7 +122,7 @@ class Loop:
                     reporter.notify(remark)
             self._evaluator.report(self._evaluator.validate(scored=True), 0)
             self._evaluator.sample(0, self._recipe, is_last=False)
-        losses = reporter.recall(lambda history: history.validation_losses)
+        losses = dict(reporter.recall(lambda history: list(history.validation_losses.items())))
         self._base_loss = losses.get(0)  # None if it is not finite.
         if self._step not in losses and self._is_validation_due():  # It was stopped or killed just before.
             self._validate()

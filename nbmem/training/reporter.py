@@ -39,7 +39,7 @@ class Reporter:
         self.log("notice", text=text)
 
     def recall(self, find: Callable[[History], T]) -> T:
-        """Something of the run's events so far."""
+        """Something of the run's events so far. It reaches the other ranks as JSON."""
         return self._ranks.follow_leader(find(self._history.refresh()) if self._ranks.leads else None)  # type: ignore[return-value]
 
     def begin(self, doing: str, done: int = 0, total: int = 0) -> None:

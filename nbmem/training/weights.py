@@ -62,12 +62,15 @@ class Weights:
         self._built = {name: tensor for name, tensor in tensors.items() if not tensor.is_meta}
         first_names = {id(tensor): name for name, tensor in tensors.items()}
         self._first_name = {name: first_names[id(weight)] for name, weight in model.named_parameters("", True, False)}
-        self.base = Base(recipe.model, self._shapes, self._find_original)
         self._saved: dict[str, Stored] = {}
         for path in saved:
             self._saved |= dict(_open(path))
             if _is_safetensors(path) and is_delta(file := TensorFile(path)):
-                self._saved |= self.base.merged(file)
+                self._saved |= Weights(part, model, recipe).as_base().merged(file)
+
+    def as_base(self) -> Base:
+        """For deltas. It is not kept here, because a circle of references would keep the files open."""
+        return Base(self._recipe.model, self._shapes, self._find_original)
 
     def spec(self, name: str) -> Spec:
         return self._find(name)[0]

@@ -135,6 +135,8 @@ def test_the_plan_counts_the_room_in_the_copy(recipe, drive, forecast_here):
     drive.quota_bytes = int(1.9 * roomy.save_bytes)
     tight = forecast_here(recipe.replace(backup=drive.run)).estimate
     assert (roomy.recipe.optimizer, tight.recipe.optimizer, tight.fits) == ("adamw", "adamw-8bit", True)
+    assert forecast_here(recipe.replace(backup=drive.run, optimizer="adamw")).plan.backs_up_deltas
+    drive.quota_bytes = roomy.save_bytes
     assert str(drive.run) in forecast_here(recipe.replace(backup=drive.run, optimizer="adamw")).estimate.verdict
 
 
