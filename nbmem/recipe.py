@@ -200,7 +200,7 @@ class Recipe:
         plain="resident",
         why={
             "cache": "frozen encoders run once over the data, and leave memory",
-            "resident": "no encoder is frozen, or its outputs would fill the disk",
+            "resident": "no encoder is frozen, or its outputs would fill the disk or the time",
         },
     )
     offload: str = _setting(
@@ -545,4 +545,4 @@ class Plan:
     save_s: float = 0.0
     closing_s: float = 0.0  # The export, and the last of the backup.
     timed: Sequence[str] = ()  # With `max_hours`, the settings that were left at auto and follow the measured speed.
-    most_steps: int | None = None  # With `max_hours`, the length that was asked for.
+    most_steps: int | None = None  # With `max_hours`: as asked for, or as many as there is time to encode for.

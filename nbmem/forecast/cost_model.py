@@ -154,12 +154,12 @@ class CostModel:
         cached = cached_encoders(self.family, self.model, recipe)
         return [self.tracer.encoded(index, recipe) for index, is_cached in enumerate(cached) if is_cached]
 
-    def cache_size(self, recipe: Recipe) -> tuple[int, float]:
+    def cache_size(self, recipe: Recipe, steps: int | None = None) -> tuple[int, float]:
         """The bytes of the encoders' cache, and the seconds to fill it."""
         cached = cached_encoders(self.family, self.model, recipe)
         if not any(cached) or not self.data.training:
             return 0, 0.0
-        examples = Schedule(self.family, self.data.training, recipe.decided()).ever_met() + self.data.validation
+        examples = Schedule(self.family, self.data.training, recipe.decided()).ever_met(steps) + self.data.validation
         encoders = [encoder for encoder, is_cached in zip(self.family.encoders(), cached, strict=True) if is_cached]
         size_bytes, seconds = 0, 0.0
         for encoder, encoded in zip(encoders, self._encoded(recipe), strict=True):

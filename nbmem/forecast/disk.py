@@ -17,7 +17,7 @@ Need = tuple[str, int, int]  # What is needed, in words that follow an amount; i
 DOWNLOAD, CHECKPOINTS, DELTAS, EXPORT = "the download", "two checkpoints", "two deltas", "the export"
 UPLOAD_BYTES_PER_S = 2e7  # To Drive or the Hub. An assumption.
 DELTA_PARAMETERS_PER_S = 5e7  # Quantized on the host.
-CLOSING_S = 5  # The plots, and the backup's last look.
+CLOSING_S = 3  # The plots, and the backup's last look.
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class DiskModel:
             copied_bytes = self._copy_bytes(recipe) + self.model_bytes(recipe) * (has_model and not recipe.lora)
             copied_bytes = copied_bytes if copied_bytes < self._room_bytes(recipe) else self._copy_bytes(recipe)
             is_far = places.is_on_hub(recipe.backup) or places.is_on_drive(recipe.backup)
-            closing_s += copied_bytes / (UPLOAD_BYTES_PER_S if is_far else rate / 3)  # A copy is also read back.
+            closing_s += copied_bytes / (UPLOAD_BYTES_PER_S if is_far else rate / 2)  # A copy is also read back.
         return save_s, closing_s
 
     def keeps_best(self, plan: Plan, trace: Trace) -> bool:
@@ -175,7 +175,7 @@ class DiskModel:
             EXPORT: self._export_bytes(recipe),
         }
         use[self.cache_disk] |= {
-            "the encoders' cache": costs.cache_size(recipe)[0],
+            "the encoders' cache": costs.cache_size(recipe, plan.most_steps)[0],
             "offloaded tensors": costs.offloaded_bytes(plan, trace)[1] * self._hardware.ranks_here(recipe.gpus),
             "the data from Drive": self._drive_data_bytes,
             "Drive's cache": self._copy_bytes(recipe) * places.is_on_drive(recipe.backup),  # Writes wait there.

@@ -12,7 +12,7 @@ from nbmem.errors import InputError
 from nbmem.forecast import explanations
 from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.disk import DiskModel
-from nbmem.forecast.planner import choose
+from nbmem.forecast.planner import ENCODING_SHARE_OF_TIME, choose
 from nbmem.forecast.trace import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
@@ -50,11 +50,13 @@ class Forecast:
         recipe, reasons = decide_length(with_deepspeed_config(asked), costs.family, costs.data)
         fills_time = asked.max_hours and asked.steps == "auto" and not asked.epochs
         plan = choose(recipe.replace(steps=pacing.MOST_STEPS) if fills_time else recipe, costs, self.disk)
-        plan = self._with_times(plan, most_steps=None if fills_time else int(recipe.steps))
+        plan = self._with_times(plan)
         following = [name for name in pacing.FOLLOW_THE_LENGTH if getattr(asked, name) == "auto"]
         durations = pacing.Durations.forecast_by(plan)
         if asked.max_hours:
-            plan = replace(plan, timed=following + ["steps"] * bool(fills_time))
+            plan = replace(
+                plan, timed=following + ["steps"] * bool(fills_time), most_steps=self._most_steps(plan.recipe)
+            )
         if fills_time and asked.max_hours:
             left_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan, plan.recipe)
             decided = pacing.fit_into(left_s, plan, durations, plan.recipe)
@@ -68,7 +70,7 @@ class Forecast:
             *reasons,
         ]
 
-    def _with_times(self, plan: Plan, most_steps: int | None) -> Plan:
+    def _with_times(self, plan: Plan) -> Plan:
         costs, disk, trace = self.costs, self.disk, self.tracer.whole(plan)
         plan = replace(
             plan,
@@ -77,15 +79,21 @@ class Forecast:
             keeps_best=disk.keeps_best(plan, trace),
             gives_way=disk.gives_way(plan, trace),
             backs_up_deltas=disk.backs_up_deltas(plan.recipe),
-            most_steps=most_steps,
         )
         save_s, closing_s = disk.seconds(plan)
         return replace(plan, save_s=save_s, closing_s=closing_s)
 
+    def _most_steps(self, recipe: Decided) -> int:
+        """Of a timed run. Where the cache cannot be filled for all the data in good time, it meets only a part."""
+        allowed_s = ENCODING_SHARE_OF_TIME * 3600 * (recipe.max_hours or 0)
+        if recipe.steps < pacing.MOST_STEPS or (encoding_s := self.costs.cache_size(recipe)[1]) <= allowed_s:
+            return recipe.steps
+        return math.ceil(len(self.costs.data.training) / recipe.batch_size * allowed_s / encoding_s)
+
     def _opening_s(self, plan: Plan, recipe: Decided) -> float:
         """Before the first step: the download, loading, the encoders' cache and a validation."""
         loading_s = self.costs.footprint(recipe).weight_bytes / self.hardware.disk_bytes_per_s
-        encoding_s = self.costs.cache_size(recipe)[1]
+        encoding_s = self.costs.cache_size(recipe, plan.most_steps)[1]
         return self.disk.download_bytes / DOWNLOAD_BYTES_PER_S + loading_s + encoding_s + plan.validation_s
 
     @property

@@ -13,7 +13,7 @@ from nbmem.training.build import is_frozen
 from nbmem.units import total_bytes
 
 WORTH_A_CHANGE = 0.95  # Stepping in backward changes the clipping, so it must save 5% of the time to be chosen.
-CACHE_SHARE_OF_DISK = 0.5
+CACHE_SHARE_OF_DISK, ENCODING_SHARE_OF_TIME = 0.5, 0.3
 
 
 def choose(recipe: Recipe, costs: CostModel, disk: DiskModel) -> Plan:
@@ -96,7 +96,10 @@ class _Search:
         costs = self._costs
         if recipe.encoders != "auto" or not any(is_frozen(one, costs.model) for one in costs.family.encoders()):
             return "resident"
-        cache_bytes, _ = costs.cache_size(recipe.replace(encoders="cache"))
+        cache_bytes, encoding_s = costs.cache_size(recipe.replace(encoders="cache"))
+        is_slow = recipe.max_hours and encoding_s > ENCODING_SHARE_OF_TIME * 3600 * recipe.max_hours
+        if is_slow and all(isinstance(one.part, str) for one in costs.family.encoders()):
+            return "resident"  # Few examples would be met twice, and such encoders are no larger than the network.
         return "cache" if cache_bytes <= CACHE_SHARE_OF_DISK * self._disk.cache_disk.free_bytes else "resident"
 
     def _fastest_resident(self, recipe: Recipe) -> Plan | None:

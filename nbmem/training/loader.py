@@ -99,13 +99,9 @@ class Schedule:
         rng = random.Random(seed_for(self.recipe.seed, "variants", step))
         return [self._family.vary(example, rng) for example in self._epoch(epoch)[index]]
 
-    def steps_met(self) -> int | None:
-        """The most that the run can take, if they are less than a pass. A clock may find it faster than forecast."""
-        steps = self.recipe.steps * (3 if self.recipe.max_hours else 1)
-        return steps if steps < self.steps_per_epoch else None
-
-    def ever_met(self) -> list[Example]:
-        if steps := self.steps_met():
+    def ever_met(self, steps: int | None = None) -> list[Example]:
+        """In so many steps, or else in the recipe's."""
+        if (steps := steps or self.recipe.steps) < self.steps_per_epoch:
             return [example for step in range(1, steps + 1) for example in self.examples(step)]
         return [variant for example in self._examples for variant in self._family.variants(example)]
 

@@ -85,7 +85,11 @@ class Loop:
     def run(self) -> str:
         """Returns the status: finished or stopped. After an error nothing is saved: a step may be half done."""
         requests, reporter = self.family.requests([], self.data.validation), self._reporter
-        examples = [*self._schedule.ever_met(), *self.data.validation, *with_variants(self.family, requests)]
+        examples = [
+            *self._schedule.ever_met(self.plan.most_steps),
+            *self.data.validation,
+            *with_variants(self.family, requests),
+        ]
         reporter.log("from", step=self._step)
         try:
             saved = self._saver.files_to_load()
@@ -131,10 +135,7 @@ class Loop:
 
     def _start_clock(self) -> None:
         times = self._reporter.recall(lambda history: (history.started_at, [one["seconds"] for one in history.steps]))
-        plan, cached = self.plan, self._trainer.collator.cache_folders()
-        if cached and (most_steps := self._schedule.steps_met()):
-            plan = dataclasses.replace(plan, most_steps=min(most_steps, plan.most_steps or most_steps))
-        self._clock = Clock(plan, *times)
+        self._clock = Clock(self.plan, *times)
         if self._recipe.max_hours and not self._step:
             for _ in range(2):  # The first also warms things up.
                 started_s = time.monotonic()

@@ -14,7 +14,7 @@ FOLLOW_THE_LENGTH = "warmup_steps", "save_every", "eval_every"
 LONGEST_WARMUP, MOST_STEPS = 500, 10**7
 SAVE_EVERY_S = 10 * 60
 VALIDATIONS = {False: 5, True: 20}  # By whether `patience` counts them.
-EARLY, AIM, LATE = 0.85, 0.92, 0.97  # The end of a run, as a share of `max_hours`.
+EARLY, AIM, LATE = 0.88, 0.93, 0.97  # The end of a run, as a share of `max_hours`.
 
 
 @dataclass

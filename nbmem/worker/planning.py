@@ -2,8 +2,13 @@
 
 import dataclasses
 import json
+import os
+import tempfile
+import time
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from nbmem.data.examples import Skipped
 from nbmem.errors import InputError
@@ -11,6 +16,7 @@ from nbmem.files import write_whole
 from nbmem.forecast.forecast import Forecast
 from nbmem.forecast.trace import Tracer
 from nbmem.hardware import Hardware
+from nbmem.memory.tensor_files import write_tensors
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.recipe import MEMORY_SETTINGS, Plan, Recipe, allows, asks_same_length, with_frozen_settings
@@ -18,6 +24,9 @@ from nbmem.runs import checkpoints
 from nbmem.runs.digests import changed_data_error
 from nbmem.runs.estimate import stored_fields
 from nbmem.runs.folder import FORMAT_VERSION, RunFolder
+from nbmem.units import MIB
+
+PROBE_MIB = 64
 
 
 def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -> Forecast:
@@ -30,6 +39,8 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
     downloaded = [blob for blob in files.downloads.glob("*/blobs/*") if blob.suffix != ".incomplete"]  # Never resumed.
     held = [*files.saves.rglob("*.safetensors"), *downloaded]
     hardware = dataclasses.replace(hardware, disk_bytes=hardware.disk_bytes + sum(one.stat().st_size for one in held))
+    if asked.max_hours:
+        hardware = dataclasses.replace(hardware, disk_bytes_per_s=_saving_bytes_per_s(files))
     is_fetched = any(family.source.local(name) for name in ("config.json", "model_index.json"))
     if family.source.hub_id and not is_fetched and not asked.random_weights:
         _require_fit(Forecast(asked, Tracer(family, data, hardware), hardware), force)
@@ -48,6 +59,15 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
                 return same
     _require_fit(forecast, force)
     return forecast
+
+
+def _saving_bytes_per_s(files: RunFolder) -> float:
+    """The last checkpoint may be the first, and the time for it must be known by then."""
+    started_s, noise = time.monotonic(), torch.frombuffer(bytearray(os.urandom(MIB)), dtype=torch.uint8)
+    with tempfile.TemporaryDirectory(dir=files.path, prefix=".nbmem-") as folder:
+        specs = {str(index): (noise.dtype, noise.shape) for index in range(PROBE_MIB)}
+        write_tensors(Path(folder, "probe"), specs, lambda _: noise)
+    return PROBE_MIB * MIB / (time.monotonic() - started_s)
 
 
 def _going_on(asked: Recipe, before: Recipe, decided: Recipe) -> Recipe:

@@ -180,3 +180,14 @@ def test_a_wrong_answer_is_the_worst_example_of_a_language_model(tiny, start, tm
     run = start(tiny("language").replace(**data, steps=25, lr=1e-2, sample_share=1), tmp_path / "run")
     assert [run.worst[0][key] for key in ("input", "label", "output")] == ["Say yes 7", "qzxjkw", "yes yes"]
     assert run.worst[0]["value"] > 3 * run.worst[1]["value"]
+
+
+def test_a_timed_run_does_not_spend_its_time_on_the_encoders_cache(tiny, forecast_here):
+    def plans(recipe):
+        encoding_s = (answer := forecast_here(recipe)).costs.cache_size(answer.plan.recipe)[1]
+        return [forecast_here(recipe.replace(max_hours=times * encoding_s / HOUR_S)).plan for times in (4, 1)]
+
+    roomy, tight = plans(tiny("whisper").replace(steps="auto", train="decoder"))
+    assert (roomy.recipe.encoders, tight.recipe.encoders) == ("cache", "resident")
+    roomy, tight = plans(tiny("flux").replace(steps="auto", batch_size=1))
+    assert (tight.recipe.encoders, tight.most_steps, roomy.most_steps) == ("cache", 2, pacing.MOST_STEPS)
