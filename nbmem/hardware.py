@@ -1,6 +1,7 @@
 """This machine, and presets such as the free Colab T4."""
 
 import hashlib
+import importlib.util
 import json
 import os
 import platform
@@ -38,6 +39,7 @@ class Hardware:
     disk_id: int | None = None  # On this machine, which filesystem holds the run.
     context_bytes: int | None = None  # What CUDA takes on the GPU beside tensors, where doctor has measured it.
     runtime_bytes: int | None = None  # What training adds to the process in RAM, likewise.
+    has_triton: bool = False  # For the fused update. torch's CUDA builds bring it.
 
     @property
     def is_gpu(self) -> bool:
@@ -75,7 +77,7 @@ _T4 = Hardware("t4", "a free Colab T4", _gib(14.563), _gib(11.4), _gib(65), (7, 
 # Kaggle keeps /kaggle/working, which is small. The caches are on a larger disk, which it does not keep.
 _KAGGLE = replace(_T4, host_bytes=_gib(27), disk_bytes=_gib(19), scratch_disk_bytes=_gib(60), gpus=2)
 PRESETS = {
-    preset.name: preset
+    preset.name: replace(preset, has_triton=preset.is_gpu)
     for preset in (
         _T4,
         Hardware("l4", "a Colab L4", _gib(22.161), _gib(51), _gib(65), (8, 9), 48e12, 18e12, 2.1e11),
@@ -161,4 +163,5 @@ def _this_gpu(cpu: Hardware) -> Hardware | None:
         host_bytes=cpu.host_bytes,
         disk_bytes=cpu.disk_bytes,
         disk_id=cpu.disk_id,
+        has_triton=importlib.util.find_spec("triton") is not None,
     )

@@ -96,8 +96,9 @@ class Recipe:
     )
     precision: str = _setting(
         "auto",
-        "Mixed precision keeps trained weights in fp32 and computes in 16 bits. True keeps everything in 16 bits.",
-        choices=("auto", "fp32", "fp16-mixed", "bf16-mixed", "fp16-true", "bf16-true"),
+        "Mixed precision keeps trained weights in fp32 and computes in 16 bits. True keeps everything in 16 bits, "
+        "and int12 packs trained weights to 12.",
+        choices=("auto", "fp32", "fp16-mixed", "bf16-mixed", "fp16-true", "bf16-true", "int12"),
         traits=_MAIN_TECHNIQUE | Trait.FROZEN,
         plain="fp32",
         why={
@@ -106,6 +107,7 @@ class Recipe:
             "bf16-mixed": f"the fastest here, with fp32's range. {_CHANGES} products are in 16 bits",
             "fp16-true": _ROUNDED,
             "bf16-true": _ROUNDED,
+            "int12": f"16-bit weights would spill to the disk. {_CHANGES} they are rounded stochastically to 12 bits",
         },
     )
     frozen_precision: str = _setting(
@@ -362,6 +364,11 @@ class Recipe:
     def __repr__(self) -> str:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._stated().items())})"
 
+    @property
+    def arithmetic(self) -> str:
+        """The precision that the model computes in."""
+        return "fp16-true" if self.precision == "int12" else self.precision
+
     def _stated(self) -> dict[str, Any]:
         """The model, and whatever differs from the defaults."""
         defaults = Recipe().to_dict()
@@ -430,10 +437,11 @@ def allows(recipe: Recipe, **changes: Any) -> bool:
 _SHARDED_CANNOT: dict[str, tuple[tuple, str]] = {
     "offload": (("cpu", "disk"), "it moves the blocks itself"),
     "frozen_precision": (("nf4", "int8"), "quantized layers cannot be cut into shards"),
+    "precision": (("int12",), "packed layers cannot be cut into shards"),
 }
 _ZERO_CANNOT = _SHARDED_CANNOT | {
     "optimizer": (("adamw-8bit", "adafactor"), "it lays all weights end to end, which only AdamW can update"),
-    "precision": (("fp16-true", "bf16-true"), "it does not round stochastically"),
+    "precision": (("fp16-true", "bf16-true", "int12"), "it does not round stochastically"),
     "step_in_backward": ((True,), "it updates all weights at once"),
     "clipping": (("previous", "per-tensor"), "it clips by the joint norm alone"),
 }

@@ -17,9 +17,10 @@ from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.history import History
+from nbmem.training.loader import Schedule
 from nbmem.training.loop import Loop
 from nbmem.worker import jobs
-from nbmem.worker.doctor import plain_plan
+from nbmem.worker.doctor import plain_plan, take_steps
 from tests import simulated_gpu
 
 pytestmark = pytest.mark.gpu
@@ -29,6 +30,7 @@ TECHNIQUES = {
     "leanest": "precision=fp16-true optimizer=adafactor step_in_backward=true checkpointing=deep offload=disk",
     "mixed": "precision=fp16-mixed optimizer=adamw-8bit checkpointing=0.5 micro_batch_size=1 clipping=global",
     "int8": "precision=fp16-true train=last:1 frozen_precision=int8 checkpointing=blocks ema=true",
+    "int12": "precision=int12 optimizer=adafactor step_in_backward=true checkpointing=blocks offload=cpu",
     "lora": "precision=fp16-mixed lora=2 frozen_precision=nf4 checkpointing=blocks",
     "nf4": "precision=fp32 train=last:1 frozen_precision=nf4 offload=cpu step_in_backward=true clipping=previous",
 }
@@ -211,3 +213,30 @@ def test_the_emulated_autocast_gives_the_dtypes_of_the_real_one():
     binary = "linear", "mse_loss", "l1_loss", "cross_entropy", "cosine_similarity"
     for dtype in (torch.float16, torch.float32):
         assert dtypes(Device(hardware.this_cpu()), dtype) == dtypes(Device(hardware.find("here")), dtype)
+
+
+@pytest.mark.skipif(not simulated_gpu.is_installed(), reason="counts on the simulated GPU")
+@pytest.mark.parametrize("offload", ["off", "cpu"])
+@pytest.mark.parametrize("family", ["whisper", "language", "flux"])
+def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload):
+    settings = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "blocks"}
+    settings |= {"encoders": "cache"} if family == "flux" else {}
+    counts = {}
+
+    def count_a_step(trainer):
+        examples = Dataset.read(trainer.recipe).screened(trainer.family).training
+        batch = trainer.collator.for_training(Schedule(trainer.family, examples, trainer.recipe).examples(1), seed=0)
+        simulated_gpu.counts()
+        trainer.train_step(2, {name: one.pin_memory() for name, one in batch.items()}, 1e-3).item()
+        counts.update(simulated_gpu.counts())
+
+    take_steps(plain_plan(tiny(family), offload=offload, **settings), hardware.find("here"), count_a_step)
+    assert 0 < sum(count for name, count in counts.items() if name.startswith("sync:")) <= 5
+    assert ("launch" in counts) == hardware.find("here").has_triton
+
+
+def test_blocks_still_travel_where_the_driver_will_not_pin_them(tiny, monkeypatch):
+    plan = plain_plan(tiny("whisper"), offload="cpu", step_in_backward=True)
+    pinned, _ = take_steps(plan, hardware.find("here"))
+    monkeypatch.setattr("nbmem.memory.cuda.pin_in_place", lambda _: False)
+    assert take_steps(plan, hardware.find("here"))[0] == pytest.approx(pinned, rel=1e-3)

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from nbmem.forecast.trace import Trace, Tracer
 from nbmem.memory.budget import Budget, resident_bytes
 from nbmem.memory.tensor_files import spec_bytes
-from nbmem.recipe import Plan, Recipe, having, share
+from nbmem.recipe import Plan, Recipe, allows, having, share
 from nbmem.settings import Trait
 from nbmem.techniques.apply import held_bytes
 from nbmem.techniques.ema import Ema
@@ -72,7 +72,9 @@ class CostModel:
         return Footprint(
             resting_bytes=resting_bytes(self.model),
             weight_bytes=sum(one.weight_bytes for one in held.values()),
-            gradient_bytes=sum(one.weight_bytes for weight, one in held.items() if weight.requires_grad),
+            gradient_bytes=sum(
+                weight.numel() * precision.of(weight).itemsize for weight in held if weight.requires_grad
+            ),
             save_bytes=result_bytes + optimizer_bytes + self._ema_bytes,
             result_bytes=result_bytes,
             delta_bytes=delta_bytes,
@@ -80,6 +82,11 @@ class CostModel:
             largest_block_bytes=max(map(resting_bytes, layout.blocks), default=0),
             blocks=len(layout.blocks),
         )
+
+    def can_pack(self, recipe: Recipe) -> bool:
+        """Whether `precision=int12` would be taken."""
+        layout = lay_out(self.family, self.model, recipe)
+        return allows(recipe, precision="int12") and bool(layout.packed_layers(recipe.replace(precision="int12")))
 
     # The device.
 
@@ -107,7 +114,7 @@ class CostModel:
         encoders = [encoded.largest_weight for encoded in self._encoded(recipe)]
         batches_bytes = 3 * trace.batch_bytes + trace.engine_host_bytes if trace else 0
         passing = dict.fromkeys(("training", "validation", "sampling"), batches_bytes)
-        itemsize = self._itemsize if recipe.precision.endswith("true") else 4  # Or a checkpoint holds fp32.
+        itemsize = self._itemsize if recipe.arithmetic.endswith("true") else 4  # Or a checkpoint holds fp32.
         if recipe.backup and not recipe.lora:  # A delta is made of a tensor and its base.
             passing["saving"] = (self._itemsize + itemsize + 1) * largest
         return passing | {"loading": (itemsize + 2 * converts) * largest, "encoding": 4 * max(encoders, default=0)}

@@ -10,7 +10,7 @@ from nbmem.recipe import MEMORY_SETTINGS, SETTINGS, Plan, Recipe, allows, is_zer
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.checkpointing import checkpointed_count
 from nbmem.techniques.quantization import quantizable
-from nbmem.training.build import is_frozen, lay_out
+from nbmem.training.build import can_be_cached, lay_out
 from nbmem.training.pacing import LONGEST_WARMUP
 from nbmem.units import format_bytes, format_seconds
 
@@ -81,7 +81,7 @@ def leaner_steps(recipe: Recipe, costs: CostModel) -> list[dict[str, Any]]:
     hardware, family = costs.budget.hardware, costs.family
     half = "bf16" if hardware.has_bf16 and not recipe.precision.startswith("fp16") else "fp16"
     clipping = {"clipping": "previous"} if recipe.clipping == "global" else {}
-    has_frozen_encoder = any(is_frozen(encoder, costs.model) for encoder in family.encoders())
+    has_frozen_encoder = any(can_be_cached(encoder, costs.model) for encoder in family.encoders())
     can_quantize = quantizable(costs.model, lay_out(family, costs.model, recipe).blocks)
     steps: list[tuple[Any, dict[str, Any]]] = [
         (recipe.encoders == "resident" and has_frozen_encoder, {"encoders": "cache"}),
@@ -93,7 +93,8 @@ def leaner_steps(recipe: Recipe, costs: CostModel) -> list[dict[str, Any]]:
         (recipe.precision == "fp32", {"precision": f"{half}-mixed"}),
         (recipe.optimizer == "adamw", {"optimizer": "adamw-8bit"}),
         (recipe.optimizer != "adafactor", {"optimizer": "adafactor"}),
-        (not recipe.precision.endswith("true"), {"precision": f"{half}-true"}),
+        (not recipe.arithmetic.endswith("true"), {"precision": f"{half}-true"}),
+        (recipe.precision.endswith("true") and costs.can_pack(recipe), {"precision": "int12"}),
         (recipe.frozen_precision != "nf4" and can_quantize, {"frozen_precision": "nf4"}),
     ]
     return [change for applies, change in steps if applies and allows(recipe, **change)]

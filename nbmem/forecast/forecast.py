@@ -152,6 +152,7 @@ class Forecast:
         estimate, costs = self.estimate, self.costs
         if estimate.fits:
             advice = explanations.advise_on_time(self.asked, estimate, self.tracer.whole(self.plan), costs, attempt)
+            advice += costs.family.advice(costs.data.training)
             advice += explanations.beside_full_fine_tuning(self.asked, estimate, attempt)
         else:
             advice = [estimate.verdict, *explanations.advise_on_fit(self.asked, estimate, costs, attempt)]

@@ -9,10 +9,11 @@ from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.disk import DiskModel
 from nbmem.forecast.trace import Trace
 from nbmem.recipe import Plan, Recipe, allows, share
-from nbmem.training.build import is_frozen
+from nbmem.training.build import can_be_cached
 from nbmem.units import total_bytes
 
 WORTH_A_CHANGE = 0.95  # Stepping in backward changes the clipping, so it must save 5% of the time to be chosen.
+WORTH_PACKING = 0.75
 CACHE_SHARE_OF_DISK, ENCODING_SHARE_OF_TIME = 0.5, 0.3
 
 
@@ -44,7 +45,12 @@ class _Search:
                     break
             if best:
                 return self._settle_offload(best)
-        return self._settle_offload(self._offloaded(self._last_resort(variants)))
+        plan = self._settle_offload(self._offloaded(recipe := self._last_resort(variants)))
+        if plan.recipe.offload == "disk" and self._asked.precision == "auto" and self._costs.can_pack(recipe):
+            packed = self._settle_offload(self._offloaded(recipe.replace(precision="int12")))
+            if self._excess_bytes(packed) <= 0 and self._seconds(packed) < WORTH_PACKING * self._seconds(plan):
+                return packed
+        return plan
 
     def _gradients_matter(self, plan: Plan) -> bool:
         """They are all that stepping in backward frees."""
@@ -94,7 +100,7 @@ class _Search:
 
     def _encoders(self, recipe: Recipe) -> str:
         costs = self._costs
-        if recipe.encoders != "auto" or not any(is_frozen(one, costs.model) for one in costs.family.encoders()):
+        if recipe.encoders != "auto" or not any(can_be_cached(one, costs.model) for one in costs.family.encoders()):
             return "resident"
         cache_bytes, encoding_s = costs.cache_size(recipe.replace(encoders="cache"))
         is_slow = recipe.max_hours and encoding_s > ENCODING_SHARE_OF_TIME * 3600 * recipe.max_hours

@@ -92,7 +92,7 @@ class Tracer:
         return _zero_by_formula(trace(Plan(_without_zero(plan.recipe))), plan.recipe, model, self.family.blocks(model))
 
     def encoded(self, index: int, recipe: Recipe) -> Encoded:
-        key = "encoded", index, recipe.precision, recipe.fp32_layers
+        key = "encoded", index, recipe.arithmetic, recipe.fp32_layers
         return self.remember(key, lambda: self._trace_encoder(index, recipe))
 
     def _trace_encoder(self, index: int, recipe: Recipe) -> Encoded:

@@ -1,5 +1,6 @@
 """Every call into torch.cuda."""
 
+import contextlib
 import time
 from collections.abc import Callable
 from typing import Any
@@ -67,6 +68,25 @@ def versions() -> dict[str, str]:
     return {"CUDA": str(torch.version.cuda), "cuDNN": str(torch.backends.cudnn.version())}
 
 
+def pinned(tensor: Tensor, gpu: torch.device) -> Tensor:
+    """A new thread begins on the first GPU, and would open a context there."""
+    with torch.cuda.device(gpu):
+        return torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True).copy_(tensor)
+
+
+def pin_in_place(tensor: Tensor) -> bool:
+    """torch's own pinned memory rounds up to a power of two. False if the driver refuses."""
+    if not int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)):
+        return True
+    with contextlib.suppress(RuntimeError):  # CUDA reports the refusal once more, at the next launch.
+        torch.ones(1, device="cuda")
+    return False
+
+
+def unpin(tensor: Tensor) -> None:
+    torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
+
+
 class CudaMeter(Meter):
     """Reads the allocator's counters, which cost nothing per operation. Whatever has no tag is an activation."""
 
@@ -104,16 +124,28 @@ class CudaMeter(Meter):
 
 
 class Staging:
-    """Copies between the GPU and the host on a side stream, while the main stream computes."""
+    """Copies between the GPU and the host on side streams, while the main stream computes."""
 
     def __init__(self, gpu: torch.device) -> None:
         self._gpu = gpu
-        self._stream = torch.cuda.Stream(gpu)
+        self._stream, self._direct = torch.cuda.Stream(gpu), torch.cuda.Stream(gpu)
         self._buffers = [torch.empty(STAGING_BYTES, dtype=torch.uint8, pin_memory=True) for _ in range(2)]
 
     def mark(self) -> Any:
         """The point in the main stream's work that a copy asked for now must wait for."""
         return torch.cuda.current_stream(self._gpu).record_event()
+
+    def start_copies(self, pairs: list[tuple[Tensor, Tensor]]) -> Callable[[], None]:
+        """Targets and sources, of which one is pinned. The result makes the main stream wait, and never the host."""
+        self._direct.wait_event(self.mark())
+        with torch.cuda.stream(self._direct):
+            for target, source in pairs:
+                target.copy_(source, non_blocking=True)
+        done = self._direct.record_event()
+        return lambda: torch.cuda.current_stream(self._gpu).wait_event(done)
+
+    def finish_copies(self) -> None:
+        self._direct.synchronize()
 
     def copy(self, flat: Tensor, inward: bool, exchange: Callable[[Any, int], None], mark: Any) -> None:
         """`exchange(buffer, offset)` fills or empties one pinned buffer while the other is in transit."""

@@ -56,7 +56,14 @@ class Device:
     def upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Always a copy, on a CPU too: otherwise tests there would pass with a transfer missing."""
         copy = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.place)
-        return copy if self.dry else copy.copy_(tensor.detach())
+        if self.dry:
+            return copy
+        is_pinned = self.is_cuda and not tensor.is_cuda and tensor.dtype == copy.dtype and tensor.is_pinned()
+        return copy.copy_(tensor.detach(), non_blocking=is_pinned)
+
+    def pinned(self, tensor: Tensor) -> Tensor:
+        """A host tensor that `upload` does not wait for. It must not change afterwards."""
+        return cuda.pinned(tensor, self.place) if self.is_cuda else tensor
 
     def download(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         with on_host():

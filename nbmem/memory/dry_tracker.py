@@ -104,6 +104,8 @@ class DryTracker(MemoryTracker):
         else:
             flops = 0
         flops_per_s = hardware.flops_16_per_s if tensors[0].itemsize == 2 else hardware.flops_32_per_s
+        if name == "launch":  # A fused kernel reads what it edits, and writes it back.
+            tensors = tensors + args[3] + args[8]
         moved_bytes = sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
         return max(flops / flops_per_s, moved_bytes / hardware.memory_bytes_per_s, LAUNCH_S)
 

@@ -55,9 +55,13 @@ def _link_rate(device: Device) -> float:
     """To host RAM and back, as an offloaded block travels."""
     storage = torch.ones(MOVED_BYTES, dtype=torch.uint8, device=device.place).untyped_storage()
     with closing(Tiers(device, host_room_bytes=MOVED_BYTES)) as tiers:
-        pairs = [(storage, tiers.reserve(MOVED_BYTES))]
-        both_ways_s = _seconds(device, lambda: [tiers.move(pairs, inward=way).result() for way in (False, True)])
-        return 2 * MOVED_BYTES / both_ways_s
+        pairs = [(storage, tiers.reserve(MOVED_BYTES, lasts=True))]
+
+        def both_ways() -> None:
+            for inward in (False, True):
+                tiers.move(pairs, inward=inward).wait()
+
+        return 2 * MOVED_BYTES / _seconds(device, both_ways)
 
 
 def _disk_rate() -> float:

@@ -14,10 +14,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, UntypedStorage, nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 BatchNorm = _BatchNorm  # The base of those of every dimension.
-fused_adamw_ = torch._fused_adamw_
+fused_adamw_, foreach_norm = torch._fused_adamw_, torch._foreach_norm
 without_emulation = torch._C.DisableTorchFunction  # For work that has no autocast or attention, and so is only slowed.
 
 
@@ -81,6 +82,16 @@ def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack
     else:
         undo.callback(own.pop, "forward")
     own["forward"] = functools.wraps(forward)(functools.partial(wrapper, forward))
+
+
+class UnrecordedClamp(TorchFunctionMode):
+    """`torch.clamp` works in place, and autograd takes it for the identity: an overflow guard keeps no tensor."""
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        if func is not torch.clamp:
+            return func(*args, **kwargs or {})
+        args[0].detach().clamp_(*args[1:], **kwargs or {})
+        return args[0]
 
 
 def after_each_resize(notice: Callable[[UntypedStorage], None]) -> contextlib.AbstractContextManager:

@@ -55,6 +55,7 @@ class Encoder:
     largest_inputs: Callable[[Sequence[Example]], Tensors]  # Only shapes and dtypes count. There may be no examples.
     run: Callable[[nn.Module, Tensors, torch.dtype], Tensors]  # A batch of inputs -> what the batch gains.
     settings: tuple[Any, ...] = ()  # The options that change its outputs.
+    never_cached: str = ""  # The reason, where its inputs do not repeat.
 
 
 class Trainer(Protocol):
@@ -147,6 +148,10 @@ class Family(ABC):
         order = rng.sample(list(examples), len(examples))
         starts = range(0, len(order), batch_size)
         return [[order[(start + offset) % len(order)] for offset in range(batch_size)] for start in starts]
+
+    def advice(self, examples: Sequence[Example]) -> list[str]:
+        """For the forecast: an option that would gain much on this data."""
+        return []
 
     def bucket(self, example: Example) -> Hashable:
         """Examples can share a batch only if this is equal."""

@@ -33,7 +33,8 @@ def check_arguments(arguments: Any, recipe: Recipe) -> None:
         raise InputError("Trainer's optim has no effect here. Remove it, and give optimizer to nbmem.prepare.")
     if arguments.n_gpu > 1 or arguments.world_size > 1:
         raise InputError("A prepared model trains on one GPU. Set CUDA_VISIBLE_DEVICES=0 before torch is imported.")
-    if (recipe.offload != "off" or recipe.frozen_precision != "auto") and arguments.save_strategy != "no":
+    is_whole = recipe.offload == "off" and recipe.frozen_precision == "auto" and recipe.precision != "int12"
+    if not is_whole and arguments.save_strategy != "no":
         raise InputError(
             'Trainer cannot save weights that are offloaded or quantized. Set save_strategy="no", and save the model '
             "after optimizer.undo()."

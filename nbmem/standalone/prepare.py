@@ -113,9 +113,11 @@ class Optimizer(torch.optim.Optimizer):
             wrap_forward(block, functools.partial(_computing_on, device), undo)
         self._engine = build_model(layout, plan, device, tensors.__getitem__, trains=True)
         self.device = device.place
+        for notice in self._engine.notices:
+            warnings.warn(notice, stacklevel=3)
         undo.callback(self._restore, homes, kept)
         wrap_forward(model, self._forward, undo)
-        if blocks_bytes or kept:
+        if blocks_bytes or kept or self._engine.packed:
             undo.enter_context(model.register_state_dict_pre_hook(_refuse_state_dict))
         self._cached: list[Any] = [
             one for one in model.modules() if getattr(getattr(one, "config", None), "use_cache", False)
@@ -146,7 +148,7 @@ class Optimizer(torch.optim.Optimizer):
             self._has_stepped_in_backward = self._engine.recipe.step_in_backward and not accumulate
         if accumulate or self._has_stepped_in_backward:
             return
-        if self._engine.recipe.precision != "fp16-true":
+        if self._engine.recipe.arithmetic != "fp16-true":
             self.unscale_()
         else:  # In fp16 the smallest of them would be lost, so they stay scaled unless the loop asks.
             self._scaled = [(one.grad, version(one.grad)) for one in self._weights if one.grad is not None]
@@ -212,7 +214,7 @@ class Optimizer(torch.optim.Optimizer):
 
         def cast(value: Any) -> Any:
             is_float = isinstance(value, Tensor) and value.is_floating_point()
-            return value.to(engine.precision.dtype) if is_float and engine.recipe.precision.endswith("true") else value
+            return value.to(engine.precision.dtype) if is_float and engine.recipe.arithmetic.endswith("true") else value
 
         with self._computing(), engine.forward_pass():
             return forward(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})
@@ -225,7 +227,7 @@ class Optimizer(torch.optim.Optimizer):
         engine.optimizer_state.clear()
         for name, tensor in engine.tensors.items():
             if not engine.device.dry:
-                is_away = engine.store.is_away(tensor)
+                is_away = engine.store.is_away(tensor) or tensor in engine.packed
                 value = kept[name] if name in kept else engine.get(tensor) if is_away else tensor.data
                 tensor.grad, tensor.data = None, value.to(*homes[name])
         engine.close()

@@ -3,14 +3,13 @@
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from nbmem.memory.device import Device
-from nbmem.memory.tiers import Departures, Tiers
+from nbmem.memory.tiers import Departures, Move, Tiers
 from nbmem.memory.torch_compat import version
 from nbmem.techniques.offload import Offloader
 from nbmem.units import KIB
@@ -25,14 +24,14 @@ class _Offloaded:
         self._device, self._tiers = device, tiers
         self._original, self._earlier = weakref.ref(storage), weakref.ref(earlier) if earlier else lambda: None
         self._storage: UntypedStorage | None = None
-        self._arrival: Future | None = None
+        self._arrival: Move | None = None
 
     def view(self, dtype: torch.dtype, *layout: Any) -> Tensor:
         self._fetch()
         if earlier := self._earlier():
             earlier._fetch()  # Backward asks for them last to first.
         if self._arrival:
-            self._arrival.result()
+            self._arrival.wait()
         assert self._storage is not None
         return torch.empty(0, dtype=dtype, device=self._device.place).set_(self._storage, *layout)
 
@@ -46,8 +45,8 @@ class _Offloaded:
             self._arrival = self._tiers.move([(self._storage, self.slot)], inward=True)
 
     def __del__(self) -> None:
-        if self._arrival:
-            self._arrival.exception()  # Read ahead but never used: its memory may not be reused while it fills.
+        if self._arrival and self._arrival.staged:
+            self._arrival.staged.exception()  # Read ahead but never used: its memory may not be reused while it fills.
 
 
 class ActivationOffload:

@@ -3,7 +3,6 @@
 import functools
 from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, UntypedStorage, nn
 
 from nbmem.memory.device import Device
-from nbmem.memory.tiers import Departures, Slot, Tiers
+from nbmem.memory.tiers import Departures, Move, Slot, Tiers
 from nbmem.memory.torch_compat import in_backward, on_host, wrap_forward
 
 
@@ -39,7 +38,7 @@ class _Group:
 
     category: str
     members: dict[Tensor, Slot] = field(default_factory=dict)
-    arrival: Future | None = None  # None while they are away.
+    arrival: Move | None = None  # None while they are away.
     changed: bool = False
 
     def pairs(self) -> list[tuple[UntypedStorage, Slot]]:
@@ -111,7 +110,7 @@ class Offloader:
         self.settle()
         with on_host():
             value = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
-        self._tiers.move([(value.untyped_storage(), self._slots[tensor])], inward=True).result()
+        self._tiers.move([(value.untyped_storage(), self._slots[tensor])], inward=True).wait()
         return value
 
     def vacate(self, tensor: Tensor, dtype: torch.dtype) -> None:
@@ -142,7 +141,7 @@ class Offloader:
         self._leaving.wait()
 
     def _store(self, tensor: Tensor, value: Tensor, dtype: torch.dtype, group: _Group) -> None:
-        self._slots[tensor] = group.members[tensor] = self._tiers.reserve(tensor.numel() * dtype.itemsize)
+        self._slots[tensor] = group.members[tensor] = self._tiers.reserve(tensor.numel() * dtype.itemsize, lasts=True)
         self._write(self._slots[tensor], value, dtype)
         self.vacate(tensor, dtype)
 
@@ -169,7 +168,7 @@ class Offloader:
             self._keep(wanted)
         for group in groups(index):
             assert group.arrival
-            group.arrival.result()
+            group.arrival.wait()
 
     def _keep(self, wanted: list[_Group]) -> None:
         self._leaving.wait()
@@ -186,7 +185,7 @@ class Offloader:
 
     def _send_home(self, group: _Group) -> None:
         assert group.arrival
-        group.arrival.result()
+        group.arrival.wait()
         if group.changed:
             self._leaving.start(group.pairs())
         group.arrival, group.changed = None, False

@@ -14,6 +14,7 @@ from nbmem.memory import torch_compat
 from nbmem.memory.device import Device
 from nbmem.memory.tensor_files import Spec
 from nbmem.memory.torch_compat import fused_adamw_, on_host
+from nbmem.techniques import int12
 from nbmem.techniques.precision import Rounder
 
 BETAS, EPSILON = (0.9, 0.999), 1e-8
@@ -65,6 +66,7 @@ class Update:
     rounder: Rounder | None
     seed: int
     whole_size: int  # Of the tensor that `weight` may be one rank's rows of.
+    codes: Tensor | None  # Where the weight is packed, and holds no bytes itself.
     across: Callable[[Tensor], Tensor]  # Adds up over the ranks that share that tensor.
 
     def view_as(self, *shape: int) -> list[slice]:
@@ -79,10 +81,15 @@ class Update:
     @contextmanager
     def editing(self, rows: slice) -> Iterator[Tensor]:
         stored = self.weight[rows]
+        start = rows.start * math.prod(stored.shape[1:])
+        if self.codes is not None and self.rounder:
+            yield (exact := int12.unpack(self.codes, part := slice(start, start + stored.numel())).view(stored.shape))
+            int12.pack(self.codes, part, exact, self.rounder.fractions(stored.numel(), self.seed + start))
+            return
         exact = self.weight_scratch.widen(stored)
         yield exact
         if self.rounder:
-            self.rounder.round_into(stored, exact, self.seed + rows.start * self.weight.stride(0))
+            self.rounder.round_into(stored, exact, self.seed + start)
 
 
 class Optimizer(ABC):

@@ -65,14 +65,18 @@ class Rounder:
         with on_host():
             shuffle = torch.randperm(self._period, generator=torch.Generator().manual_seed(0), dtype=torch.int32)
             noise = shuffle.repeat(longest // self._period + 2)[: longest + self._period]
-        self._noise = device.upload(noise)
-        device.meter.tag(self._noise, "optimizer")
+        self.noise = device.upload(noise)
+        device.meter.tag(self.noise, "optimizer")
 
     def round_into(self, target: Tensor, exact: Tensor, seed: int) -> None:
         """`exact` is fp32, and is used up."""
         if target.dtype == torch.float16:
             exact.clamp_(-65504.0, 65504.0)
         start = seed % self._period
-        noise = self._noise[start : start + exact.numel()].view(exact.shape)
+        noise = self.noise[start : start + exact.numel()].view(exact.shape)
         exact.view(torch.int32).add_(noise).bitwise_and_(-self._period)
         target.copy_(exact)
+
+    def fractions(self, count: int, seed: int) -> Tensor:
+        """The same noise, from 0 up to 1."""
+        return self.noise[seed % self._period :][:count] / self._period

@@ -56,7 +56,8 @@ class Quantized:
 
     def _dequantize(self, codes: Tensor, scales: Tensor) -> Tensor:
         if codes.is_meta:
-            return codes.new_empty(self._shape, dtype=self._dtype if self._nf4 else torch.float32).to(self._dtype)
+            # Filled, so that the forecast counts the time to write it.
+            return codes.new_zeros(self._shape, dtype=self._dtype if self._nf4 else torch.float32).to(self._dtype)
         library = torch_compat.bitsandbytes()
         if self._nf4:
             state = library.QuantState(scales, self._shape, blocksize=BLOCK, quant_type="nf4", dtype=self._dtype)

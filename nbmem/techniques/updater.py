@@ -2,19 +2,24 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 
 import torch
 from torch import Tensor, nn
 
 from nbmem.memory.device import Device
-from nbmem.memory.torch_compat import local, without_emulation
+from nbmem.memory.torch_compat import foreach_norm, local, without_emulation
 from nbmem.recipe import Decided
 from nbmem.seeds import seed_for
+from nbmem.techniques import fused
 from nbmem.techniques.loss_scale import LossScale
+from nbmem.techniques.offload import Offloader
 from nbmem.techniques.optimizers import OPTIMIZERS, GradientScale, Scratch, Update
 from nbmem.techniques.precision import Rounder
+from nbmem.units import MIB
+
+BUCKET_BYTES, FEWEST_BUCKETS = 16 * MIB, 50  # The second keeps step in backward worth while in a small model.
 
 
 class Updater:
@@ -22,6 +27,7 @@ class Updater:
 
     Ranks add up each gradient as it appears, and then all make the same update, so their weights stay identical.
     torch's DDP wrapper cannot serve here: it reduces only after a step in backward would have used the gradient.
+    Small gradients wait in a bucket, and then travel and are applied together.
     """
 
     def __init__(
@@ -30,28 +36,39 @@ class Updater:
         state: dict[str, dict[str, Tensor]],
         recipe: Decided,
         device: Device,
-        bring: Callable[[Tensor], None],
+        store: Offloader,
         undo: ExitStack,
+        *,
+        codes: Mapping[Tensor, Tensor],
+        is_fused: bool,
     ) -> None:
-        """`state` is the optimizer's, by parameter name. `bring` gets a weight and its state onto the device."""
+        """`state` is the optimizer's, by parameter name. `codes` are those of the weights that are packed."""
         self.lr, self.steps, self.previous_norm = recipe.lr, 0, 0.0
-        self.scale = LossScale(model, recipe.precision, undo)
-        self._recipe, self._device, self._state, self._bring = recipe, device, state, bring
+        self.scale = LossScale(model, recipe.arithmetic, undo)
+        self._recipe, self._device, self._state, self._store = recipe, device, state, store
         self._weights = {name: weight for name, weight in model.named_parameters() if name in state}
+        self._stored = {name: codes.get(weight, weight) for name, weight in self._weights.items()}
         self._optimizer = OPTIMIZERS[recipe.optimizer](device)
         self._slice_size = 2**22 if device.hardware.is_gpu else 2**19  # A CPU likes them to stay in its cache.
         held = [local(weight) for weight in self._weights.values()]
+        is_fused &= recipe.optimizer in fused.OPTIMIZERS and all(map(fused.takes, held))
         narrow = [weight for weight in held if weight.itemsize == 2]
-        longest = _longest_slice(narrow, self._slice_size)
+        longest = 0 if is_fused else _longest_slice(narrow, self._slice_size)
         self._rounder = Rounder(narrow[0].dtype, longest, device) if narrow else None
-        sliced = narrow if recipe.optimizer == "adamw" else held
+        sliced = [] if is_fused else narrow if recipe.optimizer == "adamw" else held
         self._weight_scratch = Scratch(longest, device)
         self._gradient_scratch = Scratch(_longest_slice(sliced, self._slice_size), device)
+        noise = self._rounder.noise if self._rounder else None
+        self._fused = fused.FusedOptimizer(recipe, device, noise) if is_fused else None
+        if self._fused:
+            self._norm_of = dict(zip(self._weights, torch.zeros(len(held), device=device.place), strict=True))
         self._norms: dict[str, Tensor] = {}
         self._losses: list[Tensor] = []
         self._unscale: Tensor | float = 1.0
         self._is_last = self._is_unscaled = False
         self._summing: dict[str, Callable[[], object]] = {}
+        self._bucket: dict[str, int] = {}  # The bytes of each gradient in it.
+        self._bucket_bytes = min(BUCKET_BYTES, sum(weight.nbytes for weight in held) // FEWEST_BUCKETS)
         for name, weight in self._weights.items():
             undo.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name)))
 
@@ -67,10 +84,14 @@ class Updater:
         self._losses.append(loss.detach())
         self._unscale = correction / self.scale.value
         self._is_last = last
+        if self._fused and self._recipe.step_in_backward:
+            self._shared = self._share(joint_norm=0.0)
         try:
             (loss * self.scale.value).backward()
+            with without_emulation(), torch.no_grad():
+                self._empty_bucket()
         finally:
-            self._is_last = False
+            self._is_last, self._bucket = False, {}
 
     def unscale(self) -> None:
         """Gives the gradients their true values, for a user's loop to see. A power of two loses nothing in fp32."""
@@ -81,8 +102,12 @@ class Updater:
     @torch.no_grad()
     def joint_norm(self) -> Tensor:
         """Of this step's gradients before clipping, with those that a step in backward has used up."""
-        for name in reversed(self._waiting()):
-            self._measure(name)
+        if self._fused and (names := self._waiting()[::-1]):
+            norms = foreach_norm([self._summed(name) for name in names], 2, torch.float32)
+            self._norms |= zip(names, torch.stack(norms).mul_(self._unscale), strict=True)
+        else:
+            for name in reversed(self._waiting()):
+                self._measure(name)
         return torch.linalg.vector_norm(torch.stack(list(self._norms.values())))
 
     def _waiting(self) -> list[str]:
@@ -98,14 +123,16 @@ class Updater:
         """Updates whatever still has a gradient, and says whether every gradient was finite."""
         waiting = self._waiting()
         if self._recipe.step_in_backward:
-            for name in waiting:
-                self._update_alone(name)
+            self._update_alone(waiting)
+        elif waiting and self._fused:
+            self._update_fused(waiting, self._share(self.joint_norm()), have_norms=True)
         elif waiting:
             joint_norm = self.joint_norm()
             scale = self._gradient_scale(joint_norm, joint_norm)
             for name in waiting:
                 is_shared = self._recipe.clipping in ("off", "global")
-                self._update(name, scale if is_shared else self._gradient_scale(self._norms[name], joint_norm))
+                own = scale if is_shared else self._gradient_scale(self._norms[name], joint_norm)
+                self._consume(name, functools.partial(self._apply, name, own))
         self.steps, self._is_unscaled = self.steps + 1, False
         norms, losses, self._norms, self._losses = self._norms, self._losses, {}, []
         if self._device.dry or not norms:
@@ -123,20 +150,58 @@ class Updater:
         with without_emulation():
             assert weight.grad is not None
             self._device.meter.tag(local(weight.grad), "gradients")
-            if self._is_last and self._recipe.step_in_backward:
-                self._update_alone(name)
+            if self._is_last and self._waits_in_bucket(name):
+                self._bucket[name] = weight.grad.nbytes
+                if sum(self._bucket.values()) >= self._bucket_bytes:
+                    self._empty_bucket()
             elif self._is_last:
-                self._summing[name] = self._start_sum(weight.grad)  # It travels while backward goes on.
+                self._pass_on([name])
+
+    def _waits_in_bucket(self, name: str) -> bool:
+        """Not a gradient whose block is about to leave the device, and none that FSDP has added up already."""
+        weight = self._weights[name]
+        gains = self._device.ranks.count > 1 or (self._recipe.step_in_backward and self._is_batched(name))
+        is_leaving = self._recipe.step_in_backward and self._store.is_away(self._stored[name])
+        return gains and not is_leaving and local(weight) is weight and weight.nbytes <= self._bucket_bytes / 2
+
+    def _is_batched(self, name: str) -> bool:
+        weight = self._weights[name]
+        return bool(self._fused and self._fused.is_small(weight) and self._stored[name] is weight)
+
+    def _empty_bucket(self) -> None:
+        names, self._bucket = list(self._bucket), {}
+        for dtype in dict.fromkeys(self._weights[name].dtype for name in names):
+            self._pass_on([name for name in names if self._weights[name].dtype == dtype])
+
+    def _pass_on(self, names: Sequence[str]) -> None:
+        """They travel while backward goes on. Several become views of one tensor, so nothing is copied back."""
+        together = self._gradient(names[0])
+        if len(names) > 1 and self._device.ranks.count > 1:
+            weights = [self._weights[name] for name in names]
+            together = torch.cat([self._gradient(name).flatten() for name in names])
+            self._device.meter.tag(together, "gradients")
+            for weight, part in zip(weights, together.split([one.numel() for one in weights]), strict=True):
+                weight.grad = part.view(weight.shape)
+        self._summing |= dict.fromkeys(names, self._start_sum(together))
+        del together
+        if self._recipe.step_in_backward:
+            self._update_alone(names)
+
+    def _gradient(self, name: str) -> Tensor:
+        gradient = self._weights[name].grad
+        assert gradient is not None
+        return gradient
 
     def _start_sum(self, gradient: Tensor) -> Callable[[], object]:
         """FSDP has added up the sharded ones already."""
         return self._device.ranks.start_sum(gradient) if local(gradient) is gradient else lambda: None
 
+    def _summed(self, name: str) -> Tensor:
+        (self._summing.pop(name, None) or self._start_sum(self._gradient(name)))()
+        return self._gradient(name)
+
     def _measure(self, name: str) -> Tensor:
-        whole = self._weights[name].grad
-        assert whole is not None
-        (self._summing.pop(name, None) or self._start_sum(whole))()
-        gradient = local(whole)
+        gradient = local(whole := self._summed(name))
         if gradient.itemsize == 2 and not self._device.hardware.is_gpu:
             # A CPU makes an fp32 copy to take the norm in fp32.
             pieces = gradient.reshape(-1).split(self._slice_size)
@@ -147,22 +212,69 @@ class Updater:
         self._norms[name] = norm.mul_(self._unscale)
         return self._norms[name]
 
-    def _update_alone(self, name: str) -> None:
-        def update() -> None:
+    def _update_alone(self, names: Sequence[str]) -> None:
+        """Without knowing the joint norm."""
+
+        def update(name: str) -> None:
             norm = self._measure(name)
             self._apply(name, self._gradient_scale(norm, norm))
 
-        self._consume(name, update)
-
-    def _update(self, name: str, scale: GradientScale) -> None:
-        self._consume(name, lambda: self._apply(name, scale))
+        if self._fused and names:
+            for name in names:
+                self._summed(name)
+            self._update_fused(names, self._shared, have_norms=False)
+        else:
+            for name in names:
+                self._consume(name, functools.partial(update, name))
 
     def _consume(self, name: str, update: Callable[[], None]) -> None:
-        weight, recipe = self._weights[name], self._recipe
-        self._bring(weight)
-        key = recipe.optimizer, recipe.step_in_backward, weight.shape, local(weight).shape, weight.dtype
+        weight, stored, recipe = self._weights[name], self._stored[name], self._recipe
+        self._store.bring(stored)
+        key = (
+            recipe.optimizer,
+            recipe.step_in_backward,
+            bool(self._fused),
+            weight.shape,
+            local(weight).shape,
+            stored.dtype,
+        )
         self._device.repeat(key, update)
         weight.grad = None
+
+    def _share(self, joint_norm: Tensor | float) -> Tensor:
+        """For the fused update. Every kind of clipping is by the larger of a gradient's own norm and a least one."""
+        least_norm = {"global": joint_norm, "previous": self.previous_norm}.get(self._recipe.clipping, 0.0)
+        shared = torch.empty(3, device=self._device.place)
+        for place, value in zip(shared, (self._unscale, least_norm, joint_norm), strict=True):
+            place.fill_(value)
+        return shared
+
+    def _update_fused(self, names: Sequence[str], shared: Tensor, *, have_norms: bool) -> None:
+        optimizer = self._fused
+        assert optimizer
+
+        def described(name: str) -> fused.Trained:
+            norm = self._norms[name] if have_norms else self._norms.setdefault(name, self._norm_of[name])
+            seed = seed_for(self._recipe.seed, self.steps, name)
+            return fused.Trained(
+                self._stored[name].data, self._gradient(name), self._state[name], norm, have_norms, seed
+            )
+
+        def update(name: str) -> None:
+            if self._is_batched(name):
+                optimizer.update_small([described(name)], shared, self.lr)
+            else:
+                optimizer.update(described(name), shared, self.lr)
+
+        together = {
+            name: None for name in names if self._is_batched(name) and not self._store.is_away(self._stored[name])
+        }
+        optimizer.update_small(list(map(described, together)), shared, self.lr)
+        for name in names:
+            if name in together:
+                self._weights[name].grad = None
+            else:
+                self._consume(name, functools.partial(update, name))
 
     def _gradient_scale(self, norm: Tensor, known_norm: Tensor) -> GradientScale:
         """Clips by `norm`, and skips the update unless `known_norm`, of all the gradients at hand, is finite."""
@@ -192,6 +304,7 @@ class Updater:
             rounder=self._rounder if weight.itemsize == 2 else None,
             seed=seed_for(self._recipe.seed, self.steps, name),
             whole_size=weight.numel(),
+            codes=None if self._stored[name] is weight else self._stored[name].data,
             across=ranks.sum if is_sharded else lambda tensor: tensor,
         )
         if is_sharded:  # So that each weight meets the noise that it would on one rank.

@@ -44,10 +44,16 @@ def is_frozen(encoder: Encoder, model: nn.Module) -> bool:
     return not any(weight.requires_grad for weight in inside)
 
 
+def can_be_cached(encoder: Encoder, model: nn.Module) -> bool:
+    return is_frozen(encoder, model) and not encoder.never_cached
+
+
 def cached_encoders(family: Family, model: nn.Module, recipe: Recipe) -> list[bool]:
     """For each of the family's encoders, whether its outputs come from the cache."""
-    cached = [recipe.encoders == "cache" and is_frozen(encoder, model) for encoder in family.encoders()]
+    cached = [recipe.encoders == "cache" and can_be_cached(encoder, model) for encoder in family.encoders()]
     if recipe.encoders == "cache" and not any(cached):
+        for reason in filter(None, (encoder.never_cached for encoder in family.encoders())):
+            raise InputError(f"encoders=cache has nothing to cache: {reason}. Leave encoders at auto.")
         raise InputError(
             f"encoders=cache has nothing to cache: with train={recipe.train}, {recipe.model} has no frozen encoder. "
             "Freeze one with `train`, or leave encoders at auto."
@@ -72,7 +78,7 @@ def lay_out(family: Family, model: nn.Module, recipe: Recipe) -> Layout:
 
 def _fp32_needs(part: Part, recipe: Recipe, asked: str | None = None) -> tuple[list[str], bool]:
     """What overflows fp16 is safe in bf16, whose range is fp32's."""
-    in_fp16 = recipe.precision.startswith("fp16")
+    in_fp16 = recipe.arithmetic.startswith("fp16")
     layers = [pattern for pattern in part.fp32_layers if in_fp16 or pattern == "*"]
     return layers + words(asked), part.fp32_streams and in_fp16
 
@@ -98,7 +104,13 @@ def frozen_network(
     fp32_layers, fp32_streams = _fp32_needs(whole, recipe, recipe.fp32_layers if path else None)
     layout = Layout(model, fp32_layers=fp32_layers, fp32_streams=fp32_streams, absent=absent)
     plan = Plan(
-        recipe.replace(checkpointing="off", frozen_precision="auto", engine="ddp", deepspeed_config=None).decided()
+        recipe.replace(
+            precision=recipe.arithmetic,
+            checkpointing="off",
+            frozen_precision="auto",
+            engine="ddp",
+            deepspeed_config=None,
+        ).decided()
     )
     engine = build_model(layout, plan, device, reader(whole, model, recipe, device), trains=False)
     try:

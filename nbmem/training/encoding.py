@@ -56,5 +56,5 @@ def _fingerprint(family: Family, encoder: Encoder, recipe: Recipe) -> tuple:
     # A downloaded file is named by its hash. Any other may have been replaced under the same name.
     weights = [(file.name, file.stat().st_size, family.source.folder and file.stat().st_mtime_ns) for file in files]
     model = family.source.hub_id or str(family.source.folder or family.source.name)
-    precision = recipe.precision, recipe.fp32_layers
+    precision = recipe.arithmetic, recipe.fp32_layers
     return model, part.name, path, weights or recipe.seed, encoder.settings, precision

@@ -113,6 +113,8 @@ class Loop:
         trainer, reporter = self._trainer, self._reporter
         self._average = Ema(trainer.engine.trained(), trainer.engine) if self._recipe.ema else None
         self._saver.take_up(trainer.engine, self._average)
+        for notice in trainer.engine.notices:
+            reporter.notify(notice)
         reporter.log("memory", phase="loading", **reporter.measure())
         if self.ranks.leads:
             note_use(self.folder, [*self.data.files(), *trainer.collator.cache_folders()])
@@ -202,7 +204,7 @@ class Loop:
         """This rank's share of the batch, and whether that is only a filler."""
         examples = self._schedule.examples(step)
         batch = self._trainer.collator.for_training(examples, seed_for(self._recipe.seed, step), self.ranks)
-        return batch, self.ranks.index >= len(examples)
+        return {name: self._device.pinned(tensor) for name, tensor in batch.items()}, self.ranks.index >= len(examples)
 
     def _is_over(self) -> bool:
         return self._step >= self._recipe.steps or self._is_out_of_patience

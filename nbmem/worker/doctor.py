@@ -21,6 +21,8 @@ from nbmem.memory.torch_compat import on_host
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import Tensors, load_family, write_tiny
 from nbmem.recipe import Plan, Recipe, share
+from nbmem.techniques import fused
+from nbmem.techniques.fused_check import fused_problem
 from nbmem.techniques.optimizers import BETAS
 from nbmem.training.loader import Collator, Schedule
 from nbmem.training.loop import open_trainer
@@ -29,7 +31,7 @@ from nbmem.units import total_bytes
 
 STEPS = 3
 FORECAST_TOLERANCE = 0.03
-ATTENTION = "attention kernel"
+ATTENTION, FUSED = "attention kernel", "fused update"
 
 
 class Tolerance(NamedTuple):
@@ -53,6 +55,7 @@ CHECKS: dict[str, tuple[dict[str, Any], dict[str, Any], Tolerance]] = {
     "Adafactor": ({"optimizer": "adafactor"}, {}, EXACT._replace(loss=0.1)),
     "fp16-mixed": ({"precision": "fp16-mixed"}, {}, CLOSE),
     "fp16-true": ({"precision": "fp16-true", "step_in_backward": True}, {}, CLOSE),
+    "int12": ({"precision": "int12", "step_in_backward": True}, {}, CLOSE),
     "bf16-mixed": ({"precision": "bf16-mixed"}, {}, CLOSE),
     "bf16-true": ({"precision": "bf16-true", "step_in_backward": True}, {}, CLOSE),
     "frozen layers in int8": ({"frozen_precision": "int8"}, {"train": "last:1"}, CLOSE),
@@ -82,12 +85,22 @@ def examine(hardware: Hardware, check: str | None, folder: Path) -> dict[str, An
         return {"measured": _measure_context(hardware)}
     if check == ATTENTION:
         return _verdict({"it holds tokens x tokens scores: no fused kernel ran": _is_attention_quadratic(hardware)})
+    if check == FUSED:
+        cases = (
+            Recipe(precision=one, optimizer=other).decided() for one in ("fp32", "int12") for other in fused.OPTIMIZERS
+        )
+        problems = (fused_problem(recipe, Device(hardware)) for recipe in cases)
+        return _verdict({f"{problem}, so runs take the plain update": True for problem in problems if problem})
     size = LARGE if hardware.is_gpu and hardware.flops_32_per_s > FAST_FLOPS_PER_S else SMALL
     return _check_technique(_write_model(folder, size), hardware, *CHECKS[check])
 
 
 def checks_for(hardware: Hardware) -> list[str]:
-    return [ATTENTION, *(name for name in CHECKS if hardware.has_bf16 or "bf16" not in name)]
+    return [
+        ATTENTION,
+        *[FUSED] * hardware.has_triton,
+        *(name for name in CHECKS if hardware.has_bf16 or "bf16" not in name),
+    ]
 
 
 def plain_plan(recipe: Recipe, **changes: Any) -> Plan:

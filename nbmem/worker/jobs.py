@@ -127,7 +127,7 @@ def _loaded_alone(
 ) -> contextlib.AbstractContextManager[Trainer]:
     budget, run = Budget.of(plan.recipe, hardware), RunRecord(records_of(files).path)
     if run.forecast and run.recipe.engine != "ddp":  # One device must now hold what the ranks shared.
-        weight_bytes = run.forecast.parameters * (2 if plan.recipe.precision.endswith("true") else 4)
+        weight_bytes = run.forecast.parameters * (2 if plan.recipe.arithmetic.endswith("true") else 4)
         plan = dataclasses.replace(plan, offload_bytes=max(0, weight_bytes - budget.device_bytes(0) // 2))
     device = Device(hardware, limit_bytes=budget.enforced_bytes)
     return open_trainer(family, plan, device, examples, lambda *_: None, saved, trains=False)

@@ -14,7 +14,7 @@ products and norms; sm_75's choice of attention kernel; and streams. A non-block
 until its stream is synchronized, and fresh memory holds 0xFF, which is NaN.
 
 Not simulated: cuDNN, cuBLAS and their workspaces, kernels' scratch memory and rounding, the caching allocator, time,
-NCCL and FSDP. bitsandbytes' operations run its CPU kernels.
+NCCL and FSDP. bitsandbytes' operations run its CPU kernels, and Triton's run in its interpreter.
 """
 
 import contextlib
@@ -210,6 +210,10 @@ def _replace_torch_cuda(torch):
         "set_per_process_memory_fraction": lambda share, device=None: _ask("limit", int(share * TOTAL_BYTES)),
         "synchronize": lambda device=None: [_ask("synchronize", number) for number in range(32)],
         "current_stream": lambda device=None: Stream(number=_ask("stream")),
+        "cudart": lambda: types.SimpleNamespace(
+            cudaHostRegister=lambda address, size, flags: _ask("register", address, size),
+            cudaHostUnregister=lambda address: _ask("unregister", address),
+        ),
         **{"Stream": Stream, "stream": _on_stream, "_initialized": True},
     }
     for module in (torch.cuda, torch.cuda.random):
@@ -236,6 +240,9 @@ def install():
     _give_the_cpu_efficient_attention(torch)
     _adopt_kernels(torch)
     _replace_torch_cuda(torch)
+    import nbmem.techniques.fused  # noqa: F401  It defines the operation.
+
+    _library.sim_adopt(b"nbmem", b"launch", 0)
     hollow(os.environ.get("SIMULATED_GPU") == "hollow")
 
 
@@ -252,6 +259,7 @@ def environment(scratch):
         "PATH": os.pathsep.join([str(HERE / "start"), str(Path(sys.executable).parent), os.environ["PATH"]]),
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "CUDA_VISIBLE_DEVICES": "0",
+        "TRITON_INTERPRET": "1",
         "USE_HUB_KERNELS": "0",  # transformers would fetch CUDA binaries.
         "SIMULATED_GPU_FAULTS": str(scratch / "faults"),
         "NBMEM_CACHE": str(scratch / "cache"),  # What doctor measures here must reach no real forecast.

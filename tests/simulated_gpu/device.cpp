@@ -71,6 +71,7 @@ struct Block {
 static int64_t allocated, peak, limit = INT64_MAX, serial, pinned_bytes;
 static auto& history = *new std::vector<int64_t>;
 static auto& pinned = *new std::map<const char*, size_t>;
+static auto& registered = *new std::set<const char*>;
 
 static void release(void* context) {
   auto* block = static_cast<Block*>(context);
@@ -290,6 +291,12 @@ static Tensor& copy_kernel(Tensor& to, const Tensor& from, bool non_blocking) {
   if (from.is_cuda()) touch(from, false, name);
   if (to.is_cuda()) touch(to, true, name);
   Tensor target = to.is_cuda() ? on_host(to) : to, source = from.is_cuda() ? on_host(from) : from;
+  // What is pinned in place goes back and forth on one stream, which keeps its copies in order with no wait.
+  if (name != "copy_" && non_blocking) {
+    LOCK;
+    if (registered.count((const char*)(to.is_cuda() ? from : to).const_data_ptr()))
+      for (auto& one : std::exchange(pending[stream], {})) one();
+  }
   bool is_late = name != "copy_" && non_blocking && is_pinned((to.is_cuda() ? from : to).const_data_ptr());
   if (hollow) {
     if (!to.is_cuda() && to.numel() < 1 << 16) to.fill_(1);
@@ -542,6 +549,8 @@ int64_t sim_ask(const char* question, int64_t a, int64_t b, int64_t c) {
   if (q == "reset peak") return peak = allocated;
   if (q == "set stream") return std::exchange(stream, a);
   if (q == "wait") return awaited[a][b] = std::max(awaited[a][b], c);
+  if (q == "register") return pinned[(char*)a] = b, registered.insert((char*)a), 0;
+  if (q == "unregister") return pinned.erase((char*)a), registered.erase((char*)a), 0;
   if (q == "clear trace") return history.clear(), 0;
   return std::map<string, int64_t>{{"allocated", allocated},        {"peak", peak},
                                    {"pinned", pinned_bytes},        {"stream", stream},

@@ -23,6 +23,29 @@ def test_the_gpu_tests_pass_on_the_simulated_gpu(marks, tmp_path):
     assert subprocess.run(command, env=simulated_gpu.environment(tmp_path), cwd=tests.parent).returncode == 0
 
 
+@pytest.mark.slow
+def test_whole_runs_take_the_fused_update_on_the_simulated_gpu(tmp_path):
+    if reason := simulated_gpu.why_not() or ("NBMEM_TRITON" not in os.environ and "needs Triton in NBMEM_TRITON"):
+        pytest.skip(reason)
+    environment = simulated_gpu.environment(tmp_path)
+    environment["PYTHONPATH"] += os.pathsep + os.environ["NBMEM_TRITON"]
+    chosen = "whisper-leanest or whisper-int12 or (follows_its_forecast and whisper) or (handful and language)"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        "-m",
+        "gpu",
+        "-k",
+        chosen,
+        "tests/test_gpu.py",
+    ]
+    assert subprocess.run(command, env=environment, cwd=simulated_gpu.HERE.parents[1]).returncode == 0
+
+
 def ones(*shape, dtype=torch.float32):
     return torch.ones(shape, dtype=dtype, device="cuda")
 

@@ -1,5 +1,7 @@
 """The step on the tiny Whisper, against a loop that uses nothing of nbmem."""
 
+import collections
+
 import pytest
 import torch
 from transformers import WhisperForConditionalGeneration, get_scheduler
@@ -108,3 +110,16 @@ def test_after_the_warm_up_the_rate_is_that_of_transformers_schedule(tiny, train
     theirs = get_scheduler(schedule, torch.optim.SGD([torch.zeros(1)]), num_warmup_steps=2, num_training_steps=7)
     expected = [0.5, 1, *map(theirs.lr_lambdas[0], range(2, 7))]
     assert [step["lr"] / 1e-3 for step in run.history.steps] == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("family", ["whisper", "language"])
+@pytest.mark.parametrize("precision", ["fp32", "fp16-true"])
+def test_recomputing_a_block_stops_before_its_last_linear_layer(tiny, family, precision):
+    def watch(trainer):
+        for name, layer in trainer.model.named_modules():
+            layer.register_forward_hook(lambda *_, name=name: finished.update([name.rpartition(".")[2]]))
+
+    finished = collections.Counter()
+    take_steps(plain_plan(tiny(family), checkpointing="blocks", precision=precision), hardware.this_cpu(), watch)
+    first, last = ("fc1", "fc2") if family == "whisper" else ("up_proj", "down_proj")
+    assert finished[first] == 2 * finished[last] > 0

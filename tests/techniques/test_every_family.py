@@ -46,6 +46,13 @@ def test_adapters_train_alone_and_alike_under_the_exact_techniques(two_steps, fa
     assert plain.peak["optimizer"] < two_steps(family).peak["optimizer"]
 
 
+def test_12_bit_weights_follow_fp32_and_train_alike_under_the_exact_techniques(two_steps, family):
+    packed = two_steps(family, precision="int12")
+    lean = two_steps(family, precision="int12", offload="disk", checkpointing="blocks", step_in_backward=True)
+    assert lean.losses == packed.losses == pytest.approx(two_steps(family).losses, rel=0.02)
+    torch.testing.assert_close(lean.weights, packed.weights, rtol=0, atol=0)
+
+
 def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family):
     plain, deep = two_steps(family), two_steps(family, checkpointing="deep", step_in_backward=True)
     assert deep.losses == pytest.approx(plain.losses, rel=1e-4)

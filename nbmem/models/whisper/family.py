@@ -1,10 +1,12 @@
 """Whisper: log-mel features in, token cross-entropy out."""
 
+import contextlib
 import functools
 import itertools
 import json
 import random
 import shutil
+import statistics
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -20,13 +22,14 @@ from transformers import (
     WhisperFeatureExtractor,
     WhisperForConditionalGeneration,
 )
-from transformers.models.whisper.modeling_whisper import WhisperAttention, sinusoids
+from transformers.models.whisper.modeling_whisper import WhisperAttention, WhisperEncoderLayer, sinusoids
 
-from nbmem.data.audio import load_audio
 from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.errors import InputError
+from nbmem.memory.torch_compat import UnrecordedClamp
 from nbmem.models.family import Encoder, ExportedWeights, Part, Tensors, Trainer
 from nbmem.models.recognition import Recogniser
+from nbmem.models.whisper import packing
 from nbmem.models.whisper.tokens import SUPPRESSIONS, UNFINISHED, Tokens, can_be_timed
 from nbmem.models.whisper.transcripts import LANGUAGES
 from nbmem.runs.folder import Sample
@@ -54,6 +57,14 @@ class FrameAttention(WhisperAttention):
         query, key, value = (one.unflatten(-1, (self.num_heads, -1)).transpose(1, 2) for one in projected)
         mixed = F.scaled_dot_product_attention(query, key, value, dropout_p=self.dropout * self.training)
         return self.out_proj(mixed.transpose(1, 2).flatten(2)), None
+
+
+class EncoderLayer(WhisperEncoderLayer):
+    """In fp16 transformers clamps its output. Backward would need that, and so recompute the last linear layer."""
+
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        with UnrecordedClamp() if hidden_states.dtype == torch.float16 else contextlib.nullcontext():
+            return super().forward(hidden_states, *args, **kwargs)
 
 
 class VocabularyHead(nn.Linear):
@@ -101,6 +112,8 @@ class Whisper(Recogniser):
         for module in model.modules():
             if isinstance(module, WhisperAttention) and not module.is_causal:
                 module.__class__ = FrameAttention
+            elif isinstance(module, WhisperEncoderLayer):
+                module.__class__ = EncoderLayer
         return model
 
     def blocks(self, model: Any) -> list[nn.Module]:
@@ -122,6 +135,7 @@ class Whisper(Recogniser):
                 inputs=self._features,
                 largest_inputs=lambda _: {"features": torch.empty(shape)},
                 run=lambda encoder, inputs, dtype: {"encoded": encoder(inputs["features"].to(dtype))[0]},
+                never_cached="pack draws its windows afresh in each epoch" * self.options["pack"],
             )
         ]
 
@@ -131,7 +145,7 @@ class Whisper(Recogniser):
             raise InputError(
                 f"{example.file} is over {longest_s} s. Cut it, or use the export in transformers' pipeline."
             )
-        features = self._extractor(load_audio(example, rate), sampling_rate=rate, return_tensors="pt")
+        features = self._extractor(packing.load_window(example, rate), sampling_rate=rate, return_tensors="pt")
         return {"features": features.input_features[0]}
 
     def fetch(self, examples: Sequence[Example]) -> None:
@@ -194,6 +208,26 @@ class Whisper(Recogniser):
             return [example, replace(example, variant=1, duration_s=self._extractor.chunk_length)]
         return [example]
 
+    def batches(self, examples: Sequence[Example], batch_size: int, rng: random.Random) -> list[list[Example]]:
+        if not self.options["pack"]:
+            return super().batches(examples, batch_size, rng)
+        tokens, most_tokens = self.tokens, self.config.max_target_positions - self.tokens.prompt_length - 1
+        packer = packing.Packer(self._extractor.chunk_length, most_tokens, tokens.count, tokens.language_and_task)
+        return packer.batches(examples, batch_size, rng)
+
+    def advice(self, examples: Sequence[Example]) -> list[str]:
+        window_s, plain = self._extractor.chunk_length, [one.duration_s for one in examples if not one.segments]
+        if (
+            self.options["pack"]
+            or 2 * len(plain) <= len(examples)
+            or (mean_s := statistics.fmean(plain)) > window_s / 4
+        ):
+            return []
+        return [
+            f"The clips average {mean_s:.1f} s, and Whisper pads each to {window_s} s. With pack, about "
+            f"{window_s / (mean_s + packing.GAP_S):.0f} of them share a window, and a pass over the data takes far less time."
+        ]
+
     def inputs(self, example: Example, generator: torch.Generator, training: bool) -> Tensors:
         # Half the time with timestamps, as in pretraining, so that the model keeps both ways of answering.
         if len(self.variants(example)) > 1:
@@ -205,7 +239,7 @@ class Whisper(Recogniser):
     def largest_inputs(self, examples: Sequence[Example]) -> Tensors:
         limit = self.config.max_target_positions
         length = max((self.tokens.longest(example) for example in examples), default=limit)
-        return {"labels": torch.empty(min(length, limit), dtype=torch.long)}
+        return {"labels": torch.empty(limit if self.options["pack"] else min(length, limit), dtype=torch.long)}
 
     def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
         labels = batch["labels"]

@@ -85,6 +85,12 @@ SPEC = FamilySpec(
             choices=("auto", *TASKS),
             traits=_OF_CLIPS | Trait.IN_VIEW,
         ),
+        "pack": Setting(
+            False,
+            "Short examples share one window or sequence, in place of padding.",
+            parse.boolean,
+            traits=Trait.FROZEN | Trait.IN_VIEW,
+        ),
         "keep_silent": Setting(
             False, "Train on clips whose transcript is empty, to teach silence.", parse.boolean, traits=_OF_CLIPS
         ),

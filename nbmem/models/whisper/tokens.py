@@ -1,5 +1,6 @@
 """Transcripts as the token sequences that Whisper is trained on, and the generation config that can write them."""
 
+import functools
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -36,6 +37,7 @@ class Tokens:
             self.tokenizer = WhisperTokenizer.from_pretrained(folder)
         self.no_timestamps = self._special("notimestamps")
         self.prompt_length = 3 if self.is_multilingual else 1  # Of labels without timestamps.
+        self.count = functools.cache(lambda text: len(self._encode(text)))  # Packing asks in every epoch.
         self.usual, self.per_clip = self.usual_prompt([], {}), True
 
     def usual_prompt(self, examples: Sequence[Example], generation: Mapping[str, Any]) -> dict[str, str]:

@@ -12,8 +12,10 @@ from nbmem.memory.device import Device
 from nbmem.memory.tiers import Tiers
 from nbmem.memory.torch_compat import on_host, without_emulation
 from nbmem.recipe import Plan
+from nbmem.techniques import fused
 from nbmem.techniques.activation_offload import ActivationOffload
 from nbmem.techniques.apply import Layout, apply
+from nbmem.techniques.fused_check import fused_problem
 from nbmem.techniques.offload import Offloader
 from nbmem.techniques.optimizers import OPTIMIZERS
 from nbmem.techniques.updater import Updater
@@ -37,11 +39,15 @@ class Engine:
         undo.callback(self.tiers.close)
         self.store = Offloader(device, self.tiers, trains and self.recipe.step_in_backward, undo)
 
-        self.precision, self.quantized, activation_bytes = apply(
+        self.precision, self.quantized, self.packed, activation_bytes = apply(
             layout, self.recipe, plan.offload_bytes, self.store, device, undo
         )
         self.optimizer_state: dict[str, dict[str, Tensor]] = {}
+        self.notices: list[str] = []
         with without_emulation():
+            self._is_fused = self._may_fuse(trains)
+            for packed in self.packed.values() if self._is_fused else ():
+                packed.unpack_into = fused.unpack_into
             self._load_buffers(read)
             self._load_weights(read, {id(weight) for module in layout.absent for weight in module.parameters()})
             if trains:
@@ -72,9 +78,18 @@ class Engine:
 
     def get(self, tensor: Tensor) -> Tensor:
         """One of `tensors` or of the optimizer's, whole and on the host."""
-        return self.store.get(tensor)
+        if not (packed := self.packed.get(tensor)):
+            return self.store.get(tensor)
+        with on_host():
+            codes = (
+                self.device.upload(self.store.get(packed.codes)) if self.store.is_away(packed.codes) else packed.codes
+            )
+            return self.device.download(packed.unpack(codes.data))
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> None:
+        if packed := self.packed.get(tensor):
+            with on_host():
+                tensor, value = packed.codes, packed.pack(value)
         self.store.overwrite(tensor, value)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
@@ -106,6 +121,19 @@ class Engine:
                 self.store.vacate(tensor, tensor.dtype)
         self.device.release()
 
+    def _may_fuse(self, trains: bool) -> bool:
+        """Before the weights take up the device."""
+        has_use = (trains and self.recipe.optimizer in fused.OPTIMIZERS) or self.packed
+        if not (has_use and self.device.hardware.has_triton) or self.in_lockstep:
+            return False
+        problem = None if self.device.dry else fused_problem(self.recipe, self.device)
+        # Ranks must make the very same update.
+        if problem := next(filter(None, self.device.ranks.gather(problem)), None):
+            self.notices.append(
+                f"The fused kernels do not work here ({problem}), so the plain and slower update is used."
+            )
+        return not problem
+
     def _load_weights(self, read: Callable[[str], Tensor], absent: set[int]) -> None:
         for name, weight in self.tensors.items():
             if isinstance(weight, nn.Parameter):
@@ -119,6 +147,9 @@ class Engine:
             values = quantized.quantize(self.device.upload(read(name), dtype))
             for tensor, value in zip((quantized.codes, quantized.scales), values, strict=True):
                 self.store.put(tensor, value, value.dtype)
+            self.store.vacate(weight, dtype)
+        elif packed := self.packed.get(weight):
+            self.store.put(packed.codes, packed.pack(read(name)), torch.uint8)
             self.store.vacate(weight, dtype)
         else:
             self.store.put(weight, read(name), dtype)
@@ -135,9 +166,13 @@ class Engine:
     def _start_training(self) -> None:
         weights = [(name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad]
         state = {name: self._start_state(name, weight) for name, weight in weights}
-        self.updater = Updater(self.model, state, self.recipe, self.device, self.store.bring, self._undo)
+        codes: dict[Tensor, Tensor] = {weight: packed.codes for weight, packed in self.packed.items()}
+        self.updater = Updater(
+            self.model, state, self.recipe, self.device, self.store, self._undo, codes=codes, is_fused=self._is_fused
+        )
 
     def _start_state(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         specs = OPTIMIZERS[self.recipe.optimizer].state(weight.shape).items()
-        self.optimizer_state[name] = {key: self.store.zeros_for(weight, shape, dtype) for key, (dtype, shape) in specs}
+        stored = self.packed[weight].codes if weight in self.packed else weight
+        self.optimizer_state[name] = {key: self.store.zeros_for(stored, shape, dtype) for key, (dtype, shape) in specs}
         return self.optimizer_state[name]
