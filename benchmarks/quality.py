@@ -25,6 +25,7 @@ from nbmem.training.loop import open_trainer
 from nbmem.worker.doctor import plain_plan
 
 SEEDS = 0, 1, 2
+WITH_ALL = "--all" in sys.argv  # Also fp16-true, and rounding to nearest.
 
 
 def fine_tune(recipe: Recipe, data: Dataset, *, nearest: bool = False, scored: bool = False, **changes) -> dict:
@@ -52,9 +53,9 @@ def compare_rounding(recipe: Recipe, data: Dataset, **settings) -> None:
 
     def rows() -> Iterator[list[str]]:
         reference = None
-        for precision in ("fp32", "fp16-true", "bf16-true"):
+        for precision in ("fp32", "int12", "bf16-true", *["fp16-true"] * WITH_ALL):
             before = fine_tune(recipe, data, precision=precision, **settings | {"steps": 1, "lr": 1e-30})["loss"]
-            for nearest in (False,) if precision == "fp32" else (False, True):
+            for nearest in (False, True) if WITH_ALL and precision.endswith("true") else (False,):
                 runs = [
                     fine_tune(recipe, data, nearest=nearest, precision=precision, seed=n, **settings) for n in SEEDS
                 ]
@@ -74,7 +75,7 @@ def spoken_digits(**settings) -> Recipe:
 
 
 def whisper() -> None:
-    """Only the decoder trains, on a cached encoder, so that eighteen runs take minutes."""
+    """Only the decoder trains, on a cached encoder, so that so many runs take minutes."""
     recipe = spoken_digits(train="decoder", batch_size=2, steps=15, lr=5e-6)
     data = Dataset.read(recipe)
     compare_rounding(recipe, Dataset(data.training[10::40], data.validation[::21]), encoders="cache")
@@ -91,6 +92,12 @@ def ddpm() -> None:
         compare_rounding(recipe, Dataset(squares[:-4], squares[-4:]))
 
 
+def smollm2() -> None:
+    recipe = Recipe("smollm2-135m", data=harness.shared("data/text/e2e/train.csv"), batch_size=1, steps=8, lr=1e-5)
+    data = Dataset.read(recipe)
+    compare_rounding(recipe, Dataset(data.training[::20], data.validation[::5]))
+
+
 def digits() -> None:
     """The run of `benchmarks.pretrained digits`, at the leanest. Checkpointing and offload would change no number."""
     recipe = spoken_digits(batch_size=4, steps=60, lr=5e-5)
@@ -100,5 +107,6 @@ def digits() -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["whisper", "ddpm", "digits"]:
-        {"whisper": whisper, "ddpm": ddpm, "digits": digits}[name]()
+    known = {one.__name__: one for one in (whisper, ddpm, smollm2, digits)}
+    for name in [word for word in sys.argv[1:] if word != "--all"] or known:
+        known[name]()

@@ -6,7 +6,8 @@ import pytest
 import torch
 from transformers import WhisperForConditionalGeneration, get_scheduler
 
-from nbmem import InputError
+from nbmem import InputError, hardware
+from nbmem.worker.doctor import plain_plan, take_steps
 
 # A tenth of one step. Adam divides by the gradient, so where that is nearly zero the order of a CPU's sums shows.
 WEIGHT_TOLERANCE = 1e-4

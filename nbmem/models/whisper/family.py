@@ -225,7 +225,7 @@ class Whisper(Recogniser):
             return []
         return [
             f"The clips average {mean_s:.1f} s, and Whisper pads each to {window_s} s. With pack, about "
-            f"{window_s / (mean_s + packing.GAP_S):.0f} of them share a window, and a pass over the data takes far less time."
+            f"{window_s / (mean_s + packing.GAP_S):.0f} of them share a window, and a pass is far quicker."
         ]
 
     def inputs(self, example: Example, generator: torch.Generator, training: bool) -> Tensors:

@@ -1,0 +1,120 @@
+"""whisper-tiny with `pack`, beside transformers' Trainer, on clips of 1 to 8 s: python -m benchmarks.pack [SEED ...]
+
+The clips are recordings of the Free Spoken Digit Dataset, strung together by speaker. One judge scores both sides, on
+held-out clips that are never packed. A time is that of the steps, with their audio loading and features.
+"""
+
+import csv
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import soundfile
+import torch
+from transformers import Trainer, TrainerCallback, TrainingArguments, WhisperForConditionalGeneration, WhisperProcessor
+
+import nbmem
+from benchmarks import harness
+from nbmem.data.audio import load_audio, read_audio
+from nbmem.models.recognition import error_rates
+
+HUB_ID, RATE, LR = "openai/whisper-tiny", 16000, 5e-5
+TRAINER = {"batch_size": 4, "steps": 20}
+PACKED = {"batch_size": 2, "steps": 16}
+CLIPS = {"train": 400, "test": 48}
+
+
+def write_strings(split: str, folder: Path) -> Path:
+    rng, digits = random.Random(0), read_audio(str(harness.shared(f"data/fsdd/{split}")), min_s=0.1, max_s=30).examples
+    (folder := folder / split).mkdir()
+    rows = [("file_name", "transcription")]
+    while len(rows) <= CLIPS[split]:
+        speaker = Path(rng.choice(digits).file).stem.split("_")[1]
+        said = rng.sample([one for one in digits if speaker in one.file], rng.randint(2, 14))
+        sound = np.concatenate([np.pad(load_audio(one, RATE), (0, RATE // 10)) for one in said])
+        if RATE <= len(sound) <= 8 * RATE:
+            soundfile.write(folder / (name := f"{len(rows)}.wav"), sound, RATE)
+            rows.append((name, " ".join(one.text for one in said)))
+    with (folder / "metadata.csv").open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+    return folder
+
+
+def features(processor: WhisperProcessor, clips: list) -> torch.Tensor:
+    return processor([load_audio(one, RATE) for one in clips], sampling_rate=RATE, return_tensors="pt").input_features
+
+
+def word_error_rate(model: WhisperForConditionalGeneration, processor: WhisperProcessor, folder: Path) -> float:
+    clips, heard = read_audio(str(folder), min_s=0.1, max_s=30).examples, []
+    for start in range(0, len(clips), 8):
+        ids = model.eval().generate(features(processor, clips[start : start + 8]), language="en", max_new_tokens=40)
+        heard += processor.batch_decode(ids, skip_special_tokens=True)
+    return error_rates([one.text for one in clips], heard)["wer"]
+
+
+def with_trainer(processor: WhisperProcessor, data: Path, seed: int) -> tuple[WhisperForConditionalGeneration, float]:
+    def collate(clips: list) -> dict[str, torch.Tensor]:
+        tokens = processor.tokenizer([f" {one.text}" for one in clips], padding=True, return_tensors="pt")
+        labels = tokens.input_ids.masked_fill(tokens.attention_mask == 0, -100)[:, 1:]
+        return {"input_features": features(processor, clips), "labels": labels}
+
+    class Stopwatch(TrainerCallback):
+        def on_train_begin(self, *_, **__) -> None:
+            self.started_s = time.monotonic()
+
+        def on_step_end(self, *_, **__) -> None:
+            self.seconds = time.monotonic() - self.started_s
+
+    model, watch = WhisperForConditionalGeneration.from_pretrained(HUB_ID), Stopwatch()
+    arguments = TrainingArguments(
+        data.parent / "trainer",
+        per_device_train_batch_size=TRAINER["batch_size"],
+        max_steps=TRAINER["steps"],
+        warmup_steps=TRAINER["steps"] // 10,
+        learning_rate=LR,
+        seed=seed,
+        **{"save_strategy": "no", "report_to": "none", "disable_tqdm": True, "use_cpu": True},
+        remove_unused_columns=False,
+    )
+    clips = read_audio(str(data), min_s=0.1, max_s=30).examples
+    Trainer(model, arguments, collate, clips, callbacks=[watch]).train()
+    return model, watch.seconds
+
+
+def rows(seeds: list[int], folder: Path) -> Iterator[list]:
+    data, test = (write_strings(split, folder) for split in CLIPS)
+    processor = WhisperProcessor.from_pretrained(HUB_ID, language="en", task="transcribe")
+    (few := folder / "few.csv").write_text(
+        "\n".join(
+            f"test/{line}" if at else line
+            for at, line in enumerate((test / "metadata.csv").read_text().splitlines()[:3])
+        )
+    )
+    yield [
+        "before",
+        "",
+        f"{word_error_rate(WhisperForConditionalGeneration.from_pretrained(HUB_ID), processor, test):.1%}",
+        "",
+        "",
+        "",
+    ]
+    for seed in seeds:
+        theirs, their_s = with_trainer(processor, data, seed)
+        recipe = nbmem.Recipe("whisper-tiny", data=data, validation_data=few, options={"pack": True}, **PACKED)
+        run = nbmem.train(recipe.replace(lr=LR, seed=seed, sample_share=0, eval_every=1000), folder / f"run-{seed}")
+        ours, our_s = (
+            WhisperForConditionalGeneration.from_pretrained(run.model),
+            sum(one["seconds"] for one in run.history.steps),
+        )
+        rates = [f"{word_error_rate(model, processor, test):.1%}" for model in (theirs, ours)]
+        yield [seed, f"{their_s:.0f}", rates[0], f"{our_s:.0f}", rates[1], f"{our_s / their_s:.2f}"]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as name:
+        columns = "seed", "Trainer, s", "WER", "nbmem with pack, s", "WER", "share of Trainer's time"
+        harness.print_table(columns, rows(list(map(int, sys.argv[1:] or (0, 1, 2))), Path(name)))
