@@ -1,6 +1,6 @@
-"""What 16-bit weights cost in quality, with stochastic rounding and with rounding to nearest.
+"""What weights of 12 and 16 bits cost in quality.
 
-python -m benchmarks.quality [whisper|ddpm|digits]
+python -m benchmarks.quality [whisper|ddpm|smollm2|digits] [--all]
 """
 
 import contextlib
