@@ -24,7 +24,7 @@ from nbmem.models.recognition import error_rates
 
 HUB_ID, RATE, LR = "openai/whisper-tiny", 16000, 5e-5
 TRAINER = {"batch_size": 4, "steps": 20}
-PACKED = {"batch_size": 2, "steps": 16}
+PACKED = {"batch_size": 1, "steps": 26}, {"batch_size": 2, "steps": 16}
 CLIPS = {"train": 400, "test": 48}
 
 
@@ -85,36 +85,28 @@ def with_trainer(processor: WhisperProcessor, data: Path, seed: int) -> tuple[Wh
     return model, watch.seconds
 
 
+def with_pack(data: Path, out: Path, **settings) -> tuple[WhisperForConditionalGeneration, float]:
+    """Its own validation is of two clips, because the judge comes afterwards."""
+    (few := data.parent / "few.csv").write_text("file_name,transcription\ntest/1.wav,one\ntest/2.wav,two\n")
+    recipe = nbmem.Recipe("whisper-tiny", data=data, validation_data=few, options={"pack": True}, lr=LR, **settings)
+    run = nbmem.train(recipe.replace(sample_share=0, eval_every=1000), out)
+    return WhisperForConditionalGeneration.from_pretrained(run.model), sum(one["seconds"] for one in run.history.steps)
+
+
 def rows(seeds: list[int], folder: Path) -> Iterator[list]:
+    def row(title: str, length: dict, model: WhisperForConditionalGeneration, seconds: float) -> list:
+        steps = "{steps} x {batch_size}".format(**length)
+        return [title, steps, seed, f"{seconds:.0f}", f"{word_error_rate(model, processor, test):.1%}"]
+
     data, test = (write_strings(split, folder) for split in CLIPS)
     processor = WhisperProcessor.from_pretrained(HUB_ID, language="en", task="transcribe")
-    (few := folder / "few.csv").write_text(
-        "\n".join(
-            f"test/{line}" if at else line
-            for at, line in enumerate((test / "metadata.csv").read_text().splitlines()[:3])
-        )
-    )
-    yield [
-        "before",
-        "",
-        f"{word_error_rate(WhisperForConditionalGeneration.from_pretrained(HUB_ID), processor, test):.1%}",
-        "",
-        "",
-        "",
-    ]
     for seed in seeds:
-        theirs, their_s = with_trainer(processor, data, seed)
-        recipe = nbmem.Recipe("whisper-tiny", data=data, validation_data=few, options={"pack": True}, **PACKED)
-        run = nbmem.train(recipe.replace(lr=LR, seed=seed, sample_share=0, eval_every=1000), folder / f"run-{seed}")
-        ours, our_s = (
-            WhisperForConditionalGeneration.from_pretrained(run.model),
-            sum(one["seconds"] for one in run.history.steps),
-        )
-        rates = [f"{word_error_rate(model, processor, test):.1%}" for model in (theirs, ours)]
-        yield [seed, f"{their_s:.0f}", rates[0], f"{our_s:.0f}", rates[1], f"{our_s / their_s:.2f}"]
+        yield row("Trainer", TRAINER, *with_trainer(processor, data, seed))
+        for index, length in enumerate(PACKED):
+            yield row("pack", length, *with_pack(data, folder / f"run-{seed}-{index}", seed=seed, **length))
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        columns = "seed", "Trainer, s", "WER", "nbmem with pack, s", "WER", "share of Trainer's time"
+        columns = "", "steps x batch", "seed", "seconds", "WER"
         harness.print_table(columns, rows(list(map(int, sys.argv[1:] or (0, 1, 2))), Path(name)))
