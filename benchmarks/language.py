@@ -1,6 +1,6 @@
-"""Language models: forecasts for a free Colab, SmolLM2 beside TRL, Qwen3-4B at full size, and llama.cpp.
+"""Language models: SmolLM2 beside TRL, Qwen3-4B at full size, and llama.cpp.
 
-python -m benchmarks.language [forecasts|quality|speed|full-size|gguf]
+python -m benchmarks.language [quality|speed|full-size|gguf]
 
 `quality` and `speed` need `pip install trl`. `gguf` needs llama.cpp's convert_hf_to_gguf.py and llama-completion on
 the PATH.
@@ -17,27 +17,11 @@ import nbmem
 from benchmarks import harness
 from benchmarks.turns import in_turns
 from benchmarks.whisper_large import LEANEST
-from nbmem.forecast.explanations import describe
 from nbmem.models import catalog
 from nbmem.units import format_bytes
 
 RATES = 1e-4, 3e-4, 1e-3
 PLAIN = {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "checkpointing": "off"}
-
-
-def forecasts(_: Path) -> None:
-    """With no data, so every token of every sequence is trained."""
-
-    def row(name: str) -> list[str]:
-        estimate = nbmem.estimate(nbmem.Recipe(name, options={"max_tokens": 2048}), "t4")
-        chosen = {
-            name: getattr(estimate.recipe, name) for name in ("precision", "optimizer", "checkpointing", "offload")
-        }
-        sizes = estimate.peak_bytes + estimate.overhead_bytes, estimate.host_bytes
-        return [name, describe(chosen), *map(format_bytes, sizes), estimate.verdict]
-
-    names = [model.name for model in catalog.families()["language"].models]
-    harness.print_table(["model", "chosen", "device, with overhead", "host RAM", "verdict"], map(row, names))
 
 
 def restaurants(**settings) -> nbmem.Recipe:
@@ -119,7 +103,7 @@ def gguf(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {"forecasts": forecasts, "quality": quality, "speed": speed, "full-size": full_size, "gguf": gguf}
+    benchmarks = {"quality": quality, "speed": speed, "full-size": full_size, "gguf": gguf}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as folder:
             benchmarks[name](Path(folder))
