@@ -37,16 +37,25 @@ def start(monkeypatch):
     monkeypatch.setattr(plots, "save_plots", lambda _: None)
     monkeypatch.setattr(backup, "POLL_EVERY_S", 0.01)
     monkeypatch.setattr(planning, "Tracer", tracer_for)
-    write_checkpoint = loop.Loop._write_checkpoint
+    write_checkpoint, catch_up, copying = loop.Loop._write_checkpoint, backup.FolderCopier._catch_up, set()
+
+    def catch_up_in_sight(self, is_last):
+        copying.add(self)
+        try:
+            catch_up(self, is_last)
+        finally:
+            copying.remove(self)
 
     def write_and_wait(self):
         write_checkpoint(self)
         deadline, history = time.monotonic() + 2, nbmem.Run(self.folder.path).history
         while history.refresh().backup.get("step", self._step) < self._step and time.monotonic() < deadline:
             time.sleep(0.01)
-        time.sleep(0.05 * bool(history.backup))  # For the records that follow it.
+        while copying and time.monotonic() < deadline:  # The records are copied after the step is reported.
+            time.sleep(0.003)
 
     monkeypatch.setattr(loop.Loop, "_write_checkpoint", write_and_wait)
+    monkeypatch.setattr(backup.FolderCopier, "_catch_up", catch_up_in_sight)
 
     def run(recipe, out, stop_after=None, force=False, meanwhile=lambda run: None):
         def work(_, __, ___, job, ranks):
