@@ -218,7 +218,9 @@ def test_the_emulated_autocast_gives_the_dtypes_of_the_real_one():
 @pytest.mark.skipif(not simulated_gpu.is_installed(), reason="counts on the simulated GPU")
 @pytest.mark.parametrize("offload", ["off", "cpu"])
 @pytest.mark.parametrize("family", ["whisper", "language", "flux"])
-def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload):
+def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload, monkeypatch):
+    # Every block travels, and no activation: those are staged by a thread, which waits for each.
+    monkeypatch.setattr("nbmem.techniques.activation_offload.SMALLEST_BYTES", 2**50)
     settings = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "blocks"}
     settings |= {"encoders": "cache"} if family == "flux" else {}
     counts = {}
