@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import gc
 
 import pytest
 import torch
@@ -78,6 +79,7 @@ def test_a_run_stops_resumes_samples_and_exports_as_if_resident_and_undisturbed(
     "family", [name if name == "whisper" else pytest.param(name, marks=pytest.mark.slow) for name in catalog.families()]
 )
 def test_a_planned_run_follows_its_forecast_and_samples_afterwards(tiny, train_here, family):
+    gc.collect()  # Or an earlier test's garbage counts as held, and is freed before the peak.
     held_bytes = torch.cuda.memory_allocated()
     run = train_here(tiny(family).replace(steps=2, sample_share=0))
     assert run.status == "finished" and run.recipe.precision.endswith("mixed")
@@ -135,6 +137,7 @@ def test_a_prepared_model_with_grouped_queries_trains_in_linear_memory_as_foreca
         expected.append(loss.item())
     assert two_steps(model, settings, "cuda") == pytest.approx(expected, rel=1e-3)
 
+    gc.collect()
     held_bytes = torch.cuda.memory_allocated()  # By now with cuBLAS's workspaces.
     with nbmem.track() as measured:
         two_steps(model, settings, "cuda")
