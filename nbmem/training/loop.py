@@ -142,7 +142,9 @@ class Loop:
             for _ in range(2):  # The first also warms things up.
                 started_s = time.monotonic()
                 self._trainer.validate(self._schedule.examples(1), scored=False, progress=lambda *_: None)
-            self._clock.durations.step_s = 3 * (time.monotonic() - started_s)
+            check_s = time.monotonic() - started_s
+            self._clock.durations.step_s = 3 * check_s
+            self._clock.durations.save_s += check_s  # Each checkpoint begins with this check, for divergence.
 
     def _train(self) -> None:
         wild_steps, reporter = 0, self._reporter
@@ -159,6 +161,7 @@ class Loop:
                     loss = self._trainer.train_step(step, batch, lr, is_filler=is_filler).item()
                     self._step, step_s = step, time.monotonic() - started_s
                     reporter.log("step", step=step, loss=loss, lr=lr, seconds=step_s, **reporter.measure())
+                    self._clock.bound_guess(step_s)
                     self._keep_time()
                     if self._average:
                         self._average.follow(step, self._recipe.steps)

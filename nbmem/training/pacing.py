@@ -84,13 +84,17 @@ class Clock:
     def is_guessing(self) -> bool:
         return len(self._ends_s) == 1
 
+    def bound_guess(self, seconds: float) -> None:
+        if self.is_guessing:
+            self.durations.step_s = min(self.durations.step_s, seconds)
+
     def count_step(self, seconds: float) -> None:
         """The first of a start also warms things up, and so is only a bound."""
         if self._has_stepped:
             self._ends_s.append(self._ends_s[-1] + seconds)
             self._average_steps()
-        elif self.is_guessing:
-            self.durations.step_s = min(self.durations.step_s, seconds)
+        else:
+            self.bound_guess(seconds)
         self._has_stepped = True
 
     def sized(self, recipe: Decided, done: int) -> Decided:
