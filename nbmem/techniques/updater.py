@@ -68,7 +68,9 @@ class Updater:
         self._is_last = self._is_unscaled = False
         self._summing: dict[str, Callable[[], object]] = {}
         self._bucket: dict[str, int] = {}  # The bytes of each gradient in it.
-        self._bucket_bytes = min(BUCKET_BYTES, sum(weight.nbytes for weight in held) // FEWEST_BUCKETS)
+        # Of whole weights: shards differ in size, and every rank must close its buckets at the same gradients.
+        whole_bytes = sum(weight.numel() * weight.itemsize for weight in self._weights.values())
+        self._bucket_bytes = min(BUCKET_BYTES, whole_bytes // FEWEST_BUCKETS)
         for name, weight in self._weights.items():
             undo.enter_context(weight.register_post_accumulate_grad_hook(functools.partial(self._on_gradient, name)))
 
