@@ -138,12 +138,13 @@ class Loop:
     def _start_clock(self) -> None:
         times = self._reporter.recall(lambda history: (history.started_at, [one["seconds"] for one in history.steps]))
         self._clock = Clock(self.plan, *times)
-        if self._recipe.max_hours and not self._step:
+        if self._recipe.max_hours:
             for _ in range(2):  # The first also warms things up.
                 started_s = time.monotonic()
                 self._trainer.validate(self._schedule.examples(1), scored=False, progress=lambda *_: None)
             check_s = time.monotonic() - started_s
-            self._clock.durations.step_s = 3 * check_s
+            if not self._step:
+                self._clock.durations.step_s = 3 * check_s
             self._clock.durations.save_s += check_s  # Each checkpoint begins with this check, for divergence.
 
     def _train(self) -> None:
