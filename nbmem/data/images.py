@@ -5,7 +5,7 @@ import math
 import os
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -40,9 +40,10 @@ def read_captioned(
     trigger: str | None = None,
     prior_data: str | None = None,
     prior_prompt: str | None = None,
+    read: Callable[..., Listing] = read_images,
 ) -> Listing:
     """For a text-to-image model, with the conventions of other trainers: repeats, a reg folder and [trigger]."""
-    listing = read_images(path, captions=not prompt)
+    listing = read(path, captions=not prompt)
     top = Path(os.path.commonpath([Path(one.file).parent for one in listing.examples]))
     below = {folder for one in listing.examples for folder in Path(one.file).relative_to(top).parents}
     regs = sorted(top / folder for folder in below if _PRIOR_FOLDER.fullmatch(folder.name))
@@ -52,7 +53,7 @@ def read_captioned(
         listing.notices.append(f"{regs[0].name}: {use}.")
         listing.examples = own
     for folder in [prior_data] if prior_data else map(str, regs if own else []):
-        prior = read_images(folder, captions=not prior_prompt)
+        prior = read(folder, captions=not prior_prompt)
         listing.prior += [replace(one, text=prior_prompt or one.text, is_prior=True) for one in prior.examples]
         listing.skipped = list(dict.fromkeys(listing.skipped + prior.skipped))
         listing.notices = list(dict.fromkeys(listing.notices + prior.notices))
@@ -96,15 +97,24 @@ def _with_repeats(listing: Listing) -> Listing:
 
 
 def _list_images(found: Path, captions: bool) -> Listing:
-    listing = Listing()
-    rows = find_rows(found, (*IMAGES, ".gif"), ("file", "text") if captions else ("file",))
+    return list_captioned(found, (*IMAGES, ".gif"), ("file",), captions, lambda row: [image_example(row.file)])
+
+
+def list_captioned(
+    found: Path,
+    suffixes: tuple[str, ...],
+    columns: tuple[str, ...],
+    captions: bool,
+    examples_in: Callable[[Row], list[Example]],
+) -> Listing:
+    listing, rows = Listing(), find_rows(found, suffixes, (*columns, *["text"] * captions))
     for row in mark_masks(rows) if found.is_dir() else rows:
         try:
             if row.problem:
                 raise UnusableError(row.file, row.problem)
             texts = _captions(row) if captions else [""]
             several = tuple(texts) if len(texts) > 1 else ()
-            listing.examples.append(replace(image_example(row.file), text=texts[0], captions=several))
+            listing.examples += [replace(one, text=texts[0], captions=several) for one in examples_in(row)]
         except UnusableError as error:
             listing.skipped.append(error.skipped)
     return listing

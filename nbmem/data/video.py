@@ -17,7 +17,7 @@ from nbmem.data import ffmpeg
 from nbmem.data.columns import TIMES, Row
 from nbmem.data.examples import Example, Listing, Skipped, UnusableError
 from nbmem.data.files import IMAGES, VIDEOS, usable, visible
-from nbmem.data.images import MOST_PIXELS, fitted, image_example, load_image, mark_masks, opened
+from nbmem.data.images import MOST_PIXELS, fitted, image_example, list_captioned, load_image, mark_masks, opened
 from nbmem.data.sources import find_rows, listed_once
 from nbmem.data.text import note
 
@@ -49,6 +49,30 @@ def _list_videos(found: Path, span: int) -> Listing:
         except UnusableError as error:
             listing.skipped.append(error.skipped)
     return listing
+
+
+def read_clips_and_pictures(path: str, *, captions: bool, frames: int, stride: int) -> Listing:
+    """Each window has its video's caption. A still picture stands alone, and has no duration."""
+    listing = listed_once(_list_clips_and_pictures, path, captions, (frames - 1) * stride + 1)
+    return usable(listing, path, "videos or pictures (such as MP4, WebM, JPEG or PNG)")
+
+
+def _list_clips_and_pictures(found: Path, captions: bool, span: int) -> Listing:
+    def examples_in(row: Row) -> list[Example]:
+        is_still = row.file.lower().endswith(IMAGES) and not _is_animation(row.file)
+        return [image_example(row.file)] if is_still else _video_windows(row, span)
+
+    return list_captioned(found, (*VIDEOS, ".gif", *IMAGES), ("file", *TIMES), captions, examples_in)
+
+
+def write_video(file: str, frames: np.ndarray, fps: float) -> None:
+    import imageio_ffmpeg
+
+    writer = imageio_ffmpeg.write_frames(file, frames.shape[2:0:-1], fps=fps, quality=7, macro_block_size=2)
+    writer.send(None)
+    for frame in frames:
+        writer.send(frame)
+    writer.close()
 
 
 def load_frames(example: Example, frames: int, stride: int, height: int, width: int) -> np.ndarray:

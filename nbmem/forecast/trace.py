@@ -19,8 +19,8 @@ from nbmem.models.dataset import Dataset
 from nbmem.models.family import Family, Tensors
 from nbmem.recipe import Decided, Plan, Recipe, having, is_zero
 from nbmem.settings import Trait
-from nbmem.training.build import build_frozen_as_asked, cached_encoders, frozen_network
-from nbmem.training.encoding import encode_one
+from nbmem.training.build import build_frozen_as_asked, cached_encoders
+from nbmem.training.encoding import LoadedEncoder
 from nbmem.training.loader import Collator, for_encoder, size_of, split
 from nbmem.training.trainer import Trainer
 from nbmem.units import CATEGORIES, Breakdown, total_bytes
@@ -100,12 +100,12 @@ class Tracer:
         with (
             tracker,
             device.computing(recipe.precision != "fp32"),
-            frozen_network(self.family, encoder.part, recipe, device) as (module, engine),
+            LoadedEncoder(self.family, encoder, recipe, device) as loaded,
         ):
             tracker.seconds = 0.0
-            outputs = encode_one(encoder, module, engine, inputs)
-            counts = [weight.numel() for weight in module.parameters()]
-            loaded_bytes = itertools.accumulate(weight.nbytes for weight in module.parameters())
+            (outputs,) = loaded.encode([inputs])
+            counts = [weight.numel() for weight in loaded.lasting_weights()]
+            loaded_bytes = itertools.accumulate(weight.nbytes for weight in loaded.lasting_weights())
             loading_bytes = max(size + 4 * count for size, count in zip(loaded_bytes, counts, strict=True))
             return Encoded(tracker.peak(), outputs, tracker.seconds, max(counts), loading_bytes)
 

@@ -81,7 +81,8 @@ def write_tensors(
 
         put(len(text).to_bytes(8, "little") + text)
         for name in names:
-            put(_bytes_of(read(name).to(specs[name][0]).reshape(tuple(specs[name][1]))))
+            if spec_bytes(specs[name]):  # A marker has only its name.
+                put(_bytes_of(read(name).to(specs[name][0]).reshape(tuple(specs[name][1]))))
         if durable:
             file.flush()
             os.fsync(file.fileno())

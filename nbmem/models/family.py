@@ -56,6 +56,9 @@ class Encoder:
     run: Callable[[nn.Module, Tensors, torch.dtype], Tensors]  # A batch of inputs -> what the batch gains.
     settings: tuple[Any, ...] = ()  # The options that change its outputs.
     never_cached: str = ""  # The reason, where its inputs do not repeat.
+    # Where each takes only the output of the one before, an encoder that outgrows the device runs block by block.
+    blocks: Callable[[Any], list[nn.Module]] = lambda _: []
+    tapped_blocks: tuple[int, ...] = ()  # Those whose outputs `run` uses itself.
 
 
 class Trainer(Protocol):

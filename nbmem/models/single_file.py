@@ -48,6 +48,16 @@ def tensors_in(file: Path) -> dict[str, tuple[str, list[int]] | None]:
         raise InputError(f"{file} cannot be read ({error.strerror}). Check it, or name another model.") from None
 
 
+def has_encoders(file: Path) -> bool:
+    """As ComfyUI's all-in-one checkpoints have."""
+    return any(name.startswith(("text_encoders.", "vae.")) for name in tensors_in(file))
+
+
+def in_blocks(original: str, own: str, layers: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
+    """For `Layout.layers`: the layers of one block, for every block in a list with these two names."""
+    return {f"{original}.N.{layer}": [f"{own}.N.{part}" for part in parts] for layer, parts in layers.items()}
+
+
 @dataclass(frozen=True, kw_only=True)
 class Layout:
     layers: Mapping[str, Sequence[str]]  # Each original layer, and diffusers' whose rows make it up. N counts blocks.
@@ -66,15 +76,17 @@ class Layout:
         return {layer + dot + _SAME_SUFFIXES.get(end, end): tensors[name] for (layer, dot, end), name in inside.items()}
 
     def pieces(self, names: Collection[str]) -> dict[str, list[str]]:
-        """For a network with these tensors: each original tensor, and those of them that it is made of."""
+        """For a network with these tensors: each original one, and those that make it up. The rest keep their names."""
         numbers = dict.fromkeys(re.findall(r"\.\d+\.", " ".join(names)))
         every = {
-            f"{original}.{end}".replace(".N.", number): [f"{part}.{end}".replace(".N.", number) for part in parts]
+            f"{original}{end}".replace(".N.", number): [f"{part}{end}".replace(".N.", number) for part in parts]
             for number in numbers
             for original, parts in self.layers.items()
-            for end in ("weight", "bias")
+            for end in (".weight", ".bias", "")
         }
-        return {original: parts for original, parts in every.items() if parts[0] in names}
+        found = {original: parts for original, parts in every.items() if parts[0] in names}
+        listed = {part for parts in found.values() for part in parts}
+        return found | {name: [name] for name in names if name not in listed}
 
     def convert(self, file: Path, stored: dict[str, "Stored"], shapes: Mapping[str, Any]) -> dict[str, "Stored"]:
         """For `Part.convert`. Nothing is read until a tensor is asked for, and fp8 then becomes bf16."""
@@ -119,7 +131,8 @@ class Layout:
         def spec(key: str) -> tuple[torch.dtype, tuple[int, ...]]:
             dtypes, shapes = zip(*map(weights.spec, pieces[key]), strict=True)
             dtype = dtypes[0] if len(set(dtypes)) == 1 else torch.float32
-            return narrow if fp8 and len(shapes[0]) > 1 else dtype, (sum(shape[0] for shape in shapes), *shapes[0][1:])
+            is_matrix = len(shapes[0]) == 2 and key.endswith(".weight")
+            return narrow if fp8 and is_matrix else dtype, (sum(shape[0] for shape in shapes), *shapes[0][1:])
 
         def read(key: str) -> "Tensor":
             tensor, dtype = self._swap(key, torch.cat([weights.read(name) for name in pieces[key]])), spec(key)[0]

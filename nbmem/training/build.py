@@ -93,7 +93,11 @@ def reader(
 
 @contextlib.contextmanager
 def frozen_network(
-    family: Family, part: Part | str, recipe: Recipe, device: Device
+    family: Family,
+    part: Part | str,
+    recipe: Recipe,
+    device: Device,
+    left_empty: Callable[[nn.Module], list[nn.Module]] = lambda _: [],
 ) -> Iterator[tuple[nn.Module, Engine]]:
     """A network of its own, or one submodule of the trained network, on the device for as long as this lasts."""
     whole, path = (family.network(), part) if isinstance(part, str) else (part, "")
@@ -101,6 +105,7 @@ def frozen_network(
     module = model.get_submodule(path)
     inside = set(module.modules())
     absent = [other for other in model.modules() if other not in inside and module not in other.modules()]
+    absent += left_empty(module)
     fp32_layers, fp32_streams = _fp32_needs(whole, recipe, recipe.fp32_layers if path else None)
     layout = Layout(model, fp32_layers=fp32_layers, fp32_streams=fp32_streams, absent=absent)
     plan = Plan(

@@ -1,4 +1,4 @@
-"""What Stable Video Diffusion, HunyuanDiT and Flux share."""
+"""What the latent diffusion families share."""
 
 import contextlib
 import dataclasses
@@ -37,7 +37,7 @@ from nbmem.training.weights import build_empty
 
 pytest_plugins = ["tests.services"]
 
-FAMILIES = ("flux", "hunyuandit", "svd")
+FAMILIES = ("flux", "hunyuandit", "klein", "sd", "sdxl", "svd", "wan", "zimage")
 PLAIN = {"optimizer": "adamw", "checkpointing": "off", "step_in_backward": False, "clipping": "off", "offload": "off"}
 
 
@@ -46,14 +46,14 @@ def with_options(recipe, **options):
 
 
 @contextlib.contextmanager
-def opened(recipe, family=None, device=None, precision="fp32", encoders="resident"):
+def opened(recipe, family=None, device=None, precision="fp32", encoders="resident", cached=()):
     """The tiny model in memory as the engine holds it, and its examples. Only the first and the prior are cached."""
     family, data = family or load_family(recipe), Dataset.read(recipe)
     examples = data.training + data.validation
     family.fetch(examples)
     plan = Plan(recipe.replace(precision=precision, encoders=encoders, micro_batch_size=1, **PLAIN))
     prior = [example for example in examples if example.is_prior]
-    met = with_variants(family, examples[:1] + prior + family.requests([], examples))
+    met = with_variants(family, examples[:1] + list(cached) + prior + family.requests([], examples))
     with open_trainer(family, plan, device or Device(hardware.this_cpu()), met, lambda *_: None) as trainer:
         yield trainer, examples
 
@@ -110,7 +110,7 @@ def assert_same_picture(ours, theirs):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["svd-xt", "hunyuandit-v1.2", "flux.1-dev", "flux.1-schnell"])
+@pytest.mark.parametrize("model", [name for name, (family, _) in catalog.models().items() if family.name in FAMILIES])
 def test_the_catalog_states_the_released_architectures(model, shared):
     def describe(family):
         parts = [family.network(), family.vae.part("decoder"), *(encoder.part for encoder in family.encoders())]
@@ -118,7 +118,8 @@ def test_the_catalog_states_the_released_architectures(model, shared):
         scheduler = family.scheduler().config
         vae = family.vae
         classes = {name: family.pipeline.index[name] for name in family.pipeline.components}
-        facts = [vae.scale, vae.shift, [part.fp32_layers for part in parts], classes]
+        facts = [vae.scale, vae.shift, vae.config.get("latents_mean"), vae.config.get("latents_std")]
+        facts += [[part.fp32_layers for part in parts], classes]
         return modules, [*map(repr, modules), *facts], {key: scheduler[key] for key in scheduler if key[0] != "_"}
 
     modules, ours, our_scheduler = describe(load_family(Recipe(model)))

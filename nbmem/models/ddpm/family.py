@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import json
 import math
-import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,10 +17,11 @@ from nbmem.data.examples import Example
 from nbmem.data.images import load_image
 from nbmem.errors import InputError
 from nbmem.models.ddpm.spec import subfolder
-from nbmem.models.diffusion.family import Diffusion, unet_blocks
+from nbmem.models.diffusion.family import Diffusion
 from nbmem.models.diffusion.objectives import Discrete
-from nbmem.models.diffusion.pipeline import write_json
+from nbmem.models.diffusion.pipeline import current_name, write_json
 from nbmem.models.diffusion.spec import pipeline_configs
+from nbmem.models.diffusion.unet import unet_blocks
 from nbmem.models.family import ExportedWeights, Part, Tensors, Trainer
 from nbmem.runs.folder import Sample
 from nbmem.seeds import seed_for
@@ -29,7 +29,6 @@ from nbmem.settings import height_and_width
 
 GRID_SIDE, SHOWN_PIXELS = 3, 384
 VALIDATION_TIMESTEPS = 8  # The loss at one timestep says little about the others.
-_OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
 
 
 class Ddpm(Diffusion):
@@ -64,7 +63,7 @@ class Ddpm(Diffusion):
             name="unet",
             build=lambda: UNet2DModel.from_config(self._config),
             weight_files=lambda: self.source.weight_files(f"{stem}.safetensors", f"{stem}.bin"),
-            rename=lambda key: re.sub(r"\b(query|key|value|proj_attn)\b", lambda old: _OLD_NAMES[old[0]], key),
+            rename=current_name,
         )
 
     def blocks(self, model: Any) -> list[nn.Module]:

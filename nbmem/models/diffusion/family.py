@@ -5,7 +5,6 @@ A family names its objective, lists its encoders and blocks, and says how its ne
 
 import functools
 import inspect
-import itertools
 import math
 import random
 from abc import abstractmethod
@@ -19,9 +18,10 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from PIL import Image
-from torch import Tensor, nn
+from torch import Tensor
 
 from nbmem.data.examples import Example, Listing
+from nbmem.data.video import write_video
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion.objectives import Objective, objective_named
@@ -62,7 +62,7 @@ class Diffusion(Family):
         """The mean squared error. An example counts as one, whatever its size."""
         noisy, target = self.objective.noisy_and_target(self.clean(batch), batch["noise"], batch)
         prediction = self.run_network(model, noisy, batch["timestep"], batch, dtype)
-        errors = (prediction.float() - target).square().flatten(1).mean(1)
+        errors = (prediction.float() - target).square().flatten(1).mean(1) * batch.get("loss_weight", 1)
         return errors.sum(), errors.new_full((), len(errors))
 
     def denoise(self, trainer: Trainer, noise: Tensor, conditions: Sequence[Tensors], rng: torch.Generator) -> Tensor:
@@ -97,13 +97,14 @@ class Diffusion(Family):
 
 class LatentDiffusion(Diffusion):
     trained: ClassVar[str] = "transformer"  # The pipeline's component that is trained.
+    vae_class: ClassVar[type[Vae]] = Vae
     classifier_free: ClassVar[bool] = True  # Whether guidance takes a second pass, or is an input of the network.
     pipeline_defaults: ClassVar[Mapping[str, Any]] = {}  # What the stock pipeline takes for each of `pipeline_call`.
 
     def __init__(self, entry: FamilySpec, source: Source, options: Mapping[str, Any]) -> None:
         super().__init__(entry, source, options)
-        self.pipeline = Pipeline(source)
-        self.vae = Vae(self.pipeline)
+        self.pipeline = self.open_pipeline()
+        self.vae = self.vae_class(self.pipeline)
         self.size = height_and_width(options["resolution"])
         multiple = self.vae.pixels_per_latent * self.latents_per_patch()
         if any(side % multiple for side in self.size):
@@ -115,6 +116,9 @@ class LatentDiffusion(Diffusion):
         self.sizes = bucket_sizes(self.size, multiple) if options["buckets"] else [self.size]
 
     # The model.
+
+    def open_pipeline(self) -> Pipeline:
+        return Pipeline(self.source)
 
     @functools.cached_property
     def config(self) -> dict[str, Any]:
@@ -134,6 +138,9 @@ class LatentDiffusion(Diffusion):
 
     def latent_shape(self, size: Size) -> tuple[int, ...]:
         return self.vae.latent_shape(size)
+
+    def latent_shape_of(self, example: Example) -> tuple[int, ...]:
+        return self.latent_shape(self.bucket(example))
 
     def clean(self, batch: Tensors) -> Tensor:
         return self.vae.latents(batch["moments"], batch["posterior_noise"])
@@ -177,17 +184,20 @@ class LatentDiffusion(Diffusion):
         return max(sorted({self.bucket(example) for example in examples}), key=math.prod, default=self.size)
 
     def batches(self, examples: Sequence[Example], batch_size: int, rng: random.Random) -> list[list[Example]]:
-        buckets: dict[Size, list[Example]] = {}
+        buckets: dict[tuple[int, ...], list[Example]] = {}
         for example in examples:
-            buckets.setdefault(self.bucket(example), []).append(example)
+            buckets.setdefault(self.latent_shape_of(example), []).append(example)
         batches = [batch for alike in buckets.values() for batch in Family.batches(self, alike, batch_size, rng)]
         return rng.sample(batches, len(batches))
 
     def inputs(self, example: Example, generator: torch.Generator, training: bool) -> Tensors:
         """One draw for the VAE's posterior, one for the diffusion, and the noise level."""
-        shape = self.latent_shape(self.bucket(example))
+        shape = self.latent_shape_of(example)
         noise = {name: torch.randn(shape, generator=generator) for name in ("posterior_noise", "noise")}
-        return noise | self.objective.draw(generator)
+        drawn = self.objective.draw(generator)
+        if training and (offset := self.options.get("noise_offset")):
+            noise["noise"] += offset * torch.randn(shape[0], *[1] * len(shape[1:]), generator=generator)
+        return noise | (self.objective.for_training(drawn, self.options) if training else drawn)
 
     def largest_inputs(self, examples: Sequence[Example]) -> Tensors:
         height, width = self.largest_bucket(examples)
@@ -211,22 +221,31 @@ class LatentDiffusion(Diffusion):
     def sample(self, trainer: Trainer, requests: Sequence[Example], stem: Path) -> list[Sample]:
         samples = []
         for index, request in enumerate(requests):
-            generator = torch.Generator().manual_seed(index)  # The same noise each time shows what training changed.
-            noise = torch.randn(1, *self.latent_shape(self.bucket(request)), generator=generator)
+            # The same noise each time shows what training changed.
+            seeds = self.options.get("sample_seeds", 1)
+            generator = torch.Generator().manual_seed(index if seeds == 1 else request.variant)
+            noise = torch.randn(1, *self.latent_shape_of(request), generator=generator)
             latents = self.denoise(trainer, noise, self.conditions(trainer, request), generator)
-            file = self.write_sample(f"{stem}-{index + 1}", self.vae.decode(trainer, latents.flatten(0, -4)), request)
-            samples.append(Sample(request.file or request.text, file=file))
+            file = self.write_sample(f"{stem}-{index + 1}", self.vae.decode(trainer, latents), request)
+            samples.append(Sample(request.file or request.text + f" (seed {request.variant})" * (seeds > 1), file=file))
         return samples
 
     def write_sample(self, stem: str, pictures: np.ndarray, request: Example) -> str:
-        Image.fromarray(pictures[0]).save(file := f"{stem}.png")
+        if len(pictures) > 1:
+            write_video(file := f"{stem}.mp4", pictures, self.sample_fps(request))
+        else:
+            Image.fromarray(pictures[0]).save(file := f"{stem}.png")
         return file
+
+    def sample_fps(self, request: Example) -> int:
+        """Of a video model's samples."""
+        raise NotImplementedError
 
     def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
         latents = torch.zeros(1, *self.latent_shape(self.size), device=trainer.device)
         first = {name: tensor[:1] for name, tensor in batch.items()}
         self.run_network(trainer.model, latents, first["timestep"], first, trainer.dtype)
-        self.vae.rehearse(trainer, self.size, frames=len(latents.flatten(0, -4)))
+        self.vae.rehearse(trainer, latents)
 
     def pipeline_call(self) -> dict[str, Any]:
         """The arguments with which the stock pipeline does what was trained. No config can set their defaults."""
@@ -251,13 +270,3 @@ def bucket_sizes(size: Size, multiple: int) -> list[Size]:
 def nearest(sizes: list[Size], height: int, width: int) -> Size:
     """The size whose shape crops least from such a picture."""
     return min(sizes, key=lambda size: abs(math.log(size[0] * width / (size[1] * height))))
-
-
-def unet_stages(unet: Any) -> list[Any]:
-    return [stage for stage in (*unet.down_blocks, unet.mid_block, *unet.up_blocks) if stage is not None]
-
-
-def unet_blocks(unet: Any) -> list[nn.Module]:
-    """Residual and attention blocks, as they alternate. Whole stages are too uneven in size to be the unit."""
-    pairs = (itertools.zip_longest(stage.resnets, getattr(stage, "attentions", ())) for stage in unet_stages(unet))
-    return [block for pair in itertools.chain(*pairs) for block in pair if block is not None]

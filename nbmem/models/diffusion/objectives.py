@@ -20,6 +20,10 @@ class Objective(ABC):
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
         """The network's input, and the output that it should give, for a batch of draws."""
 
+    def for_training(self, drawn: Tensors, options: Mapping[str, Any]) -> Tensors:
+        """A draw as the options change it. Validation keeps the plain one, so that runs compare."""
+        return drawn
+
     def timestep(self, scheduler_time: float) -> float:
         """What the network is told at one of a sampling scheduler's timesteps."""
         return scheduler_time
@@ -40,6 +44,14 @@ class Discrete(Objective):
 
     def draw(self, generator: torch.Generator) -> Tensors:
         return self._at(torch.randint(len(self._alphas_cumprod), (), generator=generator))
+
+    def for_training(self, drawn: Tensors, options: Mapping[str, Any]) -> Tensors:
+        """Min-SNR (Hang et al., 2023): the error on the clean data weighs min(SNR, gamma)."""
+        if not (gamma := options.get("min_snr")):
+            return drawn
+        snr = drawn["alpha_cumprod"] / (1 - drawn["alpha_cumprod"])
+        weights = {"epsilon": (gamma / snr).clamp(max=1), "v_prediction": snr.clamp(max=gamma) / (snr + 1)}
+        return drawn | {"loss_weight": weights.get(self._prediction_type, snr.clamp(max=gamma))}
 
     def at_quantile(self, quantile: Tensor) -> Tensors:
         count = len(self._alphas_cumprod)
@@ -78,6 +90,10 @@ class Flow(Objective):
 
     def draw(self, generator: torch.Generator) -> Tensors:
         return {"timestep": torch.randint(1, 1001, (), generator=generator) / 1000}
+
+    def for_training(self, drawn: Tensors, options: Mapping[str, Any]) -> Tensors:
+        shift, share = options.get("timestep_shift", 1.0), drawn["timestep"]
+        return {"timestep": shift * share / (1 + (shift - 1) * share)}
 
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
         return clean.lerp(noise, _for_each(drawn["timestep"], clean)), noise - clean

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,11 +23,18 @@ _TOKENIZER_FILES = (
     "special_tokens_map.json",
     "added_tokens.json",
     "tokenizer.json",
+    "chat_template.jinja",
     "spiece.model",
     "vocab.json",
     "vocab.txt",
     "merges.txt",
 )
+_OLD_NAMES = {"query": "to_q", "key": "to_k", "value": "to_v", "proj_attn": "to_out.0"}
+
+
+def current_name(key: str) -> str:
+    """Models that were released before 2023 have older names for the layers of their attention."""
+    return re.sub(r"\b(query|key|value|proj_attn)\b", lambda old: _OLD_NAMES[old[0]], key)
 
 
 class Pipeline:
@@ -53,7 +61,7 @@ class Pipeline:
         return kind.from_config(config) if hasattr(kind, "from_config") else kind(kind.config_class.from_dict(config))
 
     def part(self, component: str, adapt: Callable[[Any], nn.Module] = lambda built: built, **fields: Any) -> Part:
-        usual: dict[str, Any] = {"name": component, "weight_files": lambda: self._weight_files(component)}
+        usual: dict[str, Any] = {"name": component, "weight_files": lambda: self.weight_files(component)}
         return Part(build=lambda: adapt(self.build(component)), **usual | fields)
 
     def tokenizer(self, component: str) -> Any:
@@ -78,9 +86,9 @@ class Pipeline:
                 continue
             write_json(folder / config_file(component), self.config(component))
             if component == trained:
-                weights.write(target / self._weights_name(component))
+                weights.write(target / self.weights_name(component))
             elif component not in CONFIG_FILES and not self.source.random_weights:
-                self._link_weights(component, target)
+                self.export_frozen(component, target)
         write_json(folder / INDEX, self.index)
 
     def _class_of(self, component: str) -> Any:
@@ -97,19 +105,19 @@ class Pipeline:
         files = [f"{component}/{name}" for name in _TOKENIZER_FILES] if is_tokenizer else [config_file(component)]
         return [path for file in files if (path := self.source.fetch(file))]
 
-    def _weights_name(self, component: str) -> str:
+    def weights_name(self, component: str) -> str:
         return f"{WEIGHT_STEMS[self.index[component][0]]}.safetensors"
 
-    def _weight_files(self, component: str) -> list[Path]:
-        plain = f"{component}/{self._weights_name(component)}"
+    def weight_files(self, component: str) -> list[Path]:
+        plain = f"{component}/{self.weights_name(component)}"
         half = plain.replace(".safetensors", ".fp16.safetensors")
         # An fp16 variant halves the download. A folder has nothing to download, and a VAE may compute in fp32.
         candidates = (plain, half) if self.source.folder or component == "vae" else (half, plain)
         return self.source.weight_files(*candidates)
 
-    def _link_weights(self, component: str, target: Path) -> None:
-        """A variant loses its name, so that `from_pretrained` needs no arguments."""
-        files, name = self._weight_files(component), self._weights_name(component)
+    def export_frozen(self, component: str, target: Path) -> None:
+        """As links. A variant loses its name, so that `from_pretrained` needs no arguments."""
+        files, name = self.weight_files(component), self.weights_name(component)
         if len(files) == 1:
             _link(files[0], target / name)
             return

@@ -1,16 +1,26 @@
 """The options, data and config files that diffusion families have in common. Nothing here imports torch."""
 
+import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from nbmem import settings as parse
 from nbmem.data.examples import Listing
-from nbmem.models.source import Source
+from nbmem.errors import InputError
+from nbmem.models.single_file import Layout, tensors_in
+from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting, Trait
 
 INDEX = "model_index.json"
 CONFIG_FILES = {"scheduler": "scheduler_config.json", "feature_extractor": "preprocessor_config.json"}
 _OF_DIFFUSERS = ("scheduler", "transformer", "unet", "vae")  # The other components are of transformers.
+QWEN3_4B_PARAMETERS = 4_022_468_096
+QWEN3_4B = {
+    **{"model_type": "qwen3", "vocab_size": 151_936, "hidden_size": 2560, "intermediate_size": 9728},
+    **{"num_hidden_layers": 36, "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128},
+    **{"max_position_embeddings": 40960, "rms_norm_eps": 1e-6, "rope_theta": 1_000_000, "tie_word_embeddings": True},
+}
 PICTURES_HELP = "Pictures, each with its caption in a .txt file of the same name. With a prompt, none needs a caption."
 
 
@@ -48,20 +58,92 @@ def picture_options(resolution: str, caption_dropout: float) -> dict[str, Settin
         ),
         **diffusion_options(resolution),
         "caption_dropout": Setting(caption_dropout, "How often a picture is trained with no caption.", parse.share),
+        "shuffle_tags": Setting(
+            False, "Shuffle a caption's parts between commas. Text encoders then stay in memory.", parse.boolean
+        ),
+        "keep_tags": Setting(0, "So many of the first tags stay in their place.", parse.whole),
+        "noise_offset": Setting(
+            0.0, "Noise for whole channels, such as 0.05, which teaches dark and bright pictures.", parse.non_negative
+        ),
+        "sample_seeds": Setting(
+            1,
+            "How many pictures are drawn for each prompt, each from noise of its own.",
+            count_up_to(16),
+            traits=Trait.NONE,
+        ),
         "trigger": of_data("The word that stands for [trigger] in captions, and is put before those without it."),
         "prior_data": of_data("Pictures of your subject's class, so that the model keeps it.", Trait.PATH),
         "prior_prompt": of_data("One caption for every picture in prior_data."),
     }
 
 
-def read_pictures(path: str, options: Mapping[str, Any]) -> Listing:
+MIN_SNR = Setting(
+    None, "Weigh nearly clean pictures less, by the min-SNR rule with this gamma, such as 5.", parse.positive
+)
+
+
+def flow_options(resolution: str, caption_dropout: float, shift: float) -> dict[str, Setting]:
+    shift_help = "Above 1, more of the training is at high noise."
+    return picture_options(resolution, caption_dropout) | {"timestep_shift": Setting(shift, shift_help, parse.positive)}
+
+
+def text_tokens(default: int | str) -> Setting:
+    help = "The length that captions are padded to. Sample with the same."
+    return Setting(default, help, count_up_to(512), ("auto",) if default == "auto" else ())
+
+
+def clip_options(frames: int, parse_frames: Callable[[Any], int] = parse.count) -> dict[str, Setting]:
+    traits = Trait.FROZEN | Trait.DATA | Trait.IN_VIEW
+    return {
+        "frames": Setting(frames, "Frames in each clip.", parse_frames, traits=traits),
+        "frame_stride": Setting(1, "Take every Nth frame of the video.", parse.count, traits=traits),
+    }
+
+
+def check_picture_options(options: Mapping[str, Any]) -> None:
+    if options["keep_tags"] and not options["shuffle_tags"]:
+        raise InputError("keep_tags has no effect without shuffle_tags. Set that, or remove keep_tags.")
+
+
+def read_pictures(path: str, options: Mapping[str, Any], **reader: Any) -> Listing:
     from nbmem.data.images import read_captioned
 
-    return read_captioned(path, **{name: options[name] for name in ("prompt", "trigger", "prior_data", "prior_prompt")})
+    names = "prompt", "trigger", "prior_data", "prior_prompt"
+    return read_captioned(path, **{name: options[name] for name in names}, **reader)
 
 
 def is_pipeline(class_name: str) -> Callable[[Source], bool]:
     return lambda source: source.config(INDEX).get("_class_name") == class_name
+
+
+def transformer_opener(
+    model: ModelSpec, layout: Layout, mark: str, own_bytes: int
+) -> Callable[[Source], Source | None]:
+    """For a file with `mark` in a tensor's name. It is the transformer, whose `own_bytes` then need no download.
+
+    The rest is of the pipeline in whose folder the file lies, or else of the released one.
+    """
+
+    def open_file(source: Source) -> Source | None:
+        assert source.file
+        tensors = tensors_in(source.file)
+        if not any(mark in name for name in tensors):
+            return None
+        if any("lora" in name for name in tensors):
+            raise InputError(f"{source.name} is a LoRA. Merge it into its base model, and name the result.")
+        if is_pipeline(model.configs[INDEX]["_class_name"])(beside := replace(source, folder=source.file.parent)):
+            return beside
+        headers = [header for header in layout.network_in(source.file, tensors).values() if header]
+        count = sum(math.prod(shape) for dtype, shape in headers if "F" in dtype)
+        if headers and not math.isclose(count, model.parameters, rel_tol=1e-3):
+            raise InputError(
+                f"{source.name} holds {count:,} parameters, where {model.name} has {model.parameters:,}. It is another "
+                "size, a shard, or quantized. Use a whole file in fp8 or wider, or name the pipeline's folder."
+            )
+        entry = replace(model, download_bytes=model.download_bytes - own_bytes)
+        return replace(source, hub_id=model.hub_id, entry=entry)
+
+    return open_file
 
 
 def config_file(component: str) -> str:
@@ -90,7 +172,7 @@ def encoder_config(class_name: str, model_type: str, width: int, heads: int, lay
 
 
 def vae_config(class_name: str = "AutoencoderKL", **particular: Any) -> dict[str, Any]:
-    decoder = {"up_block_types": ["UpDecoderBlock2D"] * 4} if class_name == "AutoencoderKL" else {}
+    decoder = {"up_block_types": ["UpDecoderBlock2D"] * 4} if "Temporal" not in class_name else {}
     return {
         "_class_name": class_name,
         "block_out_channels": [128, 256, 512, 512],

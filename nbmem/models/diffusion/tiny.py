@@ -10,7 +10,8 @@ import torch
 from PIL import Image
 from safetensors.torch import save_file
 from sentencepiece import SentencePieceTrainer
-from transformers import T5Tokenizer
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import Qwen2Tokenizer, T5Tokenizer
 
 from nbmem.models.diffusion.pipeline import WEIGHT_STEMS, Pipeline, write_json
 from nbmem.models.family import Tensors
@@ -19,6 +20,8 @@ from nbmem.models.source import ModelSpec, Source
 TINY_VAE = {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1, "scaling_factor": 3.0}
 TINY_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1, "vocab_size": 256}
 TINY_ENCODER = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
+TINY_QWEN = TINY_ENCODER | {"num_hidden_layers": 4, "num_key_value_heads": 1, "head_dim": 8, "vocab_size": 264}
+_TURN = "<|im_start|>{{ messages[0].content }}<|im_end|>{% if not enable_thinking %}</think>{% endif %}"
 LETTERS = string.ascii_lowercase + "红绿蓝"
 
 
@@ -46,10 +49,20 @@ def write_pipeline(
 
 def _as_released(network: Any) -> Tensors:
     tensors, kind = network.state_dict(), type(network).__name__
-    if kind.startswith("AutoencoderKL"):
+    if kind == "AutoencoderKLFlux2":
+        network.bn.running_mean.normal_(std=0.1)
+        network.bn.running_var.uniform_(0.05, 0.2)
+    elif kind == "ZImageTransformer2DModel":
+        network.x_pad_token.data.normal_()
+        network.cap_pad_token.data.normal_()
+    elif kind == "Qwen3ForCausalLM":
+        del tensors["lm_head.weight"]
+    elif kind == "Qwen3Model":
+        return {f"model.{key}": tensor for key, tensor in tensors.items()}
+    elif kind.startswith("AutoencoderKL") and kind != "AutoencoderKLWan":
         # A trained VAE's posterior is narrow. A random one's would drown the picture in noise.
         (network.quant_conv or network.encoder.conv_out).bias.data[network.config.latent_channels :] = -12
-    elif kind == "T5EncoderModel":
+    elif kind.endswith("T5EncoderModel"):
         del tensors["encoder.embed_tokens.weight"]
     elif kind == "CLIPTextModel":
         return {f"text_model.{key.removeprefix('text_model.')}": tensor for key, tensor in tensors.items()}
@@ -73,6 +86,11 @@ def _write_tokenizer(folder: Path, kind: str) -> None:
         tokens = [letter + end for end in ("", "</w>") for letter in LETTERS] + ["<|startoftext|>", "<|endoftext|>"]
         write_json(folder / "vocab.json", {token: index for index, token in enumerate(tokens)})
         (folder / "merges.txt").write_text("#version: 0.2\n")
+    elif kind.startswith("Qwen2"):  # It knows every byte.
+        tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
+        tokenizer = Qwen2Tokenizer({token: index for index, token in enumerate(tokens)}, [], chat_template=_TURN)
+        tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "</think>"])
+        tokenizer.save_pretrained(folder)
     elif kind == "BertTokenizer":
         words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{letter}" for letter in LETTERS)]
         (folder / "vocab.txt").write_text("\n".join(words), encoding="utf-8")

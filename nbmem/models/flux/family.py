@@ -1,9 +1,6 @@
 """Flux: flow matching on patches of latents, conditioned on T5's states and CLIP's summary."""
 
-import functools
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,10 +11,13 @@ from torch.nn import functional
 from nbmem.data.examples import Example
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
-from nbmem.models.diffusion.text_to_image import HEADROOM, TextEncoder, TextToImage
-from nbmem.models.family import ExportedWeights, Part, Tensors, Trainer
-from nbmem.models.flux.layout import LAYOUT, architecture, has_encoders
+from nbmem.models.diffusion.text_encoders import TextEncoder
+from nbmem.models.diffusion.text_to_image import FlowTransformer
+from nbmem.models.family import Tensors, Trainer
+from nbmem.models.flux.layout import LAYOUT, architecture
 from nbmem.models.source import Source
+
+HEADROOM = 64  # A power of two, so that scaling by it rounds nothing. It stretches fp16's 65,504 to 4 million.
 
 
 class StreamLinear(nn.Linear):
@@ -32,15 +32,6 @@ class StreamLinear(nn.Linear):
         return torch.add(self.bias.to(dtype), shrunk, alpha=HEADROOM)
 
 
-def _with_fp32_streams(model: Any) -> nn.Module:
-    layers = [model.x_embedder, model.context_embedder, *(block.proj_out for block in model.single_transformer_blocks)]
-    for block in model.transformer_blocks:
-        layers += [block.attn.to_out[0], block.attn.to_add_out, block.ff.net[-1], block.ff_context.net[-1]]
-    for layer in layers:
-        layer.__class__ = StreamLinear
-    return model
-
-
 def _run_clip(clip: Any, tokens: Tensors) -> Tensors:
     return {"clip": clip(tokens["input_ids"]).pooler_output}
 
@@ -50,16 +41,11 @@ def _run_t5(t5: Any, tokens: Tensors) -> Tensors:
     return {"t5": t5(tokens["input_ids"])[0]}
 
 
-class Flux(TextToImage):
-    objective_name = "flow"
+class Flux(FlowTransformer):
+    layout = LAYOUT
     classifier_free = False
-    lora_component = "transformer"
     sample_guidance = 3.5
     pipeline_defaults: ClassVar = {"height": 1024, "width": 1024, "max_sequence_length": 512}
-    formats: ClassVar = {
-        "comfyui": "The transformer as one file in Flux's original layout, which ComfyUI loads.",
-        "comfyui-fp8": "The same at half the size, with its matrices rounded to 8 bits.",
-    }
 
     def __init__(self, entry: FamilySpec, source: Source, options: Mapping[str, Any]) -> None:
         super().__init__(entry, source, options)
@@ -72,11 +58,13 @@ class Flux(TextToImage):
         self.sample_steps = 28 if self.takes_guidance else 4
         self.text_tokens = self.option("text_tokens", 512 if self.takes_guidance else 256)
 
-    def network(self) -> Part:
-        part = self.pipeline.part(self.trained, _with_fp32_streams, fp32_streams=True)
-        if file := self.source.file:
-            return replace(part, weight_files=lambda: [file], convert=functools.partial(LAYOUT.convert, file))
-        return part
+    def within_fp16s_range(self, model: Any) -> nn.Module:
+        layers = [model.x_embedder, model.context_embedder, *(one.proj_out for one in model.single_transformer_blocks)]
+        for block in model.transformer_blocks:
+            layers += [block.attn.to_out[0], block.attn.to_add_out, block.ff.net[-1], block.ff_context.net[-1]]
+        for layer in layers:
+            layer.__class__ = StreamLinear
+        return model
 
     def blocks(self, model: Any) -> list[nn.Module]:
         return [*model.transformer_blocks, *model.single_transformer_blocks]
@@ -109,13 +97,6 @@ class Flux(TextToImage):
         ).sample
         return functional.pixel_shuffle(velocity.mT.reshape(patches.shape), 2)
 
-    def notices(self, examples: Sequence[Example]) -> list[str]:
-        notices, source = super().notices(examples), self.source
-        if source.file:
-            unused = " The file's own are not used." if has_encoders(source.file) else ""
-            notices.append(f"The text encoders and the VAE are those of {source.hub_id or source.folder}.{unused}")
-        return notices
-
     def conditions(self, trainer: Trainer, request: Example) -> list[Tensors]:
         guidance = torch.full((1,), float(self.guidance_scale()), device=trainer.device)
         return [trainer.batch([request]) | {"guidance": guidance}]
@@ -129,9 +110,6 @@ class Flux(TextToImage):
 
     def pipeline_call(self) -> dict[str, Any]:
         return super().pipeline_call() | {"max_sequence_length": self.text_tokens}
-
-    def export_as(self, format: str, path: Path, weights: ExportedWeights) -> None:
-        LAYOUT.write(path, weights, fp8=format == "comfyui-fp8")
 
 
 FAMILY = Flux

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nbmem.errors import InputError
-from nbmem.models.single_file import Layout, tensors_in
+from nbmem.models.single_file import Layout, in_blocks, tensors_in
 
 # Each original layer, and diffusers' layers whose rows make it up.
 _OUTSIDE_BLOCKS = {
@@ -19,19 +19,21 @@ _OUTSIDE_BLOCKS = {
     for original, embedder in (("time", "timestep"), ("vector", "text"), ("guidance", "guidance"))
     for layer, number in (("in", 1), ("out", 2))
 }
-_DOUBLE_BLOCK = {
-    "img_mod.lin": ["norm1.linear"],
+JOINT_ATTENTION = {
     "img_attn.qkv": ["attn.to_q", "attn.to_k", "attn.to_v"],
     "img_attn.norm.query_norm": ["attn.norm_q"],
     "img_attn.norm.key_norm": ["attn.norm_k"],
     "img_attn.proj": ["attn.to_out.0"],
-    "img_mlp.0": ["ff.net.0.proj"],
-    "img_mlp.2": ["ff.net.2"],
-    "txt_mod.lin": ["norm1_context.linear"],
     "txt_attn.qkv": ["attn.add_q_proj", "attn.add_k_proj", "attn.add_v_proj"],
     "txt_attn.norm.query_norm": ["attn.norm_added_q"],
     "txt_attn.norm.key_norm": ["attn.norm_added_k"],
     "txt_attn.proj": ["attn.to_add_out"],
+}
+_DOUBLE_BLOCK = JOINT_ATTENTION | {
+    "img_mod.lin": ["norm1.linear"],
+    "img_mlp.0": ["ff.net.0.proj"],
+    "img_mlp.2": ["ff.net.2"],
+    "txt_mod.lin": ["norm1_context.linear"],
     "txt_mlp.0": ["ff_context.net.0.proj"],
     "txt_mlp.2": ["ff_context.net.2"],
 }
@@ -44,14 +46,8 @@ _SINGLE_BLOCK = {
 }
 LAYOUT = Layout(
     layers=_OUTSIDE_BLOCKS
-    | {
-        f"{original}.N.{layer}": [f"{blocks}.N.{part}" for part in parts]
-        for original, blocks, layers in (
-            ("double_blocks", "transformer_blocks", _DOUBLE_BLOCK),
-            ("single_blocks", "single_transformer_blocks", _SINGLE_BLOCK),
-        )
-        for layer, parts in layers.items()
-    },
+    | in_blocks("double_blocks", "transformer_blocks", _DOUBLE_BLOCK)
+    | in_blocks("single_blocks", "single_transformer_blocks", _SINGLE_BLOCK),
     anchor="vector_in.in_layer",
     swapped=("final_layer.adaLN_modulation.1",),
     scales=("query_norm", "key_norm"),
@@ -60,12 +56,9 @@ LAYOUT = Layout(
 
 def holds_flux(file: Path) -> bool:
     """Also where it is only some of one, or an adapter for one, so that `architecture` can say so."""
-    return any(re.search(r"(double|single|single_transformer)_blocks[._]\d", name) for name in tensors_in(file))
-
-
-def has_encoders(file: Path) -> bool:
-    """As ComfyUI's all-in-one checkpoints have."""
-    return any(name.startswith(("text_encoders.", "vae.")) for name in tensors_in(file))
+    names = " ".join(tensors_in(file))
+    is_flux_2 = "stream_modulation" in names
+    return bool(re.search(r"(double|single|single_transformer)_blocks[._]\d", names)) and not is_flux_2
 
 
 def architecture(file: Path) -> dict[str, Any]:

@@ -11,7 +11,13 @@ from nbmem.models.flux import layout
 from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting
 
-_FROZEN_PARAMETERS = 4_762_310_656 + 123_060_480 + 83_819_683  # T5, CLIP and the VAE. Everything is released in bf16.
+VAE_PARAMETERS = 83_819_683
+VAE = diffusion.vae_config(
+    latent_channels=16, scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False
+)
+_FROZEN_PARAMETERS = (
+    4_762_310_656 + 123_060_480 + VAE_PARAMETERS
+)  # T5, CLIP and the VAE. Everything is released in bf16.
 _DOUBLE_PARAMETERS, _SINGLE_PARAMETERS = 339_831_296, 141_591_808  # Of one block.
 
 
@@ -34,13 +40,7 @@ def _configs(dev: bool) -> dict[str, Any]:
         text_encoder_2=diffusion.t5_config(width=4096, vocab_size=32128),
         tokenizer="CLIPTokenizer",
         tokenizer_2="T5TokenizerFast",
-        vae=diffusion.vae_config(
-            latent_channels=16,
-            scaling_factor=0.3611,
-            shift_factor=0.1159,
-            use_quant_conv=False,
-            use_post_quant_conv=False,
-        ),
+        vae=VAE,
         scheduler={
             "_class_name": "FlowMatchEulerDiscreteScheduler",
             "shift": 3.0 if dev else 1.0,
@@ -94,16 +94,12 @@ SPEC = FamilySpec(
     lr=1e-5,
     epochs=40,
     max_steps=500,
-    options=diffusion.picture_options(resolution="512", caption_dropout=0.0)
+    options=diffusion.flow_options(resolution="512", caption_dropout=0.0, shift=1.0)
     | {
         "guidance": Setting("auto", "The guidance input in training; auto is 1.", parse.non_negative, ("auto",)),
-        "text_tokens": Setting(
-            "auto",
-            "The length that captions are padded to. Sample with the same.",
-            diffusion.count_up_to(512),
-            ("auto",),
-        ),
+        "text_tokens": diffusion.text_tokens("auto"),
     },
+    check_options=diffusion.check_picture_options,
     splits={
         "attention": ("*.attn.*",),
         "double": ("transformer_blocks.*",),

@@ -15,7 +15,8 @@ from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion.pipeline import write_json
 from nbmem.models.diffusion.spec import INDEX
-from nbmem.models.diffusion.text_to_image import TextEncoder, TextToImage
+from nbmem.models.diffusion.text_encoders import TextEncoder
+from nbmem.models.diffusion.text_to_image import TextToImage
 from nbmem.models.family import ExportedWeights, Part, Tensors
 from nbmem.models.source import Source
 

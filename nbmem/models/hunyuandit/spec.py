@@ -68,10 +68,12 @@ SPEC = FamilySpec(
     max_steps=2000,
     options=diffusion.picture_options(resolution="1024", caption_dropout=0.1)
     | {
+        "min_snr": diffusion.MIN_SNR,
         "t5": Setting(
             True, "Use T5. Off saves a 6 GiB download, but the model never learnt to do without.", parse.boolean
-        )
+        ),
     },
+    check_options=diffusion.check_picture_options,
     splits={"attention": ("*.attn1.*", "*.attn2.*")},
     spared_download_bytes=lambda options: 0 if options["t5"] else 4 * _T5_PARAMETERS,
 )

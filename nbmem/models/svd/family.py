@@ -1,13 +1,11 @@
 """Stable Video Diffusion: EDM denoising of a clip's latents, conditioned on its first frame."""
 
 import math
-import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from statistics import NormalDist, mode
 from typing import Any, ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -16,7 +14,8 @@ from nbmem.data.examples import Example
 from nbmem.data.images import image_example, load_image
 from nbmem.data.video import load_frames
 from nbmem.models.catalog import FamilySpec
-from nbmem.models.diffusion.family import LatentDiffusion, unet_blocks, unet_stages
+from nbmem.models.diffusion.family import LatentDiffusion
+from nbmem.models.diffusion.unet import original_place, unet_blocks, unet_stages
 from nbmem.models.diffusion.vae import Size, encode, to_signal
 from nbmem.models.family import Encoder, Tensors, Trainer
 from nbmem.models.source import Source
@@ -155,16 +154,8 @@ class StableVideoDiffusion(LatentDiffusion):
         """It rises from the first frame to the last."""
         return torch.linspace(1, super().guidance_scale(), self.options["frames"]).view(-1, 1, 1, 1)
 
-    def write_sample(self, stem: str, pictures: np.ndarray, request: Example) -> str:
-        import imageio_ffmpeg
-
-        file, size = f"{stem}.mp4", pictures.shape[2:0:-1]
-        writer = imageio_ffmpeg.write_frames(file, size, fps=self._fps(request), quality=7, macro_block_size=2)
-        writer.send(None)
-        for frame in pictures:
-            writer.send(frame)
-        writer.close()
-        return file
+    def sample_fps(self, request: Example) -> int:
+        return self._fps(request)
 
     def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
         """A sample may be larger than any of the data."""
@@ -175,17 +166,12 @@ class StableVideoDiffusion(LatentDiffusion):
         return super().pipeline_call() | {"motion_bucket_id": self.options["motion"]}
 
     def comfyui_layer(self, name: str) -> str | None:
-        """The original UNet numbers its blocks straight through: three to a stage, after the first convolution."""
-        if not (found := re.fullmatch(r"(down|mid|up)_blocks?\.(\d*)\.?(resnets|attentions)\.(\d+)\.(.+)", name)):
+        if not (place := original_place(name, self.config)):
             return None
-        side, stage, kind, index, inner = found.groups()
+        block, inner = place
         for ours, original in _ORIGINAL_NAMES.items():
             inner = inner.replace(ours, original)
-        is_attention = int(kind == "attentions")
-        if side == "mid":
-            return f"middle_block.{2 * int(index) + is_attention}.{inner}"
-        number = 3 * int(stage) + int(index) + (side == "down")
-        return f"{'input' if side == 'down' else 'output'}_blocks.{number}.{is_attention}.{inner}"
+        return f"{block}.{inner}"
 
 
 FAMILY = StableVideoDiffusion

@@ -8,10 +8,9 @@ from nbmem.data.examples import Listing
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.source import ModelSpec
-from nbmem.settings import Setting, Trait
+from nbmem.settings import Setting
 
 _PARAMETERS = 1_524_623_082
-_OF_CLIPS = Trait.FROZEN | Trait.DATA | Trait.IN_VIEW
 _CONFIGS = diffusion.pipeline_configs(
     "StableVideoDiffusionPipeline",
     unet={
@@ -83,8 +82,7 @@ SPEC = FamilySpec(
     epochs=20,
     max_steps=1000,
     options={
-        "frames": Setting(25, "Frames in each clip.", parse.count, traits=_OF_CLIPS),
-        "frame_stride": Setting(1, "Take every Nth frame of the video.", parse.count, traits=_OF_CLIPS),
+        **diffusion.clip_options(frames=25),
         **diffusion.diffusion_options(resolution="576x1024"),
         "fps": Setting(
             "auto", "The frame rate that the model is told. auto is each clip's own.", parse.count, ("auto",)

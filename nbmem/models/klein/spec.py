@@ -1,0 +1,85 @@
+"""FLUX.2 klein 4B, the base model. The distilled one has the same shapes."""
+
+from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import spec as diffusion
+from nbmem.models.flux.layout import JOINT_ATTENTION
+from nbmem.models.single_file import Layout, in_blocks
+from nbmem.models.source import ModelSpec
+
+_PARAMETERS, _VAE_PARAMETERS = 3_875_544_576, 84_046_115
+_FEED_FORWARD = {
+    f"{stream}_mlp.{number}": [f"{own}.linear_{side}"]
+    for stream, own in (("img", "ff"), ("txt", "ff_context"))
+    for number, side in ((0, "in"), (2, "out"))
+}
+_SINGLE_BLOCK = {
+    "linear1": ["attn.to_qkv_mlp_proj"],
+    "linear2": ["attn.to_out"],
+    "norm.query_norm": ["attn.norm_q"],
+    "norm.key_norm": ["attn.norm_k"],
+}
+LAYOUT = Layout(
+    layers={
+        "img_in": ["x_embedder"],
+        "txt_in": ["context_embedder"],
+        "time_in.in_layer": ["time_guidance_embed.timestep_embedder.linear_1"],
+        "time_in.out_layer": ["time_guidance_embed.timestep_embedder.linear_2"],
+        "double_stream_modulation_img.lin": ["double_stream_modulation_img.linear"],
+        "double_stream_modulation_txt.lin": ["double_stream_modulation_txt.linear"],
+        "single_stream_modulation.lin": ["single_stream_modulation.linear"],
+        "final_layer.linear": ["proj_out"],
+        "final_layer.adaLN_modulation.1": ["norm_out.linear"],
+    }
+    | in_blocks("double_blocks", "transformer_blocks", JOINT_ATTENTION | _FEED_FORWARD)
+    | in_blocks("single_blocks", "single_transformer_blocks", _SINGLE_BLOCK),
+    anchor="single_stream_modulation.lin",
+    swapped=("final_layer.adaLN_modulation.1",),
+    scales=("query_norm", "key_norm"),
+)
+
+_MODEL = ModelSpec(
+    name="flux.2-klein-4b",
+    hub_id="black-forest-labs/FLUX.2-klein-base-4B",
+    parameters=_PARAMETERS,
+    download_bytes=2 * (_PARAMETERS + diffusion.QWEN3_4B_PARAMETERS + _VAE_PARAMETERS),
+    licence="Apache-2.0",
+    configs=diffusion.pipeline_configs(
+        "Flux2KleinPipeline",
+        transformer={
+            "_class_name": "Flux2Transformer2DModel",
+            "num_layers": 5,
+            "num_single_layers": 20,
+            "num_attention_heads": 24,
+            "attention_head_dim": 128,
+            "in_channels": 128,
+            "joint_attention_dim": 7680,
+            "guidance_embeds": False,
+        },
+        text_encoder={"_class_name": "Qwen3ForCausalLM", **diffusion.QWEN3_4B},
+        tokenizer="Qwen2TokenizerFast",
+        vae=diffusion.vae_config("AutoencoderKLFlux2", latent_channels=32, batch_norm_eps=1e-4),
+        scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0, "use_dynamic_shifting": True},
+    ),
+)
+
+SPEC = FamilySpec(
+    name="klein",
+    title="FLUX.2 klein",
+    data_help=diffusion.PICTURES_HELP,
+    read_data=diffusion.read_pictures,
+    recognises=diffusion.is_pipeline("Flux2KleinPipeline"),
+    models=(_MODEL,),
+    open_file=diffusion.transformer_opener(_MODEL, LAYOUT, "single_stream_modulation", 2 * _PARAMETERS),
+    batch_size=1,
+    lr=1e-5,
+    epochs=40,
+    max_steps=1000,
+    options=diffusion.flow_options(resolution="1024", caption_dropout=0.05, shift=3.0)
+    | {"text_tokens": diffusion.text_tokens(512)},
+    check_options=diffusion.check_picture_options,
+    splits={
+        "attention": ("*.attn.*",),
+        "double": ("transformer_blocks.*",),
+        "single": ("single_transformer_blocks.*",),
+    },
+)

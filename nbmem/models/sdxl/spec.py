@@ -1,0 +1,59 @@
+"""Stable Diffusion XL. Illustrious, Pony and NoobAI are single files of it."""
+
+from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import spec as diffusion
+from nbmem.models.sd import spec as sd
+from nbmem.models.source import ModelSpec
+
+ENCODERS = "conditioner.embedders.0.transformer.", "conditioner.embedders.1.model."
+_UNET_PARAMETERS, _OPEN_CLIP_PARAMETERS = 2_567_463_684, 694_659_840
+
+_MODEL = ModelSpec(
+    name="sdxl",
+    hub_id="stabilityai/stable-diffusion-xl-base-1.0",
+    parameters=_UNET_PARAMETERS,
+    download_bytes=2 * (_UNET_PARAMETERS + sd.CLIP_PARAMETERS + _OPEN_CLIP_PARAMETERS) + 4 * sd.VAE_PARAMETERS,
+    licence="CreativeML Open RAIL++-M",
+    configs=diffusion.pipeline_configs(
+        "StableDiffusionXLPipeline",
+        unet={
+            "_class_name": "UNet2DConditionModel",
+            "block_out_channels": [320, 640, 1280],
+            "down_block_types": ["DownBlock2D"] + ["CrossAttnDownBlock2D"] * 2,
+            "up_block_types": ["CrossAttnUpBlock2D"] * 2 + ["UpBlock2D"],
+            "attention_head_dim": [5, 10, 20],
+            "transformer_layers_per_block": [1, 2, 10],
+            "cross_attention_dim": 2048,
+            "use_linear_projection": True,
+            "addition_embed_type": "text_time",
+            "addition_time_embed_dim": 256,
+            "projection_class_embeddings_input_dim": 2816,
+            "sample_size": 128,
+        },
+        text_encoder=sd.CLIP,
+        text_encoder_2=diffusion.encoder_config("CLIPTextModelWithProjection", "clip_text_model", 1280, 20, 32)
+        | sd.CLIP_TOKENS
+        | {"hidden_act": "gelu", "projection_dim": 1280},
+        tokenizer="CLIPTokenizer",
+        tokenizer_2="CLIPTokenizer",
+        vae=diffusion.vae_config(scaling_factor=0.13025),
+        scheduler={"_class_name": "EulerDiscreteScheduler", **sd.SCHEDULE, "timestep_spacing": "leading"},
+    ),
+)
+
+SPEC = FamilySpec(
+    name="sdxl",
+    title="SDXL",
+    data_help=diffusion.PICTURES_HELP,
+    read_data=diffusion.read_pictures,
+    recognises=diffusion.is_pipeline("StableDiffusionXLPipeline"),
+    models=(_MODEL,),
+    open_file=sd.file_opener(_MODEL, ENCODERS, lambda tensors: f"{sd.UNET}label_emb.0.0.weight" in tensors),
+    batch_size=1,
+    lr=3e-6,
+    epochs=40,
+    max_steps=2000,
+    options=sd.options("1024"),
+    check_options=diffusion.check_picture_options,
+    splits=sd.SPLITS,
+)

@@ -1,0 +1,199 @@
+"""Stable Diffusion 1.5 and SDXL against diffusers: the loss, samples, adapters and the single file."""
+
+import random
+import shutil
+
+import diffusers
+import pytest
+import torch
+from diffusers.loaders import single_file_utils as converters
+from diffusers.training_utils import compute_snr
+from PIL import Image
+from safetensors.torch import load_file, save_file
+
+from nbmem import InputError, Recipe
+from nbmem.data.examples import Example
+from nbmem.data.images import load_image
+from nbmem.models import catalog
+from nbmem.models.family import load_family
+from nbmem.worker import jobs
+from tests.models.test_diffusion import assert_same_picture, captioned, notices, opened, stock_pipeline, with_options
+
+both = pytest.mark.parametrize("name", ["sd", "sdxl"])
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("sd", {}), ("sd", {"min_snr": 0.01}), ("sdxl", {}), ("sdxl", {"prediction_type": "v_prediction", "min_snr": 5})],
+    ids=str,
+)
+@torch.no_grad()
+def test_the_loss_is_that_of_the_stock_pipelines_parts_on_the_same_noise(tiny, tmp_path, name, options):
+    recipe = with_options(tiny(name), **options).replace(data=captioned(tmp_path, "red", "blue", size=(60, 64)))
+    with opened(recipe) as (trainer, (example, _)), trainer.evaluating():
+        batch = trainer.collator.for_training([example], seed=3)
+        ours = trainer.loss(trainer.on_device(batch))[0]
+    stock, timestep, noise = stock_pipeline(recipe.model), batch["timestep"].long(), batch["noise"]
+    posterior = stock.vae.encode(
+        torch.tensor(load_image(example, 48, 48)).permute(2, 0, 1)[None] / 127.5 - 1
+    ).latent_dist
+    clean = (posterior.mean + posterior.std * batch["posterior_noise"]) * stock.vae.config.scaling_factor
+    schedule = diffusers.DDPMScheduler.from_config(stock.scheduler.config)
+    text = stock.encode_prompt(example.text, device="cpu", num_images_per_prompt=1, do_classifier_free_guidance=False)
+    added = {"text_embeds": text[2], "time_ids": torch.tensor([[60, 64, 0, 2, 48, 48]])} if name == "sdxl" else None
+    predicted = stock.unet(
+        schedule.add_noise(clean, noise, timestep), timestep, text[0], added_cond_kwargs=added
+    ).sample
+    is_velocity, snr = "prediction_type" in options, compute_snr(schedule, timestep)
+    error = (predicted - (schedule.get_velocity(clean, noise, timestep) if is_velocity else noise)).square().mean()
+    weight = snr.clamp(max=options["min_snr"]) / (snr + is_velocity) if options else 1
+    assert ours.item() == pytest.approx(float(weight * error), rel=1e-4) and (weight != 1) == bool(options)
+
+
+@both
+def test_each_seed_of_the_grid_draws_the_stock_pipelines_picture(tiny, tmp_path, name):
+    recipe = with_options(tiny(name), sample_seeds=2, sample_steps=3, sample_prompts="red")
+    with opened(recipe, encoders="cache") as (trainer, _), trainer.evaluating():
+        samples = trainer.family.sample(trainer, trainer.family.requests([], []), tmp_path / "sample")
+    assert [one.input for one in samples] == ["red (seed 0)", "red (seed 1)"]
+    stock = stock_pipeline(recipe.model)
+    for seed, sample in enumerate(samples):
+        drawn = stock("red", height=48, width=48, num_inference_steps=3, generator=torch.Generator().manual_seed(seed))
+        assert_same_picture(Image.open(sample.file), drawn.images[0])
+
+
+@pytest.fixture
+def as_one_file(tiny, train_here, tmp_path):
+    """A run, and its export as one file in a folder that has the pipeline's configs and no other weights."""
+
+    def run(name):
+        trained = train_here(tiny(name).replace(steps=1, sample_share=0))
+        folder = shutil.copytree(trained.model, tmp_path / "configs", ignore=shutil.ignore_patterns("*.safetensors"))
+        return trained, jobs.export(trained.folder, str(folder / "tuned.safetensors"), "last", "comfyui")
+
+    return run
+
+
+@both
+def test_the_single_file_goes_back_through_diffusers_converters_and_through_ours(as_one_file, tiny, train_here, name):
+    run, file = as_one_file(name)
+    stock, tensors = stock_pipeline(run.model), load_file(file)
+
+    def same(converted, module):
+        own = {key.removeprefix("text_model."): one for key, one in module.state_dict().items()}
+        torch.testing.assert_close(
+            {key.removeprefix("text_model."): one for key, one in converted.items()}, own, rtol=0, atol=0
+        )
+
+    same(converters.convert_ldm_unet_checkpoint(dict(tensors), stock.unet.config), stock.unet)
+    same(converters.convert_ldm_vae_checkpoint(dict(tensors), stock.vae.config), stock.vae)
+    same(converters.convert_ldm_clip_checkpoint(tensors), stock.text_encoder)
+    if name == "sdxl":
+        prefix = "conditioner.embedders.1.model."
+        same(converters.convert_open_clip_checkpoint(stock.text_encoder_2, tensors, prefix), stock.text_encoder_2)
+
+    again = train_here(tiny(name).replace(model=file, steps=1, sample_share=0, encoders="cache"))
+    assert again.before == run.after
+    for part in ("vae", "text_encoder", *["text_encoder_2"] * (name == "sdxl")):
+        same(getattr(stock_pipeline(again.model), part).state_dict(), getattr(stock, part))
+
+
+def test_a_files_markers_decide_the_objective_and_are_written_back(as_one_file, tiny, train_here, tmp_path):
+    _, file = as_one_file("sdxl")
+    save_file(
+        load_file(file) | {"v_pred": torch.zeros(0), "ztsnr": torch.zeros(0)}, marked := f"{file}.marked.safetensors"
+    )
+    recipe = with_options(tiny("sdxl"), min_snr=5).replace(model=marked, steps=1)
+    run = train_here(recipe)
+    config = stock_pipeline(run.model).scheduler.config
+    assert (config.prediction_type, config.rescale_betas_zero_snr) == ("v_prediction", True) and run.history.samples[1]
+    last = load_family(recipe).objective.at_quantile(torch.tensor(1.0))
+    assert last["alpha_cumprod"] == 0 == load_family(recipe).objective.for_training(last, {"min_snr": 5})["loss_weight"]
+    written = load_file(jobs.export(run.folder, str(tmp_path / "out"), "last", "comfyui-fp16"))
+    assert {"v_pred", "ztsnr"} <= written.keys() and {one.dtype for one in written.values() if one.numel()} == {
+        torch.float16
+    }
+    assert load_family(with_options(recipe, prediction_type="epsilon")).scheduler().config.prediction_type == "epsilon"
+
+
+@pytest.mark.parametrize(
+    ("keys", "channels", "message"),
+    [
+        (["first_stage_model.a", "cond_stage_model.transformer.a"], 9, "inpainting"),
+        (["cond_stage_model.transformer.a"], 4, "nothing under first_stage_model"),
+        (["first_stage_model.a", "cond_stage_model.model.a"], 4, "nothing under cond_stage_model.transformer"),
+    ],
+)
+def test_a_file_that_cannot_be_trained_is_refused_by_its_header(tmp_path, keys, channels, message):
+    first = {"model.diffusion_model.input_blocks.0.0.weight": torch.zeros(8, channels, 3, 3)}
+    save_file(first | {key: torch.zeros(1) for key in keys}, file := tmp_path / "model.safetensors")
+    with pytest.raises(InputError, match=message):
+        catalog.find(str(file))
+
+
+@both
+def test_the_stock_pipeline_loads_an_adapter_and_comfyuis_has_the_single_files_names(tiny, train_here, tmp_path, name):
+    run = train_here(tiny(name).replace(lora=2, steps=1, sample_share=0))
+    (stock := stock_pipeline(run.model)).load_lora_weights(run.folder / "lora")
+    adapted = {key.partition(".lora_")[0] for key, _ in stock.unet.named_parameters() if ".lora_" in key}
+    layers = {key.partition(".lora_")[0] for key in load_file(run.folder / "lora/comfyui.safetensors")}
+    whole = load_file(jobs.export(run.folder, str(tmp_path / "whole"), "last", "comfyui"))
+    assert len(layers) == len(adapted) > 0 and all(f"model.{layer}.weight" in whole for layer in layers)
+
+
+def test_a_long_caption_is_read_in_windows(tiny, tmp_path):
+    data = captioned(tmp_path, *["a " * 75 + "b " * 10] * 2)
+    assert "cut to" in notices(tiny("sdxl").replace(data=data))
+    recipe = with_options(tiny("sdxl"), caption_tokens=150).replace(data=data)
+    assert "cut to" not in notices(recipe)
+    with opened(recipe) as (trainer, (example, _)), trainer.evaluating():
+        ours = trainer.batch([example])
+        states = torch.cat([ours["states"], ours["more_states"]], -1)
+    with torch.no_grad():
+        first, _, pooled, _ = stock_pipeline(recipe.model).encode_prompt(
+            ["a " * 75, "b " * 10], do_classifier_free_guidance=False
+        )
+    torch.testing.assert_close((states[0], ours["pooled"][0]), (first.flatten(0, 1), pooled[0]))
+
+
+def test_shuffled_tags_keep_the_first_and_keep_only_the_text_encoders_in_memory(tiny, train_here):
+    recipe = with_options(tiny("sd"), shuffle_tags=True, keep_tags=1, caption_dropout=0)
+    family = load_family(recipe)
+    drawn = {family.vary(Example("a.png", "sks, red,blue , green,"), random.Random(seed)).text for seed in range(99)}
+    assert len(drawn) == 6 and all(
+        sorted(one.split(", ")[1:]) == ["blue", "green", "red"] and one[:3] == "sks" for one in drawn
+    )
+    assert [bool(one.never_cached) for one in family.encoders()] == [False, True]
+    run = train_here(recipe.replace(steps=1, sample_share=0))
+    assert run.recipe.encoders == "cache" and "captions cannot be cached" in str(run.history.notices)
+    with pytest.raises(InputError, match="keep_tags has no effect"):
+        family.entry.check_options(family.entry.read_options({"keep_tags": 1}))
+
+
+def test_the_noise_offset_and_the_shift_change_training_and_not_validation():
+    def inputs(training, **options):
+        family = load_family(Recipe("flux.1-dev", options=options))
+        return family.inputs(Example(""), torch.Generator().manual_seed(0), training)
+
+    plain, changed = inputs(True), inputs(True, noise_offset=0.1, timestep_shift=3)
+    offsets = (changed["noise"] - plain["noise"]).flatten(1)
+    assert offsets.std(1).max() < 1e-6 and 0.04 < offsets[:, 0].std() < 0.2
+    assert (changed["timestep"].logit() - plain["timestep"].logit()).exp().item() == pytest.approx(3, rel=1e-4)
+    torch.testing.assert_close(inputs(False, noise_offset=0.1, timestep_shift=3), plain, rtol=0, atol=0)
+
+
+def test_a_vae_that_overflows_fp16_still_gives_latents_and_pictures(tiny, tmp_path):
+    model = shutil.copytree(tiny("sdxl").model, tmp_path / "model")
+    weights = load_file(file := model / "vae/diffusion_pytorch_model.safetensors")
+    save_file({key: one * (1e6 if "conv_in" in key else 1) for key, one in weights.items()}, file)
+    results = []
+    for precision in ("fp32", "fp16-true"):
+        with (
+            opened(tiny("sdxl").replace(model=model), precision=precision) as (trainer, examples),
+            trainer.evaluating(),
+        ):
+            latents = trainer.family.clean(trainer.batch(examples[:1]))
+            results.append((latents, trainer.family.vae.decode(trainer, latents)))
+    torch.testing.assert_close(results[1][0], results[0][0], rtol=1e-3, atol=1e-3)
+    assert_same_picture(results[1][1], results[0][1])
+    assert not stock_pipeline(model).vae.half().encoder.conv_in(torch.ones(1, 3, 8, 8).half()).isfinite().all()
