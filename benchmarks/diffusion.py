@@ -1,4 +1,4 @@
-"""Stable Video Diffusion, HunyuanDiT and Flux: `python -m benchmarks.diffusion [NAME ...]`.
+"""The picture and video models: `python -m benchmarks.diffusion [NAME ...]`.
 
 `forecasts` and `batches` are dry runs for a free Colab T4, and run by default. The other names each train one model
 here for real, at full size with random weights. That takes many minutes, and for Flux 45 GiB of disk.
@@ -32,6 +32,12 @@ FORECASTS = {
     "Flux, 512 px": Recipe("flux.1-dev"),
     "Flux, 1024 px": Recipe("flux.1-dev", options={"resolution": 1024}),
     "Flux `last:4`, the rest nf4, 512 px": Recipe("flux.1-dev", train="last:4", frozen_precision="nf4"),
+    "SD 1.5, 512 px": Recipe("sd-1.5"),
+    "SDXL, 1024 px": Recipe("sdxl"),
+    "SDXL, 1024 px, leanest": Recipe("sdxl", **LEANEST),
+    "FLUX.2 klein, 1024 px": Recipe("flux.2-klein-4b"),
+    "Z-Image, 1024 px": Recipe("z-image"),
+    "Wan, 33 frames of 480x832": Recipe("wan2.1-1.3b"),
 }
 BATCHES = {
     "SVD-XT, 320x512": Recipe("svd-xt", options=SMALL_CLIP, **LEANEST),
@@ -51,6 +57,8 @@ REAL_RUNS = {
         ),
     ),
     "hunyuandit": ("photos", Recipe("hunyuandit-v1.2", options={"resolution": 512, "prompt": "a photo"}, **LEAN)),
+    "sd": ("photos", Recipe("sd-1.5", options={"resolution": 512, "prompt": "a photo"}, batch_size=1, **LEAN)),
+    "sdxl": ("photos", Recipe("sdxl", options={"resolution": 512, "prompt": "a photo"}, **LEAN)),
     "flux": (
         "photos",
         Recipe(
@@ -104,7 +112,7 @@ def real_run(name: str) -> list[str]:
             for photo in sorted(one for one in source.iterdir() if one.suffix in (".png", ".jpg"))[:2]:
                 shutil.copy(photo, two)
             source = two
-        whole = {"random_weights": True, "steps": 1, "sample_share": 1}
+        whole = {"random_weights": True, "steps": 2 if name.startswith("sd") else 1, "sample_share": 1}
         return against_forecast(name, train(recipe.replace(data=source, options=options, **whole)))
 
 

@@ -2,7 +2,7 @@
 
 SIMULATED_GPU=hollow python -m tests.simulated_gpu python -m benchmarks.launches [NAME ...]
 
-The last row is the plan that Flux gets on a free Colab, within the T4's memory.
+With `colab:` before its name, a model steps with the plan that it gets on a free Colab, within the T4's memory.
 """
 
 import collections
@@ -31,6 +31,7 @@ from tests import simulated_gpu
 
 LEAN = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "blocks"}
 MODELS = {"whisper-large-v3": 8, "qwen3-8b": 2, "flux.1-dev": 1}  # With their batches.
+PLANNED = "flux.1-dev", "flux.2-klein-4b", "z-image", "wan2.1-1.3b"
 T4 = hardware.find("t4")
 
 
@@ -78,19 +79,17 @@ def step(plan: Plan, is_fused: bool) -> dict:
 
 
 def row(name: str) -> list:
-    if name == "colab":
-        answer = forecast(Recipe("flux.1-dev"), T4)
-        plan, plain, name = (
-            answer.plan,
-            {},
-            f"Flux as planned: {answer.plan.recipe.precision}, offload={answer.plan.recipe.offload}",
-        )
-        print(answer.estimate, file=sys.stderr)
+    is_planned, plain = name.startswith("colab:"), {}
+    if is_planned:
+        answer = forecast(Recipe(model := name.removeprefix("colab:")), T4)
+        plan, forecast_bytes = answer.plan, total_bytes(answer.tracer.step(answer.plan).peak)
+        settings = f"{plan.recipe.precision}, {plan.recipe.optimizer}, offload={plan.recipe.offload}"
+        name = f"{model} as planned: {settings}, forecast {format_bytes(forecast_bytes)}"
     else:
         encoders = "cache" if "flux" in name else "resident"
         plan = Plan(Recipe(name, batch_size=MODELS[name], encoders=encoders, **LEAN).decided())
     with contextlib.ExitStack() as stack:
-        if not plan.offload_bytes:  # Without offload they need a larger GPU.
+        if not is_planned:  # Without offload they need a larger GPU.
             stack.callback(simulated_gpu._ask, "limit", simulated_gpu.TOTAL_BYTES)
             simulated_gpu._ask("limit", 2**50)
             plain = step(plan, is_fused=False)
@@ -111,4 +110,4 @@ if __name__ == "__main__":
         "waits",
         "peak",
     )
-    harness.print_table(columns, map(row, sys.argv[1:] or [*MODELS, "colab"]))
+    harness.print_table(columns, map(row, sys.argv[1:] or [*MODELS, *(f"colab:{name}" for name in PLANNED)]))
