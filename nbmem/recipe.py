@@ -21,7 +21,7 @@ AUTO = ("auto",)
 _CHANGES = "This changes the numbers:"
 _ROUNDED = f"fp32 weights do not fit. {_CHANGES} updates are rounded stochastically"
 _TECHNIQUE = Trait.TRACED | Trait.PREPARE
-_MAIN_TECHNIQUE = _TECHNIQUE | Trait.PLANNED | Trait.IN_VIEW
+_MAIN_TECHNIQUE = _TECHNIQUE | Trait.PLANNED | Trait.COMMON
 
 
 class Auto(Generic[T]):
@@ -49,14 +49,17 @@ class Recipe:
 
     model: str = _setting(
         "whisper-tiny",
-        "A catalog name, a hub id, a folder or a weight file.",
+        "One from the list, a name on the Hub, a folder or a weight file.",
         parse.text,
         traits=Trait.FROZEN | Trait.PATH,
         hint="A hub id, a folder or a file",
     )
     # The data is not frozen, because it may move. A resumed run checks that it holds the same examples.
     data: str | None = _setting(
-        None, "The folder or list file to train on.", parse.text, traits=Trait.DATA | Trait.PATH
+        None,
+        "A folder, a zip, a list file or the name of a dataset on the Hub.",
+        parse.text,
+        traits=Trait.DATA | Trait.PATH,
     )
     validation_data: str | None = _setting(
         None, "What to validate on. By default a small share of data.", parse.text, traits=Trait.DATA | Trait.PATH
@@ -73,7 +76,7 @@ class Recipe:
     )
     train: str = _setting(
         "all",
-        "What is trained: all, a named split, last:N, or glob patterns. The rest is frozen.",
+        "All of the model, a named part, its last blocks (last:N) or glob patterns. The rest is frozen.",
         parse.patterns,
         traits=_TECHNIQUE | Trait.FROZEN,
         label="What trains",
@@ -83,7 +86,7 @@ class Recipe:
         None,
         "A rank, such as 16: train low-rank adapters on the selected layers, and not the layers themselves.",
         parse.rank,
-        traits=Trait.TRACED | Trait.FROZEN | Trait.IN_VIEW,
+        traits=Trait.TRACED | Trait.FROZEN | Trait.COMMON,
         label="LoRA rank",
         hint="None: full fine-tuning",
     )
@@ -96,8 +99,8 @@ class Recipe:
     )
     precision: str = _setting(
         "auto",
-        "Mixed precision keeps trained weights in fp32 and computes in 16 bits. True keeps everything in 16 bits, "
-        "and int12 packs trained weights to 12.",
+        "Fewer bits take less memory. Mixed computes in 16 and keeps the weights in 32, true keeps them in 16, "
+        "and int12 in 12.",
         choices=("auto", "fp32", "fp16-mixed", "bf16-mixed", "fp16-true", "bf16-true", "int12"),
         traits=_MAIN_TECHNIQUE | Trait.FROZEN,
         plain="fp32",
@@ -125,7 +128,7 @@ class Recipe:
     )
     optimizer: str = _setting(
         "auto",
-        "AdamW keeps 8 bytes for each trained parameter, 8-bit AdamW 2, Adafactor almost none.",
+        "The rule that updates the weights. AdamW keeps 8 bytes a parameter, 8-bit AdamW 2, Adafactor almost none.",
         choices=("auto", "adamw", "adamw-8bit", "adafactor"),
         traits=_MAIN_TECHNIQUE | Trait.FROZEN,
         plain="adamw",
@@ -165,7 +168,7 @@ class Recipe:
     )
     checkpointing: Auto[str | float] = _setting(
         "auto",
-        "Gradient checkpointing: recompute activations in every block, in a share of them, or nested (deep).",
+        "Gradient checkpointing saves memory by computing twice: in all blocks, a share, or inside them too (deep).",
         parse.share,
         ("auto", "off", "blocks", "deep"),
         traits=_MAIN_TECHNIQUE,
@@ -183,7 +186,7 @@ class Recipe:
         "Examples per update, over all ranks.",
         parse.count,
         AUTO,
-        traits=Trait.FROZEN | Trait.TRACED | Trait.IN_VIEW,
+        traits=Trait.FROZEN | Trait.TRACED | Trait.COMMON,
         plain=1,
     )
     micro_batch_size: Auto[int] = _setting(
@@ -191,7 +194,7 @@ class Recipe:
         "Examples that pass through the model at once. Gradient accumulation makes up the batch.",
         parse.count,
         AUTO,
-        traits=Trait.PLANNED | Trait.TRACED | Trait.IN_VIEW,
+        traits=Trait.PLANNED | Trait.TRACED | Trait.COMMON,
         label="Micro-batch",
     )
     encoders: str = _setting(
@@ -218,15 +221,15 @@ class Recipe:
         "How many updates. The default grows with the data.",
         parse.count,
         AUTO,
-        traits=Trait.IN_VIEW,
+        traits=Trait.COMMON,
         plain=1000,
     )
     epochs: float | None = _setting(None, "Passes over the data, in place of steps.", parse.positive, traits=Trait.NONE)
     max_hours: float | None = _setting(
         None,
-        "The run sizes its steps to end, exported and backed up, within this time. Stated steps are then the most.",
+        "The time that you have. The run ends within it, exported and backed up.",
         parse.positive,
-        traits=Trait.IN_VIEW,
+        traits=Trait.COMMON,
         label="Hours at most",
         hint="such as 3",
     )
@@ -241,7 +244,7 @@ class Recipe:
         "The learning rate at the end of warm-up.",
         parse.positive,
         AUTO,
-        traits=Trait.FROZEN | Trait.PREPARE | Trait.IN_VIEW,
+        traits=Trait.FROZEN | Trait.PREPARE | Trait.COMMON,
         plain=1e-5,
         label="Learning rate",
     )
@@ -293,14 +296,14 @@ class Recipe:
         1,
         "How many GPUs train together. Without any, so many CPU processes.",
         parse.count,
-        traits=Trait.TRACED | Trait.IN_VIEW,
+        traits=Trait.TRACED | Trait.COMMON,
         label="GPUs",
     )
     engine: str = _setting(
         "auto",
         "ddp keeps the whole model on each GPU. fsdp and DeepSpeed's zero stages share it out.",
         choices=("auto", "ddp", "fsdp", "zero1", "zero2", "zero3"),
-        traits=Trait.PLANNED | Trait.TRACED | Trait.IN_VIEW,
+        traits=Trait.PLANNED | Trait.TRACED | Trait.COMMON,
         plain="ddp",
         why={
             "ddp": "each GPU holds the whole model, so only gradients travel",
@@ -314,7 +317,7 @@ class Recipe:
         None,
         "Keeps a copy of the run: a folder, such as one on Google Drive, or hf://OWNER/NAME on the Hugging Face Hub.",
         parse.text,
-        traits=Trait.PATH | Trait.IN_VIEW,
+        traits=Trait.PATH | Trait.COMMON,
     )
     tracker: str = _setting(
         "off",

@@ -26,7 +26,7 @@ class Trait(enum.Flag):
     PREPARE = enum.auto()  # `nbmem.prepare` takes it.
     PATH = enum.auto()  # It may name a file or a folder of the user's.
     DATA = enum.auto()  # It says which examples there are, or how they are read.
-    IN_VIEW = enum.auto()  # The panel shows it without unfolding.
+    COMMON = enum.auto()  # Among the settings that the panel folds away, it comes first.
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Setting:
     label: str = ""  # For the panel, where the name will not do.
     hint: str = ""  # For the panel's box, where a value may lie outside `choices`.
     why: Mapping[Any, str] = field(default_factory=dict, hash=False)  # The planner's reason for choosing each value.
+
+    def labelled(self, name: str) -> str:
+        return self.label or name.replace("_", " ").capitalize()
 
     def read(self, name: str, value: Any) -> Any:
         """The value in its one canonical form, or an InputError that names the setting."""

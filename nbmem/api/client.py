@@ -1,5 +1,6 @@
 """Starting the worker, and asking it questions. It ends when its standard input closes, so it never outlives us."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -70,14 +72,19 @@ def cause_of_death(exit_code: int | None) -> str:
     return f"The worker ended without a word{f' (exit status {exit_code})' if exit_code else ''}."
 
 
+class Closed(RunError):
+    """A question ended because its worker was closed, and may be asked again."""
+
+
 class Worker:
     """A worker that answers one question at a time, and starts again if it was closed."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen | None = None
+        self._closed: subprocess.Popen | None = None
         self._turn = threading.Lock()
 
-    def ask(self, job: str, **arguments: Any) -> Any:
+    def ask(self, job: str, on_progress: Callable[[str], None] = lambda _: None, **arguments: Any) -> Any:
         with self._turn:
             if self._process is None or self._process.poll() is not None:
                 self._errors = tempfile.TemporaryFile()  # noqa: SIM115
@@ -88,12 +95,15 @@ class Worker:
             try:
                 process.stdin.write(describe_job(job, **arguments).encode() + b"\n")
                 process.stdin.flush()
-                line = process.stdout.readline()
+                while (line := process.stdout.readline()).startswith(b'{"doing":'):
+                    on_progress(json.loads(line)["doing"])
             except BrokenPipeError:
                 line = b""
             except BaseException:
                 self.close()  # Its late answer would be taken for the next question's.
                 raise
+            if not line and process is self._closed:
+                raise Closed("The worker was closed, to leave its memory to a run. Ask again.")
             if not line:
                 self._errors.seek(0)
                 last_words = self._errors.read()[-2000:].decode(errors="replace")
@@ -103,12 +113,19 @@ class Worker:
             return reply["answer"]
         if worker_environment().get("HF_TOKEN") != self._environment.get("HF_TOKEN"):  # Added since it started.
             self.close()
-            return self.ask(job, **arguments)
+            return self.ask(job, on_progress, **arguments)
         raise (InputError if reply["is_input_error"] else RunError)(reply["error"])
 
+    def withdraw(self) -> None:
+        """A forecast in progress on another thread ends soon, in a RunError. What it has worked out is kept."""
+        if self._process and self._process.stdin:
+            with contextlib.suppress(OSError):
+                os.write(self._process.stdin.fileno(), b'{"job": "withdraw"}\n')
+
     def close(self) -> None:
-        """Gives its RAM back at once. A question in progress on another thread ends in a RunError."""
+        """Gives its RAM back at once. A question in progress on another thread ends in `Closed`."""
         if process := self._process:
+            self._closed = process
             process.kill()
             process.wait()
 

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -120,8 +120,12 @@ class Run(RunRecord):
 
     def sample(self, *inputs: str | os.PathLike) -> Samples:
         """Tries the result so far on files or prompts, whichever the model takes, or with none on the usual ones."""
+        return self._sample(inputs, lambda _: None)
+
+    def _sample(self, inputs: Sequence[str | os.PathLike], on_progress: Callable[[str], None]) -> Samples:
         client.chatter.close()
-        answers = client.ask_once("sample", folder=self.folder, asked=list(map(str, inputs)), hardware=self._device())
+        asked = {"folder": self.folder, "asked": list(map(str, inputs)), "hardware": self._device()}
+        answers = client.ask_once("sample", on_progress=on_progress, **asked)
         return Samples(Sample(**answer) for answer in answers)
 
     def _chat(self, messages: list[dict[str, str]]) -> str:
@@ -193,7 +197,7 @@ class Run(RunRecord):
             return progress_bar(self)
         from nbmem.ui.live import live_view
 
-        return live_view(self, self.sample, self._chat)
+        return live_view(self, self._sample, self._chat)
 
     def _wait(self, meanwhile: Callable[[], None]) -> None:
         while self._files.is_claimed():

@@ -166,7 +166,7 @@ def _clips(file: str, rows: list[Row], max_s: float, keep_silent: bool) -> Itera
     for row in rows:
         row.file = file
         if not row.text and not row.problem and not (keep_silent and row.is_blank):
-            missing = ": it is empty, as for silence" if row.is_blank else ", in a list or in a .txt beside it"
+            missing = ": it is empty, as for silence" if row.is_blank else ", in a metadata.csv or in a .txt beside it"
             row.problem = f"has no transcript{_during(*row.span_s) if row.span_s else missing}"
     if any(row.text and not row.problem for row in rows) and _is_silent(file):
         raise UnusableError(file, "is silent, but has a transcript: record or convert it again")

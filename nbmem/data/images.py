@@ -123,7 +123,7 @@ def list_captioned(
 def _captions(row: Row) -> list[str]:
     if not row.text:
         if not (named := _KOHYA_FOLDER.fullmatch(Path(row.file).parent.name)):
-            raise UnusableError(row.file, "has no caption, in a list or in a .txt beside it")
+            raise UnusableError(row.file, "has no caption, in a metadata.csv or in a .txt beside it")
         note(row.file, "no caption, so the folder's name is used.", named[2])
         return [named[2]]
     captions = "\n".join(row.lines or [row.text]).replace(",\n", ", ").split("\n")  # After a comma, it goes on.

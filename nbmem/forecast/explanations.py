@@ -104,6 +104,15 @@ def describe(change: dict[str, Any]) -> str:
     return ", ".join(f"{name}={_word(value)}" for name, value in change.items())
 
 
+def on_batch_size(asked: Recipe, costs: CostModel) -> list[str]:
+    if asked.batch_size == "auto" or not 0 < (count := len(costs.data.training)) < int(asked.batch_size):
+        return []
+    return [
+        f"batch_size={asked.batch_size} is more than the {count:,} examples that train. The rest of a batch only "
+        "repeats them, and waits in host RAM. Lower batch_size."
+    ]
+
+
 def advise_on_fit(
     asked: Recipe, estimate: Estimate, costs: CostModel, attempt: Callable[[Recipe], Estimate]
 ) -> list[str]:

@@ -142,7 +142,7 @@ class Forecast:
             fits=self.hardware.has_room_for(recipe.gpus) and all(needed <= allowed for _, needed, allowed in needs),
             verdict=self._verdict(needs),
             reasons=reasons,
-            advice=[],
+            advice=explanations.on_batch_size(self.asked, costs),
         )
 
     def advised(self) -> Estimate:
@@ -156,7 +156,7 @@ class Forecast:
             advice += explanations.beside_full_fine_tuning(self.asked, estimate, attempt)
         else:
             advice = [estimate.verdict, *explanations.advise_on_fit(self.asked, estimate, costs, attempt)]
-        return replace(estimate, advice=[*advice, *self.disk.notices(self.plan)])
+        return replace(estimate, advice=[*advice, *estimate.advice, *self.disk.notices(self.plan)])
 
     def savings(self) -> list[dict[str, Any]]:
         """What each technique not yet in use would take off the peak of a step, with nothing offloaded."""
@@ -187,7 +187,8 @@ class Forecast:
         title = self.hardware.title_for(self.asked.gpus)
         if not self.hardware.has_room_for(self.asked.gpus):
             return f"It does not fit: {self.hardware.title} comes {self.hardware.gpus} to a machine. Lower gpus."
-        for what, needed, allowed in needs:
+        # Without a GPU the device has what the host leaves, so it is short whenever the host is.
+        for what, needed, allowed in needs if self.hardware.is_gpu else [needs[1], *needs]:
             if needed > allowed:
                 return (
                     f"It does not fit {title}: it needs {format_bytes(needed)} {what}, "

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from nbmem.deepspeed_config import zero_settings
+from nbmem.errors import RunError
 from nbmem.hardware import Hardware
 from nbmem.memory.device import Device
 from nbmem.memory.dry_tracker import DryTracker
@@ -64,10 +65,13 @@ class Tracer:
     family: Family
     data: Dataset
     hardware: Hardware
+    is_unwanted: Callable[[], bool] = lambda: False  # Asked between dry runs, so that a search can be dropped.
     _known: dict[Any, Any] = field(default_factory=dict)
 
     def remember(self, key: Hashable, find: Callable[[], T]) -> T:
         if key not in self._known:
+            if self.is_unwanted():
+                raise RunError("The question was withdrawn.")
             self._known[key] = find()
         return self._known[key]
 

@@ -39,6 +39,7 @@ class FamilySpec:
     # From a source that has only its `file` to one that the family can load, if the file holds such a model.
     open_file: Callable[[Source], Source | None] | None = None
     spared_download_bytes: Callable[[Mapping[str, Any]], int] = lambda _: 0  # By these options.
+    tried_on: str = "A prompt"  # What `sample` takes, for the box in which the model is tried.
     has_tokens: bool = False  # Whether its data is shown as the tokenizer leaves it, which only the worker can do.
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:

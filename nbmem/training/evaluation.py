@@ -1,6 +1,7 @@
 """How well a run does: the validation loss, and within `sample_share` its error rates, samples and worst examples."""
 
 import dataclasses
+import math
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from nbmem.training.reporter import Reporter
 from nbmem.training.trainer import Trainer, Validation
 
 SHORTEST_RUN_S = 200  # A run that is shorter may sample for as long as one of this length.
+LAST_SAMPLES_S = 300  # The samples of the result may always take this long, or a third of `max_hours`.
 FEWEST_SCORED, WORST_EXAMPLES = 8, 5
 
 
@@ -60,7 +62,8 @@ class Evaluator:
 
     def sample(self, step: int, recipe: Decided, *, is_last: bool) -> None:
         """The samples at the end matter most, so the earlier ones leave time for them."""
-        if self._has_time(self._sample_s * (1 if is_last else 2), recipe):
+        least_s = self._least_for_last_s(recipe) * is_last
+        if self._has_time(self._sample_s * (1 if is_last else 2), recipe, least_s):
             self._measured_sample_s = self._attempt("Sampling", step, lambda: self._write_samples(step))
         elif is_last and recipe.sample_share:
             self.reporter.notify(
@@ -78,12 +81,12 @@ class Evaluator:
     def reserve_time(self, recipe: Decided) -> None:
         """Tells the clock what is still to come of all this."""
         durations, allowed_s = self.clock.durations, max(0, self._allowed_s(recipe) - self._spent_s)
-        last_s = self._sample_s * (self._sample_s < allowed_s)
+        last_s = self._sample_s * (self._sample_s < max(allowed_s, self._least_for_last_s(recipe)))
         last_s += self._ranking_s * (last_s + self._ranking_s < allowed_s)
         count = self._scored_count or self._affordable_count(recipe)
         durations.extras_s = self._sample_s * (2 * self._sample_s < allowed_s)
         durations.extras_s += self._answering_s * count / len(self.examples)
-        durations.most_extras_s = allowed_s - last_s
+        durations.most_extras_s = max(0, allowed_s - last_s)
         durations.closing_s = (
             self._closing_s + self._answering_s + last_s + durations.validation_s * bool(recipe.patience)
         )
@@ -111,8 +114,11 @@ class Evaluator:
         count = int(share * len(self.examples))
         return count if count >= min(FEWEST_SCORED, len(self.examples)) else 0
 
-    def _has_time(self, needed_s: float, recipe: Decided) -> bool:
-        left_s = min(self._allowed_s(recipe) - self._spent_s, self.clock.left_s - self._closing_s)
+    def _least_for_last_s(self, recipe: Decided) -> float:
+        return min(LAST_SAMPLES_S, 3600 * (recipe.max_hours or math.inf) / 3) * bool(recipe.sample_share)
+
+    def _has_time(self, needed_s: float, recipe: Decided, least_allowed_s: float = 0) -> bool:
+        left_s = min(max(self._allowed_s(recipe) - self._spent_s, least_allowed_s), self.clock.left_s - self._closing_s)
         return self._ranks.follow_leader(needed_s < left_s)
 
     def _attempt(self, doing: str, step: int, work: Callable[[], None]) -> float:

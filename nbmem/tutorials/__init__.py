@@ -1,94 +1,100 @@
-"""What the notebooks need and users do not: tiny models, practice data and teaching charts. It is not public."""
+"""What the notebooks need and users do not: their data, tiny models and teaching charts. It is not public."""
 
-import itertools
-import json
-from collections.abc import Mapping
+import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from IPython.display import HTML
+from IPython.display import HTML, display
 from matplotlib.axes import Axes
-from PIL import Image, ImageDraw
 
-from nbmem import hardware
+from nbmem import hardware, places
 from nbmem.api import client, launch
-from nbmem.data.keypad import write_keypad_clips
+from nbmem.api.run import Run
 from nbmem.demo import write_once
 from nbmem.models import catalog
+from nbmem.models.dataset import read_data
 from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
+from nbmem.tutorials.datasets import real_data as real_data
 from nbmem.ui.elements import COLOURS, bar, div, heading, legend, page, plain, quiet
 from nbmem.ui.plots import Chart
 from nbmem.units import CATEGORIES, format_bytes
+from nbmem.version import __version__
+from nbmem.widgets.data_view import preview_html
 
-INKS = {"red": "#d6453d", "blue": "#3f6fd1", "green": "#2f9e6e", "yellow": "#e8b931"}
-PAPER = "#f4efe3"
+TINY_MODELS = Path("runs/tiny")
 
 
-def for_this_machine(recipe: Recipe, folder: str = "runs/tiny") -> Recipe:
-    """The recipe where there are GPUs for it, and otherwise one for its family's tiny model. It says which."""
+def greet() -> None:
+    here = hardware.find("here")
+    size = f"{format_bytes(here.gpu_bytes)} free" if here.is_gpu else f"{os.cpu_count()} cores"
+    print(f"nbmem {__version__} will train on {here.title} ({size}).")
+    if not here.is_gpu:
+        print("There is no GPU. On Colab, choose Runtime > Change runtime type > T4 GPU.")
+
+
+def lasting_place(name: str) -> str | None:
+    """For `backup`: Google Drive on Colab, whose own disk is deleted, and elsewhere nothing."""
+    return str(places.DRIVE / "MyDrive/nbmem" / name) if places.on_colab() else None
+
+
+def preview(recipe: Recipe, tokenized: bool = False) -> HTML:
+    """Some examples as the model will get them. To be `tokenized`, they need the model's tokenizer downloaded."""
+    return HTML(page(preview_html(*(launch.listings if tokenized else read_data)(recipe))))
+
+
+def for_this_machine(recipe: Recipe, **on_a_cpu: Any) -> Recipe:
+    """Where there is no GPU: with these changes or, without any, its family's tiny model. It says which."""
     here = hardware.find("here")
     if here.is_gpu and here.has_room_for(recipe.gpus):
-        print(f"This trains the real {recipe.model} on {here.title_for(recipe.gpus)}.")
+        print(f"This trains {recipe.model} on {here.title_for(recipe.gpus)}.")
         return recipe
     if here.is_gpu:
-        print(f"There is only one GPU here, so this trains the real {recipe.model} on that one.")
+        print(f"There is only one GPU here, so this trains {recipe.model} on that one.")
         return recipe.replace(gpus=1, engine="auto")
+    if on_a_cpu:
+        print(f"There is no GPU here, so this trains the released {on_a_cpu['model']} in place of {recipe.model}.")
+        return recipe.replace(**on_a_cpu)
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     tiny: dict[str, Any] = {}
 
     def write(new: Path) -> None:
         tiny.update(client.forecaster.ask("tiny", family=family.name, folder=new))
 
-    home = write_once(Path(folder, family.name).absolute(), write)
+    home = write_once((TINY_MODELS / family.name).absolute(), write)
     moved = {name: home / Path(tiny[name]).name for name in ("model", "data")}
     print(
-        f"There is no GPU here, so this trains a tiny model in place of {recipe.model}: the same kind of network, "
-        "with random weights. The code that runs is the same, but what it makes is noise."
+        f"There is no GPU here, so a tiny model with random weights stands in for {recipe.model}, on made-up data. "
+        "The code and the plots are the real ones. It could only make noise, so it makes no samples."
     )
-    return Recipe(**tiny | moved).replace(gpus=recipe.gpus, engine=recipe.engine)
+    return Recipe(**tiny | moved).replace(gpus=recipe.gpus, engine=recipe.engine, steps=20, sample_share=0)
 
 
-def practice_data(kind: str, folder: str = "runs/practice") -> str:
-    """Writes made-up `clips`, `pictures`, `videos` or `chats`, and returns their folder."""
-    write = {"clips": _write_clips, "pictures": _write_pictures, "videos": _write_videos, "chats": _write_chats}[kind]
-    return str(write_once(Path(folder, kind), write))
+def try_out(run: Run, *inputs: str) -> None:
+    """Shows `run.sample(*inputs)`, unless that would be a tiny model's noise."""
+    if Path(run.recipe.model).is_relative_to(TINY_MODELS.absolute()):
+        print("The tiny model has nothing to show. On a GPU, the trained model's samples appear here.")
+    else:
+        display(run.sample(*inputs))
 
 
-def _write_clips(folder: Path) -> None:
-    write_keypad_clips(folder, clips=60, seed=1)
+def keep(run: Run) -> None:
+    """Says where the result is, once it is safe there."""
+    if run.backup:
+        run.confirm_backup()
+        print(f"The run is kept. To get it back on another machine: nbmem.resume({run.backup['folder']!r})")
+    if run.result:
+        files = [run.result] if run.result.is_file() else (one for one in run.result.rglob("*") if one.is_file())
+        print(f"The result is in {run.result}, and takes {format_bytes(sum(one.stat().st_size for one in files))}.")
 
 
-def _write_pictures(folder: Path) -> None:
-    for colour, (shape, sides) in itertools.product(INKS, {"triangle": 3, "square": 4, "hexagon": 6}.items()):
-        _paper_shape((1024, 1024), (512, 512), sides, colour).save(folder / f"{colour}-{shape}.png")
-        (folder / f"{colour}-{shape}.txt").write_text(f"a {colour} paper {shape}")
+def curve(title: str, values: Sequence[float]) -> HTML:
+    def draw(axes: Axes) -> None:
+        axes.plot(range(1, len(values) + 1), values, color=COLOURS["weights"])
 
-
-def _write_videos(folder: Path) -> None:
-    for colour in INKS:
-        (frames := folder / colour).mkdir(exist_ok=True)
-        for frame in range(25):
-            _paper_shape((512, 320), (110 + 12 * frame, 160), 4, colour, -6 * frame).save(frames / f"{frame}.png")
-
-
-def _write_chats(folder: Path) -> None:
-    """Orders as people say them, and as a till wants them."""
-    drinks, sizes, counts = ("tea", "coffee", "cocoa", "lemonade"), ("small", "large"), ("one", "two", "three", "four")
-    phrases = "Could I have {}, please?", "{} for me.", "We would like {}.", "Hello! Just {}, thanks."
-    with (folder / "train.jsonl").open("w") as lines:
-        for drink, size, (count, word), phrase in itertools.product(drinks, sizes, enumerate(counts, 1), phrases):
-            prompt = phrase.format(f"{word} {size} {drink}{'s' * (count > 1)}")
-            answer = json.dumps({"drink": drink, "size": size, "count": count})
-            print(json.dumps({"prompt": prompt, "answer": answer}), file=lines)
-
-
-def _paper_shape(size: tuple[int, int], centre: tuple[int, int], sides: int, colour: str, turn: int = 0) -> Image.Image:
-    picture, radius = Image.new("RGB", size, PAPER), min(size) // 3
-    for offset, fill in ((radius // 16, "#cfc8b8"), (0, INKS[colour])):
-        ImageDraw.Draw(picture).regular_polygon((centre[0] + offset, centre[1] + offset, radius), sides, turn, fill)
-    return picture
+    return HTML(page(div("stack nbmem-narrow", heading(title), Chart(draw, 7, 2.4, is_still=True).html())))
 
 
 def waterfall(
@@ -129,4 +135,6 @@ def vanishing_updates(update: float = 1e-4, steps: int = 2000) -> HTML:
             axes.plot(values, color=COLOURS[colour], linewidth=1.6)
 
     title = heading(f"A weight through {steps:,} updates of {update:g}")
-    return HTML(page(div("stack nbmem-narrow", title, Chart(draw, 7, 2.4).svg(), legend(names.items()))))
+    return HTML(
+        page(div("stack nbmem-narrow", title, Chart(draw, 7, 2.4, is_still=True).html(), legend(names.items())))
+    )

@@ -55,8 +55,9 @@ def write_self_contained(name: str, out: Path) -> Path:
 def _wheel() -> bytes:
     """Of the package that is running. pip could build one only from a checkout, and only with a network."""
     info = f"nbmem-{nbmem.__version__}.dist-info"
-    paths = [*PACKAGE.rglob("*.py"), *tutorials().values()]
-    files = {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in paths}
+    contents = {path: path.read_bytes() for path in PACKAGE.rglob("*.py") if NOTEBOOKS not in path.parents}
+    contents |= {path: _without_outputs(path) for path in tutorials().values()}
+    files = {path.relative_to(PACKAGE.parent).as_posix(): content for path, content in contents.items()}
     needs = "".join(f"Requires-Dist: {need}\n" for need in _requirements())
     files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: nbmem\nVersion: {nbmem.__version__}\n{needs}".encode()
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: nbmem\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
@@ -67,6 +68,13 @@ def _wheel() -> bytes:
         for name, content in files.items():
             archive.writestr(name, content)
     return buffer.getvalue()
+
+
+def _without_outputs(path: Path) -> bytes:
+    notebook = json.loads(path.read_bytes())
+    for cell in notebook["cells"]:
+        cell |= {"outputs": [], "execution_count": None} if "outputs" in cell else {}
+    return json.dumps(notebook).encode()
 
 
 def _requirements() -> list[str]:

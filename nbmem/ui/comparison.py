@@ -40,7 +40,7 @@ class Comparison:
     def _repr_html_(self) -> str:
         rows = [["", *(f"<b>{plain(name)}</b>" for name in self._names)]]
         rows += [[quiet(name), *map(plain, cells)] for name, cells in self._rows()]
-        curves = Chart(draw_losses, 9, 2.6).svg([run.history for run in self._runs])
+        curves = Chart(draw_losses, 9, 2.6).html([run.history for run in self._runs])
         keys = legend((rank_colour(index), name) for index, name in enumerate(self._names))
         answers, no_answer = self._samples_by_input(), "No sample"
         columns = {

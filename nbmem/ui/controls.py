@@ -11,8 +11,9 @@ from ipywidgets import HTML, Button, HBox, VBox, Widget
 
 from nbmem.errors import InputError, RunError
 from nbmem.files import printable
-from nbmem.places import on_colab
-from nbmem.ui.elements import ROOT_CLASSES, STYLE, note
+from nbmem.places import in_notebook, on_colab
+from nbmem.ui.elements import ROOT_CLASSES, STYLE, note, page
+from nbmem.ui.wording import in_panel_words
 
 
 def named(widget: Any, name: str) -> Any:
@@ -49,9 +50,9 @@ def read_from(box: Any) -> str:
     return exact_text if box.value == printable(exact_text) else box.value
 
 
-def fold(label: str, *children: Widget) -> VBox:
+def fold(label: str, *children: Widget, tallest: str | None = None) -> VBox:
     """In place of an Accordion, which Colab stops showing once any library asks for custom widgets."""
-    body = VBox(children, layout={"display": "none"})
+    body = VBox(children, layout={"display": "none", "max_height": tallest, "overflow": tallest and "hidden auto"})
 
     def toggle() -> None:
         opens = body.layout.display == "none"
@@ -69,7 +70,7 @@ def reporting(message: HTML) -> Iterator[None]:
     try:
         yield
     except (InputError, RunError) as error:
-        message.value = note(error, "bad")
+        message.value = note(in_panel_words(error), "bad")
 
 
 def root(*children: Widget) -> VBox:
@@ -86,6 +87,37 @@ def show(widget: Widget) -> None:
 
             no_vertical_scroll()
     display(widget)
+
+
+class Still:
+    """An output of plain HTML. Unlike a widget, it is saved with the notebook and shows again without a kernel."""
+
+    def __init__(self) -> None:
+        self._html, self._outputs = "", list[Any]()
+
+    def place(self) -> None:
+        self._outputs.append(display(self._bundle(), raw=True, display_id=True))
+
+    def show(self, html: str) -> None:
+        self._html = html
+        for output in filter(None, self._outputs):
+            output.update(self._bundle(), raw=True)
+
+    def _bundle(self) -> dict[str, str]:
+        return {"text/html": page(self._html), "text/plain": ""}
+
+
+def every(seconds: float, look: Callable[[], None]) -> None:
+    """For as long as the kernel lives, but not on Colab, which would lose what is drawn."""
+
+    def keep_looking() -> None:
+        while True:
+            time.sleep(seconds)
+            with contextlib.suppress(OSError, InputError):  # Files come and go.
+                look()
+
+    if in_notebook() and not on_colab():
+        threading.Thread(target=keep_looking, name="nbmem", daemon=True).start()
 
 
 class Latest:

@@ -63,11 +63,21 @@ STYLE = """<style>
 .nbmem-table > div { padding: 3px 16px 3px 0; border-bottom: 1px solid #8882; align-content: center;
   overflow-wrap: anywhere; }
 .nbmem-scrolls { overflow: auto; max-height: 260px; }
-.nbmem-pair > * { flex-basis: 160px; }
+.nbmem-pair { align-items: flex-end; }
+.nbmem-pair > * { flex-basis: 130px; }
+.nbmem-help { font-size: 11px; line-height: 1.3; opacity: .75; }
+.nbmem-examples { display: flex; gap: 4px 16px; flex-wrap: wrap; font-size: 12px; }
+.nbmem-examples > * { flex: 1 1 140px; min-width: 0; max-height: 150px; overflow: auto; overflow-wrap: anywhere; }
+.nbmem-examples img { float: left; margin-right: 8px; max-height: 64px; }
+.nbmem .widget-upload { width: auto; }
+/* Where a notebook is opened without its kernel, JupyterLab puts an error in the place of each widget. */
+.jp-OutputArea:has(.nbmem) .jp-OutputArea-output.jupyter-widgets:not(:has(*)) { font-size: 0; }
+.jp-OutputArea:has(.nbmem) .jp-OutputArea-output.jupyter-widgets:not(:has(*))::after {
+  content: "Run this cell again to bring back its controls."; font-size: 13px; opacity: .7; }
 .nbmem-metrics .nbmem-table { max-width: 560px; }
 .nbmem-narrow { max-width: 720px; }
 .nbmem-blank { visibility: hidden; }
-.nbmem-label { white-space: nowrap; overflow: hidden; text-overflow: ellipsis; cursor: help; font-size: 12px; }
+.nbmem-label { font-size: 12px; font-weight: 600; }
 .nbmem mark { background: #2fb49b40; color: inherit; padding: 0; }
 .nbmem-said { white-space: pre-wrap; }
 .nbmem a { color: #4f83e3; }
@@ -76,6 +86,7 @@ STYLE = """<style>
 .nbmem details[open] > summary::before { content: "▾ "; }
 .nbmem svg { width: 100%; height: auto; display: block; }
 .nbmem img, .nbmem video { max-width: 100%; max-height: 320px; border-radius: 4px; display: block; }
+.nbmem img.nbmem-plot { width: 100%; max-height: none; }
 .nbmem audio { height: 30px; width: 240px; max-width: 100%; display: block; }
 .nbmem pre { background: var(--surface); padding: 10px; margin: 0; border-radius: 5px; white-space: pre-wrap;
   overflow-wrap: anywhere; font: 12px/1.5 var(--jp-code-font-family, monospace); color: inherit; }

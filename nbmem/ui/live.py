@@ -6,17 +6,20 @@ from collections.abc import Callable, Iterator, Sequence
 from IPython.display import display
 from ipywidgets import HTML
 
-from nbmem.files import printable
+from nbmem.errors import InputError
+from nbmem.models import catalog
+from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.history import Event, History
 from nbmem.runs.record import RunRecord
-from nbmem.ui.controls import Throttle, card, named, root, set_visible, show
+from nbmem.ui.controls import Still, Throttle, card, named, root, set_visible, show
 from nbmem.ui.elements import bar, div, gauge, heading, legend, note, page, plain, quiet, rank_colour, sizes_legend
 from nbmem.ui.markup import metrics_table, samples_table, worst_table
 from nbmem.ui.plots import Chart, draw_host, draw_loss, draw_memory
 from nbmem.ui.terminal import backup_text
 from nbmem.ui.trial import Chatter, Sampler, Trial
+from nbmem.ui.wording import in_panel_words
 from nbmem.units import format_bytes, format_score, format_seconds
 
 PLOTS_CORE_SHARE, TEXT_CORE_SHARE = 0.022, 0.004
@@ -25,7 +28,8 @@ _NO_BAR = div("bar nbmem-thin nbmem-blank")  # So that a plot without a gauge li
 
 @contextlib.contextmanager
 def live_view(run: RunRecord, sample: Sampler, chat: Chatter) -> Iterator[Callable[[], None]]:
-    view = LiveView(run, sample, chat, shows_error=False)  # The cell raises it.
+    (still := Still()).place()
+    view = LiveView(run, sample, chat, still)
     show(root(view.widget))
     yield view.refresh
 
@@ -33,21 +37,22 @@ def live_view(run: RunRecord, sample: Sampler, chat: Chatter) -> Iterator[Callab
 def memory_view() -> Callable[..., None]:
     """For a loop in the notebook's own process. It needs no widgets, so the last plot is saved with the notebook."""
     output = display({"text/html": page(quiet("Waiting for the first step."))}, raw=True, display_id=True)
-    charts, throttle = _MemoryCharts(), Throttle(PLOTS_CORE_SHARE)
+    throttle, charts_by_finality = Throttle(PLOTS_CORE_SHARE), {one: _MemoryCharts(one) for one in (False, True)}
 
     def draw(steps: Sequence[Event], final: bool = False) -> None:
         def update() -> None:
-            output.update({"text/html": page(div("row nbmem-narrow", charts.html(steps, None)))}, raw=True)
+            charts = charts_by_finality[final].html(steps, None)
+            output.update({"text/html": page(div("row nbmem-narrow", charts))}, raw=True)
 
         if steps and output:
-            throttle.draw((len(steps), dict(steps[-1])), update, at_once=final)
+            throttle.draw((len(steps), dict(steps[-1]), final), update, at_once=final)
 
     return draw
 
 
 class _MemoryCharts:
-    def __init__(self) -> None:
-        self._device, self._host = Chart(draw_memory), Chart(draw_host)
+    def __init__(self, is_still: bool = False) -> None:
+        self._device, self._host = (Chart(draw, is_still=is_still) for draw in (draw_memory, draw_host))
 
     def html(self, steps: Sequence[Event], forecast: Estimate | None) -> str:
         breakdown, host_bytes = (steps[-1]["breakdown"], steps[-1]["host_bytes"]) if steps else ({}, 0)
@@ -66,21 +71,23 @@ class _MemoryCharts:
             (rank_colour(at), f"rank {at} {format_bytes(size)}") for at, size in ranks
         )
         return (
-            f"<div>{device}{self._device.svg(steps, forecast)}{keys}</div>"
-            f"<div>{host}{self._host.svg(steps, forecast)}</div>"
+            f"<div>{device}{self._device.html(steps, forecast)}{keys}</div>"
+            f"<div>{host}{self._host.html(steps, forecast)}</div>"
         )
 
 
 class LiveView:
-    """Each part is drawn only when what it shows has changed."""
+    """Each part is drawn only when what it shows has changed. At the end, all but the controls move to `still`."""
 
-    def __init__(self, run: RunRecord, sample: Sampler, chat: Chatter, shows_error: bool = True) -> None:
-        self._run, self._files, self._shows_error = run, RunFolder(run.folder), shows_error
+    def __init__(self, run: RunRecord, sample: Sampler, chat: Chatter, still: Still, in_panel: bool = False) -> None:
+        self._run, self._files, self._still, self._in_panel = run, RunFolder(run.folder), still, in_panel
+        self._words: Callable[[object], str] = in_panel_words if in_panel else str
         self._progress, self._plots, self._metrics, self._samples = (
             named(HTML(), name) for name in ("progress", "plots", "metrics", "samples")
         )
         self._trial = Trial(sample, chat)
-        self.widget = card(self._progress, self._plots, self._metrics, self._samples, self._trial.widget)
+        self._parts = self._progress, self._plots, self._metrics, self._samples
+        self.widget = card(*self._parts, self._trial.widget)
         self._memory_charts, self._loss_chart = _MemoryCharts(), Chart(draw_loss)
         self._text_pace, self._samples_pace = Throttle(TEXT_CORE_SHARE), Throttle(TEXT_CORE_SHARE)
         self._plots_pace = Throttle(PLOTS_CORE_SHARE, shortest_wait_s=1.0)
@@ -88,12 +95,20 @@ class LiveView:
     def refresh(self) -> None:
         status, history = self._run.status, self._run.history
         ended, is_stopping = status != "running", self._files.stop_request.exists()
-        counts = len(history.steps), len(history.scores), self._files.plan.exists()
+        if ended:
+            self._memory_charts, self._loss_chart = _MemoryCharts(is_still=True), Chart(draw_loss, is_still=True)
+        counts = ended, len(history.steps), len(history.scores), self._files.plan.exists()
         said = status, is_stopping, history.phase, len(history.notices), history.saved_step, history.backup
         self._text_pace.draw((counts, said), lambda: self._draw_text(status, history, is_stopping), at_once=ended)
         self._plots_pace.draw(counts, lambda: self._draw_plots(history), at_once=ended)
         sampled = list(history.samples), len(history.worst), history.best_step
         self._samples_pace.draw(sampled, lambda: self._draw_samples(history), at_once=ended)
+        if ended:
+            names = "progress", "plots", "metrics", "samples"
+            parts = (div(name, part.value) for name, part in zip(names, self._parts, strict=True))
+            self._still.show(div("card nbmem-stack nbmem-summary", *parts))
+            self.widget.children = [self._trial.widget]
+            set_visible(self.widget, history.saved_step)
 
     def _draw_text(self, status: str, history: History, is_stopping: bool) -> None:
         forecast, done = self._run.forecast, len(history.steps)
@@ -108,9 +123,9 @@ class LiveView:
             title = phase["doing"] + (f" ({phase['done']:,} of {phase['total']:,})" if phase["total"] else "")
             title = "Stopping" if is_stopping else title
         top = div("spread", div("title", plain(title)), f"<span>{plain(' · '.join(facts))}</span>")
-        notes = [*map(note, history.notices), self._outcome_html(status, history)]
+        notes = [*(note(self._words(notice)) for notice in history.notices), self._outcome_html(status, history)]
         if overfitting := history.overfitting:
-            notes.append(note(overfitting, "warning"))
+            notes.append(note(self._words(overfitting), "warning"))
         if history.backup:
             notes.append(note(backup_text(history), "warning" if history.backup["problem"] else "plain"))
         progress = bar({"weights": done}, max(total, done), thin=True)
@@ -122,6 +137,7 @@ class LiveView:
         )
         if can_be_tried := status != "running" and history.saved_step:
             self._trial.chats = (self._files.read_plan() or {}).get("chats", False)
+            self._trial.asked.placeholder = _tried_on(self._run.recipe)
         set_visible(self._trial.widget, can_be_tried)
 
     def _outcome_html(self, status: str, history: History) -> str:
@@ -132,11 +148,12 @@ class LiveView:
             places += [f"The {'adapter' if self._run.recipe.lora else 'delta'} is in {result}"] * (result != model)
             return note(". ".join(places), "good")
         if status == "failed":
-            return note(self._run.error, "bad") if self._shows_error else ""
+            return note(self._words(self._run.error), "bad") if self._in_panel else ""  # A cell raises it.
         if status == "running":
             return quiet(f"Writing to {folder}" + (f", last checkpoint at step {saved_step:,}" if saved_step else ""))
         if saved_step:
-            return note(f"Step {saved_step:,} is saved. To go on: nbmem.resume({str(folder)!r})")
+            going_on = "press “Resume”" if self._in_panel else "run this cell again"
+            return note(f"Step {saved_step:,} is saved. To go on, {going_on}.")
         return note("It stopped before its first checkpoint.")
 
     def _draw_plots(self, history: History) -> None:
@@ -145,7 +162,7 @@ class LiveView:
         loss = (
             heading("Loss")
             + _NO_BAR
-            + self._loss_chart.svg(history.steps, history.scores, forecast)
+            + self._loss_chart.html(history.steps, history.scores, forecast)
             + legend([("weights", "training"), ("gradients", "validation")])
         )
         self._plots.value = div("row", self._memory_charts.html(history.steps, forecast), f"<div>{loss}</div>")
@@ -158,8 +175,13 @@ class LiveView:
         self._samples.value = (samples_table(columns) if columns else "") + (
             worst_table(history.worst) if history.worst else ""
         )
-        if inputs := [one.input for samples in columns.values() for one in samples]:
-            self._trial.asked.placeholder = printable(f"Such as {inputs[0]}")
+
+
+def _tried_on(recipe: Recipe) -> str:
+    try:
+        return catalog.find(recipe.model, recipe.random_weights)[0].tried_on
+    except InputError:  # The base model is gone, which trying it will say.
+        return ""
 
 
 def _peak_html(history: History, forecast: Estimate | None) -> str:

@@ -18,7 +18,7 @@ METRIC_NAMES = {"loss": "Validation loss", "wer": "Word error rate", "cer": "Cha
 
 def estimate_html(estimate: Estimate) -> str:
     title = div("title", plain(f"Forecast for {estimate.recipe.model} on {estimate.hardware}"))
-    left, right = div("stack", verdict_html(estimate), costs_html(estimate)), div("stack", step_html(estimate))
+    left, right = div("stack", verdict_html(estimate), costs_html(estimate)), div("stack", step_html(estimate, True))
     return page(title, div("row", left, right))
 
 
@@ -29,7 +29,13 @@ def peak_html(estimate: Estimate, title: str = "Device memory") -> str:
 
 def verdict_html(estimate: Estimate) -> str:
     advice = (note(line, "warning") for line in estimate.advice if line != estimate.verdict)
-    return div("stack", peak_html(estimate), note(estimate.verdict, "good" if estimate.fits else "bad"), *advice)
+    worst = quiet("The bar shows the worst moment of a step.")
+    return div(
+        "stack",
+        f"<div>{peak_html(estimate)}{worst}</div>",
+        note(estimate.verdict, "good" if estimate.fits else "bad"),
+        *advice,
+    )
 
 
 def costs_html(estimate: Estimate) -> str:
@@ -46,9 +52,10 @@ def costs_html(estimate: Estimate) -> str:
     return div("stack", div("row nbmem-pair", host, disk), table([(quiet(name), fact) for name, fact in facts.items()]))
 
 
-def step_html(estimate: Estimate) -> str:
+def step_html(estimate: Estimate, is_still: bool = False) -> str:
     """The chart of one step, and under it the details, folded."""
-    chart = heading("Through one step") + Chart(draw_timeline, 6, 1.7).svg(estimate) if estimate.timeline else ""
+    plot = Chart(draw_timeline, 6, 1.7, is_still=is_still)
+    chart = heading("Through one step") + plot.html(estimate) if estimate.timeline else ""
     parts = [
         (plain(part["name"]), _share(part["trainable_parameters"], part["parameters"]))
         if part["trainable_parameters"]

@@ -58,8 +58,8 @@ def example_html(example: Example) -> str:
             return _embedded(file.getvalue(), "image/jpeg")
         if example.duration_s > LONGEST_PREVIEW_S:
             return ""
-        soundfile.write(file, load_audio(example, PREVIEW_RATE), PREVIEW_RATE, format="FLAC")
-        return _embedded(file.getvalue(), "audio/flac")
+        soundfile.write(file, load_audio(example, PREVIEW_RATE), PREVIEW_RATE, format="MP3")
+        return _embedded(file.getvalue(), "audio/mpeg")
     except InputError as error:
         return quiet(error)
 

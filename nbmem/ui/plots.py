@@ -5,6 +5,7 @@ import math
 import re
 import statistics
 import threading
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -12,9 +13,11 @@ from typing import Any
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
+from PIL import Image
 
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.history import Event, History
@@ -22,6 +25,7 @@ from nbmem.runs.record import RunRecord
 from nbmem.ui.elements import COLOURS, rank_colour
 from nbmem.units import CATEGORIES, GIB, MIB, Breakdown, total_bytes
 
+STILL_DPI = 130
 MOST_POINTS = 150  # However long the run, so that redrawing does not slow.
 INK = "#24292f"  # In a notebook, the page's own text colour takes its place.
 LIMIT_IN_VIEW = 3  # A limit this many times the use would flatten the plot, so it is left out.
@@ -31,7 +35,11 @@ _drawing = threading.Lock()  # matplotlib is not thread-safe.
 class Chart:
     """One plot for a page. It keeps its axes between drawings, because making them is most of the cost."""
 
-    def __init__(self, draw: Callable[..., None], width_in: float = 4.3, height_in: float = 2.3) -> None:
+    def __init__(
+        self, draw: Callable[..., None], width_in: float = 4.3, height_in: float = 2.3, *, is_still: bool = False
+    ) -> None:
+        """A still one is a PNG, because sites that show saved notebooks drop inline SVG."""
+        self._is_still = is_still
         self._draw, self._figure = draw, Figure((width_in, height_in), frameon=False, layout="none")  # type: ignore[arg-type]
         left, bottom = 0.72 / width_in, 0.26 / height_in
         with _drawing:
@@ -41,12 +49,14 @@ class Chart:
             for axis in (self._axes.xaxis, self._axes.yaxis):
                 axis.set_label_coords(0, 0)
 
-    def svg(self, *arguments: Any) -> str:
+    def html(self, *arguments: Any) -> str:
         axes, file = self._axes, io.StringIO()
         with _drawing:
             for artist in (*axes.lines, *axes.collections, *axes.texts):
                 artist.remove()
             self._draw(axes, *arguments)
+            if self._is_still:
+                return _png_html(self._figure)
             # Not rc_context: that would also undo what the user's cell sets meanwhile.
             earlier, matplotlib.rcParams["svg.fonttype"] = matplotlib.rcParams["svg.fonttype"], "none"
             try:
@@ -57,6 +67,14 @@ class Chart:
         # Its style sheet would apply to the whole page, and its font may not be the page's.
         svg = re.sub(r"<(style|metadata).*?</\1>|font-family:[^;\"]*;?", "", svg[svg.index("<svg") :], flags=re.S)
         return svg.replace(INK, "currentColor")
+
+
+def _png_html(figure: Figure) -> str:
+    figure.set_dpi(STILL_DPI)
+    pixels, size = FigureCanvasAgg(figure).print_to_buffer()
+    drawn, file = Image.frombytes("RGBA", size, pixels), io.BytesIO()
+    Image.alpha_composite(Image.new("RGBA", size, "white"), drawn).convert("RGB").quantize(64).save(file, "PNG")
+    return f'<img class="nbmem-plot" alt="A plot" src="data:image/png;base64,{b64encode(file.getvalue()).decode()}">'
 
 
 def draw_memory(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:

@@ -10,7 +10,7 @@ from nbmem.ui.elements import div, plain, quiet, table
 from nbmem.ui.markup import samples_table
 
 Messages = list[dict[str, str]]
-Sampler = Callable[..., Sequence[Sample]]  # Tries the run's model on files or prompts.
+Sampler = Callable[[Sequence[str], Callable[[str], None]], Sequence[Sample]]  # From inputs, and who hears of progress.
 Chatter = Callable[[Messages], str]  # Gives the next answer. No messages end the chat.
 
 
@@ -20,7 +20,7 @@ class Trial:
         self._sample, self._chat, self._aside = sample, chat, Latest()
         self._messages: Messages = []
         self._said, self._answer = named(HTML(), "chat"), named(HTML(), "answer")
-        self.asked = Text(placeholder="A file or a prompt, whichever the model takes", layout={"flex": "1"})
+        self.asked = Text(layout={"flex": "1"})
         self._button = button("Try the model", lambda: self._aside.do(self._try))
         self._end_button = button("End the chat", lambda: self._aside.do(self._end), tooltip="Frees the model's memory")
         set_visible(self._end_button, False)
@@ -34,8 +34,12 @@ class Trial:
             if self.chats:
                 self._say(self.asked.value.strip())
             else:
-                self._answer.value = samples_table({"Result": self._sample(*filter(None, [self.asked.value.strip()]))})
+                samples = self._sample(list(filter(None, [self.asked.value.strip()])), self._show_progress)
+                self._answer.value = samples_table({"Result": samples})
         self._button.disabled = False
+
+    def _show_progress(self, doing: str) -> None:
+        self._answer.value = quiet(f"{doing}…")
 
     def _say(self, text: str) -> None:
         """A message that fails stays in the box, and out of the conversation."""

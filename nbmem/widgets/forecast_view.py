@@ -2,8 +2,8 @@
 
 import contextlib
 import functools
-import signal
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,17 +14,21 @@ from nbmem.api import client, launch
 from nbmem.api.checks import check_settings
 from nbmem.api.run import workers
 from nbmem.errors import InputError, RunError
-from nbmem.recipe import MEMORY_SETTINGS, Recipe
+from nbmem.places import on_colab
+from nbmem.recipe import MEMORY_SETTINGS, SETTINGS, Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.ui.controls import Latest, button, card, named, row, set_visible
 from nbmem.ui.elements import div, gauge, note, plain, quiet
 from nbmem.ui.markup import costs_html, peak_html, step_html, verdict_html
+from nbmem.ui.wording import in_panel_words
 from nbmem.units import format_bytes
 from nbmem.widgets.data_view import DataView
 from nbmem.widgets.form import Form, as_text
 
 Question = tuple[Recipe, str]  # With the name of the hardware.
-PUT_OFF = "The forecast was put off, to leave its RAM to a run. Press “Check again” when that has ended."
+PUT_OFF = "The forecast is put off while a run needs the RAM."
+RETRY_S = 2
+ONLY_FORECASTS = "This list only changes the forecast. Training always runs on this machine."
 
 
 class ForecastView:
@@ -32,6 +36,7 @@ class ForecastView:
         self._form, self._data, self._load = form, data, load
         self._aside, self._drawing = Latest(), threading.RLock()
         self._question: Question | None = None
+        self._is_asking = False
         self._answers: dict[Question, tuple[Estimate, str]] = {}  # Each with its details, drawn. The latest is last.
         self._find_hardware = functools.cache(hardware.find)
         titles = [("this machine", "here"), *((preset.title, name) for name, preset in hardware.PRESETS.items())]
@@ -44,12 +49,13 @@ class ForecastView:
         again = button("Check again", self._check_again, tooltip="Read the data and the free memory afresh")
         self.widget = card(
             row(HTML(div("title", "Will it fit?")), self._hardware),
+            HTML(div("help", ONLY_FORECASTS)),
             self._verdict,
             self._details,
             row(self._fit_button, self._savings_button, again),
             self._message,
             self._savings,
-            flex="1 1 380px",
+            flex="1 1 280px",
             min_width="0",
         )
 
@@ -57,12 +63,16 @@ class ForecastView:
         """Follows a change in the form."""
         with self._drawing:
             self._question, self._message.value, self._savings.children = None, "", ()
+            if self._is_asking:
+                client.forecaster.withdraw()
             try:
                 recipe = self._form.recipe
                 check_settings(recipe, self._find_hardware(self._hardware.value))
             except InputError as error:
-                self._draw_unanswered(note(error, "bad"))
+                self._draw_unanswered(note(in_panel_words(error), "bad"))
                 return
+            if self._data.has_other_files(recipe):
+                self._answers.clear()
             self._question = question = recipe, self._hardware.value
             if is_known := question in self._answers:
                 self._draw_answer(question)
@@ -79,31 +89,45 @@ class ForecastView:
         self._data.forget()
         self.show()
 
-    def _work(self, job: Callable[[Question], None]) -> None:
-        def attempt() -> None:
-            assert question
-            try:
-                job(question)
-            except (InputError, RunError) as error:
-                was_ended = str(error).startswith((PUT_OFF, client.cause_of_death(-signal.SIGKILL)))
-                self._say(question, note(PUT_OFF) if was_ended else note(error, "bad"))
+    def has_other_files(self) -> bool:
+        return bool((question := self._question) and self._data.has_other_files(question[0]))
 
-        if question := self._question:
-            self._aside.do(attempt)
+    def _work(self, job: Callable[[Question], None]) -> None:
+        def attempt(question: Question) -> None:
+            while question is self._question:
+                try:
+                    return job(question)
+                except client.Closed:  # By a run, or by a start that came to nothing.
+                    self._say(question, note(PUT_OFF + " Press “Check again” when it has ended." * on_colab()))
+                    if on_colab():
+                        return None
+                    time.sleep(RETRY_S)
+                except (InputError, RunError) as error:
+                    if question is self._question:  # Or it was withdrawn.
+                        self._say(question, note(in_panel_words(error), "bad"))
+                    return None
+            return None
+
+        if asked := self._question:
+            self._aside.do(lambda: attempt(asked))
 
     def _ask(self, job: str, recipe: Recipe, hardware_name: str, **arguments: Any) -> Any:
         if not (listing := self._data.name_listing(recipe)):  # The preview says why. The model is forecast without.
             recipe = recipe.replace(data=None, validation_data=None)
         if _is_training():
-            raise RunError(PUT_OFF)
+            raise client.Closed(PUT_OFF)
+        self._is_asking = True
         try:
             return launch.ask_forecaster(job, recipe, hardware_name, listing=listing, **arguments)
         finally:
+            self._is_asking = False
             if _is_training():
                 client.forecaster.close()
 
     def _estimate(self, hardware_name: str, recipe: Recipe, advice: str) -> Estimate:
-        return Estimate.from_dict(self._ask("estimate", recipe, hardware_name, advice=advice))
+        answer = self._ask("estimate", recipe, hardware_name, advice=advice)
+        worded = {name: list(map(in_panel_words, answer[name])) for name in ("advice", "reasons")}
+        return Estimate.from_dict(answer | worded | {"verdict": in_panel_words(answer["verdict"])})
 
     def _answer(self, question: Question) -> None:
         """Advice can take longer than the figure, so it comes second. For a misfit it waits for “Make it fit”."""
@@ -127,7 +151,9 @@ class ForecastView:
         changes = changes_to_fit(recipe, functools.partial(self._estimate, name))
         if question == self._question:
             self._load(recipe.replace(**changes))
-            described = ", ".join(f"{name} to {as_text(value)}" for name, value in changes.items())
+            described = ", ".join(
+                f"“{SETTINGS[name].labelled(name)}” to {as_text(value)}" for name, value in changes.items()
+            )
             self._message.value = note(f"Changed {described}." if changes else "Nothing has to change.")
 
     def _list_savings(self, question: Question) -> None:
@@ -140,7 +166,7 @@ class ForecastView:
 
     def _saving_row(self, recipe: Recipe, change: dict[str, Any], label: str, saved_bytes: int) -> Any:
         saved = f"<b>{format_bytes(saved_bytes)}</b>" if saved_bytes > 0 else quiet("nothing")
-        text = HTML(div("spread", f"<span>{plain(label)}</span>", saved), layout={"flex": "1"})
+        text = HTML(div("spread", f"<span>{plain(in_panel_words(label))}</span>", saved), layout={"flex": "1"})
         return row(text, button("Use", lambda: self._load(recipe.replace(**change)), disabled=saved_bytes <= 0))
 
     def _say(self, question: Question, html: str) -> None:

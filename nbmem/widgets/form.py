@@ -14,30 +14,41 @@ from nbmem.models.source import Source
 from nbmem.recipe import SETTINGS, Recipe, having
 from nbmem.settings import Setting, Trait
 from nbmem.ui.controls import fold, named, read_from, row, set_visible, write_into
-from nbmem.ui.elements import plain, quiet
+from nbmem.ui.elements import div, plain, quiet
+from nbmem.ui.wording import in_panel_words
 from nbmem.units import format_bytes, format_count
 
 OTHER = "other…"
+QUESTIONS = "model", "data", "max_hours"
+CHOICES = "train", "precision", "checkpointing", "optimizer"
+OF_ONE_FAMILY = "frozen_precision", "fp32_layers"  # They name layers, or depend on what trains, which is reset too.
 
 
 class Form:
-    def __init__(self, recipe: Recipe, changed: Callable[[], None], under_data: VBox) -> None:
+    """`questions` is filled in first. `choices` stands beside the forecast, with all else folded under it."""
+
+    def __init__(self, recipe: Recipe, changed: Callable[[], None]) -> None:
         self._changed, self._is_filling = changed, False
         self._find = functools.cache(catalog.find)  # For a hub id it asks the network.
         self._family: FamilySpec | None = None
-        self._fields = {name: Field(name, one, self._edited, name == "model") for name, one in SETTINGS.items()}
+        self._fields = {name: Field(name, one, self._edited) for name, one in SETTINGS.items()}
         self._options: dict[str, Field] = {}
-        self._about = named(HTML(), "about")
-        self._own, self._rare = row(align="flex-start"), row(align="flex-start")
+        self._about, self._hidden = named(HTML(), "about"), named(HTML(), "hidden")
+        self._folded = row(align="flex-start")
         with self._filling():
             self._fields["model"].offer(list(catalog.models()))
-        # Each widget has one place. Those that nothing here takes are folded away.
-        self._folded = {name: field.widget for name, field in self._fields.items()}
-        model, self._train = row(self._folded.pop("model")), self._folded.pop("train")
-        data = row(*map(self._folded.pop, having(Trait.DATA | Trait.PATH)))
-        common = row(*map(self._folded.pop, having(Trait.IN_VIEW)), align="flex-start")
         self.fill(recipe)
-        self.widget = VBox([model, self._about, data, under_data, self._own, common, fold("More settings", self._rare)])
+        first, choices = (
+            row(*(self._fields[name].widget for name in names), align="flex-start") for names in (QUESTIONS, CHOICES)
+        )
+        self.questions = VBox([first, self._about])
+        more = fold("More settings", self._folded, tallest="260px")  # So that the forecast stays in view.
+        self.choices = VBox([choices, self._hidden, more])
+
+    def set_data(self, path: str) -> None:
+        with self._filling():
+            self._fields["data"].text = path
+        self._changed()
 
     @property
     def recipe(self) -> Recipe:
@@ -61,6 +72,7 @@ class Form:
                 field.text = "" if getattr(recipe, name) == SETTINGS[name].default else as_text(getattr(recipe, name))
             for name, field in self._options.items():
                 field.text = as_text(options[name]) if name in recipe.options else ""
+        self._show_hidden()
 
     def show_decided(self, asked: Recipe | None, decided: Recipe | None) -> None:
         for name, field in self._fields.items():
@@ -74,7 +86,17 @@ class Form:
             self._about.value = ""
             with contextlib.suppress(ValueError):  # Whoever reads the recipe next reports it.
                 self._adopt(*self.find())
+        self._show_hidden()
         self._changed()
+
+    def _hidden_fields(self) -> dict[str, "Field"]:
+        fields = {name: one for name, one in (self._options | self._fields).items() if name not in QUESTIONS + CHOICES}
+        return dict(sorted(fields.items(), key=lambda item: Trait.COMMON not in item[1].setting.traits))
+
+    def _show_hidden(self) -> None:
+        """No setting acts out of sight."""
+        stated = [f"{one.label}: {one.text[:40]}" for one in self._hidden_fields().values() if one.text.strip()]
+        self._hidden.value = div("help", plain(f"Under More settings — {' · '.join(stated)}")) if stated else ""
 
     @contextlib.contextmanager
     def _filling(self) -> Iterator[None]:
@@ -92,9 +114,9 @@ class Form:
         self._family = family
         self._options = {name: Field(name, one, self._edited) for name, one in family.options.items()}
         self._fields["train"].offer(["all", *family.splits, "last:2", "last:4"])
-        options = {name: field.widget for name, field in self._options.items()}
-        self._own.children = [*map(options.pop, having(Trait.IN_VIEW, family.options)), self._train]
-        self._rare.children = [*options.values(), *self._folded.values()]
+        for name in OF_ONE_FAMILY:
+            self._fields[name].text = ""
+        self._folded.children = [field.widget for field in self._hidden_fields().values()]
 
 
 def _about_html(family: FamilySpec, source: Source) -> str:
@@ -103,14 +125,14 @@ def _about_html(family: FamilySpec, source: Source) -> str:
     if entry:
         facts.append(f"{format_count(entry.parameters)} parameters")
         if source.random_weights or not entry.hub_id:
-            facts.append("random weights" if source.random_weights else "no weights on the Hub: set random weights")
+            facts.append("random weights" if source.random_weights else "no weights on the Hub: set “Random weights”")
         else:
             facts.append(f"a download of {format_bytes(entry.download_bytes)}")
     licence = plain(entry.licence) if entry else "as its publisher states"
     if source.hub_id:
         link = f'href="https://huggingface.co/{plain(source.hub_id)}" target="_blank" rel="noopener"'
         licence += f" (<a {link}>model card</a>)"
-    return f"{quiet(' · '.join(facts))}<br>{quiet('Licence:')} {licence}"
+    return f"{quiet(' · '.join([*facts, 'Licence:']))} {licence}"
 
 
 def values_having(trait: Trait, recipe: Recipe, family: FamilySpec) -> dict[str, Any]:
@@ -129,8 +151,8 @@ def as_text(value: Any) -> str:
 class Field:
     """A list where there are choices, a box to type in where there are none, and both where there may be others."""
 
-    def __init__(self, name: str, setting: Setting, changed: Callable[[], None], wide: bool = False) -> None:
-        self._name, self._setting, self._label = name, setting, HTML()
+    def __init__(self, name: str, setting: Setting, changed: Callable[[], None]) -> None:
+        self.setting, self.label, self._heading = setting, setting.labelled(name), HTML()
         fill = {"width": "100%"}
         box = Textarea if setting.parse is settings.texts else Text
         self._box = box(placeholder=setting.hint or as_text(setting.default), continuous_update=False, layout=fill)
@@ -140,8 +162,9 @@ class Field:
         else:
             self.offer(setting.choices if len(setting.choices) > 1 else (), or_other=bool(setting.parse))
         self.show_decided(None)
-        layout = {"flex": "1 1 100%" if wide else "1 1 30%", "min_width": "120px"}
-        self.widget = named(named(VBox([self._label, self._list, self._box], layout=layout), "field"), f"set-{name}")
+        parts = [self._heading, self._list, self._box, HTML(div("help", plain(in_panel_words(setting.help))))]
+        layout = {"flex": "1 1 28%" if name in QUESTIONS else "1 1 45%", "min_width": "130px"}
+        self.widget = named(named(VBox(parts, layout=layout), "field"), f"set-{name}")
         self._list.observe(lambda _: self._show_box(), "value")
         for widget in (self._list, self._box):
             widget.observe(lambda _: changed(), "value")
@@ -157,11 +180,11 @@ class Field:
         """Empty for the default."""
         if self._list.value == OTHER:
             return read_from(self._box)
-        return "" if self._list.value == as_text(self._setting.default) else self._list.value
+        return "" if self._list.value == as_text(self.setting.default) else self._list.value
 
     @text.setter
     def text(self, text: str) -> None:
-        word = text or as_text(self._setting.default)
+        word = text or as_text(self.setting.default)
         is_listed = word in self._list.options
         self._list.value = word if is_listed else OTHER
         write_into(self._box, "" if is_listed else text)
@@ -169,9 +192,7 @@ class Field:
 
     def show_decided(self, value: Any) -> None:
         """Beside the label, what the planner made of an `auto`."""
-        label = self._setting.label or self._name.replace("_", " ").capitalize()
-        decided = "" if value is None else quiet(f" → {as_text(value)}")
-        self._label.value = f'<div class="nbmem-label" title="{plain(self._setting.help)}">{label}{decided}</div>'
+        self._heading.value = div("label", self.label, "" if value is None else quiet(f" → {as_text(value)}"))
 
     def _show_box(self) -> None:
         set_visible(self._box, self._list.value == OTHER)

@@ -14,32 +14,36 @@ from nbmem.errors import InputError
 from nbmem.files import write_whole, writing_to
 from nbmem.places import in_notebook, mount_for
 from nbmem.recipe import Recipe
-from nbmem.ui.controls import button, card, fold, named, reporting, root, row, show
+from nbmem.ui.controls import Still, button, card, every, fold, named, reporting, root, row, show
 from nbmem.ui.elements import note, plain
+from nbmem.widgets.data_picker import DataPicker
 from nbmem.widgets.data_view import DataView
 from nbmem.widgets.forecast_view import ForecastView
 from nbmem.widgets.form import Form
 from nbmem.widgets.run_view import RunView
 
+LOOK_EVERY_S = 2  # At the data's folder, and at the runs.
+
 
 class Panel:
     def __init__(self, recipe: Recipe) -> None:
-        data = DataView()
-        self._form = Form(recipe, self._follow_change, data.widget)
+        data, self._still = DataView(), Still()
+        self._form = Form(recipe, self._follow_change)
         self._forecast = ForecastView(self._form, data, self._load)
         self._recipe_view = RecipeView(lambda: (self.recipe, self.out), self._load)
-        self._runs = RunView(self._form, self._load, self._follow_change)
-        settings = card(self._form.widget, self._recipe_view.widget, flex="1 1 380px", min_width="0")
+        self._runs = RunView(self._form, self._load, self._follow_change, self._still)
+        choices = card(self._form.choices, self._runs.widget, self._recipe_view.widget, flex="1 1 280px", min_width="0")
         self._widget = root(
             self._runs.offers,
-            row(settings, self._forecast.widget, align="stretch"),
-            card(self._runs.widget),
+            card(self._form.questions, DataPicker(self._form.set_data).widget, data.widget),
+            row(choices, self._forecast.widget, align="flex-start"),
             self._runs.live,
         )
         self._shown_by: object = None
         if in_notebook():
             self._ipython_display_()
         self._follow_change()  # After it is shown, because on Colab this waits for the forecast.
+        every(LOOK_EVERY_S, self._follow_files)
 
     @property
     def recipe(self) -> Recipe:
@@ -60,12 +64,18 @@ class Panel:
         self._recipe_view.show()
         self._forecast.show()
 
+    def _follow_files(self) -> None:
+        if self._forecast.has_other_files():
+            self._follow_change()
+        self._runs.follow_runs()
+
     def _ipython_display_(self) -> None:
         """Once for each cell that is run, even if the new panel is also that cell's result."""
         cell = get_ipython().execution_count
         if cell != self._shown_by:
             self._shown_by = cell
             show(self._widget)
+            self._still.place()
 
 
 def panel(recipe: Recipe | None = None) -> Panel:

@@ -1,58 +1,74 @@
-"""Where a run goes, starting and stopping it, and the runs that wait to be resumed."""
+"""Starting, stopping and exporting a run, and taking up one that is unfinished."""
 
-import contextlib
 import itertools
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ipywidgets import HTML, Checkbox, HBox, Text, VBox
+from ipywidgets import HTML, Checkbox, Dropdown, HBox, Text, VBox
 
 from nbmem import places
 from nbmem.api import launch
 from nbmem.api.run import Run
 from nbmem.errors import InputError
 from nbmem.files import printable
-from nbmem.models import catalog
 from nbmem.places import on_colab
 from nbmem.recipe import Recipe
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import RunFolder
-from nbmem.runs.restoring import records_of, usual_place
-from nbmem.settings import Trait
-from nbmem.ui.controls import Latest, button, card, named, read_from, reporting, row, set_visible, write_into
+from nbmem.ui.controls import (
+    Latest,
+    Still,
+    button,
+    card,
+    fold,
+    named,
+    read_from,
+    reporting,
+    row,
+    set_visible,
+    write_into,
+)
 from nbmem.ui.elements import div, note, plain, quiet
 from nbmem.ui.live import LiveView
-from nbmem.widgets.form import Form, values_having
+from nbmem.widgets.data_picker import nearby
+from nbmem.widgets.form import Form
+from nbmem.widgets.run_folders import State, folder_for, is_done, unfinished_runs
 
 OFFERED_RUNS = 5
-ON_COLAB = (
-    "To train, run the next cell: nbmem.train(panel.recipe, panel.out). "
-    "Its stop button writes a checkpoint, and running it again resumes."
-)
+ON_COLAB = "To train, run the next cell. Its stop button writes a checkpoint, and running it again resumes."
+EXPORTS: dict[str, dict[str, Any]] = {
+    "the model": {},
+    "the best checkpoint": {"save": "best"},
+    "a delta": {"format": "delta"},
+    "a LoRA": {"format": "lora"},
+    "a file for ComfyUI": {"format": "comfyui"},
+}
 
 
 class RunView:
     """On Colab a click waits for the running cell and a thread cannot draw, so there a cell of its own trains."""
 
-    def __init__(self, form: Form, load: Callable[[Recipe], None], changed: Callable[[], None]) -> None:
-        self._form, self._load, self._aside = form, load, Latest()
+    def __init__(self, form: Form, load: Callable[[Recipe], None], changed: Callable[[], None], still: Still) -> None:
+        self._form, self._load, self._still, self._aside = form, load, still, Latest()
         self._run: Run | None = None  # While it is followed.
-        self._out = named(Text(continuous_update=False, layout={"flex": "1 1 200px"}), "out")
+        self._offered: list[tuple[Path, str, int]] | None = None
+        self._out = named(Text(continuous_update=False, layout={"flex": "1 1 120px"}), "out")
         self._out.observe(lambda _: changed(), "value")
         self._force = Checkbox(description="Ignore the forecast", indent=False, layout={"width": "auto"})
         self._start_button = button("Start", self._start, button_style="primary")
         self._stop_button = button("Stop", self._stop, disabled=True, tooltip="Finish the step, and write a checkpoint")
         self._message, self.live, self.offers = named(HTML(), "refusal"), VBox(), named(card(), "offers")
-        place = HTML("Run folder"), self._out
+        self._export_as = named(Dropdown(options=list(EXPORTS), layout={"width": "auto"}), "export")
+        self._exporting = row(button("Export", lambda: self._aside.do(self._export)), self._export_as)
+        place = row(HTML("Run folder"), self._out)
         if on_colab():
-            look = button("Look for runs on Drive", self._look_on_drive)
-            self.widget = VBox([row(*place, look), HTML(note(ON_COLAB)), self._message])
+            acting = VBox([HTML(note(ON_COLAB)), row(button("Look for runs on Drive", self._look_on_drive))])
         else:
-            self.widget = VBox([row(*place, self._force, self._start_button, self._stop_button), self._message])
-        self._offer_unfinished()
+            acting = row(self._start_button, self._stop_button, self._force)
+        self.widget = VBox([fold("Where the run is kept", place), acting, self._exporting, self._message])
 
     @property
     def out(self) -> str:
@@ -61,42 +77,59 @@ class RunView:
     def show(self) -> None:
         """Follows a change in the form."""
         self._message.value = ""
+        self._offer_unfinished()
+        self._show_buttons()
+
+    def follow_runs(self) -> None:
+        """Another cell or another notebook may have started or stopped one."""
+        if self._offer_unfinished():
+            self._show_buttons()
+
+    def _show_buttons(self) -> None:
         self._stop_button.disabled = not self._run
         try:
-            self._out.placeholder = printable(str(folder_for(self._form.recipe)))
+            self._out.placeholder = printable(str(folder_for(recipe := self._form.recipe)))
         except InputError:
             self._start_button.disabled = True
             return
-        self._start_button.description = "Resume" if checkpoints.kept(RunFolder(self.out).saves) else "Start"
-        self._start_button.disabled = bool(self._run)
+        is_saved = checkpoints.kept(RunFolder(self.out).saves)
+        label = "Show the result" if is_done(recipe, Path(self.out)) else "Resume" if is_saved else "Start"
+        self._start_button.description, self._start_button.disabled = label, bool(self._run)
+        set_visible(self._exporting, is_saved and not self._run)
 
     def _look_on_drive(self) -> None:
         with reporting(self._message):
             places.mount_for(places.DRIVE)
             self._offer_unfinished()
-            if len(self.offers.children) == 1:
+            if not self._offered:
                 self._message.value = note("There is no unfinished run in MyDrive/nbmem.")
 
-    def _offer_unfinished(self) -> None:
-        runs = list(itertools.islice(unfinished_runs(), OFFERED_RUNS))
-        self.offers.children = [HTML(div("title", "Unfinished runs")), *map(self._offer, runs)]
+    def _offer_unfinished(self) -> bool:
+        """Says whether the offers have changed."""
+        runs = [] if self._run else list(itertools.islice(unfinished_runs(), OFFERED_RUNS))
+        if (offered := [(folder, state.status, state.saved_step) for folder, state in runs]) == self._offered:
+            return False
+        self._offered = offered
+        self.offers.children = [HTML(div("title", "Unfinished runs")), *itertools.starmap(self._offer, runs)]
         set_visible(self.offers, runs)
+        return True
 
-    def _offer(self, run: Run) -> HBox:
-        recipe, is_running = run.recipe, run.status == "running"
-        step = f"step {run.steps:,}" if is_running else f"a checkpoint of step {run.history.saved_step:,}"
-        state = f"{Path(recipe.model).name}, {run.status} {'at' if is_running else 'with'} {step} of {recipe.steps}"
-        label = "Choose" if on_colab() else "Watch" if is_running else "Resume"
-        text = HTML(f"<b>{plain(_nearby(run.folder))}</b> {quiet(state)}", layout={"flex": "1"})
-        return row(text, button(label, lambda: self._take_up(run)))
+    def _offer(self, folder: Path, state: State) -> HBox:
+        saved = f" with a checkpoint of step {state.saved_step:,} of {state.recipe.steps}" * (state.status != "running")
+        facts = quiet(f"{Path(state.recipe.model).name}, {state.status}{saved}")
+        label = "Choose" if on_colab() else "Watch" if state.status == "running" else "Resume"
+        text = HTML(f"<b>{plain(nearby(folder))}</b> {facts}", layout={"flex": "1"})
+        return row(text, button(label, lambda: self._take_up(folder, label)))
 
-    def _take_up(self, run: Run) -> None:
+    def _take_up(self, folder: Path, label: str) -> None:
         with reporting(self._message):
-            self._load(launch.asked_of(run.folder))
-            is_usual = folder_for(self._form.recipe).absolute() == run.folder
-            write_into(self._out, "" if is_usual else _nearby(run.folder))
-            if not on_colab():
-                self._follow(Run(run.folder)) if run.status == "running" else self._start()
+            self._load(launch.asked_of(folder))
+            is_usual = folder_for(self._form.recipe).absolute() == folder
+            write_into(self._out, "" if is_usual else nearby(folder))
+            if label == "Watch":  # Even if it has stopped since.
+                self._follow(Run(folder))
+            elif label == "Resume":
+                self._start()
 
     def _start(self) -> None:
         if self._run:  # A second click, made before the first had disabled the button.
@@ -109,6 +142,15 @@ class RunView:
             self._stop_button.disabled = True
             run.stop(wait=False)
 
+    def _export(self) -> None:
+        with reporting(self._message):
+            self._message.value, run, asked = quiet("Exporting…"), Run(self.out), EXPORTS[self._export_as.value]
+            to = None
+            if "save" in asked:  # Beside the result, and not in its place.
+                numbered = (run.folder / f"best-{number}" for number in itertools.count(1))
+                to = next(one for one in numbered if not os.path.lexists(one))
+            self._message.value = note(f"Exported to {nearby(run.export(to, **asked))}", "good")
+
     def _follow(self, run: Run) -> None:
         def until_it_ends() -> None:
             try:
@@ -120,50 +162,8 @@ class RunView:
                 self._run = None
                 self.show()
 
-        self._run, view = run, LiveView(run, run.sample, run._chat)
+        self._still.show("")
+        self._run, view = run, LiveView(run, run._sample, run._chat, self._still, in_panel=True)
         self.live.children = [view.widget]
-        set_visible(self.offers, False)
         self.show()
         self._aside.do(until_it_ends)
-
-
-def _nearby(folder: Path) -> str:
-    return os.path.relpath(folder) if folder.is_relative_to(Path.cwd()) else str(folder)
-
-
-def unfinished_runs() -> Iterator[Run]:
-    """Those that are training or can go on from a checkpoint, the latest first."""
-    homes = [usual_place(), Path(), *(drive / "MyDrive" / "nbmem" for drive in places.mounted_drives())]
-    homes += [*places.KAGGLE_INPUT.glob("*/runs"), *places.KAGGLE_INPUT.glob("*/*/*/runs")]
-    found = [events for home in homes for events in home.glob("*/events.jsonl")]
-    offered = set()  # By when they began, so that a run and its copy are offered once.
-    for events in sorted(found, key=lambda events: -events.stat().st_mtime):
-        with contextlib.suppress(InputError, KeyError):  # Another program's events, perhaps.
-            run = Run(events.parent)
-            is_unfinished = run.status == "running" or (run.status != "finished" and run.history.saved_step)
-            if is_unfinished and run.recipe and run.history.began_at not in offered:
-                offered.add(run.history.began_at)
-                yield run
-
-
-def folder_for(recipe: Recipe) -> Path:
-    """The folder of the run that this recipe would go on with, or else a new one."""
-    name = Path(os.path.abspath(recipe.model)).name  # noqa: PTH100  `resolve` would follow a link to another name.
-    folders = (usual_place() / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists() or _holds(folder, recipe))
-
-
-def _holds(folder: Path, recipe: Recipe) -> bool:
-    """This is asked at every edit, so it reads the run's recipe and never its events."""
-    family, _ = catalog.find(recipe.model, recipe.random_weights)
-
-    def identity(one: Recipe) -> dict[str, Any]:
-        values = values_having(Trait.FROZEN, one, family) | values_having(Trait.DATA, one, family)
-        paths = values_having(Trait.PATH, one, family).keys() & values.keys()
-        return values | {name: Path(values[name]).expanduser().resolve() for name in paths if values[name]}
-
-    records = records_of(RunFolder(folder))
-    try:
-        return records.events.exists() and identity(Recipe.load(records.recipe)) == identity(recipe)
-    except InputError:
-        return False

@@ -25,8 +25,12 @@ def main() -> None:
     gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and hardly any garbage.
     _hide_hub_kernels()
     jobs: queue.Queue[dict[str, Any]] = queue.Queue()
-    stop = threading.Event()
-    threading.Thread(target=_listen, args=(os.environ.pop("NBMEM_JOB", ""), jobs, stop), daemon=True).start()
+    stop, withdrawn = threading.Event(), threading.Event()
+    threading.Thread(target=_listen, args=(os.environ.pop("NBMEM_JOB", ""), jobs, stop, withdrawn), daemon=True).start()
+
+    def send(reply: dict[str, Any]) -> None:
+        print(json.dumps(reply), file=replies, flush=True)
+
     if os.environ.pop("NBMEM_OWN_LAUNCHER", ""):
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     while True:
@@ -37,14 +41,15 @@ def main() -> None:
         if name == "train":
             _train(arguments, stop)
         try:
-            from nbmem.worker.jobs import JOBS
+            from nbmem.worker.jobs import JOBS, asker
 
+            asker.tell, asker.has_withdrawn = lambda doing: send({"doing": doing}), withdrawn.is_set
             reply = {"answer": JOBS[name](**arguments)}
         except Exception as error:
             reply = describe_failure(error)
             if not explanation(error):
                 reply["error"] += f"\n{traceback.format_exc()}"
-        print(json.dumps(reply), file=replies, flush=True)
+        send(reply)
 
 
 _READERS: dict[str, Any] = {
@@ -60,11 +65,15 @@ def _hide_hub_kernels() -> None:
     logging.getLogger("bitsandbytes.backends.cpu.ops").disabled = True
 
 
-def _listen(first_job: str, jobs: queue.Queue, stop: threading.Event) -> None:
+def _listen(first_job: str, jobs: queue.Queue, stop: threading.Event, withdrawn: threading.Event) -> None:
     """The end of the input is the parent's death. A run then saves before it ends."""
     is_training = False
     for line in itertools.chain(filter(None, [first_job]), os.fdopen(os.dup(sys.stdin.fileno()))):
         job = json.loads(line)
+        if job["job"] == "withdraw":
+            withdrawn.set()
+            continue
+        withdrawn.clear()
         is_training = job["job"] == "train"
         jobs.put(job)
     if not is_training:

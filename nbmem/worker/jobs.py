@@ -35,6 +35,16 @@ from nbmem.training.trainer import Trainer
 from nbmem.worker.doctor import examine, take_steps
 from nbmem.worker.planning import read_plan
 
+
+@dataclasses.dataclass
+class Asker:
+    """Whoever waits for the answer."""
+
+    tell: Callable[[str], None] = lambda doing: None
+    has_withdrawn: Callable[[], bool] = lambda: False
+
+
+asker = Asker()
 KEPT_TRACERS = 4
 _tracers: dict[str, Tracer] = {}
 _listed: dict[str, Dataset] = {}
@@ -54,7 +64,7 @@ def forecast(recipe: Recipe, hardware: Hardware, listing: str = "") -> Forecast:
         family = load_family(recipe)
         if recipe.random_weights and data.training:
             family.fetch(data.training)  # From scratch, the model's shape may follow from the data.
-        tracer = Tracer(family, data, hardware)
+        tracer = Tracer(family, data, hardware, lambda: asker.has_withdrawn())
     _tracers[key] = tracer
     if len(_tracers) > KEPT_TRACERS:
         del _tracers[next(iter(_tracers))]
@@ -93,6 +103,7 @@ def sample(folder: Path, asked: list[str], hardware: Hardware) -> list[dict[str,
     samples.mkdir(exist_ok=True)
     stem = samples / f"step-{checkpoint.step:06d}-{time.strftime('%Y%m%d-%H%M%S')}"
     with _trying(files, checkpoint, asked, hardware) as (trainer, requests), trainer.evaluating():
+        asker.tell("Sampling")
         return [dataclasses.asdict(one) for one in trainer.family.sample(trainer, requests, stem)]
 
 

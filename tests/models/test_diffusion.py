@@ -327,8 +327,8 @@ def test_the_encoders_memory_is_returned_before_the_network_loads(name, tiny, tm
 
     family.encoders = lambda: list(map(watched, encoders))
     family.network = lambda: dataclasses.replace(network, weight_files=weight_files)
-    with opened(tiny(name), family, device, encoders="cache"):
-        assert weights and moments == [(0, 0)]
+    with opened(tiny(name), family, device, encoders="cache") as (trainer, _):  # Wan's rotary tables come first.
+        assert weights and moments == [(0, sum(one.nbytes for one in trainer.model.buffers()) * (name == "wan"))]
 
 
 @pytest.mark.parametrize("name", ["flux", "svd"])

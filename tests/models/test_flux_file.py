@@ -132,7 +132,7 @@ REFUSED = {
     "lacks single_blocks.0.": lambda original: without("single_blocks.0.", original),
     "Flux Fill": lambda original: original | {"img_in.weight": torch.ones(32, 96)},
     "several networks": lambda original: original | prefixed("ema.", {"vector_in.in_layer.weight": torch.ones(2)}),
-    "holds no weights of": lambda _: {"model.diffusion_model.input_blocks.0.0.weight": torch.ones(2)},
+    "holds no weights of": lambda _: {"model.diffusion_model.joint_blocks.0.weight": torch.ones(2)},
 }
 
 

@@ -16,7 +16,11 @@ def test_a_cached_encoder_gives_the_same_loss_and_is_not_in_memory(two_steps):
 def test_only_what_changed_is_encoded_again(tiny, train_here, tmp_path, monkeypatch):
     encoded, encode = [], encoding.LoadedEncoder.encode
     monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(encoding.LoadedEncoder, "encode", lambda *given: encoded.append(1) or encode(*given))
+    monkeypatch.setattr(
+        encoding.LoadedEncoder,
+        "encode",
+        lambda *given: encoded.extend([1] * (not given[0]._device.dry)) or encode(*given),
+    )
     data = shutil.copytree(tiny("whisper").data, tmp_path / "data")
     recipe = tiny("whisper").replace(data=data, train="decoder", batch_size=19, steps=1)
 

@@ -36,7 +36,7 @@ class Screen:
         min(found, key=lambda button: len(button.description)).click()
 
     def set(self, setting, text):
-        _, choices, box = self.part(f"set-{setting}").children
+        _, choices, box, _ = self.part(f"set-{setting}").children
         if text in choices.options:
             choices.value = text
         else:

@@ -72,7 +72,7 @@ def test_a_metric_that_is_yet_to_come_is_not_called_infinite():
 @pytest.mark.parametrize("draw", [plots.draw_memory, plots.draw_host, plots.draw_loss])
 def test_a_drawing_does_not_grow_with_the_run(draw):
     chart, scores = plots.Chart(draw), [{}] * (draw is plots.draw_loss)
-    drawings = [chart.svg(made_up_steps(count), *scores, None) for count in (0, 1, 150, 2000, 20_000, 150)]
+    drawings = [chart.html(made_up_steps(count), *scores, None) for count in (0, 1, 150, 2000, 20_000, 150)]
     assert max(map(len, drawings)) < 1.5 * len(drawings[2])
     assert len(drawings[-1]) == len(drawings[2])
     assert "currentColor" in drawings[2] and "<style" not in drawings[2]
@@ -82,8 +82,8 @@ def test_a_long_plot_keeps_the_worst_step_and_passes_over_a_loss_that_is_not_fin
     steps = made_up_steps(2000)
     steps[1234] |= {"breakdown": dict.fromkeys(CATEGORIES, 100 * MIB), "peak_bytes": 400 * MIB, "loss": None}
     memory, loss = plots.Chart(plots.draw_memory), plots.Chart(plots.draw_loss)
-    memory.svg(steps, None)
-    loss.svg(steps, {0: {"loss": None}}, None)
+    memory.html(steps, None)
+    loss.html(steps, {0: {"loss": None}}, None)
     assert memory._axes.collections[-1].get_paths()[0].vertices[:, 1].max() == 400
     assert all(0 < value < 1 for value in loss._axes.lines[0].get_ydata())
 

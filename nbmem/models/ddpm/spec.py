@@ -55,6 +55,7 @@ SPEC = FamilySpec(
     name="ddpm",
     title="Unconditional diffusion",
     data_help="It is a folder of images.",
+    tried_on="Any seed, such as 7, or nothing",
     read_data=lambda path, options: read_images(path, captions=False),
     recognises=_recognises,
     models=(ModelSpec("ddpm-cifar10", "google/ddpm-cifar10-32", 35_746_307, 143_000_000, "Apache-2.0", _CIFAR10),),
@@ -66,7 +67,7 @@ SPEC = FamilySpec(
             None,
             "The size of the images. By default the model's own.",
             settings.resolution,
-            traits=Trait.FROZEN | Trait.IN_VIEW,
+            traits=Trait.FROZEN | Trait.COMMON,
         )
     },
     splits={"decoder": ("up_blocks", "conv_norm_out", "conv_out"), "attention": ("*.attentions",)},

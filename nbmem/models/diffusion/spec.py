@@ -36,7 +36,7 @@ def count_up_to(limit: int) -> Callable[[Any], int]:
 def diffusion_options(resolution: str) -> dict[str, Setting]:
     size_help = "The size to train at: 768, or 576x1024 as height x width."
     return {
-        "resolution": Setting(resolution, size_help, parse.resolution, traits=Trait.FROZEN | Trait.IN_VIEW),
+        "resolution": Setting(resolution, size_help, parse.resolution, traits=Trait.FROZEN | Trait.COMMON),
         "buckets": Setting(True, "Keep each example's shape, at the area of resolution. Off crops.", parse.boolean),
         "sample_steps": Setting(
             "auto", "Denoising steps for each sample.", count_up_to(500), ("auto",), traits=Trait.NONE
@@ -52,9 +52,9 @@ def picture_options(resolution: str, caption_dropout: float) -> dict[str, Settin
         return Setting(None, help, parse.text, traits=Trait.FROZEN | Trait.DATA | more)
 
     return {
-        "prompt": of_data("One caption for every picture, in place of their own.", Trait.IN_VIEW),
+        "prompt": of_data("One caption for every picture, in place of their own.", Trait.COMMON),
         "sample_prompts": Setting(
-            (), "What to draw before, during and after training, one a line.", parse.texts, traits=Trait.IN_VIEW
+            (), "What to draw before, during and after training, one a line.", parse.texts, traits=Trait.COMMON
         ),
         **diffusion_options(resolution),
         "caption_dropout": Setting(caption_dropout, "How often a picture is trained with no caption.", parse.share),
@@ -93,7 +93,7 @@ def text_tokens(default: int | str) -> Setting:
 
 
 def clip_options(frames: int, parse_frames: Callable[[Any], int] = parse.count) -> dict[str, Setting]:
-    traits = Trait.FROZEN | Trait.DATA | Trait.IN_VIEW
+    traits = Trait.FROZEN | Trait.DATA | Trait.COMMON
     return {
         "frames": Setting(frames, "Frames in each clip.", parse_frames, traits=traits),
         "frame_stride": Setting(1, "Take every Nth frame of the video.", parse.count, traits=traits),
@@ -180,7 +180,6 @@ def vae_config(class_name: str = "AutoencoderKL", **particular: Any) -> dict[str
         **decoder,
         "layers_per_block": 2,
         "latent_channels": 4,
-        "force_upcast": True,
     } | particular
 
 

@@ -134,6 +134,7 @@ SPEC = FamilySpec(
     name="f5",
     title="F5-TTS",
     data_help="Clips of 0.3 to 30 s with transcripts: LJSpeech's layout, an audio_file|text list, or an audio folder.",
+    tried_on="A sentence to speak",
     read_data=_read_data,
     check_options=_check_options,
     recognises=_recognises,
@@ -152,7 +153,7 @@ SPEC = FamilySpec(
             3200,
             "The most mel frames in a batch, 94 to a second. batch_size caps its clips.",
             parse.count,
-            traits=Trait.FROZEN | Trait.DATA | Trait.IN_VIEW,
+            traits=Trait.FROZEN | Trait.DATA | Trait.COMMON,
         ),
         "f5_version": Setting(
             "auto",
@@ -165,7 +166,7 @@ SPEC = FamilySpec(
         ),
         "reference_text": Setting(None, "What is said in reference_audio.", parse.text, traits=Trait.NONE),
         "sample_prompts": Setting(
-            (), "The prompts of the samples, one on each line.", parse.texts, traits=Trait.IN_VIEW
+            (), "The prompts of the samples, one on each line.", parse.texts, traits=Trait.COMMON
         ),
         "sample_steps": Setting(32, "Steps from noise to a sample.", parse.count, traits=Trait.NONE),
     },

@@ -83,14 +83,14 @@ SPEC = FamilySpec(
             f"The longest sequence. auto is {USUAL_MAX_TOKENS}, or the model's context if that is shorter.",
             _max_tokens,
             ("auto",),
-            traits=_OF_TEXT | Trait.IN_VIEW,
+            traits=_OF_TEXT | Trait.COMMON,
             hint="such as 1024",
         ),
         "prompt_column": Setting(None, "The column of prompts, if its name is unusual.", parse.text, traits=_OF_TEXT),
         "answer_column": Setting(None, "The column of answers, if its name is unusual.", parse.text, traits=_OF_TEXT),
         "pack": Setting(False, "The short examples of a batch share a sequence, in place of padding.", parse.boolean),
         "sample_prompts": Setting(
-            (), "The prompts of the samples, one on each line.", parse.texts, traits=Trait.IN_VIEW
+            (), "The prompts of the samples, one on each line.", parse.texts, traits=Trait.COMMON
         ),
         "sample_tokens": Setting(128, "The longest answer of a sample, in tokens.", parse.count, traits=Trait.NONE),
     },

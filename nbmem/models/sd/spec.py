@@ -43,7 +43,7 @@ def file_opener(model: ModelSpec, encoders: tuple[str, ...], is_own: Callable[[d
             return None
         if not (header := tensors[first]):
             raise InputError(f"{source.name} is a pickled checkpoint. Use its .safetensors version.")
-        if header[1][1] != 4 or "F8" in header[0]:
+        if header[1][1:2] != [4] or "F8" in header[0]:
             raise InputError(
                 f"{source.name} is an inpainting model, or in fp8. Use a text-to-image one in 16 or 32 bits."
             )

@@ -65,6 +65,7 @@ SPEC = FamilySpec(
     name="svd",
     title="Stable Video Diffusion",
     data_help="Video files, or folders that each hold one video's frames. A long video gives several clips.",
+    tried_on="The path of a picture",
     read_data=_read_clips,
     recognises=diffusion.is_pipeline("StableVideoDiffusionPipeline"),
     models=(

@@ -74,6 +74,7 @@ SPEC = FamilySpec(
     name="wenet",
     title="WeNet",
     data_help="Speech with transcripts: a data.list, Kaldi's wav.scp and text, or audio files with a metadata.csv.",
+    tried_on="The path of a sound file",
     read_data=_read_data,
     recognises=lambda source: "encoder_conf" in source.config("train.yaml"),
     models=(
@@ -90,14 +91,14 @@ SPEC = FamilySpec(
             "CTC's share of the loss; the decoder has the rest. auto is train.yaml's.",
             parse.share,
             ("auto",),
-            traits=Trait.FROZEN | Trait.IN_VIEW,
+            traits=Trait.FROZEN | Trait.COMMON,
             label="CTC weight",
         ),
         "max_seconds": Setting(
             30.0,
             "Longer clips are skipped. The longest one kept sets the memory.",
             _seconds,
-            traits=Trait.FROZEN | Trait.DATA | Trait.IN_VIEW,
+            traits=Trait.FROZEN | Trait.DATA | Trait.COMMON,
         ),
     },
     splits={

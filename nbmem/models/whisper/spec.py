@@ -57,6 +57,7 @@ SPEC = FamilySpec(
     name="whisper",
     title="Whisper",
     data_help="It is a folder of audio clips, with a metadata.csv that has the columns file_name and transcription.",
+    tried_on="The path of a sound file",
     read_data=read_clips,
     recognises=lambda source: source.config("config.json").get("model_type") == "whisper",
     models=(
@@ -76,20 +77,20 @@ SPEC = FamilySpec(
             "The language that is spoken, by code or by name. auto is each clip's, or the base model's, or English.",
             parse_language,
             ("auto",),
-            traits=_OF_CLIPS | Trait.IN_VIEW,
+            traits=_OF_CLIPS | Trait.COMMON,
             hint="such as Swahili, or sw",
         ),
         "task": Setting(
             "auto",
             "Whether the texts are transcripts, or translations into English. auto is each clip's, or the base's.",
             choices=("auto", *TASKS),
-            traits=_OF_CLIPS | Trait.IN_VIEW,
+            traits=_OF_CLIPS | Trait.COMMON,
         ),
         "pack": Setting(
             False,
             "Short examples share one window or sequence, in place of padding.",
             parse.boolean,
-            traits=Trait.FROZEN | Trait.IN_VIEW,
+            traits=Trait.FROZEN | Trait.COMMON,
         ),
         "keep_silent": Setting(
             False, "Train on clips whose transcript is empty, to teach silence.", parse.boolean, traits=_OF_CLIPS
