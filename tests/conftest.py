@@ -71,3 +71,20 @@ def forecast_here():
     from nbmem.worker.jobs import forecast
 
     return lambda recipe, name="cpu": forecast(recipe, hardware.find(name))
+
+
+@pytest.fixture(scope="session")
+def mirror(shared, tmp_path_factory):
+    """The tutorials fetch their data from this folder, which has files of the same sources under the same addresses."""
+    from nbmem.tutorials.datasets import DATASETS, MIRROR
+
+    home = tmp_path_factory.mktemp("mirror")
+    folders = {"digits": "fsdd/train", "voice": "ljspeech", "photos": "photos"}
+    stand_ins = {"video": "videos/nasa_webb.mp4", "restaurants": "text/e2e/train.csv"}
+    for name, published in DATASETS.items():
+        for file in published.files:
+            (link := home / published.place / file).parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(shared / "data" / (stand_ins.get(name) or f"{folders[name]}/{file}"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(MIRROR, home.as_uri())
+        yield

@@ -9,6 +9,8 @@ import pytest
 from nbmem import InputError, Recipe, tutorials
 from nbmem.api import client
 from nbmem.demo import demo_recipe
+from nbmem.models.dataset import read_data
+from nbmem.tutorials import datasets
 from nbmem.tutorials.packing import write_self_contained
 
 
@@ -25,12 +27,22 @@ def test_the_demo_leaves_a_folder_of_the_users_alone(tmp_path):
     assert sorted(one.name for one in tmp_path.iterdir()) == ["test", "train", "train-2"]
 
 
-def test_practice_data_keeps_the_users_edits(tmp_path):
-    folder = Path(tutorials.practice_data("clips", tmp_path))
+def test_real_data_is_fetched_once_and_keeps_the_users_edits(tmp_path, mirror, monkeypatch, capsys):
+    folder = Path(tutorials.real_data("digits", tmp_path))
+    assert len(read_data(Recipe(data=folder))[0].examples) == 150 and "CC BY-SA" in capsys.readouterr().out
     (folder / "metadata.csv").write_text("edited")
     (folder / "mine.wav").write_text("added")
     before = contents(tmp_path)
-    assert tutorials.practice_data("clips", tmp_path) == str(folder) and contents(tmp_path) == before
+    monkeypatch.setenv(datasets.MIRROR, (tmp_path / "gone").as_uri())
+    assert tutorials.real_data("digits", tmp_path) == str(folder) and contents(tmp_path) == before
+
+
+def test_data_that_cannot_be_fetched_names_its_address_and_leaves_nothing(tmp_path, monkeypatch):
+    monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv(datasets.MIRROR, (tmp_path / "gone").as_uri())
+    with pytest.raises(InputError, match=r"devset\.csv could not be fetched.*Check the connection"):
+        tutorials.real_data("restaurants", tmp_path)
+    assert not contents(tmp_path)
 
 
 def test_a_tiny_model_takes_no_folder_of_the_users(tiny, tmp_path, monkeypatch):
@@ -39,10 +51,11 @@ def test_a_tiny_model_takes_no_folder_of_the_users(tiny, tmp_path, monkeypatch):
         return tiny(family).replace(model=folder / "model", data=folder / "data").to_dict()
 
     monkeypatch.setattr(client.forecaster, "ask", ask)  # The notebooks' tests ask the real worker.
+    monkeypatch.setattr(tutorials, "TINY_MODELS", tmp_path)
     (tmp_path / "whisper").mkdir()
     (tmp_path / "whisper/notes.txt").write_text("mine")
     theirs = contents(tmp_path)
-    first, second = (tutorials.for_this_machine(Recipe("whisper-small"), tmp_path) for _ in range(2))
+    first, second = (tutorials.for_this_machine(Recipe("whisper-small")) for _ in range(2))
     assert first == second and contents(tmp_path / "whisper") == theirs
     assert Path(first.model, "config.json").exists() and first.data == str(tmp_path / "whisper-2/data")
 

@@ -29,7 +29,7 @@ TINY_MODELS = Path("runs/tiny")
 
 def greet() -> None:
     here = hardware.find("here")
-    size = f"{format_bytes(here.gpu_bytes)} free" if here.is_gpu else f"{os.cpu_count()} cores"
+    size = f"{format_bytes(here.gpu_bytes)} free" if here.gpu_bytes else f"{os.cpu_count()} cores"
     print(f"nbmem {__version__} will train on {here.title} ({size}).")
     if not here.is_gpu:
         print("There is no GPU. On Colab, choose Runtime > Change runtime type > T4 GPU.")

@@ -15,6 +15,8 @@ from nbmem.places import in_notebook, on_colab
 from nbmem.ui.elements import ROOT_CLASSES, STYLE, note, page
 from nbmem.ui.wording import in_panel_words
 
+_looking: list[threading.Event] = []
+
 
 def named(widget: Any, name: str) -> Any:
     widget.add_class(f"nbmem-{name}")
@@ -108,15 +110,17 @@ class Still:
 
 
 def every(seconds: float, look: Callable[[], None]) -> None:
-    """For as long as the kernel lives, but not on Colab, which would lose what is drawn."""
+    """Until a newer panel asks for the same, but not on Colab, which would lose what is drawn."""
 
     def keep_looking() -> None:
-        while True:
-            time.sleep(seconds)
+        while not overtaken.wait(seconds):
             with contextlib.suppress(OSError, InputError):  # Files come and go.
                 look()
 
     if in_notebook() and not on_colab():
+        while _looking:
+            _looking.pop().set()
+        _looking.append(overtaken := threading.Event())
         threading.Thread(target=keep_looking, name="nbmem", daemon=True).start()
 
 

@@ -14,6 +14,7 @@ import pytest
 import nbmem
 from nbmem import InputError, Recipe
 from nbmem.deepspeed_config import deepspeed_extras, with_deepspeed_config
+from nbmem.ui.controls import Still
 from nbmem.ui.live import LiveView
 
 
@@ -32,7 +33,7 @@ def test_a_dead_rank_ends_the_run_which_resumes_on_fewer(tiny, train_here, tmp_p
     with pytest.raises(nbmem.RunError, match=r"Rank 1 ended without a word.*resuming goes on"):
         run.watch()
     assert len(ranks) >= 2 and not any(rank.is_running() for rank in ranks)
-    (view := LiveView(run, run.sample, run._chat)).refresh()
+    (view := LiveView(run, run.sample, run._chat, Still())).refresh()
     assert "rank 1" in view._plots.value
 
     resumed = nbmem.train(recipe.replace(gpus=1, engine="auto"), tmp_path)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import secrets
 import shutil
 import subprocess
@@ -10,11 +11,18 @@ import sys
 import time
 from pathlib import Path
 
+import pytest
 from playwright.sync_api import expect, sync_playwright
 
 REPOSITORY = Path(__file__).parents[2]
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-PATIENCE_MS = 400_000  # Only a failure waits this long.
+PATIENCE_MS = int(os.environ.get("NBMEM_PATIENCE_MS", 400_000))  # Only a failure waits this long.
+COLAB_KERNEL = os.environ.get("NBMEM_COLAB_KERNEL")
+NEEDS_COLAB_KERNEL = pytest.mark.skipif(not COLAB_KERNEL, reason="needs NBMEM_COLAB_KERNEL: see colab-kernel.txt")
+KERNELS = (
+    pytest.param(None, id="ipywidgets8"),
+    pytest.param(COLAB_KERNEL, id="ipywidgets7", marks=[pytest.mark.slow, NEEDS_COLAB_KERNEL]),
+)
 SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},  # So that cells out of view are in the page too.
@@ -22,7 +30,7 @@ SETTINGS = {
 
 
 @contextlib.contextmanager
-def open_notebook(notebook, packages=None, kernel_environment=None, theme="JupyterLab Light", height=1400):
+def open_notebook(notebook, packages=None, kernel_environment=None, theme="JupyterLab Light", height=800):
     """`packages` is a folder of packages that the kernel takes before those of this environment."""
     home = notebook.parent / ".jupyter"
     paths = os.pathsep.join(map(str, filter(None, [packages, REPOSITORY])))
@@ -41,7 +49,7 @@ def open_notebook(notebook, packages=None, kernel_environment=None, theme="Jupyt
         sync_playwright() as playwright,
         playwright.chromium.launch(executable_path=CHROMIUM, chromium_sandbox=os.geteuid() != 0) as browser,
     ):
-        page = browser.new_page(viewport={"width": 1280, "height": height})
+        page = browser.new_page(viewport={"width": 1400, "height": height})
         page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
         page.goto(f"{url}doc/tree/{notebook.name}?token={token}")
@@ -54,8 +62,15 @@ class Notebook:
         self.page = page
         self._places = {tag: place for place, cell in enumerate(cells) for tag in cell["metadata"].get("tags", ())}
 
+    def cell(self, tag):
+        return self.page.locator(".jp-Cell").nth(self._places[tag])
+
+    def menu(self, title, command):
+        self.page.get_by_role("menuitem", name=title, exact=True).click()
+        self.page.locator(f".lm-Menu [data-command='{command}']").click()
+
     def run_cell(self, tag, wait=True):
-        cell = self.page.locator(".jp-Cell").nth(self._places[tag])
+        cell = self.cell(tag)
         prompt = cell.locator(".jp-InputPrompt").first
         earlier = prompt.inner_text()
         prompt.click()
@@ -80,8 +95,21 @@ class Notebook:
         box.fill(str(text))
         box.blur()
 
+    def button(self, label):
+        whole = re.compile(rf"^\W*{re.escape(label)}\s*(\(\d+\))?$")  # An upload's button counts its files.
+        return self.page.locator(".nbmem button:visible", has_text=whole).last
+
     def press(self, label):
-        self.page.locator(".nbmem button", has_text=label).last.click()
+        self.button(label).click()
+
+    def upload(self, *files):
+        with self.page.expect_file_chooser() as choosing:
+            self.press("Upload")
+        choosing.value.set_files(files)
+
+
+def size_of_text(element):
+    return element.evaluate("one => parseFloat(getComputedStyle(one).fontSize)")
 
 
 @contextlib.contextmanager

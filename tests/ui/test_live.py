@@ -1,5 +1,6 @@
 import base64
 import dataclasses
+import io
 import json
 import re
 import time
@@ -13,7 +14,7 @@ from nbmem.api import launch
 from nbmem.api.run import Samples
 from nbmem.runs.folder import RunFolder, Sample
 from nbmem.ui import plots
-from nbmem.ui.controls import Throttle
+from nbmem.ui.controls import Still, Throttle
 from nbmem.ui.elements import COLOURS, rank_colour
 from nbmem.ui.live import LiveView
 from nbmem.ui.markup import metrics_table
@@ -29,17 +30,21 @@ def made_up_steps(count):
     ]
 
 
+def colours_in(markup):
+    """Of the first picture."""
+    picture = Image.open(io.BytesIO(base64.b64decode(re.search('image/png;base64,([^"]+)', markup)[1])))
+    return {"#{:02x}{:02x}{:02x}".format(*rgb) for _, rgb in picture.convert("RGB").getcolors(2**24)}
+
+
 def test_a_finished_run_shows_its_metrics_samples_and_folder(tiny, train_here):
     run = train_here(tiny("whisper"))
-    view = LiveView(run, run.sample, run._chat)
+    view = LiveView(run, run.sample, run._chat, still := Still())
     view.refresh()
-    screen = Screen(view.widget)
-    assert "Finished step 4 of 4" in screen.text("progress") and str(run.model) in screen.text("progress")
-    assert f"Word error rate {run.before['wer']:.1%} {run.after['wer']:.1%}" in screen.text("metrics")
-    assert format_bytes(run.peak_bytes) in screen.text("metrics")
-    assert "Before After step 4" in screen.text("samples") and "<audio" in screen.part("samples").value
-    assert all(COLOURS[name] in screen.part("plots").value for name in CATEGORIES)
-    assert "forecast" in screen.part("plots").value
+    screen, summary = Screen(view.widget), text_of(still._html)
+    assert "Finished step 4 of 4" in summary and str(run.model) in summary
+    assert f"Word error rate {run.before['wer']:.1%} {run.after['wer']:.1%}" in summary
+    assert format_bytes(run.peak_bytes) in summary and "Before After step 4" in summary and "<audio" in still._html
+    assert {COLOURS["weights"], COLOURS["optimizer"]} <= colours_in(still._html)
     assert [button.description for button in screen.buttons()] == ["Try the model"]
 
     plots.save_plots(run.folder)
@@ -49,19 +54,19 @@ def test_a_finished_run_shows_its_metrics_samples_and_folder(tiny, train_here):
 
     estimate = dataclasses.replace(run.forecast, reasons=["<b>$x$"], recipe=run.recipe.replace(model="<i>"))
     markup = estimate._repr_html_()
-    assert "<svg" in markup and estimate.verdict in text_of(markup)
+    assert COLOURS["weights"] in colours_in(markup) and estimate.verdict in text_of(markup)
     assert "&lt;b&gt;$x$" in markup and "Forecast for &lt;i&gt;" in markup
 
 
 def test_a_run_that_fails_before_its_plan_says_why(tmp_path):
     folder = RunFolder(tmp_path)
     with launch.begin(nbmem.Recipe(), folder):
-        view = LiveView(run := nbmem.Run(tmp_path), run.sample, run._chat)
+        view = LiveView(run := nbmem.Run(tmp_path), run.sample, run._chat, still := Still(), in_panel=True)
         view.refresh()
         assert Screen(view.widget).text("progress").startswith("Starting")
         folder.log("status", status="failed", error="No <b>room.")
     view.refresh()
-    assert Screen(view.widget).text() == "Failed No <b>room."
+    assert text_of(still._html) == "Failed No <b>room."
 
 
 def test_a_metric_that_is_yet_to_come_is_not_called_infinite():

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import threading
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import ipywidgets
@@ -19,6 +20,7 @@ from nbmem.models import catalog
 from nbmem.models.dataset import read_data
 from nbmem.recipe import SETTINGS, Recipe, having
 from nbmem.runs.history import History
+from nbmem.runs.restoring import usual_place
 from nbmem.settings import Trait
 from nbmem.ui.controls import Latest
 from nbmem.units import format_bytes
@@ -133,10 +135,10 @@ def test_the_python_and_the_command_give_the_same_run(monkeypatch):
 @pytest.mark.parametrize(
     ("setting", "text", "said"),
     [
-        ("batch_size", "<i>many</i>", "batch_size cannot be '<i>many</i>'"),
+        ("batch_size", "<i>many</i>", "“Batch size” cannot be '<i>many</i>'"),
         ("model", "wisper-tiny", "Did you mean whisper-tiny?"),
-        ("language", "Klingon", "language cannot be"),
-        ("precision", "bf16-mixed", "Use precision=fp16-mixed"),
+        ("language", "Klingon", "“Language” cannot be"),
+        ("precision", "bf16-mixed", "Use “Precision” at fp16-mixed"),
     ],
 )
 def test_a_mistake_is_named_until_it_is_put_right(open_panel, setting, text, said):
@@ -158,7 +160,7 @@ def test_on_colab_no_thread_touches_a_widget(open_panel, tiny, monkeypatch):
     screen.set("train", "decoder")
     assert "It fits" in screen.text("verdict") and "20 examples" in screen.text("data")
     assert threads == {threading.main_thread()} and set(threading.enumerate()) <= earlier
-    assert "nbmem.train(panel.recipe, panel.out)" in screen.text()
+    assert "To train, run the next cell" in screen.text()
     assert not {"Start", "Stop"} & {button.description for button in screen.buttons()}
 
 
@@ -186,10 +188,10 @@ def test_the_data_is_listed_again_only_when_that_could_change_it(open_panel, tin
     monkeypatch.setattr(data_view, "read_data", lambda recipe: readings.append(recipe) or read_data(recipe))
     folder = shutil.copytree(recipe.data, tmp_path / "clips")
     _, screen = open_panel(recipe.replace(data=folder, steps="auto"))
-    (folder / "metadata.csv").write_text("".join((folder / "metadata.csv").read_text().splitlines(True)[:11]))
     screen.set("lr", "0.002")
-    assert len(readings) == 1 and "over 18 examples" in screen.text("details")  # Nor has the forecaster looked again.
-    screen.press("Check again")
+    assert len(readings) == 1 and "over 18 examples" in screen.text("details")
+    (folder / "metadata.csv").write_text("".join((folder / "metadata.csv").read_text().splitlines(True)[:11]))
+    screen.set("lr", "0.003")
     assert len(readings) == 2 and "10 examples" in screen.text("data") and "over 18" not in screen.text("details")
     monkeypatch.setattr(ForecastView, "_work", lambda *_: None)
     screen.set("model", "whisper-base")
@@ -208,7 +210,7 @@ def test_make_it_fit_changes_only_what_it_must(open_panel, tiny):
     assert "It fits" in screen.text("verdict")
     changed = [name for name in SETTINGS if getattr(panel.recipe, name) != getattr(tight, name)]
     assert changed in (["micro_batch_size"], ["checkpointing"])
-    assert f"Changed {changed[0]}" in screen.text("fit")
+    assert f"Changed “{SETTINGS[changed[0]].labelled(changed[0])}”" in screen.text("fit")
 
 
 def test_a_saving_can_be_used(open_panel, tiny):
@@ -307,3 +309,26 @@ def test_an_unfinished_run_is_offered_first_and_keeps_its_folder(open_panel, col
     assert panel.out == "runs/model"
     screen.set("lr", "0.1")
     assert panel.out == "runs/model-2"
+
+
+@pytest.mark.usefixtures("before_any_answer")
+def test_watch_on_a_run_that_has_since_stopped_does_not_train_it(kaggle, tiny, train_here, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    screens, events = [], (folder := usual_place() / "model") / "events.jsonl"
+
+    def open_a_panel_and_stop():
+        if has_stepped := '"kind": "step"' in events.read_text():
+            screens.append(Screen(nbmem.panel()._widget))
+        return has_stepped
+
+    run = train_here(tiny("whisper"), folder, should_stop=open_a_panel_and_stop)
+    screens[0].press("Watch")
+    assert (run.status, run.steps) == ("stopped", 1)
+
+
+def test_a_withdrawn_forecast_ends_unanswered_and_the_next_is_answered(tiny):
+    with ThreadPoolExecutor() as pool:
+        obsolete = pool.submit(nbmem.estimate, Recipe("whisper-large-v3"), hardware="t4")
+        while not wait([obsolete], timeout=0.1).done:
+            client.forecaster.withdraw()
+    assert "withdrawn" in str(obsolete.exception()) and nbmem.estimate(tiny("whisper")).fits

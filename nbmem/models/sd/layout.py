@@ -71,7 +71,9 @@ class Original(NamedTuple):
 
 
 def _renamed(name: str, table: Mapping[str, str]) -> str:
-    return functools.reduce(lambda name, pair: re.sub(*pair, name), table.items(), name)
+    for pattern, replacement in table.items():
+        name = re.sub(pattern, replacement, name)
+    return name
 
 
 def unet_name(name: str, config: dict[str, Any]) -> str:
