@@ -28,15 +28,15 @@ with tempfile.TemporaryDirectory() as folder:
         cell = notebook.run_cell("panel")
         notebook.part("hardware").locator("select").select_option(label="a free Colab T4")
         expect(notebook.part("verdict")).to_contain_text("It fits a free Colab T4")
+        expect(notebook.part("verdict")).to_contain_text("Whisper pads")  # The advice comes last.
         save(cell.locator(".nbmem.widget-box"), "panel.png")
 
         notebook.choose("model", "whisper-tiny")
         notebook.press("More settings")
-        for name, value in {"steps": 60, "batch_size": 2, "lr": 3e-5}.items():
+        for name, value in {"steps": 40, "batch_size": 2, "lr": 3e-5}.items():
             notebook.type(name, value)
         expect(notebook.part("code")).to_contain_text("lr=3e-05")
         notebook.press("Start")
-        expect(notebook.part("progress")).to_contain_text(re.compile(r"step [45]\d of"))
-        for name in ("metrics", "samples"):
-            notebook.part(name).evaluate("one => one.style.display = 'none'")
+        expect(notebook.part("progress")).to_contain_text(re.compile(r"step 3\d of"))
+        notebook.page.add_style_tag(content=".nbmem-samples, .nbmem-progress .nbmem-stack > * + * { display: none }")
         save(notebook.part("progress").locator(".."), "live.png")

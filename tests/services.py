@@ -11,6 +11,7 @@ import shutil
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -101,7 +102,7 @@ def kaggle(tmp_path, monkeypatch, logged_out):
 
     monkeypatch.setenv("COLAB_RELEASE_TAG", "test")
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace())
+    monkeypatch.setitem(sys.modules, "google.colab", SimpleNamespace(__spec__=ModuleSpec("google.colab", None)))
     monkeypatch.setitem(sys.modules, "kaggle_secrets", SimpleNamespace(UserSecretsClient=UserSecretsClient))
     monkeypatch.setattr(places, "KAGGLE_WORKING", tmp_path / "working")
     monkeypatch.setattr(places, "KAGGLE_INPUT", tmp_path / "input")

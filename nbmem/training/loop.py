@@ -226,7 +226,7 @@ class Loop:
         if self._step == min(recipe.warmup_steps + 1, recipe.steps):
             passes = recipe.steps / self._schedule.steps_per_epoch
             self._reporter.notify(
-                f"At the measured speed, max_hours={recipe.max_hours:g} is sized to {recipe.steps:,} steps, "
+                f"At the measured speed, the run takes {recipe.steps:,} steps within max_hours={recipe.max_hours:g}, "
                 f"which are {passes:.3g} passes over the data."
             )
 

@@ -15,7 +15,7 @@ _COMMANDS = {
     r"`nbmem export[^`]*`": "“Export”",
     r" \(--no-t5\)": "",
 }
-_VERBS = "Set|set|Lower|lower|Raise|raise|Remove|remove|Leave|leave|Change|change"
+_VERBS = "Set|set|Lower|lower|Raise|raise|Remove|remove|Leave|leave|Change|change|With"
 
 
 @functools.cache

@@ -59,7 +59,7 @@ def test_a_timed_run_fills_its_time_and_is_the_run_of_its_decided_recipe(small, 
     recipe = small.replace(steps="auto", max_hours=1)
     run = start(recipe, tmp_path / "timed")
     assert run.status == "finished" and 0.85 * HOUR_S < clock.now_s < HOUR_S
-    assert run.steps == run.recipe.steps and f"sized to {run.steps} steps" in str(run.history.notices)
+    assert run.steps == run.recipe.steps and f"takes {run.steps} steps" in str(run.history.notices)
     plain = start(run.recipe.replace(max_hours=None), tmp_path / "plain")
     assert (run.losses, weights_of(run)) == (plain.losses, weights_of(plain))
 

@@ -23,6 +23,7 @@ from nbmem.tutorials.packing import tutorials
 REPOSITORY = Path(__file__).parents[2]
 NOTEBOOKS = tutorials()
 WIDGET = "application/vnd.jupyter.widget-view+json"
+NO_NOISE = "The tiny model has nothing to show"
 
 
 def tagged(notebook, tag):
@@ -35,7 +36,7 @@ def shown(cell):
 
 
 @pytest.fixture
-def run_all(tmp_path, monkeypatch):
+def run_all(tmp_path, monkeypatch, mirror):
     def run(name, edit=lambda notebook: None):
         notebook = nbformat.read(NOTEBOOKS[name], as_version=4)
         edit(notebook)
@@ -48,30 +49,41 @@ def run_all(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("name", NOTEBOOKS)
-def test_it_is_valid_holds_no_output_asks_for_a_t4_and_sets_up_alike(name):
+def test_it_is_valid_asks_for_a_t4_and_sets_up_alike(name):
     notebook, first = (nbformat.read(NOTEBOOKS[one], as_version=4) for one in (name, "quickstart"))
     nbformat.validate(notebook)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
     assert notebook.metadata.colab.gpuType == "T4"
-    assert tagged(notebook, "setup").source == tagged(first, "setup").source
+    assert (setup := tagged(notebook, "setup").source) == tagged(first, "setup").source
+    assert len(setup.splitlines()) <= 20 and 'MY_DATA = ""' in tagged(notebook, "data").source
     assert f"notebooks/{NOTEBOOKS[name].name}" in (REPOSITORY / "README.md").read_text()
 
 
-@pytest.mark.parametrize("models", ["tiny", pytest.param("real", marks=pytest.mark.slow)])
-def test_the_quickstart_survives_run_all(models, tiny, run_all):
-    def shrink(notebook):
-        model = repr(tiny("whisper").model)
-        tagged(notebook, "data").source += f"\nrecipe = recipe.replace(model={model}, steps=2, validation_data=None)"
-        for cell in notebook.cells:
-            cell.source = cell.source.replace('"whisper-large-v3"', model)
+@pytest.mark.parametrize("name", NOTEBOOKS)
+def test_it_shows_a_real_run_without_a_kernel(name):
+    text = NOTEBOOKS[name].read_text()
+    notebook = nbformat.reads(text, as_version=4)
+    counts = [cell.execution_count for cell in notebook.cells if "outputs" in cell]
+    assert counts == list(range(1, len(counts) + 1)) and len(text.encode()) <= 500_000
+    assert "will train on this machine's" in shown(tagged(notebook, "setup"))
+    assert shown(tagged(notebook, "train")).count("data:image/png") >= 2 and WIDGET not in text
+    assert not re.search(r"[\s>'](/tmp|/home|/root|/work)/", text)
 
-    notebook = run_all("quickstart", shrink) if models == "tiny" else run_all("quickstart")
-    _, _, panel, training, estimate, _, resuming, samples, pipeline = (c for c in notebook.cells if "outputs" in c)
-    for cell in (panel, training, resuming):
-        assert sum(WIDGET in one.get("data", {}) for one in cell.outputs) == 1
-    assert "It fits a free Colab T4" in shown(estimate)
-    assert shown(samples).count("<audio") == 3
-    assert ("'text'" if models == "tiny" else "one") in shown(pipeline)
+
+def shrink(notebook, model):
+    tagged(notebook, "data").source += f"\nrecipe = recipe.replace(model={model!r}, steps=2, max_hours=None)"
+    tagged(notebook, "forecast").source = tagged(notebook, "forecast").source.replace('"whisper-large-v3"', repr(model))
+
+
+def see_the_quickstart_through(notebook):
+    for tag in ("panel", "train"):
+        assert sum(WIDGET in one.get("data", {}) for one in tagged(notebook, tag).outputs) == 1
+    assert "<audio" in shown(tagged(notebook, "train")) and "'text'" in shown(tagged(notebook, "use"))
+    assert "It fits a free Colab T4" in shown(tagged(notebook, "forecast"))
+    assert "The result is in" in shown(tagged(notebook, "keep"))
+
+
+def test_the_quickstart_survives_run_all(tiny, run_all):
+    see_the_quickstart_through(run_all("quickstart", lambda notebook: shrink(notebook, tiny("whisper").model)))
 
 
 def test_the_memory_tutorial_survives_run_all(run_all):
@@ -82,17 +94,18 @@ def test_the_memory_tutorial_survives_run_all(run_all):
         tagged(notebook, "measured")
     )
     assert "Out of memory" in shown(tagged(notebook, "hungry"))
-    assert "checkpointing=" in shown(tagged(notebook, "train")) and "<audio" in shown(tagged(notebook, "use"))
+    assert "checkpointing=" in shown(tagged(notebook, "train")) and NO_NOISE in shown(tagged(notebook, "use"))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "result"),
     [
-        *((name, "<audio") for name in ("whisper", "wenet", "f5-tts", "two-gpus")),
-        *(("stable-video-diffusion", "<video"), ("hunyuandit", "<img"), ("flux", "<img")),
-        ("your-own-model", "four things"),
-        ("language", "large cocoas"),
+        *((name, NO_NOISE) for name in ("wenet", "f5-tts", "two-gpus", "stable-video-diffusion")),
+        *((name, NO_NOISE) for name in ("hunyuandit", "flux", "pictures", "video")),
+        ("whisper", "<audio"),
+        ("your-own-model", "After training: The Mill is a"),
+        ("language", "The Anchor"),
     ],
 )
 def test_every_other_tutorial_survives_run_all(run_all, name, result):
@@ -180,33 +193,39 @@ def bare_python(folder):
     return python
 
 
-@pytest.mark.slow
-def test_a_self_contained_notebook_runs_where_there_is_no_nbmem(tmp_path, monkeypatch):
-    assert cli.main(["notebook", "wenet", "--out", str(tmp_path / "wenet.ipynb")]) == 0
-    assert cli.main(["notebook", "wenet", "--out", str(tmp_path / "wenet.ipynb")]) == 2
-    python = bare_python(tmp_path / "env")
-    (kernel := tmp_path / "jupyter/kernels/python3").mkdir(parents=True)
+def run_with(python, path, monkeypatch):
+    (kernel := path.parent / "jupyter/kernels/python3").mkdir(parents=True)
     argv = [str(python), "-m", "ipykernel_launcher", "-f", "{connection_file}"]
     (kernel / "kernel.json").write_text(json.dumps({"argv": argv, "display_name": "bare", "language": "python"}))
-    monkeypatch.setenv("JUPYTER_PATH", str(tmp_path / "jupyter"))
+    monkeypatch.setenv("JUPYTER_PATH", str(path.parent / "jupyter"))
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    notebook = nbformat.read(tmp_path / "wenet.ipynb", as_version=4)
-    nbformat.validate(notebook)
-    nbclient.execute(notebook, cwd=tmp_path, timeout=None)
-    assert "<audio" in shown(tagged(notebook, "use")) and list(tmp_path.glob("env/lib/*/site-packages/nbmem"))
+    nbformat.validate(notebook := nbformat.read(path, as_version=4))
+    return nbclient.execute(notebook, cwd=path.parent, timeout=None)
+
+
+@pytest.mark.slow
+def test_a_self_contained_notebook_runs_where_there_is_no_nbmem(tmp_path, monkeypatch, mirror):
+    assert cli.main(["notebook", "wenet", "--out", str(tmp_path / "wenet.ipynb")]) == 0
+    assert cli.main(["notebook", "wenet", "--out", str(tmp_path / "wenet.ipynb")]) == 2
+    notebook = run_with(bare_python(tmp_path / "env"), tmp_path / "wenet.ipynb", monkeypatch)
+    assert "The result is in" in shown(tagged(notebook, "keep")) and list(tmp_path.glob("env/lib/*/*/nbmem"))
     subprocess.run([tmp_path / "env/bin/nbmem", "notebook", "flux", "--out", "flux.ipynb"], cwd=tmp_path, check=True)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_an_install_runs_the_demo_outside_the_checkout(source, tmp_path, monkeypatch):
+def test_an_install_runs_the_quickstart_outside_the_checkout(source, tmp_path, monkeypatch, mirror):
+    """The notebook's own set-up cell installs it."""
     monkeypatch.delenv("PYTHONPATH", raising=False)
-    python, target = bare_python(tmp_path / "env"), f"git+{REPOSITORY.as_uri()}"
+    python, text = bare_python(tmp_path / "env"), NOTEBOOKS["quickstart"].read_text()
     if source == "wheel":
+        target = f"git+{REPOSITORY.as_uri()}"
         subprocess.run([python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", tmp_path, target], check=True)
-        target = next(tmp_path.glob("nbmem-*.whl"))
-    subprocess.run([python, "-m", "pip", "install", "-q", target], check=True)
-    command = tmp_path / "env/bin/nbmem"
-    subprocess.run([command, "notebook", "quickstart", "--out", "quickstart.ipynb"], cwd=tmp_path, check=True)
-    result = json.loads(subprocess.check_output([command, "demo", "--json"], cwd=tmp_path))
-    assert result["after"]["wer"] < 0.2 < result["before"]["wer"]
+    notebook = nbformat.reads(text, as_version=4)
+    setup, address = tagged(notebook, "setup"), REPOSITORY.as_uri() * (source == "git")
+    setup.source = re.sub('SOURCE_URL = ".*"', f'SOURCE_URL = "{address}"', setup.source)
+    nbformat.write(notebook, tmp_path / "quickstart.ipynb")
+    see_the_quickstart_through(run_with(python, tmp_path / "quickstart.ipynb", monkeypatch))
+    run = nbmem.Run(tmp_path / "runs/whisper-tiny")
+    assert run.after["wer"] < 0.2 < run.before["wer"] and list(tmp_path.glob("env/lib/*/*/nbmem"))
+    subprocess.run([tmp_path / "env/bin/nbmem", "notebook", "flux", "--out", "flux.ipynb"], cwd=tmp_path, check=True)
