@@ -19,6 +19,11 @@ def test_every_setting_and_option_is_in_the_manual():
     assert [name for name in catalog.all_options() if f"`{name}`" not in pages] == []
 
 
+def test_the_readme_lists_every_model_but_whispers_siblings():
+    listed = set(re.findall(r"\| `(\S+)` \|", PAGES[0].read_text()))
+    assert {name for name in catalog.models() if not re.search(r"\.en$|large(-v2)?$", name)} == listed
+
+
 def examples_of(page):
     return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.S)
 
