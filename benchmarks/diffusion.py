@@ -1,9 +1,11 @@
 """The picture and video models: `python -m benchmarks.diffusion [NAME ...]`.
 
 `forecasts` and `batches` are dry runs for a free Colab T4, and run by default. The other names each train one model
-here for real, at full size with random weights. That takes many minutes, and for Flux 45 GiB of disk.
+here for real, at full size with random weights. That takes many minutes, and for Flux 45 GiB of disk. `allocator`
+holds the forecasts of SD 1.5 and SDXL against torch's allocator.
 """
 
+import contextlib
 import os
 import shutil
 import sys
@@ -13,9 +15,13 @@ from pathlib import Path
 from unittest import mock
 
 import nbmem
+from benchmarks.allocator import count_allocations, peak_bytes
 from benchmarks.harness import FORECAST_COLUMNS, against_forecast, print_table, shared, train
 from nbmem import Recipe, hardware
+from nbmem.api import launch
+from nbmem.runs.folder import RunFolder
 from nbmem.units import format_bytes
+from nbmem.worker import training
 from nbmem.worker.jobs import forecast
 
 LEANEST = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
@@ -102,7 +108,9 @@ def largest_batch(recipe: Recipe) -> int:
     return fitting
 
 
-def real_run(name: str) -> list[str]:
+@contextlib.contextmanager
+def prepared(name: str) -> Iterator[tuple[Recipe, Path]]:
+    """With a scratch folder, and an empty cache."""
     data, recipe = REAL_RUNS[name]
     options = {**recipe.options, "sample_steps": 1}
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, NBMEM_CACHE=f"{folder}/cache"):
@@ -113,11 +121,26 @@ def real_run(name: str) -> list[str]:
                 shutil.copy(photo, two)
             source = two
         whole = {"random_weights": True, "steps": 2 if name.startswith("sd") else 1, "sample_share": 1}
-        return against_forecast(name, train(recipe.replace(data=source, options=options, **whole)))
+        yield recipe.replace(data=source, options=options, **whole), Path(folder)
+
+
+def real_run(name: str) -> list[str]:
+    with prepared(name) as (recipe, _):
+        return against_forecast(name, train(recipe))
+
+
+def under_the_profiler(name: str) -> list[str]:
+    """A run counts only its tensors. The allocator, like the forecast, counts the kernels' scratch memory too."""
+    with prepared(name) as (recipe, scratch):
+        with launch.begin(recipe, folder := RunFolder(scratch / "run")), count_allocations() as profiler:
+            folder.log("status", status=training.train(recipe, folder, hardware.find("here"), False, lambda: False))
+        run, allocator_bytes = nbmem.Run(folder.path), peak_bytes(profiler)
+        sizes = run.peak_bytes, allocator_bytes, run.forecast_bytes
+        return [name, *map(format_bytes, sizes), f"{run.forecast_bytes / allocator_bytes - 1:+.1%}"]
 
 
 def main(names: list[str]) -> None:
-    if unknown := set(names) - set(known := ["forecasts", "batches", *REAL_RUNS]):
+    if unknown := set(names) - set(known := ["forecasts", "batches", "allocator", *REAL_RUNS]):
         sys.exit(f"There is no benchmark called {unknown.pop()}. Choose from: {', '.join(known)}.")
     if "forecasts" in names:
         columns = "model", "plan", "GPU tensors", "host RAM", "disk", "moved a step", "s a step", "fits"
@@ -128,6 +151,9 @@ def main(names: list[str]) -> None:
             for name, recipe in BATCHES.items()
         )
         print_table(("model", "encoders resident", "encoders cached"), rows)
+    if "allocator" in names:
+        columns = "run", "tensors", "allocator's peak", "forecast", "off by"
+        print_table(columns, map(under_the_profiler, ("sd", "sdxl")))
     if real := [name for name in names if name in REAL_RUNS]:
         print_table(FORECAST_COLUMNS, map(real_run, real))
 

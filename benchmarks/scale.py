@@ -38,7 +38,7 @@ def examples(tiny: nbmem.Recipe, folder: Path) -> None:
 def steps(tiny: nbmem.Recipe, folder: Path) -> None:
     """This process stands for the notebook's kernel, and draws the live view."""
     run = nbmem.start(tiny.replace(steps=2000, batch_size=1), folder / "long")
-    view, marks, rows = LiveView(run, run.sample, run._chat, Still()), [200, 1000, 2000], []
+    view, marks, rows = LiveView(run, run._sample, run._chat, Still()), [200, 1000, 2000], []
     while marks:
         view.refresh()
         time.sleep(0.2)

@@ -23,6 +23,7 @@ from nbmem.models.language import head
 from nbmem.models.language.architecture import Architecture
 from nbmem.training.loop import open_trainer
 from nbmem.training.weights import build_empty
+from nbmem.ui.controls import Still
 from nbmem.ui.live import LiveView
 from nbmem.worker.doctor import plain_plan
 from tests.ui.screen import Screen
@@ -162,7 +163,7 @@ def test_the_export_answers_and_stops_as_the_samples_and_the_chat_box_do(taught)
         (reply,) = ask([{"role": "user", "content": row["prompt"]}], do_sample=False)
         assert reply["generated_text"][-1]["content"] == row["answer"]
 
-    view = LiveView(run, run.sample, run._chat)
+    view = LiveView(run, run._sample, run._chat, Still())
     view.refresh()
     screen = Screen(view.widget)
     for label, text in (("Try the model", "Dog?"), ("Send", "<b>Cat?")):

@@ -33,7 +33,7 @@ def test_a_dead_rank_ends_the_run_which_resumes_on_fewer(tiny, train_here, tmp_p
     with pytest.raises(nbmem.RunError, match=r"Rank 1 ended without a word.*resuming goes on"):
         run.watch()
     assert len(ranks) >= 2 and not any(rank.is_running() for rank in ranks)
-    (view := LiveView(run, run.sample, run._chat, Still())).refresh()
+    (view := LiveView(run, run._sample, run._chat, Still())).refresh()
     assert "rank 1" in view._plots.value
 
     resumed = nbmem.train(recipe.replace(gpus=1, engine="auto"), tmp_path)

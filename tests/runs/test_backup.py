@@ -21,7 +21,7 @@ from nbmem.api import launch
 from nbmem.runs import backup, checkpoints
 from nbmem.runs.folder import RunFolder
 from nbmem.ui.terminal import run_text
-from nbmem.widgets import run_view
+from nbmem.widgets import run_folders
 from nbmem.worker import jobs
 
 
@@ -147,7 +147,7 @@ def test_a_copy_is_one_runs_and_one_machines(recipe, drive, start, tmp_path):
         start(recipe.replace(backup=drive.run), other.folder)
     with pytest.raises(InputError, match="the run itself is there"):
         start(recipe.replace(backup=other.folder / "copy"), other.folder)
-    assert [one.history.began_at for one in run_view.unfinished_runs()] == [run.history.began_at]
+    assert [state.began_at for _, state in run_folders.unfinished_runs()] == [run.history.began_at]
 
     note = json.loads((drive.run / "backup.json").read_text())
     (drive.run / "backup.json").write_text(json.dumps(note | {"claimed_until": time.time() + 100}))
@@ -172,7 +172,7 @@ def test_on_kaggle_checkpoints_go_to_the_working_folder_and_resume_from_an_input
     given = Path(shutil.move(working, inputs / "notebook"), "runs/run")
     before = {file: file.read_bytes() for file in given.rglob("*") if file.is_file()}
     given.chmod(0o555)
-    assert [run.folder for run in run_view.unfinished_runs()] == [given]
+    assert [folder for folder, _ in run_folders.unfinished_runs()] == [given]
     run = start(None, given)
     assert (run.folder, run.status, run.losses[:2]) == (working / "runs/run", "finished", losses)
     assert before == {file: file.read_bytes() for file in given.rglob("*") if file.is_file()}

@@ -30,7 +30,8 @@ def test_the_merged_model_keeps_the_gain(tiny, train_here, through_a_delta, tmp_
         train_here(recipe.replace(model=model, steps=1, sample_share=0)).before["loss"]
         for model in (tmp_path / "merged", run.model)
     )
-    assert abs(merged - exported) < 0.05 * abs(run.before["loss"] - exported)
+    share = 0.2 if family in ("sdxl", "zimage") else 0.05  # Their losses move by a mere 2% in two steps.
+    assert abs(merged - exported) < share * abs(run.before["loss"] - exported)
 
 
 @pytest.mark.parametrize("changes", [{}, {"precision": "fp16-true", "ema": True}, {"train": "last:1"}], ids=str)

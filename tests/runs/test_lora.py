@@ -24,7 +24,7 @@ LORA = {"lora": 2, "lora_alpha": 6, "steps": 2, "sample_share": 0}
 
 @pytest.mark.parametrize("name", catalog.families())
 def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(tiny, train_here, name):
-    run = train_here(tiny(name).replace(**LORA))
+    run = train_here(tiny(name).replace(**LORA, lr=5e-3))  # So that the change outweighs its rounding to bf16.
     family = load_family(tiny(name))
     examples = Dataset.read(run.recipe).screened(family).validation[:1]
     folder, checkpoint = run.folder / "lora", run.folder / "saves/step-000002/weights.safetensors"
@@ -39,6 +39,9 @@ def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(t
             return loss.item(), {key.split(".default")[0]: one.grad.clone() for key, one in named if "lora_" in key}
 
     def with_peft(model):
+        for layer in (one for one in model.modules() if isinstance(one, torch.nn.Linear)):
+            layer._forward_pre_hooks.clear()  # The guards for fp16, which would not enclose peft's adapters.
+            layer._forward_hooks.clear()
         if family.lora_component:
             model.load_lora_adapter(load_file(folder / DIFFUSERS_FILE), prefix=family.lora_component)
         else:
@@ -102,8 +105,8 @@ def test_fused_layers_make_one_adapter_for_comfyui(tiny, train_here):
         ("time_embedding.linear_1", None),
     ],
 )
-def test_comfyuis_names_for_stable_video_diffusion(tiny, ours, original):
-    assert load_family(tiny("svd")).comfyui_layer(ours) == original
+def test_comfyuis_names_for_stable_video_diffusion(ours, original):
+    assert load_family(Recipe("svd-xt")).comfyui_layer(ours) == original
 
 
 def test_an_extracted_adapter_is_the_nearest_and_says_what_it_keeps(tiny, train_here, tmp_path):

@@ -53,7 +53,7 @@ def test_a_run_opens_samples_and_exports(home, name, status, steps):
     run = nbmem.Run(home / "runs" / name)
     assert (run.status, run.losses, run.recipe.lr) == (status, EXPECTED[status][:steps], 1e-3)
     assert run.to_dict()["peak_bytes"] == pytest.approx(run.forecast.peak_bytes, rel=0.05)
-    assert "example/whisper" in repr(run.forecast) and "<svg" in run.forecast._repr_html_() and status in run_text(run)
+    assert "example/whisper" in repr(run.forecast) and "<img" in run.forecast._repr_html_() and status in run_text(run)
     if status == "finished":
         assert run.after == EXPECTED["after"] and "for 4 steps" in model_card(run, "a/b")
 

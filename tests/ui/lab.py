@@ -108,10 +108,6 @@ class Notebook:
         choosing.value.set_files(files)
 
 
-def size_of_text(element):
-    return element.evaluate("one => parseFloat(getComputedStyle(one).fontSize)")
-
-
 @contextlib.contextmanager
 def _server(root, home, data_path):
     token = secrets.token_hex()

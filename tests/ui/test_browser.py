@@ -91,7 +91,8 @@ def test_change_start_watch_stop_resume_and_reopen(quickstart, tiny, tmp_path, k
         expect(reopened).to_contain_text("Word error rate")
         expect(reopened.locator("img")).to_have_count(3)
         expect(reopened.locator("audio").first).to_be_visible()
-        assert lab.size_of_text(reopened.locator(".jp-OutputArea-output").first) == 0  # Where the error would stand.
+        in_the_widgets_place = reopened.locator(".jp-OutputArea-output").first
+        expect(in_the_widgets_place).to_have_css("font-size", "0px")  # JupyterLab's error, which a hint replaces.
 
 
 @pytest.mark.slow

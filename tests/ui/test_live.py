@@ -38,7 +38,7 @@ def colours_in(markup):
 
 def test_a_finished_run_shows_its_metrics_samples_and_folder(tiny, train_here):
     run = train_here(tiny("whisper"))
-    view = LiveView(run, run.sample, run._chat, still := Still())
+    view = LiveView(run, run._sample, run._chat, still := Still())
     view.refresh()
     screen, summary = Screen(view.widget), text_of(still._html)
     assert "Finished step 4 of 4" in summary and str(run.model) in summary
@@ -61,7 +61,7 @@ def test_a_finished_run_shows_its_metrics_samples_and_folder(tiny, train_here):
 def test_a_run_that_fails_before_its_plan_says_why(tmp_path):
     folder = RunFolder(tmp_path)
     with launch.begin(nbmem.Recipe(), folder):
-        view = LiveView(run := nbmem.Run(tmp_path), run.sample, run._chat, still := Still(), in_panel=True)
+        view = LiveView(run := nbmem.Run(tmp_path), run._sample, run._chat, still := Still(), in_panel=True)
         view.refresh()
         assert Screen(view.widget).text("progress").startswith("Starting")
         folder.log("status", status="failed", error="No <b>room.")
