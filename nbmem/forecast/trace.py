@@ -85,7 +85,7 @@ class Tracer:
         """Every phase of the run. Saving and exporting put nothing more on the device."""
         if is_zero(plan.recipe):
             return self._by_formula(plan, self.whole)
-        return self.remember(("whole", self._key(plan)), lambda: self._trace(plan, rest=True))
+        return self.remember(("whole", self._key(plan), _budgets(plan.recipe)), lambda: self._trace(plan, rest=True))
 
     def model(self, recipe: Recipe) -> nn.Module:
         """To count, never to run."""
@@ -96,7 +96,7 @@ class Tracer:
         return _zero_by_formula(trace(Plan(_without_zero(plan.recipe))), plan.recipe, model, self.family.blocks(model))
 
     def encoded(self, index: int, recipe: Recipe) -> Encoded:
-        key = "encoded", index, recipe.arithmetic, recipe.fp32_layers
+        key = "encoded", index, recipe.arithmetic, recipe.fp32_layers, _budgets(recipe)
         return self.remember(key, lambda: self._trace_encoder(index, recipe))
 
     def _trace_encoder(self, index: int, recipe: Recipe) -> Encoded:
@@ -169,6 +169,11 @@ class Tracer:
                 self.family.rehearse(trainer, piece)
                 peaks["sampling"] = tracker.take_peak()
         return replace(trace, peaks=peaks)
+
+
+def _budgets(recipe: Recipe) -> Hashable:
+    """They decide whether an encoder runs block by block."""
+    return recipe.gpu_memory, recipe.host_memory
 
 
 def _trace_steps(trainer: Trainer, batches: list[Tensors], device: Device, tracker: DryTracker) -> Trace:

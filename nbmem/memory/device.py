@@ -67,7 +67,8 @@ class Device:
 
     def download(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         with on_host():
-            return torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="cpu").copy_(tensor.detach())
+            copy = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta" if self.dry else "cpu")
+            return copy if self.dry else copy.copy_(tensor.detach())
 
     def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
         """Do work that leaves no new tensor behind. A dry run does it once for each key."""

@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from nbmem import InputError, Recipe, hardware
 from nbmem.data.video import write_video
 from nbmem.forecast.trace import Tracer
+from nbmem.memory.device import Device
 from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
 from nbmem.models.diffusion.overflow import guard
@@ -194,22 +195,21 @@ def test_a_guard_changes_nothing_in_fp32_and_keeps_gradients_in_fp16():
     assert relative_error(guarded.weight.grad, plain.weight.grad) < 0.005
 
 
-@pytest.mark.parametrize("name", ["klein", "zimage", "wan", "flux"])
+@pytest.mark.parametrize("name", ["klein", "zimage", "wan", "flux", pytest.param("wan", marks=pytest.mark.gpu)])
 def test_an_encoder_that_outgrows_the_device_gives_the_same_bits_block_by_block(tiny, tmp_path, monkeypatch, name):
     recipe, results = tiny(name), []
     monkeypatch.setattr(encoding, "GROUP_SIZE", 2)
     for share in (1, 0):
         monkeypatch.setattr(encoding, "MOST_OF_DEVICE", share)
         monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / str(share)))
-        with opened(recipe, encoders="cache", precision="fp16-true") as (trainer, examples):
+        with opened(recipe, None, Device(hardware.find("here")), "fp16-true", "cache") as (trainer, examples):
             variants = trainer.family.variants(examples[0])
             results.append([trainer.collator.for_validation([one]) for one in variants])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_umt5_fits_a_gpu_of_half_its_size():
-    recipe = plain_plan(Recipe("wan2.1-1.3b", gpu_memory="5GiB"), precision="fp16-true").recipe
+    recipe = plain_plan(Recipe("wan2.1-1.3b", batch_size=1, gpu_memory="5GiB"), precision="fp16-true").recipe
     encoded = Tracer(load_family(recipe), Dataset(), hardware.find("t4")).encoded(1, recipe)
     assert 2 * 2**30 < total_bytes(encoded.peak) < 3 * 2**30
 
