@@ -84,7 +84,8 @@ def test_a_planned_run_follows_its_forecast_and_samples_afterwards(tiny, train_h
     run = train_here(tiny(family).replace(steps=2, sample_share=0))
     assert run.status == "finished" and run.recipe.precision.endswith("mixed")
     if simulated_gpu.is_installed():  # A real GPU's workspaces dwarf a tiny model. doctor's is large enough.
-        assert run.peak_bytes - held_bytes == pytest.approx(run.forecast_bytes, rel=0.03)
+        forecast_bytes = max(size for phase, size in run.forecast.phases.items() if phase != "sampling")
+        assert run.peak_bytes - held_bytes == pytest.approx(forecast_bytes, rel=0.03)
     assert jobs.sample(run.folder, [], hardware.find("here"))
 
 
