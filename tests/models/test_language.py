@@ -14,6 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeli
 
 import nbmem
 from nbmem import InputError, Recipe, hardware
+from nbmem.api import client
 from nbmem.forecast.trace import Tracer
 from nbmem.memory.device import Device
 from nbmem.models import catalog
@@ -223,6 +224,8 @@ def test_the_catalog_states_the_released_architecture(shared, name):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "offload"), [("qwen3-4b", "off"), ("qwen3-8b", "cpu"), ("llama-3.1-8b", "cpu")])
-def test_every_parameter_fits_a_free_colab(forecast_here, name, offload):
-    estimate = forecast_here(Recipe(name, options={"max_tokens": 2048}), "t4").estimate
+def test_every_parameter_fits_a_free_colab(name, offload):
+    """In a fresh worker, because the forecast counts the RAM that its own process holds."""
+    client.forecaster.close()
+    estimate = nbmem.estimate(Recipe(name, options={"max_tokens": 2048}), hardware="t4")
     assert estimate.fits and estimate.recipe.offload == offload

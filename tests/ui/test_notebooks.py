@@ -116,6 +116,19 @@ def test_every_other_tutorial_survives_run_all(run_all, name, result):
     )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "model"), [*(("pictures", one) for one in ("sd-1.5", "flux.2-klein-4b", "z-image")), ("video", "svd-xt")]
+)
+def test_every_other_choice_of_model_fits_and_survives_run_all(run_all, name, model):
+    def choose(notebook):
+        cell = tagged(notebook, "data")
+        cell.source = re.sub('MODEL = "[^"]*"', f'MODEL = "{model}"', cell.source)
+
+    forecast = shown(tagged(run_all(name, choose), "forecast"))
+    assert f"Forecast for {model}" in forecast and "It fits a free Colab T4" in forecast
+
+
 def next_reply(kernel, timeout_s):
     """A kernel that was slow to start has been asked for its info more than once."""
     while (message := kernel.get_shell_msg(timeout=timeout_s))["msg_type"] != "execute_reply":
