@@ -27,6 +27,15 @@ def test_the_demo_leaves_a_folder_of_the_users_alone(tmp_path):
     assert sorted(one.name for one in tmp_path.iterdir()) == ["test", "train", "train-2"]
 
 
+@pytest.mark.parametrize(
+    ("kind", "model"),
+    [("clips", "whisper-tiny"), ("pictures", "flux.1-dev"), ("videos", "svd-xt"), ("chats", "smollm2-135m")],
+)
+def test_the_practice_data_of_released_notebooks_is_still_written(tmp_path, kind, model):
+    listing, _ = read_data(Recipe(model, data=tutorials.practice_data(kind, tmp_path)))
+    assert listing.examples and not listing.skipped
+
+
 def test_real_data_is_fetched_once_and_keeps_the_users_edits(tmp_path, mirror, monkeypatch, capsys):
     folder = Path(tutorials.real_data("digits", tmp_path))
     assert len(read_data(Recipe(data=folder))[0].examples) == 150 and "CC BY-SA" in capsys.readouterr().out
@@ -51,11 +60,10 @@ def test_a_tiny_model_takes_no_folder_of_the_users(tiny, tmp_path, monkeypatch):
         return tiny(family).replace(model=folder / "model", data=folder / "data").to_dict()
 
     monkeypatch.setattr(client.forecaster, "ask", ask)  # The notebooks' tests ask the real worker.
-    monkeypatch.setattr(tutorials, "TINY_MODELS", tmp_path)
     (tmp_path / "whisper").mkdir()
     (tmp_path / "whisper/notes.txt").write_text("mine")
     theirs = contents(tmp_path)
-    first, second = (tutorials.for_this_machine(Recipe("whisper-small")) for _ in range(2))
+    first, second = (tutorials.for_this_machine(Recipe("whisper-small"), tmp_path) for _ in range(2))
     assert first == second and contents(tmp_path / "whisper") == theirs
     assert Path(first.model, "config.json").exists() and first.data == str(tmp_path / "whisper-2/data")
 

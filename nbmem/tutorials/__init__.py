@@ -18,6 +18,7 @@ from nbmem.models.dataset import read_data
 from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.tutorials.datasets import real_data as real_data
+from nbmem.tutorials.practice import practice_data as practice_data
 from nbmem.ui.elements import COLOURS, bar, div, heading, legend, page, plain, quiet
 from nbmem.ui.plots import Chart
 from nbmem.units import CATEGORIES, format_bytes
@@ -45,7 +46,7 @@ def preview(recipe: Recipe, tokenized: bool = False) -> HTML:
     return HTML(page(preview_html(*(launch.listings if tokenized else read_data)(recipe))))
 
 
-def for_this_machine(recipe: Recipe, **on_a_cpu: Any) -> Recipe:
+def for_this_machine(recipe: Recipe, folder: str | Path = TINY_MODELS, **on_a_cpu: Any) -> Recipe:
     """Where there is no GPU: with these changes or, without any, its family's tiny model. It says which."""
     here = hardware.find("here")
     if here.is_gpu and here.has_room_for(recipe.gpus):
@@ -63,7 +64,7 @@ def for_this_machine(recipe: Recipe, **on_a_cpu: Any) -> Recipe:
     def write(new: Path) -> None:
         tiny.update(client.forecaster.ask("tiny", family=family.name, folder=new))
 
-    home = write_once((TINY_MODELS / family.name).absolute(), write)
+    home = write_once(Path(folder, family.name).absolute(), write)
     moved = {name: home / Path(tiny[name]).name for name in ("model", "data")}
     print(
         f"There is no GPU here, so a tiny model with random weights stands in for {recipe.model}, on made-up data. "
