@@ -1,4 +1,6 @@
 import hashlib
+import subprocess
+import sys
 
 import psutil
 import pytest
@@ -6,7 +8,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nbmem import InputError, hardware
-from nbmem.memory.budget import resident_bytes
+from nbmem.api.client import worker_environment
 from nbmem.memory.device import Device
 from nbmem.memory.tensor_files import TensorFile, write_tensors
 from nbmem.models.family import load_family
@@ -37,11 +39,21 @@ def test_we_read_what_the_library_writes_unless_it_is_cut_short(tmp_path):
         TensorFile(path)
 
 
+READ_AND_DROP = """
+import pathlib, sys
+from nbmem.memory.budget import resident_bytes
+from nbmem.memory.tensor_files import TensorFile
+file, before_bytes = TensorFile(pathlib.Path(sys.argv[1])), resident_bytes()
+assert [file.read(name).max() for name in file.specs] == [1, 1, 1]
+print(resident_bytes() - before_bytes)
+"""
+
+
 def test_what_was_read_and_dropped_takes_no_memory(tmp_path):
+    """In a process like the worker's: here, glibc may put a tensor in a hole that other tests left, and keep it."""
     save_file({str(index): torch.ones(2**24) for index in range(3)}, path := tmp_path / "large")
-    file, before_bytes = TensorFile(path), resident_bytes()
-    assert [file.read(name).max() for name in file.specs] == [1, 1, 1]
-    assert resident_bytes() - before_bytes < 2**25
+    grown_bytes = int(subprocess.check_output([sys.executable, "-c", READ_AND_DROP, path], env=worker_environment()))
+    assert grown_bytes < 2**25
 
 
 def test_a_loaded_model_keeps_no_file_open_so_that_deleting_one_frees_the_disk(tiny):
