@@ -79,13 +79,17 @@ class Rendezvous:
         without a cause; `monitored_barrier` and NCCL's watchdog act only inside a collective, at its timeout.
         """
         heard: dict[int, tuple[int, float]] = {}  # By rank: its count of beats, and when that last rose.
+        watched_s, woke_s = 0.0, time.monotonic()
         while not self._has_left.wait(BEAT_S):
+            # A pause of this process is not the others' silence: most likely the whole machine or job stood still.
+            watched_s += min(time.monotonic() - woke_s, 4 * BEAT_S)
+            woke_s = time.monotonic()
             try:
                 for rank in range(self.ranks.count):
                     beats = store.add(f"beats/{rank}", int(rank == self.ranks.index))
                     if not beats or beats != heard.get(rank, (0, 0))[0]:
-                        heard[rank] = beats, time.monotonic()
-                    elif time.monotonic() - heard[rank][1] > self._silence_s:
+                        heard[rank] = beats, watched_s
+                    elif watched_s - heard[rank][1] > self._silence_s:
                         store.compare_set("failure", "", json.dumps(_death_of(rank)))
                 if store.check(["failure"]):
                     self._end(json.loads(store.get("failure")))

@@ -16,6 +16,7 @@ from nbmem import InputError, Recipe
 from nbmem.deepspeed_config import deepspeed_extras, with_deepspeed_config
 from nbmem.ui.controls import Still
 from nbmem.ui.live import LiveView
+from nbmem.worker.rendezvous import BEAT_S, SILENCE_S
 
 
 def wait_for_checkpoint(run):
@@ -38,6 +39,26 @@ def test_a_dead_rank_ends_the_run_which_resumes_on_fewer(tiny, train_here, tmp_p
 
     resumed = nbmem.train(recipe.replace(gpus=1, engine="auto"), tmp_path)
     assert resumed.losses == pytest.approx(train_here(recipe.replace(gpus=1, engine="auto")).losses, rel=1e-3)
+
+
+@pytest.mark.slow
+def test_ranks_that_were_paused_together_go_on(tiny, tmp_path):
+    recipe = tiny("whisper").replace(steps=10_000, save_every=2, gpus=2, sample_share=0)
+    wait_for_checkpoint(run := nbmem.start(recipe, tmp_path))
+    leader = psutil.Process(run.history.pid)
+    others = [rank for rank in leader.parent().children() if rank != leader]
+    for rank in [*others, leader]:  # The leader is the last to pause and the first to wake, and so hears no new beat.
+        rank.suspend()
+        time.sleep(3 * BEAT_S)
+    time.sleep(SILENCE_S)
+    steps_before = run.steps
+    for rank in [leader, *others]:
+        rank.resume()
+        time.sleep(3 * BEAT_S)
+    while run.steps == steps_before and run.status == "running":
+        time.sleep(0.05)
+    assert run.stop().status == "stopped", run.error
+    assert run.history.saved_step > steps_before
 
 
 @pytest.mark.slow
