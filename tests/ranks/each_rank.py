@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import sys
 from pathlib import Path
 from unittest import mock
@@ -51,3 +52,5 @@ if __name__ == "__main__":
     for recipe, changes, out in json.loads(sys.argv[1]):
         train(Recipe(**recipe), changes, Path(out), rendezvous.ranks)
     rendezvous.leave()
+    # As the worker ends. If Python shuts down while a thread of gloo's waits for the GIL, the process aborts.
+    os._exit(0)

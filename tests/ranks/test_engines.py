@@ -35,7 +35,9 @@ def on_ranks(tmp_path):
                 each_rank.train(recipe, changes | {"engine": "ddp"}, out)
         else:
             launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={ranks}"]
-            subprocess.run([*launcher, each_rank.__file__, json.dumps(jobs)], check=True, timeout=1500)
+            command = [*launcher, each_rank.__file__, json.dumps(jobs)]
+            ended = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=1500)
+            assert ended.returncode == 0, ended.stdout
         return folders
 
     return run
