@@ -9,7 +9,7 @@ from nbmem import hardware
 from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.training.loader import Schedule
 from nbmem.training.loop import open_trainer
 from nbmem.units import total_bytes
@@ -31,7 +31,7 @@ def peak_bytes(profiler: profile, since: str | None = None) -> int:
 def step_peaks(plan: Plan) -> tuple[int, int]:
     """The allocator's peak and the ledger's, over one step on the first batch."""
     family, device = load_family(plan.recipe), Device(hardware.this_cpu())
-    data = Dataset.read(plan.recipe).screened(family)
+    data = Dataset.read(plan.recipe).preprocessed(family)
     examples = Schedule(family, data.training, plan.recipe).examples(1)
     with count_allocations() as profiler, open_trainer(family, plan, device, examples, lambda *_: None) as trainer:
         with ThreadPoolExecutor(1) as loader:  # As in the loop. The profiler does not follow it there.

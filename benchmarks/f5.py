@@ -22,7 +22,7 @@ from nbmem.models.f5.flow import continue_mel
 from nbmem.models.f5.spec import FRAMES_PER_S
 from nbmem.models.f5.tiny import write_model
 from nbmem.models.family import load_family
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.training.loop import open_trainer
 from nbmem.training.weights import Weights
 from nbmem.units import format_bytes, total_bytes
@@ -86,7 +86,7 @@ def checkpointing(folder: Path) -> None:
 def _compare_shares(recipe: nbmem.Recipe) -> list[tuple[int, list[float], float]]:
     """For each share: the peak, the processor time of each step but the first, and the validation loss."""
     family, results = load_family(recipe), []
-    data, decided = Dataset.read(recipe).screened(family), forecast(recipe, hardware.this_cpu()).plan.recipe
+    data, decided = Dataset.read(recipe).preprocessed(family), forecast(recipe, hardware.this_cpu()).plan.recipe
     for share in SHARES:
         device, step_s = Device(hardware.this_cpu()), []
         with open_trainer(family, Plan(decided.replace(checkpointing=share)), device, [], _quiet) as trainer:
@@ -111,12 +111,14 @@ def overfit(ljspeech: Path, folder: Path, run: Callable = nbmem.train) -> dict[s
     recipe = nbmem.Recipe(folder / "tiny", data=data, steps=500, lr=3e-3, options={"sample_steps": 2})
     trained = run(recipe, folder / "run").model
     family = load_family(recipe)
-    inputs = family.inputs(Dataset.read(recipe).screened(family).training[0], torch.Generator().manual_seed(1), False)
+    inputs = family.task.inputs(
+        Dataset.read(recipe).preprocessed(family).training[0], torch.Generator().manual_seed(1), False
+    )
     mel, ids, noise = (inputs[name][None] for name in ("mel", "ids", "noise"))
     known, real = mel[:, :30], mel[:, 30:]
     guesses = {"the clip's average frame": real.mean(1, keepdim=True)}
     for name, stage in (("before", recipe), ("after", recipe.replace(model=trained))):
-        part = load_family(stage).network()
+        part = load_family(stage).model.network()
         model = part.build().eval().requires_grad_(False)
         weights = Weights(part, model, stage)
         model.load_state_dict({key: weights.read(key) for key in model.state_dict()})

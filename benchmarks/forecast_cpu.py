@@ -59,7 +59,7 @@ def tensors(folder: Path) -> None:
     def row(name: str, recipe: Recipe, changes: dict) -> list[str]:
         plan = plain_plan(recipe, **{"encoders": "cache"} if recipe.encoders == "cache" else {}, **changes)
         family = load_family(plan.recipe)
-        trace = Tracer(family, Dataset.read(plan.recipe).screened(family), hardware.this_cpu()).step(plan)
+        trace = Tracer(family, Dataset.read(plan.recipe).preprocessed(family), hardware.this_cpu()).step(plan)
         allocator_bytes, _ = step_peaks(plan)
         errors.append(total_bytes(trace.peaks["training"]) / allocator_bytes - 1)
         return [name, describe(changes) or "plain", format_bytes(allocator_bytes), f"{errors[-1]:+.2%}"]

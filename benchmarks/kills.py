@@ -87,7 +87,7 @@ def main(count: int) -> bool:
     with tempfile.TemporaryDirectory() as name:
         recipe = write_tiny("whisper", Path(name)).replace(steps=6, save_every=1, eval_every=2, sample_share=0)
         family = load_family(recipe)
-        tracer = Tracer(family, Dataset.read(recipe).screened(family), hardware.this_cpu())
+        tracer = Tracer(family, Dataset.read(recipe).preprocessed(family), hardware.this_cpu())
         lean = Forecast(recipe.replace(**LEAN), tracer, tracer.hardware).estimate
         cases = {"resident": recipe, "disk offload": lean.recipe.replace(gpu_memory=int(0.9 * lean.peak_bytes))}
         cases |= {"LoRA": recipe.replace(lora=2), "Hub": recipe.replace(backup="hf://me/run")}

@@ -17,7 +17,7 @@ import torch.fx.experimental._config
 from benchmarks import harness
 from nbmem import Recipe, hardware
 from nbmem.memory.device import Device
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.techniques import fused
 from nbmem.techniques.updater import Updater
 from nbmem.training import trainer as training

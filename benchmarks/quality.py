@@ -33,10 +33,10 @@ def fine_tune(recipe: Recipe, data: Dataset, *, nearest: bool = False, scored: b
     steps = changes.get("steps", recipe.steps)
     plan = plain_plan(recipe, **{"steps": steps, "warmup_steps": steps // 10} | changes)
     family = load_family(plan.recipe)
-    data = data.screened(family)
+    data = data.preprocessed(family)
     schedule, quiet = Schedule(family, data.training, plan.recipe), lambda *_: None
     to_nearest = mock.patch.object(Rounder, "round_into", lambda _, target, exact, seed: target.copy_(exact))
-    examples = [*schedule.ever_met(), *data.validation]
+    examples = [*schedule.examples_used(), *data.validation]
     with (
         to_nearest if nearest else contextlib.nullcontext(),
         open_trainer(family, plan, Device(hardware.this_cpu()), examples, quiet) as trainer,

@@ -33,7 +33,7 @@ class Clock(TrainerCallback):
 
 def main(recipe: nbmem.Recipe, out: str) -> None:
     family = load_family(recipe)
-    schedule = Schedule(family, Dataset.read(recipe).screened(family).training, recipe)
+    schedule = Schedule(family, Dataset.read(recipe).preprocessed(family).training, recipe)
     steps = [schedule.examples(step) for step in range(1, recipe.steps + 1)]
     tokenizer = AutoTokenizer.from_pretrained(family.source.hub_id)
     rows = [

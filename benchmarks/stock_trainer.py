@@ -37,7 +37,7 @@ class Watch(TrainerCallback):
 
 def main(recipe: nbmem.Recipe) -> None:
     family = load_family(recipe)
-    examples = Dataset.read(recipe).screened(family).training
+    examples = Dataset.read(recipe).preprocessed(family).training
     batch = Collator(family, [None]).for_training(examples, seed=0)
     rows = [
         {"input_features": one, "labels": other}

@@ -20,7 +20,7 @@ from nbmem.models.wenet.folder import write_folder
 from nbmem.models.wenet.model import Model
 from nbmem.models.wenet.spec import CONFORMER, RELEASED_UNIT_COUNT
 from nbmem.models.wenet.units import Units
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.training.loader import Schedule
 from nbmem.training.loop import open_trainer
 from nbmem.units import format_bytes, total_bytes
@@ -44,7 +44,7 @@ def full_size(folder: Path) -> nbmem.Recipe:
         "wenet-conformer", random_weights=True, data=data, validation_data=data, batch_size=2, micro_batch_size=2
     ).replace(steps=3, warmup_steps=0, lr=1e-4, precision="fp32", optimizer="adamw", step_in_backward=False)
     family = load_family(recipe)
-    Dataset.read(recipe).screened(family)
+    Dataset.read(recipe).preprocessed(family)
     spare = [f"<spare{index}>" for index in range(family.unit_count, RELEASED_UNIT_COUNT)]
     units = Units(family.units.symbols + spare, family.units.splitter)
     torch.manual_seed(0)
@@ -57,7 +57,7 @@ def full_size(folder: Path) -> nbmem.Recipe:
 def measure(recipe: nbmem.Recipe) -> tuple[int, float, float]:
     """Peak bytes, CPU seconds a step after the first, and the validation loss."""
     family, device = load_family(recipe), Device(hardware.this_cpu())
-    data = Dataset.read(recipe).screened(family)
+    data = Dataset.read(recipe).preprocessed(family)
     schedule, steps_s = Schedule(family, data.training, recipe), []
     with open_trainer(family, Plan(recipe), device, data.training, lambda *_: None) as trainer:
         for step in range(1, recipe.steps + 1):

@@ -115,7 +115,7 @@ def _add_flags(group: Any, declared: dict[str, Setting]) -> None:
             group.add_argument(f"--{flag}", nargs="?", const=True, metavar="BOOL", help=help, **common)
             group.add_argument(f"--no-{flag}", action="store_false", **common)
         else:
-            action = "append" if setting.parse in (settings.texts, settings.patterns) else "store"
+            action = "append" if setting.parse in (settings.texts, settings.patterns, settings.pairs) else "store"
             group.add_argument(f"--{flag}", action=action, metavar=shown, help=help, **common)
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nbmem.errors import InputError
-from nbmem.recipe import Recipe, is_zero, share
+from nbmem.recipe import Recipe, examples_per_rank, uses_deepspeed
 
 # The keys of a DeepSpeed config that a recipe has a setting for.
 _SETTING_OF = {
@@ -46,7 +46,7 @@ def with_deepspeed_config(recipe: Recipe) -> Recipe:
             recipe = recipe.replace(**{name: wanted})
             if stated not in ("auto", getattr(recipe, name)):
                 raise _conflict(recipe, key, value, f"the recipe has {name}={stated}")
-    if not is_zero(recipe):
+    if not uses_deepspeed(recipe):
         raise InputError(f"{recipe.deepspeed_config} names no zero_optimization.stage. Set engine to zero1, 2 or 3.")
     return recipe if passes is None else _with_passes(recipe, passes)
 
@@ -77,8 +77,8 @@ def _with_passes(recipe: Recipe, passes: Any) -> Recipe:
         if recipe.batch_size == "auto" and recipe.micro_batch_size != "auto":
             recipe = recipe.replace(batch_size=int(recipe.micro_batch_size) * passes * recipe.gpus)
         if recipe.batch_size != "auto" and recipe.micro_batch_size == "auto":
-            recipe = recipe.replace(micro_batch_size=-(-share(recipe) // passes))
-        if recipe.batch_size != "auto" and -(-share(recipe) // int(recipe.micro_batch_size)) == passes:
+            recipe = recipe.replace(micro_batch_size=-(-examples_per_rank(recipe) // passes))
+        if recipe.batch_size != "auto" and -(-examples_per_rank(recipe) // int(recipe.micro_batch_size)) == passes:
             return recipe
     raise _conflict(recipe, "gradient_accumulation_steps", passes, "batch_size and micro_batch_size decide that")
 

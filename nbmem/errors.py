@@ -1,29 +1,65 @@
-"""The two ways in which nbmem fails, and the wording that their messages share."""
+"""The ways in which nbmem fails.
+
+A message names a setting in backticks, alone or with its value: `lr`, `precision=fp32`. Each view then shows that name
+in its own way, such as the panel by the label of its box.
+"""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 
 class InputError(ValueError):
-    """The input or the settings are wrong, or cannot fit. The message names the cause and the fix."""
+    """The input or the settings are wrong, or cannot fit. The message names the cause and the fix.
+
+    Where one setting or option settles it, `setting` is its name. Where the input is ambiguous, `choices` holds the
+    values that would settle it, each with what it means, and the panel offers them as buttons.
+    """
+
+    def __init__(self, message: str, *, setting: str | None = None, choices: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.setting = setting
+        self.choices = dict(choices or {})
+
+    def question(self) -> dict[str, Any]:
+        """Return `setting` and `choices` as JSON, for another process or for `--json`. Empty without a setting."""
+        if not self.setting:
+            return {}
+        return {"setting": self.setting, "choices": self.choices}
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, which would bury the message."""
-        return [str(self).encode(errors="backslashreplace").decode()]  # It may name a file that is not UTF-8.
+        return _printable_lines(self)
 
 
 class RunError(RuntimeError):
     """A run started and then failed."""
 
-    _render_traceback_ = InputError._render_traceback_
+    def _render_traceback_(self) -> list[str]:
+        """IPython shows this in place of a traceback, which would bury the message."""
+        return _printable_lines(self)
 
 
 class Diverged(RunError):
-    """The loss left all bounds, and resuming would lead to the same end."""
+    """The loss grew out of all bounds. Resuming would only repeat that."""
+
+
+def error_from(failure: Mapping[str, Any]) -> InputError | RunError:
+    """Rebuild an error that another process described as JSON: `error`, `is_input_error` and its `question`."""
+    if failure.get("is_input_error"):
+        return InputError(failure["error"], setting=failure.get("setting"), choices=failure.get("choices"))
+    return RunError(failure["error"])
 
 
 def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known word, or else all of them."""
+    """Return a sentence that offers the known word nearest to a mistyped one, or else lists them all."""
     known = list(known)
     nearest = difflib.get_close_matches(word, known, n=1)
-    return f"Did you mean {nearest[0]}?" if nearest else f"Choose from: {', '.join(known)}."
+    if nearest:
+        return f"Did you mean {nearest[0]}?"
+    return f"Choose from: {', '.join(known)}."
+
+
+def _printable_lines(error: BaseException) -> list[str]:
+    # The message may hold a file's name that is not UTF-8, which the notebook could not send.
+    return [str(error).encode(errors="backslashreplace").decode()]

@@ -19,7 +19,7 @@ _DISK_PROBLEMS = {
 
 
 @contextlib.contextmanager
-def written_aside(path: Path, *, shared: bool = False) -> Iterator[Path]:
+def atomic_write(path: Path, *, shared: bool = False) -> Iterator[Path]:
     """A free name beside `path` for a file or a folder, which then takes its place. An error leaves `path` as it was.
 
     In a folder that exists, files of the same names are replaced, and the others stay: they may be the user's.
@@ -49,8 +49,8 @@ def _move(source: Path, target: Path) -> None:
         source.replace(target)
 
 
-def write_whole(path: Path, text: str) -> None:
-    with written_aside(path) as partial:
+def write_text_atomically(path: Path, text: str) -> None:
+    with atomic_write(path) as partial:
         partial.write_text(printable(text), encoding="utf-8")
 
 

@@ -14,7 +14,7 @@ import psutil
 
 from nbmem import places
 from nbmem.errors import InputError, suggest
-from nbmem.files import write_whole
+from nbmem.files import write_text_atomically
 from nbmem.units import GIB, MIB
 
 
@@ -104,7 +104,7 @@ def find(name: str, out: str | os.PathLike = ".") -> Hardware:
 
 def remember(hardware: Hardware, measured: dict[str, float]) -> None:
     """Keeps the fields that doctor measured, for later forecasts of `here`."""
-    write_whole(_measured_file(hardware), json.dumps(measured))
+    write_text_atomically(_measured_file(hardware), json.dumps(measured))
 
 
 def _as_measured(hardware: Hardware) -> Hardware:

@@ -19,7 +19,7 @@ T = TypeVar("T")
 REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
-def call_apart(what: str, function: Callable[..., T], *arguments: Any) -> T:
+def call_in_subprocess(what: str, function: Callable[..., T], *arguments: Any) -> T:
     """Xet's buffers reach gigabytes, and would count as the run's peak of host RAM. Arguments travel as JSON."""
     call = json.dumps([function.__module__, function.__name__, arguments], default=str)
     command = [sys.executable, "-Pc", f"from {__name__} import _serve; _serve()", call]
@@ -37,7 +37,7 @@ def call_apart(what: str, function: Callable[..., T], *arguments: Any) -> T:
 
 
 def _serve() -> None:
-    """The other end of `call_apart`. Its input ends when the parent does, and so it never outlives that."""
+    """The other end of `call_in_subprocess`. Its input ends when the parent does, and so it never outlives that."""
 
     def end_with_parent() -> None:
         os.read(sys.stdin.fileno(), 1)

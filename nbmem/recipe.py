@@ -3,7 +3,7 @@
 import dataclasses
 import os
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
@@ -64,11 +64,24 @@ class Recipe:
     validation_data: str | None = _setting(
         None, "What to validate on. By default a small share of data.", parse.text, traits=Trait.DATA | Trait.PATH
     )
-    encoding: str = _setting(
-        "cp1252",
-        "Of lists and captions that are not Unicode, such as gbk or cp1251.",
+    encoding: str | None = _setting(
+        None,
+        "The encoding of text files that are not Unicode, such as gbk or cp1251. By default it is detected.",
         parse.encoding,
         traits=Trait.DATA,
+    )
+    columns: str | None = _setting(
+        None,
+        "What a table's columns hold, where their names do not say: frage=prompt, antwort=answer, notes=ignore.",
+        parse.pairs,
+        traits=Trait.DATA,
+        hint="NAME=ROLE, ...",
+    )
+    max_skipped: float = _setting(
+        0.2,
+        "The largest share of the data that may be unusable. A run that would skip more is refused.",
+        parse.share,
+        traits=Trait.NONE,
     )
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     random_weights: bool = _setting(
@@ -317,6 +330,7 @@ class Recipe:
         None,
         "Keeps a copy of the run: a folder, such as one on Google Drive, or hf://OWNER/NAME on the Hugging Face Hub.",
         parse.text,
+        ("off",),
         traits=Trait.PATH | Trait.COMMON,
     )
     tracker: str = _setting(
@@ -368,9 +382,14 @@ class Recipe:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._stated().items())})"
 
     @property
-    def arithmetic(self) -> str:
+    def compute_precision(self) -> str:
         """The precision that the model computes in."""
         return "fp16-true" if self.precision == "int12" else self.precision
+
+    @property
+    def backup_place(self) -> str | None:
+        """Where the backup goes. None if there is none, whether `backup` is unset or `off`."""
+        return None if self.backup == "off" else self.backup
 
     def _stated(self) -> dict[str, Any]:
         """The model, and whatever differs from the defaults."""
@@ -422,12 +441,12 @@ class Decided(Recipe):
 SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in dataclasses.fields(Recipe) if f.metadata}
 
 
-def having(trait: Trait, declared: Mapping[str, Setting] = SETTINGS) -> tuple[str, ...]:
+def settings_with(trait: Trait, declared: Mapping[str, Setting] = SETTINGS) -> tuple[str, ...]:
     """The names of the settings, or of a family's options, with this trait."""
     return tuple(name for name, setting in declared.items() if trait in setting.traits)
 
 
-MEMORY_SETTINGS, FROZEN = having(Trait.PLANNED), having(Trait.FROZEN)
+MEMORY_SETTINGS, FROZEN = settings_with(Trait.PLANNED), settings_with(Trait.FROZEN)
 
 
 def allows(recipe: Recipe, **changes: Any) -> bool:
@@ -468,19 +487,23 @@ def check_engine(recipe: Recipe) -> None:
                 f"batch_size ({recipe.batch_size}) is the total over all ranks, so gpus={recipe.gpus} would leave some "
                 "idle. Raise batch_size, or lower gpus."
             )
-        if recipe.gpus > 1 and recipe.micro_batch_size != "auto" and int(recipe.micro_batch_size) > share(recipe):
+        if (
+            recipe.gpus > 1
+            and recipe.micro_batch_size != "auto"
+            and int(recipe.micro_batch_size) > examples_per_rank(recipe)
+        ):
             raise InputError(
                 f"micro_batch_size ({recipe.micro_batch_size}) is more than a rank's share of the batch "
-                f"({share(recipe)}). Lower micro_batch_size."
+                f"({examples_per_rank(recipe)}). Lower micro_batch_size."
             )
 
 
-def share(recipe: Recipe) -> int:
+def examples_per_rank(recipe: Recipe) -> int:
     """The most examples of a batch that fall to one rank."""
     return -(-int(recipe.batch_size) // recipe.gpus)
 
 
-def is_zero(recipe: Recipe) -> bool:
+def uses_deepspeed(recipe: Recipe) -> bool:
     return recipe.engine.startswith("zero")
 
 
@@ -538,22 +561,3 @@ class _TextLoader(yaml.BaseLoader):
             if count > 1:
                 raise yaml.YAMLError(f"{name} is set twice. Keep one.")
         return values
-
-
-@dataclass(frozen=True)
-class Plan:
-    """What the training loop is handed."""
-
-    recipe: Decided
-    offload_bytes: int = 0  # How much leaves the device: blocks with their optimizer state, and then activations.
-    host_room_bytes: int = 0  # How much of that host RAM may hold. The rest goes to disk.
-    seconds_per_step: float = 0.0  # As forecast.
-    keeps_best: bool = False  # Whether the disk has room for the weights with the best validation loss too.
-    # What a short disk does without: the "download", the "older save", or the whole "model" beside a smaller result.
-    gives_way: str | None = None
-    backs_up_deltas: bool = False  # Because two whole checkpoints do not fit the backup.
-    validation_s: float = 0.0  # This and the next two are as forecast.
-    save_s: float = 0.0
-    closing_s: float = 0.0  # The export, and the last of the backup.
-    timed: Sequence[str] = ()  # With `max_hours`, the settings that were left at auto and follow the measured speed.
-    most_steps: int | None = None  # With `max_hours`: as asked for, or as many as there is time to encode for.

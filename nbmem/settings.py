@@ -88,6 +88,22 @@ def patterns(value: Any) -> str:
     return ",".join(part.strip() for item in texts(value) for part in item.split(",") if part.strip())
 
 
+def pairs(value: Any) -> str:
+    """Read `NAME=VALUE` pairs, given as a mapping, as a list, or as one text with commas between them."""
+    if isinstance(value, Mapping):
+        value = [f"{name}={role}" for name, role in value.items()]
+    written = ",".join(texts(value))
+    if not re.fullmatch(r"(?:[^=]+=[^=,]+,)*[^=]+=[^=,]+,?", written):
+        raise ValueError("pairs such as frage=prompt, antwort=answer")
+    return ",".join(f"{name}={role}" for name, role in as_mapping(written).items())
+
+
+def as_mapping(written_pairs: str | None) -> dict[str, str]:
+    """Split what `pairs` gives. A name may hold commas, as a column's may, so a pair ends after its value."""
+    found = re.findall(r"([^=]+)=([^=,]+),?", written_pairs or "")
+    return {name.strip(): value.strip() for name, value in found}
+
+
 def boolean(value: Any) -> bool:
     word = str(value).strip().lower()
     if word not in ("true", "yes", "on", "1", "false", "no", "off", "0"):

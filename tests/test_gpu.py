@@ -46,7 +46,7 @@ def run_loop(plan, path, stop_at=None):
     """Without the planner, which would never offload a tiny model."""
     family, folder, history = load_family(plan.recipe), RunFolder(path), History(path / "events.jsonl")
     path.mkdir(exist_ok=True)
-    data, budget = Dataset.read(plan.recipe).screened(family), Budget.of(plan.recipe, hardware.find("here"))
+    data, budget = Dataset.read(plan.recipe).preprocessed(family), Budget.of(plan.recipe, hardware.find("here"))
     status = Loop(family, data, plan, budget, folder, lambda: len(history.refresh().steps) == stop_at).run()
     assert status == ("stopped" if stop_at else "finished")
     return history.refresh()
@@ -57,7 +57,7 @@ def test_a_run_stops_resumes_samples_and_exports_as_if_resident_and_undisturbed(
     changes = dict(pair.split("=") for pair in TECHNIQUES[techniques].split())
     recipe = tiny(family).replace(batch_size=2)
     if techniques not in ("mixed", "lora") and any(
-        not isinstance(one.part, str) for one in load_family(recipe).encoders()
+        not isinstance(one.part, str) for one in load_family(recipe).task.encoders()
     ):
         changes["encoders"] = "cache"
     plan = plain_plan(recipe, steps=2, sample_share=0, **changes)
@@ -230,7 +230,7 @@ def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload, monk
     counts = {}
 
     def count_a_step(trainer):
-        examples = Dataset.read(trainer.recipe).screened(trainer.family).training
+        examples = Dataset.read(trainer.recipe).preprocessed(trainer.family).training
         batch = trainer.collator.for_training(Schedule(trainer.family, examples, trainer.recipe).examples(1), seed=0)
         simulated_gpu.counts()
         trainer.train_step(2, {name: one.pin_memory() for name, one in batch.items()}, 1e-3).item()

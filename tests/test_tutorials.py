@@ -9,7 +9,7 @@ import pytest
 from nbmem import InputError, Recipe, tutorials
 from nbmem.api import client
 from nbmem.demo import demo_recipe
-from nbmem.models.dataset import read_data
+from nbmem.models.reading import read_data
 from nbmem.tutorials import datasets
 from nbmem.tutorials.packing import write_self_contained
 

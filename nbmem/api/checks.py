@@ -9,8 +9,17 @@ from nbmem.deepspeed_config import with_deepspeed_config
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
 from nbmem.models import catalog
-from nbmem.models.dataset import Dataset, read_data
-from nbmem.recipe import FROZEN, Recipe, asks_same_length, check_precision, having, is_zero, with_frozen_settings
+from nbmem.models.dataset import Dataset
+from nbmem.models.reading import read_data
+from nbmem.recipe import (
+    FROZEN,
+    Recipe,
+    asks_same_length,
+    check_precision,
+    settings_with,
+    uses_deepspeed,
+    with_frozen_settings,
+)
 from nbmem.runs import checkpoints, digests
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.record import RunRecord
@@ -31,7 +40,7 @@ def check_settings(recipe: Recipe, hardware: Hardware) -> None:
 def require_packages(recipe: Recipe) -> None:
     """Those that only training needs, and only with these settings."""
     recipe = with_deepspeed_config(recipe)
-    needs = {"deepspeed": f"engine={recipe.engine}"} if is_zero(recipe) else {}
+    needs = {"deepspeed": f"engine={recipe.engine}"} if uses_deepspeed(recipe) else {}
     needs |= {recipe.tracker: f"tracker={recipe.tracker}"} if recipe.tracker != "off" else {}
     for package, setting in needs.items():
         if not importlib.util.find_spec(package):
@@ -73,14 +82,14 @@ def check_resumable(asked: Recipe, folder: RunFolder) -> bool:
             )
     before = Recipe.load(records.recipe)
     same_length = asks_same_length(asked, before, decided) and asked.patience == before.patience
-    same_data = all(getattr(asked, name) == getattr(before, name) for name in having(Trait.DATA))
+    same_data = all(getattr(asked, name) == getattr(before, name) for name in settings_with(Trait.DATA))
     return not (run.status == "finished" and same_length and same_data)
 
 
 def _frozen(recipe: Recipe) -> dict[str, Any]:
     family, source = catalog.find(recipe.model, recipe.random_weights)
     options = family.read_options(recipe.options)
-    frozen = {name: options[name] for name in having(Trait.FROZEN, family.options)}
+    frozen = {name: options[name] for name in settings_with(Trait.FROZEN, family.options)}
     return {name: getattr(recipe, name) for name in FROZEN} | {"model": source.name} | frozen
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from nbmem.errors import InputError, RunError
+from nbmem.errors import RunError, error_from
 from nbmem.hardware import Hardware
 from nbmem.places import secret_token
 from nbmem.recipe import Recipe
@@ -114,7 +114,7 @@ class Worker:
         if worker_environment().get("HF_TOKEN") != self._environment.get("HF_TOKEN"):  # Added since it started.
             self.close()
             return self.ask(job, on_progress, **arguments)
-        raise (InputError if reply["is_input_error"] else RunError)(reply["error"])
+        raise error_from(reply)
 
     def withdraw(self) -> None:
         """A forecast in progress on another thread ends soon, in a RunError. What it has worked out is kept."""

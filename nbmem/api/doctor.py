@@ -15,7 +15,7 @@ from typing import Any
 from nbmem import hardware, places
 from nbmem.api import client
 from nbmem.errors import InputError, RunError
-from nbmem.files import write_whole, writing_to
+from nbmem.files import write_text_atomically, writing_to
 from nbmem.hardware import Hardware
 from nbmem.units import format_bytes
 from nbmem.version import __version__
@@ -81,7 +81,7 @@ def doctor(report: str | os.PathLike | None = None) -> Report:
         hardware.remember(here, found.measured)
     if path:
         with writing_to(path):
-            write_whole(path, json.dumps(found.to_dict(), indent=2) + "\n")
+            write_text_atomically(path, json.dumps(found.to_dict(), indent=2) + "\n")
     return found
 
 

@@ -13,11 +13,11 @@ from nbmem.api import checks, client
 from nbmem.api.run import Estimate, Run, workers
 from nbmem.data.examples import Example, Listing
 from nbmem.errors import InputError
-from nbmem.files import remove, write_whole, writing_to
+from nbmem.files import remove, write_text_atomically, writing_to
 from nbmem.hardware import Hardware
 from nbmem.models import catalog
-from nbmem.models.dataset import read_data
-from nbmem.recipe import SETTINGS, Recipe, having
+from nbmem.models.reading import read_data
+from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.runs import checkpoints, launcher
 from nbmem.runs.backup import Claim
 from nbmem.runs.cache import note_use
@@ -194,7 +194,7 @@ def begin(recipe: Recipe, folder: RunFolder, examples: Sequence[Example] = ()) -
                 *checkpoints.unfinished(folder.saves),
             ):
                 remove(stale)
-            write_whole(folder.recipe, recipe.to_yaml())
+            write_text_atomically(folder.recipe, recipe.to_yaml())
             if examples:
                 write_digests(folder, examples)
         on_failure.pop_all()
@@ -206,7 +206,7 @@ def _anchored(recipe: Recipe) -> Recipe:
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     options = {name: value for name, value in family.read_options(recipe.options).items() if name in recipe.options}
     values, found = recipe.to_dict() | options, {}
-    for name in having(Trait.PATH, SETTINGS | dict(family.options)):
+    for name in settings_with(Trait.PATH, SETTINGS | dict(family.options)):
         is_listed = name == "model" and recipe.model.lower() in catalog.models()
         if values.get(name) and not is_listed and (path := Path(values[name]).expanduser().absolute()).exists():
             found[name] = os.path.normpath(path)  # What is not there may be a name on the Hub.

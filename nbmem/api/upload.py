@@ -8,7 +8,7 @@ import yaml
 from nbmem.errors import InputError
 from nbmem.hub import REPOSITORY, writing_to_hub
 from nbmem.models import catalog
-from nbmem.recipe import SETTINGS, having
+from nbmem.recipe import SETTINGS, settings_with
 from nbmem.runs.folder import Export
 from nbmem.runs.record import RunRecord
 from nbmem.settings import Trait
@@ -42,7 +42,7 @@ def model_card(run: RunRecord, name: str) -> str:
     licence = entry.licence if entry else "as its publisher states"
 
     def shortened(values: dict) -> dict:
-        paths = having(Trait.PATH, SETTINGS | catalog.all_options())
+        paths = settings_with(Trait.PATH, SETTINGS | catalog.all_options())
         return {key: Path(value).name if key in paths and value else value for key, value in values.items()}
 
     shown = recipe.replace(**shortened(recipe.to_dict()) | {"model": base, "options": shortened(dict(recipe.options))})

@@ -15,7 +15,7 @@ from typing import Any
 from nbmem.data.columns import find_roles
 from nbmem.data.examples import MOST_FILES, UnusableError
 from nbmem.errors import InputError
-from nbmem.files import writing_to, written_aside
+from nbmem.files import atomic_write, writing_to
 from nbmem.places import HOW_TO_LOG_IN, cache_folder, secret_token
 from nbmem.seeds import seed_for
 from nbmem.units import GIB, format_bytes
@@ -33,7 +33,7 @@ def unpacked(identity: object, fill: Callable[[Path], None]) -> Path:
     """A cache folder that appears whole or not at all, even if the panel and a run both ask for it."""
     folder = cache_folder("data") / f"{seed_for(identity):014x}"
     if not folder.exists():
-        with writing_to(folder.parent), written_aside(folder, shared=True) as partial:
+        with writing_to(folder.parent), atomic_write(folder, shared=True) as partial:
             partial.mkdir()
             fill(partial)
     return folder

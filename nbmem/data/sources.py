@@ -19,7 +19,7 @@ from nbmem.data.examples import Example, Listing, Skipped, UnusableError
 from nbmem.data.files import MEDIA, Finder, fold, locate, walk
 from nbmem.data.lists import json_rows, read_list
 from nbmem.data.text import ENCODING, MOST_CAPTION_BYTES, READING, Reading, note, read_text, reading, tidy
-from nbmem.files import write_whole
+from nbmem.files import write_text_atomically
 from nbmem.places import cache_folder
 from nbmem.seeds import seed_for
 
@@ -69,7 +69,7 @@ def listed_once(read: Callable[..., Listing], path: str, *arguments: object, has
             [(one.file, one.reason) for one in listing.skipped],
         )
         with contextlib.suppress(OSError):
-            write_whole(cache_folder("listings") / name, json.dumps(kept))
+            write_text_atomically(cache_folder("listings") / name, json.dumps(kept))
     return listing
 
 

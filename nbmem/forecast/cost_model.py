@@ -7,7 +7,8 @@ from torch import Tensor, nn
 from nbmem.forecast.trace import Trace, Tracer
 from nbmem.memory.budget import Budget, resident_bytes
 from nbmem.memory.tensor_files import spec_bytes
-from nbmem.recipe import Plan, Recipe, allows, having, share
+from nbmem.recipe import Recipe, allows, examples_per_rank, settings_with
+from nbmem.run_plan import Plan
 from nbmem.settings import Trait
 from nbmem.techniques.apply import held_bytes
 from nbmem.techniques.ema import Ema
@@ -53,7 +54,7 @@ class CostModel:
 
     def footprint(self, recipe: Recipe) -> Footprint:
         # Those that the dry run and the numbers both depend on, and so not the many that the planner tries in turn.
-        settings = [getattr(recipe, name) for name in having(Trait.TRACED | Trait.FROZEN)]
+        settings = [getattr(recipe, name) for name in settings_with(Trait.TRACED | Trait.FROZEN)]
         key = "footprint", recipe.encoders, self._ema_bytes, *settings
         return self.tracer.remember(key, lambda: self._footprint(recipe))
 
@@ -114,7 +115,7 @@ class CostModel:
         encoders = [encoded.largest_weight for encoded in self._encoded(recipe)]
         batches_bytes = 3 * trace.batch_bytes + trace.engine_host_bytes if trace else 0
         passing = dict.fromkeys(("training", "validation", "sampling"), batches_bytes)
-        itemsize = self._itemsize if recipe.arithmetic.endswith("true") else 4  # Or a checkpoint holds fp32.
+        itemsize = self._itemsize if recipe.compute_precision.endswith("true") else 4  # Or a checkpoint holds fp32.
         if recipe.backup and not recipe.lora:  # A delta is made of a tensor and its base.
             passing["saving"] = (self._itemsize + itemsize + 1) * largest
         return passing | {"loading": (itemsize + 2 * converts) * largest, "encoding": 4 * max(encoders, default=0)}
@@ -166,8 +167,12 @@ class CostModel:
         cached = cached_encoders(self.family, self.model, recipe)
         if not any(cached) or not self.data.training:
             return 0, 0.0
-        examples = Schedule(self.family, self.data.training, recipe.decided()).ever_met(steps) + self.data.validation
-        encoders = [encoder for encoder, is_cached in zip(self.family.encoders(), cached, strict=True) if is_cached]
+        examples = (
+            Schedule(self.family, self.data.training, recipe.decided()).examples_used(steps) + self.data.validation
+        )
+        encoders = [
+            encoder for encoder, is_cached in zip(self.family.task.encoders(), cached, strict=True) if is_cached
+        ]
         size_bytes, seconds = 0, 0.0
         for encoder, encoded in zip(encoders, self._encoded(recipe), strict=True):
             entries = len({identity(example, encoder.reads) for example in examples})
@@ -188,7 +193,7 @@ class CostModel:
 
     def sent_bytes(self, recipe: Recipe) -> int:
         """By each rank in a step. Sharded weights are gathered for both passes of every micro-batch."""
-        footprint, passes = self.footprint(recipe), -(-share(recipe) // int(recipe.micro_batch_size))
+        footprint, passes = self.footprint(recipe), -(-examples_per_rank(recipe) // int(recipe.micro_batch_size))
         if recipe.engine in ("fsdp", "zero3"):
             size_bytes = passes * (2 * footprint.weight_bytes + footprint.gradient_bytes)
         else:

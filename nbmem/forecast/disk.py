@@ -10,7 +10,8 @@ from nbmem import places
 from nbmem.forecast.cost_model import MARGIN, CostModel
 from nbmem.forecast.trace import Trace
 from nbmem.models.source import WEIGHT_SUFFIXES
-from nbmem.recipe import Plan, Recipe
+from nbmem.recipe import Recipe
+from nbmem.run_plan import Plan
 from nbmem.units import format_bytes
 
 Need = tuple[str, int, int]  # What is needed, in words that follow an amount; its bytes; and the bytes at hand.
@@ -202,14 +203,14 @@ class DiskModel:
             return 0
         if not source.entry:
             return self._released_itemsize * sum(weight.numel() for weight in self._weights)
-        return source.entry.download_bytes - self._family.entry.spared_download_bytes(self._family.options)
+        return source.entry.download_bytes - self._family.spec.spared_download_bytes(self._family.options)
 
     @property
     def _frozen_bytes(self) -> int:
         return self._released_itemsize * sum(one.numel() for one in self._weights if not one.requires_grad)
 
     def _export_bytes(self, recipe: Recipe) -> int:
-        is_linked = self._family.export_links_save and not (self._frozen_bytes or recipe.ema)
+        is_linked = self._family.exporter.links_checkpoint and not (self._frozen_bytes or recipe.ema)
         network_bytes = 0 if is_linked else self._costs.footprint(recipe).result_bytes + self._frozen_bytes
         return network_bytes + self._copied_encoder_bytes
 
@@ -217,7 +218,7 @@ class DiskModel:
     def _copied_encoder_bytes(self) -> int:
         """An export links to the frozen encoders' download, unless that is on Kaggle's scratch disk, which is lost."""
         is_kaggle = places.on_kaggle() if self._hardware.name == "here" else self._hardware.scratch_disk_bytes > 0
-        has_encoders = any(not isinstance(encoder.part, str) for encoder in self._family.encoders())
+        has_encoders = any(not isinstance(encoder.part, str) for encoder in self._family.task.encoders())
         if not (is_kaggle and has_encoders) or self._hub_disk == self._run_disk:
             return 0
         network_bytes = self._released_itemsize * sum(weight.numel() for weight in self._weights)

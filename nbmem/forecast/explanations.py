@@ -6,7 +6,8 @@ from typing import Any
 
 from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.trace import Trace
-from nbmem.recipe import MEMORY_SETTINGS, SETTINGS, Plan, Recipe, allows, is_zero, share
+from nbmem.recipe import MEMORY_SETTINGS, SETTINGS, Recipe, allows, examples_per_rank, uses_deepspeed
+from nbmem.run_plan import Plan
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.checkpointing import checkpointed_count
 from nbmem.techniques.quantization import quantizable
@@ -22,14 +23,14 @@ _BY_FORMULA = "For DeepSpeed only the activations come from a dry run. The rest 
 def give_reasons(asked: Recipe, plan: Plan, trace: Trace, costs: CostModel) -> list[str]:
     recipe, blocks = plan.recipe, costs.footprint(plan.recipe).blocks
     host_bytes, disk_bytes = costs.offloaded_bytes(plan, trace)
-    whole = recipe.micro_batch_size == share(recipe)
+    whole = recipe.micro_batch_size == examples_per_rank(recipe)
     otherwise = {
         "checkpointing": f"{checkpointed_count(recipe.checkpointing, blocks)} of the {blocks} blocks are enough",
         "micro_batch_size": "the whole batch passes at once" if whole else "the most examples that fit at once",
         "offload": f"{format_bytes(host_bytes)} go to host RAM and {format_bytes(disk_bytes)} to disk",
         "engine": "the stage that deepspeed_config names",
     }
-    lines = [_BY_FORMULA] * is_zero(recipe)
+    lines = [_BY_FORMULA] * uses_deepspeed(recipe)
     for name in MEMORY_SETTINGS:
         value = getattr(recipe, name)
         if value == "ddp" and recipe.gpus == 1:
@@ -40,7 +41,7 @@ def give_reasons(asked: Recipe, plan: Plan, trace: Trace, costs: CostModel) -> l
 
 
 def explain_length(asked: Recipe, recipe: Recipe, costs: CostModel) -> list[str]:
-    passes, entry, count = _passes(recipe, costs), costs.family.entry, len(costs.data.training)
+    passes, entry, count = _passes(recipe, costs), costs.family.spec, len(costs.data.training)
     amount = f"{passes:.3g} passes over {count:,} examples" if passes else "there is no data to count passes over"
     lines = []
     if asked.max_hours:
@@ -67,7 +68,7 @@ def _passes(recipe: Recipe, costs: CostModel) -> float:
     """0 without data."""
 
     def steps_per_pass() -> int:
-        return len(costs.family.batches(costs.data.training, int(recipe.batch_size), random.Random(0)))
+        return len(costs.family.task.batches(costs.data.training, int(recipe.batch_size), random.Random(0)))
 
     return (
         int(recipe.steps) / costs.tracer.remember(("pass", recipe.batch_size), steps_per_pass)
@@ -81,7 +82,7 @@ def leaner_steps(recipe: Recipe, costs: CostModel) -> list[dict[str, Any]]:
     hardware, family = costs.budget.hardware, costs.family
     half = "bf16" if hardware.has_bf16 and not recipe.precision.startswith("fp16") else "fp16"
     clipping = {"clipping": "previous"} if recipe.clipping == "global" else {}
-    has_frozen_encoder = any(can_be_cached(encoder, costs.model) for encoder in family.encoders())
+    has_frozen_encoder = any(can_be_cached(encoder, costs.model) for encoder in family.task.encoders())
     can_quantize = quantizable(costs.model, lay_out(family, costs.model, recipe).blocks)
     steps: list[tuple[Any, dict[str, Any]]] = [
         (recipe.encoders == "resident" and has_frozen_encoder, {"encoders": "cache"}),
@@ -93,7 +94,7 @@ def leaner_steps(recipe: Recipe, costs: CostModel) -> list[dict[str, Any]]:
         (recipe.precision == "fp32", {"precision": f"{half}-mixed"}),
         (recipe.optimizer == "adamw", {"optimizer": "adamw-8bit"}),
         (recipe.optimizer != "adafactor", {"optimizer": "adafactor"}),
-        (not recipe.arithmetic.endswith("true"), {"precision": f"{half}-true"}),
+        (not recipe.compute_precision.endswith("true"), {"precision": f"{half}-true"}),
         (recipe.precision.endswith("true") and costs.can_pack(recipe), {"precision": "int12"}),
         (recipe.frozen_precision != "nf4" and can_quantize, {"frozen_precision": "nf4"}),
     ]
@@ -133,7 +134,7 @@ def advise_on_fit(
         ]
         return [f"It would fit with {describe({name: getattr(other.recipe, name) for name in changed})}."]
     if asked.train == "all":
-        split = next(iter(costs.family.entry.splits), "last:2")
+        split = next(iter(costs.family.spec.splits), "last:2")
         if attempt(free.replace(train=split)).fits:
             return [f"It would fit with train={split}, and the settings for memory left at auto."]
     sizes = [name for name in ("resolution", "frames", "batch_frames") if name in costs.family.options]
@@ -152,7 +153,7 @@ def advise_on_time(
             f"Offloading moves {format_bytes(trace.moved_bytes)} each step, which is {share:.0%} of its time."
         )
     if asked.max_hours:
-        usual_passes = costs.family.entry.epochs
+        usual_passes = costs.family.spec.epochs
         if estimate.total_seconds > 3600 * asked.max_hours:
             cut = (
                 "So max_hours will cut it short"
@@ -169,7 +170,7 @@ def advise_on_time(
             )
     elif estimate.total_seconds > COLAB_DAY_S and is_gpu:
         faster = ""
-        if recipe.train == "all" and (split := next(iter(costs.family.entry.splits), None)):
+        if recipe.train == "all" and (split := next(iter(costs.family.spec.splits), None)):
             other_s = attempt(recipe.replace(train=split, encoders="auto", offload="auto")).total_seconds
             if other_s < (1 - WORTH_ADVICE) * estimate.total_seconds:
                 faster = f" With train={split} it would take {format_seconds(other_s)}."

@@ -18,13 +18,14 @@ from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import Family
-from nbmem.recipe import Decided, Plan, Recipe
+from nbmem.recipe import Decided, Recipe
+from nbmem.run_plan import Plan
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.freezing import count_by_part
 from nbmem.training import pacing
 from nbmem.units import format_bytes, total_bytes
 
-STEPS_WITHOUT_DATA, USUAL_LORA_RANK = 1000, 16
+STEPS_WITHOUT_DATA, DEFAULT_LORA_RANK = 1000, 16
 DOWNLOAD_BYTES_PER_S = 1e8  # From the Hub to a hosted notebook. An assumption.
 
 
@@ -152,7 +153,7 @@ class Forecast:
         estimate, costs = self.estimate, self.costs
         if estimate.fits:
             advice = explanations.advise_on_time(self.asked, estimate, self.tracer.whole(self.plan), costs, attempt)
-            advice += costs.family.advice(costs.data.training)
+            advice += costs.family.task.advice(costs.data.training)
             advice += explanations.beside_full_fine_tuning(self.asked, estimate, attempt)
         else:
             advice = [estimate.verdict, *explanations.advise_on_fit(self.asked, estimate, costs, attempt)]
@@ -171,8 +172,8 @@ class Forecast:
         ]
         if not recipe.lora:
             with contextlib.suppress(InputError):  # Nothing that trains is a linear layer.
-                self.tracer.model(adapted := recipe.replace(lora=USUAL_LORA_RANK).decided())
-                plans.append(({"lora": USUAL_LORA_RANK}, Plan(adapted)))
+                self.tracer.model(adapted := recipe.replace(lora=DEFAULT_LORA_RANK).decided())
+                plans.append(({"lora": DEFAULT_LORA_RANK}, Plan(adapted)))
         plans += [({"offload": "disk"}, Plan(recipe, offload_bytes=2**50))] * (recipe.engine == "ddp")
         return [
             {
@@ -200,23 +201,23 @@ class Forecast:
 
 def decide_length(recipe: Recipe, family: Family, data: Dataset) -> tuple[Recipe, list[str]]:
     """The batch, the steps and the learning rate, from the family and the amount of data."""
-    entry, count = family.entry, len(data.training)
+    entry, count = family.spec, len(data.training)
     chosen: dict[str, Any] = {}
-    batch_size, reasons, usual_lr = recipe.batch_size, [], family.usual_lr(recipe)
+    batch_size, reasons, default_lr = recipe.batch_size, [], family.default_lr(recipe)
     if batch_size == "auto":
         least = 1 if recipe.micro_batch_size == "auto" else int(recipe.micro_batch_size)
-        usual_size = min(family.usual_batch_size(data.training), count or entry.batch_size)
+        usual_size = min(family.task.default_batch_size(data.training, entry.batch_size), count or entry.batch_size)
         batch_size = chosen["batch_size"] = recipe.gpus * max(least, -(-usual_size // recipe.gpus))
-    lr, why = usual_lr, f"usual for {'LoRA on ' * bool(recipe.lora)}this model"
+    lr, why = default_lr, f"usual for {'LoRA on ' * bool(recipe.lora)}this model"
     if recipe.steps == "auto":
-        per_epoch = len(family.batches(data.training, int(batch_size), random.Random(0))) if count else 0
+        per_epoch = len(family.task.batches(data.training, int(batch_size), random.Random(0))) if count else 0
         steps = math.ceil((recipe.epochs or entry.epochs) * per_epoch) or STEPS_WITHOUT_DATA
         if count and not recipe.epochs:
             steps = min(max(steps, entry.min_steps), entry.max_steps)
             if (excess := steps / per_epoch / entry.epochs) > 1.5:
                 # Adam moves a weight by about the rate times the square root of the steps.
-                lr = float(f"{usual_lr * max(0.5, excess**-0.5):.2g}")
-                why = f"less than the usual {usual_lr:g}, because so few examples are each met many times"
+                lr = float(f"{default_lr * max(0.5, excess**-0.5):.2g}")
+                why = f"less than the usual {default_lr:g}, because so few examples are each met many times"
         chosen |= {"steps": steps, "epochs": None}
     if recipe.lr == "auto":
         chosen["lr"] = lr

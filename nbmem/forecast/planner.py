@@ -8,7 +8,8 @@ from typing import Any
 from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.disk import DiskModel
 from nbmem.forecast.trace import Trace
-from nbmem.recipe import Plan, Recipe, allows, share
+from nbmem.recipe import Recipe, allows, examples_per_rank
+from nbmem.run_plan import Plan
 from nbmem.training.build import can_be_cached
 from nbmem.units import total_bytes
 
@@ -30,7 +31,7 @@ def choose(recipe: Recipe, costs: CostModel, disk: DiskModel) -> Plan:
 class _Search:
     def __init__(self, asked: Recipe, costs: CostModel, disk: DiskModel, trace: Callable[[Plan], Trace]) -> None:
         self._asked, self._costs, self._disk, self._trace = asked, costs, disk, trace
-        self._micro_batches = self._choices("micro_batch_size", *_even_splits(share(asked)))
+        self._micro_batches = self._choices("micro_batch_size", *_even_splits(examples_per_rank(asked)))
 
     def run(self) -> Plan:
         for variants in self._numerics():
@@ -100,11 +101,13 @@ class _Search:
 
     def _encoders(self, recipe: Recipe) -> str:
         costs = self._costs
-        if recipe.encoders != "auto" or not any(can_be_cached(one, costs.model) for one in costs.family.encoders()):
+        if recipe.encoders != "auto" or not any(
+            can_be_cached(one, costs.model) for one in costs.family.task.encoders()
+        ):
             return "resident"
         cache_bytes, encoding_s = costs.cache_size(recipe.replace(encoders="cache"))
         is_slow = recipe.max_hours and encoding_s > ENCODING_SHARE_OF_TIME * 3600 * recipe.max_hours
-        if is_slow and all(isinstance(one.part, str) for one in costs.family.encoders()):
+        if is_slow and all(isinstance(one.part, str) for one in costs.family.task.encoders()):
             return "resident"  # Few examples would be met twice, and such encoders are no larger than the network.
         return "cache" if cache_bytes <= CACHE_SHARE_OF_DISK * self._disk.cache_disk.free_bytes else "resident"
 
@@ -113,7 +116,7 @@ class _Search:
         sizes, blocks = self._micro_batches, self._costs.footprint(recipe).blocks
         shares = ["off", *(round(count / blocks, 3) for count in range(1, blocks)), "blocks"]
         shares = self._choices(
-            "checkpointing", *(shares[-1:] if self._costs.family.asks_for_checkpointing() else shares)
+            "checkpointing", *(shares[-1:] if self._costs.family.model.asks_for_checkpointing() else shares)
         )
 
         def plan(size: int, checkpointing: Any) -> Plan:
@@ -216,7 +219,7 @@ class _Search:
     def _floor_excess_bytes(self, plan: Plan) -> int:
         """Of the weights, their state and their gradients alone, which takes no trace."""
         recipe, footprint = plan.recipe, self._costs.footprint(plan.recipe)
-        keeps_gradients = not recipe.step_in_backward or recipe.micro_batch_size != share(recipe)
+        keeps_gradients = not recipe.step_in_backward or recipe.micro_batch_size != examples_per_rank(recipe)
         floor_bytes = footprint.resting_bytes + keeps_gradients * footprint.gradient_bytes
         floor_bytes //= 1 if recipe.engine == "ddp" else recipe.gpus
         floor_bytes *= not recipe.deepspeed_config  # Which may offload any of them.

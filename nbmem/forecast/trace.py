@@ -17,8 +17,10 @@ from nbmem.memory.dry_tracker import DryTracker
 from nbmem.memory.process_group import ProcessGroup
 from nbmem.memory.torch_compat import on_host
 from nbmem.models.dataset import Dataset
-from nbmem.models.family import Family, Tensors
-from nbmem.recipe import Decided, Plan, Recipe, having, is_zero
+from nbmem.models.family import Family
+from nbmem.models.model import Tensors
+from nbmem.recipe import Decided, Recipe, settings_with, uses_deepspeed
+from nbmem.run_plan import Plan
 from nbmem.settings import Trait
 from nbmem.training.build import build_frozen_as_asked, cached_encoders
 from nbmem.training.encoding import LoadedEncoder
@@ -77,13 +79,13 @@ class Tracer:
 
     def step(self, plan: Plan) -> Trace:
         """Loading and one step."""
-        if is_zero(plan.recipe):
+        if uses_deepspeed(plan.recipe):
             return self._by_formula(plan, self.step)
         return self.remember(self._key(plan), lambda: self._trace(plan, rest=False))
 
     def whole(self, plan: Plan) -> Trace:
         """Every phase of the run. Saving and exporting put nothing more on the device."""
-        if is_zero(plan.recipe):
+        if uses_deepspeed(plan.recipe):
             return self._by_formula(plan, self.whole)
         return self.remember(("whole", self._key(plan), _budgets(plan.recipe)), lambda: self._trace(plan, rest=True))
 
@@ -93,14 +95,20 @@ class Tracer:
 
     def _by_formula(self, plan: Plan, trace: Callable[[Plan], Trace]) -> Trace:
         model = self.model(plan.recipe)
-        return _zero_by_formula(trace(Plan(_without_zero(plan.recipe))), plan.recipe, model, self.family.blocks(model))
+        return _zero_by_formula(
+            trace(Plan(_without_zero(plan.recipe))), plan.recipe, model, self.family.model.blocks(model)
+        )
 
     def encoded(self, index: int, recipe: Recipe) -> Encoded:
-        key = "encoded", index, recipe.arithmetic, recipe.fp32_layers, _budgets(recipe)
+        key = "encoded", index, recipe.compute_precision, recipe.fp32_layers, _budgets(recipe)
         return self.remember(key, lambda: self._trace_encoder(index, recipe))
 
     def _trace_encoder(self, index: int, recipe: Recipe) -> Encoded:
-        encoder, inputs, (device, tracker) = self.family.encoders()[index], self._encoder_inputs[index], self._device()
+        encoder, inputs, (device, tracker) = (
+            self.family.task.encoders()[index],
+            self._encoder_inputs[index],
+            self._device(),
+        )
         with (
             tracker,
             device.computing(recipe.precision != "fp32"),
@@ -114,7 +122,7 @@ class Tracer:
             return Encoded(tracker.peak(), outputs, tracker.seconds, max(counts), loading_bytes)
 
     def _key(self, plan: Plan) -> tuple:
-        return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in having(Trait.TRACED))
+        return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in settings_with(Trait.TRACED))
 
     def _device(self, ranks: int = 1) -> tuple[Device, DryTracker]:
         device = Device(self.hardware, dry=True, ranks=ProcessGroup(ranks))
@@ -123,7 +131,9 @@ class Tracer:
 
     @functools.cached_property
     def _encoder_inputs(self) -> list[Tensors]:
-        return [encoder.largest_inputs(self.data.training + self.data.validation) for encoder in self.family.encoders()]
+        return [
+            encoder.largest_inputs(self.data.training + self.data.validation) for encoder in self.family.task.encoders()
+        ]
 
     def _worst_batches(self, recipe: Recipe, cached: Sequence[bool]) -> list[Tensors]:
         """The one with the largest pass. If that takes a single pass, also the worst that keeps gradients for more."""
@@ -133,7 +143,7 @@ class Tracer:
 
         def candidates() -> list[tuple[int, Tensors]]:
             sides = [self.data.training, self.data.validation] if self.data.validation else [self.data.training]
-            return [batch for side in sides for batch in self.family.worst_batches(side, int(recipe.batch_size))]
+            return [batch for side in sides for batch in self.family.task.worst_batches(side, int(recipe.batch_size))]
 
         def without_data(size: int, row: Tensors) -> Tensors:
             for index, inputs in enumerate(self._encoder_inputs):
@@ -166,7 +176,7 @@ class Tracer:
                 piece = trainer.on_device(split(batches[0], trainer.batch_size)[0])
                 trainer.loss(piece)
                 peaks["validation"] = tracker.take_peak()
-                self.family.rehearse(trainer, piece)
+                self.family.sampler.dry_sample(trainer, piece)
                 peaks["sampling"] = tracker.take_peak()
         return replace(trace, peaks=peaks)
 

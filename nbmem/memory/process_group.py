@@ -25,7 +25,7 @@ class ProcessGroup:
     are_real: bool = False
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         """Whether this is the one that writes to the run's folder."""
         return self.index == 0
 
@@ -37,7 +37,7 @@ class ProcessGroup:
         self.start_sum(tensor)()
         return tensor
 
-    def copy_from_leader(self, tensor: Tensor) -> None:
+    def broadcast_tensor(self, tensor: Tensor) -> None:
         if self.are_real:
             dist.broadcast(tensor, 0)
 
@@ -59,7 +59,7 @@ class ProcessGroup:
             longest = int(self.join(torch.tensor([len(text)]), 1).max())
             return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in self.join(text, longest)]
 
-    def follow_leader(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """For whatever is decided by a clock or by files."""
         return self.gather(value)[0]
 

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 import tenacity
 
 from nbmem import places
-from nbmem.data.examples import Example, Listing, Skipped, hold_out
-from nbmem.data.text import ENCODING
+from nbmem.data.examples import Example, Listing, Skipped
+from nbmem.data.split import hold_out
 from nbmem.errors import InputError
-from nbmem.files import written_aside
-from nbmem.models import catalog
+from nbmem.files import atomic_write
+from nbmem.models.reading import read_data
 from nbmem.places import cache_folder
 from nbmem.recipe import Recipe
 
@@ -75,10 +75,12 @@ class Dataset:
         far = {Path(one.file) for one in self.training + self.validation if one.file.startswith(drives)}
         return [file for path in far for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file()]
 
-    def screened(self, family: "Family") -> "Dataset":
+    def preprocessed(self, family: "Family") -> "Dataset":
         """Without what the model cannot take. It may download the model's small files, such as a tokenizer."""
-        family.fetch(self.training)
-        training, validation = (family.screen(Listing(list(side))) for side in (self.training, self.validation))
+        family.task.setup(self.training)
+        training, validation = (
+            family.task.preprocess(Listing(list(side))) for side in (self.training, self.validation)
+        )
         for side, listing in (("training", training), ("validation", validation)):
             if not listing.examples:
                 first = listing.skipped[0]
@@ -101,27 +103,5 @@ def _fetch(file: Path, copy: Path) -> None:
     facts = [(one.stat().st_size, int(one.stat().st_mtime)) for one in (file, copy) if one.exists()]
     if len(facts) < 2 or facts[0] != facts[1]:
         copy.parent.mkdir(parents=True, exist_ok=True)
-        with written_aside(copy, shared=True) as partial:
+        with atomic_write(copy, shared=True) as partial:
             shutil.copy2(file, partial)
-
-
-def read_data(recipe: Recipe) -> tuple[Listing, Listing | None]:
-    """What `data` holds, and `validation_data` if there is any."""
-    places.mount_for(recipe.data, recipe.validation_data)
-    family, _ = catalog.find(recipe.model, recipe.random_weights)
-    options = family.read_options(recipe.options)
-
-    def read(path: str) -> Listing:
-        listing = family.read_data(path, options)
-        if "language" not in options and any(one.language or one.task for one in listing.examples):
-            listing.notices.append(
-                f"{family.title} is told no language or task, so that column only keeps clips apart."
-            )
-        return listing
-
-    token = ENCODING.set(recipe.encoding)
-    try:
-        listing = read(recipe.data) if recipe.data else Listing()
-        return listing, read(recipe.validation_data) if recipe.validation_data else None
-    finally:
-        ENCODING.reset(token)

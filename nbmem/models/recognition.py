@@ -9,43 +9,44 @@ import regex
 
 from nbmem.data.audio import audio_example
 from nbmem.data.examples import Example
-from nbmem.models.family import Family, Tensors, Trainer
-from nbmem.runs.folder import Miss, Sample
+from nbmem.models.model import LoadedModel, Tensors
+from nbmem.models.unsplit import UnsplitFamily
+from nbmem.runs.folder import Sample, WorstExample
 
-USUAL_SAMPLES = 4
+DEFAULT_SAMPLES = 4
 _UNSEEN = regex.compile(r"[\p{Default_Ignorable_Code_Point}'’]")  # Joiners and marks of direction; and apostrophes.
 _PUNCTUATION = regex.compile(r"[\p{P}\p{S}]")
 # The last class is Thai, Lao, Khmer, Burmese and their neighbours.
 _UNSPACED = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]")
 
 
-class Recogniser(Family):
-    ranks_examples = True
+class Recogniser(UnsplitFamily):
+    has_one_right_output = True
 
     @abstractmethod
-    def predict(self, trainer: Trainer, batch: Tensors) -> list[str]:
+    def predict(self, trainer: LoadedModel, batch: Tensors) -> list[str]:
         """A transcript for each example of a batch."""
 
     def scores(self, answers: Sequence[str], examples: Sequence[Example]) -> dict[str, float]:
         return error_rates([example.text for example in examples], answers)
 
-    def worst(
-        self, trainer: Trainer, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
-    ) -> list[Miss]:
+    def worst_examples(
+        self, trainer: LoadedModel, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
+    ) -> list[WorstExample]:
         """By characters, because in a clip of a word or two, words cannot tell a slip from another text."""
         misses = []
         for clip, heard in answers:
             rate = error_rates([clip.text], [heard]).get("cer", float(bool(normalise(heard))))
             place = Path(clip.file).name + f" at {clip.start_s:.1f} s" * bool(clip.start_s)
-            misses += [Miss(clip.file, place, clip.text, heard, "cer", rate)] * (rate > 0)
+            misses += [WorstExample(clip.file, place, clip.text, heard, "cer", rate)] * (rate > 0)
         return sorted(misses, key=lambda miss: -miss.value)[:count]
 
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
         if asked:
             return [audio_example(file) for file in asked]
-        return list(validation[:: max(1, len(validation) // USUAL_SAMPLES)][:USUAL_SAMPLES])
+        return list(validation[:: max(1, len(validation) // DEFAULT_SAMPLES)][:DEFAULT_SAMPLES])
 
-    def sample(self, trainer: Trainer, requests: Sequence[Example], stem: Path) -> list[Sample]:
+    def sample(self, trainer: LoadedModel, requests: Sequence[Example], stem: Path) -> list[Sample]:
         return [Sample(request.file, self.predict(trainer, trainer.batch([request]))[0]) for request in requests]
 
 

@@ -19,7 +19,8 @@ from nbmem.errors import InputError
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from nbmem.models.family import ExportedWeights, Stored
+    from nbmem.models.exporter import ExportedWeights
+    from nbmem.models.model import Stored
 
 Value = TypeVar("Value")
 _SAME_SUFFIXES = {"scale": "weight", "scale_weight": "weight_scale"}  # As different versions of ComfyUI write them.
@@ -89,7 +90,7 @@ class Layout:
         return found | {name: [name] for name in names if name not in listed}
 
     def convert(self, file: Path, stored: dict[str, "Stored"], shapes: Mapping[str, Any]) -> dict[str, "Stored"]:
-        """For `Part.convert`. Nothing is read until a tensor is asked for, and fp8 then becomes bf16."""
+        """For `NetworkSpec.convert`. Nothing is read until a tensor is asked for, and fp8 then becomes bf16."""
         import torch
 
         stored = self.network_in(file, stored)

@@ -11,7 +11,7 @@ import yaml
 from nbmem import places
 from nbmem.errors import InputError
 from nbmem.files import disk_problem
-from nbmem.hub import call_apart
+from nbmem.hub import call_in_subprocess
 
 WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".ckpt"
 
@@ -137,4 +137,4 @@ def _explain_refusal(hub_id: str, file: str, error: BaseException, status: int |
 
 
 def _download_apart(hub_id: str, file: str, cache: str) -> str | None:
-    return call_apart(f"download of {file}", _download, hub_id, file, cache)
+    return call_in_subprocess(f"download of {file}", _download, hub_id, file, cache)

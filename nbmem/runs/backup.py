@@ -17,7 +17,7 @@ from typing import IO, Any
 import tenacity
 
 from nbmem import places
-from nbmem.files import disk_problem, remove, sha256, written_aside
+from nbmem.files import atomic_write, disk_problem, remove, sha256
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import Export, RunFolder, read_record, write_record
 from nbmem.runs.history import History
@@ -278,7 +278,7 @@ class FolderCopier(Copier):
         for file in filter(Path.is_file, files):
             target = self._copy.path / file.relative_to(self._files.path)
             target.parent.mkdir(exist_ok=True)
-            with file.open("rb") as source, written_aside(target) as partial:
+            with file.open("rb") as source, atomic_write(target) as partial:
                 _write(source, partial)
 
     def _copies(self) -> list[Path]:
@@ -331,7 +331,7 @@ def _problem(error: Any) -> str:
 
 @contextlib.contextmanager
 def _written_to_copy(folder: Path) -> Iterator[Path]:
-    with written_aside(folder) as partial:
+    with atomic_write(folder) as partial:
         partial.mkdir()
         try:
             yield partial

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from nbmem import places
-from nbmem.files import remove, write_whole
+from nbmem.files import remove, write_text_atomically
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.record import RunRecord
 from nbmem.seeds import seed_for
@@ -40,7 +40,7 @@ def note_use(run: RunFolder, paths: Iterable[Path] | None) -> None:
     used = None if paths is None else sorted({"/".join(parts) for parts in inside})
     with contextlib.suppress(OSError):  # A run may need no cache, and have none that it can write to.
         file = places.cache_folder(USES) / f"{seed_for(str(run.path)):014x}.json"
-        write_whole(file, json.dumps({"folder": str(run.path), "used": used}))
+        write_text_atomically(file, json.dumps({"folder": str(run.path), "used": used}))
 
 
 def entries() -> list[Entry]:

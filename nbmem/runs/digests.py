@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nbmem.data.examples import Example
 from nbmem.errors import InputError
-from nbmem.files import printable, write_whole
+from nbmem.files import printable, write_text_atomically
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.record import has_whole_model
@@ -17,7 +17,7 @@ SAMPLE_BYTES, NAMED_FILES = 2**14, 3
 
 
 def write_digests(folder: RunFolder, examples: Sequence[Example]) -> None:
-    write_whole(folder.examples, json.dumps(_digests(examples)))
+    write_text_atomically(folder.examples, json.dumps(_digests(examples)))
 
 
 def describe_change(folder: RunFolder, examples: Sequence[Example]) -> str:

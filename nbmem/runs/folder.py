@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO, Any, TypeVar
 
 from nbmem.errors import InputError
-from nbmem.files import printable, write_whole
+from nbmem.files import printable, write_text_atomically
 
 FORMAT_VERSION = 1
 T = TypeVar("T")
@@ -28,7 +28,7 @@ class Sample:
 
 
 @dataclass(frozen=True)
-class Miss:
+class WorstExample:
     """A validation example that the trained model does badly on. Often its label is what is wrong."""
 
     input: str  # The file, or the prompt.
@@ -93,7 +93,7 @@ def read_record(kind: type[T], file: Path) -> T | None:
 
 
 def write_record(record: object, file: Path) -> None:
-    write_whole(file, json.dumps({"version": FORMAT_VERSION} | vars(record), indent=1))
+    write_text_atomically(file, json.dumps({"version": FORMAT_VERSION} | vars(record), indent=1))
 
 
 class RunFolder:
@@ -142,7 +142,7 @@ class RunFolder:
     def log_start(self, anew: bool) -> None:
         """`marks_exports` tells this run from those of nbmem 0.1.0, whose exports cannot be told from other files."""
         if anew:
-            write_whole(self.events, _line("start", version=FORMAT_VERSION, marks_exports=True))
+            write_text_atomically(self.events, _line("start", version=FORMAT_VERSION, marks_exports=True))
         else:
             self.log("start", version=FORMAT_VERSION)
 
@@ -172,7 +172,7 @@ class RunFolder:
         plan = json.loads(self.plan.read_bytes())
         for recipe in (plan["recipe"], plan["estimate"]["recipe"]):
             recipe |= settings
-        write_whole(self.plan, json.dumps(plan))
+        write_text_atomically(self.plan, json.dumps(plan))
 
     def claim(self) -> IO[bytes]:
         """The right to train here, for as long as the file stays open. It dies with the process that holds it."""

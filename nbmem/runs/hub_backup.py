@@ -15,7 +15,7 @@ from typing import Any
 from nbmem import places
 from nbmem.errors import InputError, RunError
 from nbmem.files import link_or_copy, remove
-from nbmem.hub import REPOSITORY, call_apart, writing_to_hub
+from nbmem.hub import REPOSITORY, call_in_subprocess, writing_to_hub
 from nbmem.runs import checkpoints
 from nbmem.runs.backup import Claim, Copier, owner_of, result_folder
 from nbmem.runs.folder import RunFolder, write_record
@@ -57,7 +57,7 @@ class HubCopy:
             api.create_repo(self.repository, private=True, exist_ok=True)
 
     def fetch_checkpoints(self) -> None:
-        call_apart(f"download from {self}", _download, self.repository, self.mirror.path)
+        call_in_subprocess(f"download from {self}", _download, self.repository, self.mirror.path)
 
     def claim(self, files: RunFolder) -> None:
         """The latest start has it. A machine that is still training the same run finds that out at its next commit."""
@@ -106,7 +106,9 @@ class HubCopier(Copier):
             return
         try:
             has_result = self._stage(newest, is_last)
-            call_apart(f"upload to {self._copy}", _upload, self._copy.repository, self._staged.path, f"Step {step}")
+            call_in_subprocess(
+                f"upload to {self._copy}", _upload, self._copy.repository, self._staged.path, f"Step {step}"
+            )
         finally:
             remove(self._staged.path)
         self._report(step=step, confirmed_step=step, model=has_result, problem="")

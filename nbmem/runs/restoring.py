@@ -8,7 +8,7 @@ from pathlib import Path
 
 from nbmem import places
 from nbmem.errors import InputError
-from nbmem.files import remove, writing_to, written_aside
+from nbmem.files import atomic_write, remove, writing_to
 from nbmem.recipe import Recipe
 from nbmem.runs import checkpoints
 from nbmem.runs.backup import CLAIM_LASTS_S, Claim, has_model, result_folder
@@ -135,7 +135,7 @@ class RunFolders:
                 work.log("from", step=checkpoint.step)
             best = checkpoints.verified(source.saves / checkpoints.BEST)
             for one, digests in [*([(best, best.manifest["sha256"])] if best else []), (checkpoint, hashes)]:
-                with written_aside(work.saves / one.folder.name) as partial:
+                with atomic_write(work.saves / one.folder.name) as partial:
                     partial.mkdir()
                     for name in digests:
                         bring(one.folder / Path(name).name, partial / Path(name).name)
@@ -217,7 +217,7 @@ def _copy(sources: dict[Path, Path]) -> None:
     for target, source in sources.items():
         if source.is_file():
             target.parent.mkdir(exist_ok=True)
-            with written_aside(target) as partial:
+            with atomic_write(target) as partial:
                 shutil.copyfile(source, partial)
 
 

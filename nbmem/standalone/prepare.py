@@ -15,8 +15,9 @@ from torch import Tensor, nn
 from nbmem.errors import InputError, suggest
 from nbmem.memory.device import Device
 from nbmem.memory.torch_compat import on_clipping_nothing, version, wrap_forward
-from nbmem.models.family import find_blocks, has_layers
-from nbmem.recipe import SETTINGS, Decided, Plan, Recipe, check_precision, having
+from nbmem.models.model import find_blocks, has_layers
+from nbmem.recipe import SETTINGS, Decided, Recipe, check_precision, settings_with
+from nbmem.run_plan import Plan
 from nbmem.settings import Trait, words
 from nbmem.standalone import hf_trainer
 from nbmem.standalone.tracking import this_machine, watched
@@ -77,7 +78,7 @@ def prepare(model: nn.Module, *, blocks: Sequence[nn.Module] | None = None, **se
 
 def _decided(settings: dict[str, Any]) -> Decided:
     """With no step to run dry there is no planning, so what is left out is as in plain PyTorch."""
-    for name in settings.keys() - set(known := having(Trait.PREPARE)):
+    for name in settings.keys() - set(known := settings_with(Trait.PREPARE)):
         raise InputError(f"prepare has no setting called {name}. {suggest(name, known)}")
     recipe = Recipe(**settings)
     for name in settings.keys() - {"clipping", "max_grad_norm"}:  # These follow from the others.
@@ -148,7 +149,7 @@ class Optimizer(torch.optim.Optimizer):
             self._has_stepped_in_backward = self._engine.recipe.step_in_backward and not accumulate
         if accumulate or self._has_stepped_in_backward:
             return
-        if self._engine.recipe.arithmetic != "fp16-true":
+        if self._engine.recipe.compute_precision != "fp16-true":
             self.unscale_()
         else:  # In fp16 the smallest of them would be lost, so they stay scaled unless the loop asks.
             self._scaled = [(one.grad, version(one.grad)) for one in self._weights if one.grad is not None]
@@ -214,7 +215,11 @@ class Optimizer(torch.optim.Optimizer):
 
         def cast(value: Any) -> Any:
             is_float = isinstance(value, Tensor) and value.is_floating_point()
-            return value.to(engine.precision.dtype) if is_float and engine.recipe.arithmetic.endswith("true") else value
+            return (
+                value.to(engine.precision.dtype)
+                if is_float and engine.recipe.compute_precision.endswith("true")
+                else value
+            )
 
         with self._computing(), engine.forward_pass():
             return forward(*map(cast, args), **{name: cast(value) for name, value in kwargs.items()})

@@ -33,7 +33,7 @@ class Layout:
     absent: Sequence[nn.Module] = ()  # Submodules that never run, and so get no weights.
 
     def precision(self, recipe: Recipe) -> Precision:
-        return Precision(recipe.arithmetic, self.model, self.fp32_layers, self.fp32_streams)
+        return Precision(recipe.compute_precision, self.model, self.fp32_layers, self.fp32_streams)
 
     def quantized_layers(self, recipe: Recipe) -> list[nn.Linear]:
         return [] if recipe.frozen_precision == "auto" else quantizable(self.model, self.blocks)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from nbmem.data.examples import Example
 from nbmem.errors import InputError
-from nbmem.files import sha256, written_aside
+from nbmem.files import atomic_write, sha256
 from nbmem.memory.tensor_files import TensorFile, write_tensors
 from nbmem.places import cache_folder
 
@@ -44,7 +44,7 @@ class EncoderCache:
 
     def write(self, example: Example, outputs: dict[str, Tensor]) -> None:
         specs = {name: (tensor.dtype, tensor.shape) for name, tensor in outputs.items()}
-        with written_aside(self.path(example), shared=True) as partial:
+        with atomic_write(self.path(example), shared=True) as partial:
             write_tensors(partial, specs, outputs.__getitem__, durable=False)
 
 

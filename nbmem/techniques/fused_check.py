@@ -34,7 +34,7 @@ def fused_problem(recipe: Decided, device: Device) -> str | None:
 
 def _three_steps(recipe: Decided, device: Device, is_fused: bool) -> list[Tensor]:
     """The second overflows. Gives the weights and the state, on the host."""
-    narrow = {"fp16-true": torch.float16, "bf16-true": torch.bfloat16}.get(recipe.arithmetic, torch.float32)
+    narrow = {"fp16-true": torch.float16, "bf16-true": torch.bfloat16}.get(recipe.compute_precision, torch.float32)
     generator = torch.Generator().manual_seed(0)
 
     def draw(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -44,7 +44,7 @@ class Updater:
     ) -> None:
         """`state` is the optimizer's, by parameter name. `codes` are those of the weights that are packed."""
         self.lr, self.steps, self.previous_norm = recipe.lr, 0, 0.0
-        self.scale = LossScale(model, recipe.arithmetic, undo)
+        self.scale = LossScale(model, recipe.compute_precision, undo)
         self._recipe, self._device, self._state, self._store = recipe, device, state, store
         self._weights = {name: weight for name, weight in model.named_parameters() if name in state}
         self._stored = {name: codes.get(weight, weight) for name, weight in self._weights.items()}

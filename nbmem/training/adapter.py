@@ -87,7 +87,7 @@ class Adapter:
     def write(self, folder: Path, family: Family, model: nn.Module) -> None:
         """ComfyUI takes alpha only from tensors that diffusers misreads, so outside peft the scale is part of B."""
         metadata = {"format": "pt"}
-        if component := family.lora_component:
+        if component := family.exporter.lora_component:
             save_file(_named(self.factors, component + ".{}.{}.weight", self.scale), folder / DIFFUSERS_FILE, metadata)
         else:
             save_file(_named(self.factors, "base_model.model.{}.{}.weight", 1.0), folder / PEFT_FILE, metadata)
@@ -99,7 +99,7 @@ class Adapter:
         rank = len(next(iter(self.factors.values()))[0])
         return {
             "peft_type": "LORA",
-            "task_type": family.peft_task,
+            "task_type": family.exporter.peft_task,
             "base_model_name_or_path": family.source.hub_id or family.source.name,
             "r": rank,
             "lora_alpha": self.scale * rank,
@@ -110,7 +110,7 @@ class Adapter:
         """Layers that are one there, such as q, k and v, make one adapter of their ranks together."""
         parts: dict[str, list[tuple[Tensor, Tensor]]] = {}
         for name, layer in model.named_modules():
-            if isinstance(layer, nn.Linear) and (original := family.comfyui_layer(name)):
+            if isinstance(layer, nn.Linear) and (original := family.exporter.comfyui_layer(name)):
                 unchanged = torch.zeros(0, layer.in_features), torch.zeros(layer.out_features, 0)
                 down, up = self.factors.get(name, unchanged)
                 parts.setdefault(original, []).append((down.float(), up.float()))

@@ -18,7 +18,7 @@ from torch import Tensor
 from nbmem.errors import InputError
 from nbmem.memory.tensor_files import Spec, TensorFile, write_tensors
 from nbmem.memory.torch_compat import bitsandbytes, on_host
-from nbmem.models.family import Stored
+from nbmem.models.model import Stored
 
 FORMAT_VERSION, HEADER_KEY = 1, "nbmem_delta"
 BLOCK, CODE_BYTES, SCALE_BYTES = 64, 32, 4

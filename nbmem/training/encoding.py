@@ -12,7 +12,9 @@ from nbmem.data.examples import Example
 from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
 from nbmem.memory.torch_compat import on_host, without_emulation, wrap_forward
-from nbmem.models.family import Encoder, Family, Part, Tensors
+from nbmem.models.family import Family
+from nbmem.models.model import NetworkSpec, Tensors
+from nbmem.models.task import Encoder
 from nbmem.recipe import Recipe
 from nbmem.techniques.encoder_cache import EncoderCache
 from nbmem.training.build import frozen_network, reader
@@ -33,7 +35,7 @@ class LoadedEncoder(contextlib.ExitStack):
         left_empty = encoder.blocks if _outgrows(encoder, recipe, device) else lambda _: []
         self.module, self._engine = self.enter_context(frozen_network(family, encoder.part, recipe, device, left_empty))
         if blocks := left_empty(self.module):
-            assert isinstance(encoder.part, Part)
+            assert isinstance(encoder.part, NetworkSpec)
             self._blocks, self._read = blocks, reader(encoder.part, build_empty(encoder.part), recipe, device)
         self.group_size = GROUP_SIZE if self._blocks else 1
 
@@ -103,7 +105,7 @@ def _outgrows(encoder: Encoder, recipe: Recipe, device: Device) -> bool:
         return False
     count = sum(weight.numel() for weight in build_empty(encoder.part).parameters())
     room_bytes = Budget.of(recipe, device.hardware).device_bytes(0)
-    return count * (4 if recipe.arithmetic == "fp32" else 2) > MOST_OF_DEVICE * room_bytes
+    return count * (4 if recipe.compute_precision == "fp32" else 2) > MOST_OF_DEVICE * room_bytes
 
 
 def fill_cache(
@@ -134,11 +136,11 @@ def _outputs(encoder: Encoder, loaded: LoadedEncoder, examples: Sequence[Example
 
 
 def _fingerprint(family: Family, encoder: Encoder, recipe: Recipe) -> tuple:
-    part, path = (family.network(), encoder.part) if isinstance(encoder.part, str) else (encoder.part, "")
+    part, path = (family.model.network(), encoder.part) if isinstance(encoder.part, str) else (encoder.part, "")
     files = [] if recipe.random_weights else [file.resolve() for file in part.weight_files()]
     # A downloaded file is named by its hash. Any other may have been replaced under the same name.
     is_users = family.source.folder or (family.source.file and family.source.file.resolve() in files) or None
     weights = [(file.name, file.stat().st_size, is_users and file.stat().st_mtime_ns) for file in files]
     model = family.source.hub_id or str(family.source.folder or family.source.name)
-    precision = recipe.arithmetic, recipe.fp32_layers
+    precision = recipe.compute_precision, recipe.fp32_layers
     return model, part.name, path, weights or recipe.seed, encoder.settings, precision

@@ -28,7 +28,7 @@ class Evaluator:
 
     def __post_init__(self) -> None:
         self._family, self._ranks = self.trainer.family, self.reporter.device.ranks
-        self._requests = self._family.requests([], self.examples)
+        self._requests = self._family.sampler.requests([], self.examples)
         self._spent_s, self._closing_s = 0.0, self.clock.durations.closing_s
         self._measured_sample_s: float | None = None
         first = self.reporter.recall(lambda history: history.first_validation)
@@ -47,7 +47,7 @@ class Evaluator:
 
     def with_some_scored(self, validation: Validation, recipe: Decided) -> Validation:
         """On as many examples as half of the time allows, and on the same ones throughout, so that they compare."""
-        self._scored_count = self._ranks.follow_leader(self._scored_count or self._affordable_count(recipe))
+        self._scored_count = self._ranks.broadcast(self._scored_count or self._affordable_count(recipe))
         if not (count := min(self._scored_count, len(self.examples)) * bool(recipe.sample_share)):
             return validation
         started_s, some = time.monotonic(), [self.examples[at * len(self.examples) // count] for at in range(count)]
@@ -72,10 +72,10 @@ class Evaluator:
 
     def find_worst(self, validation: Validation, step: int, recipe: Decided) -> None:
         def find() -> None:
-            worst = self._family.worst(self.trainer, self.examples, validation.answers, WORST_EXAMPLES)
+            worst = self._family.task.worst_examples(self.trainer, self.examples, validation.answers, WORST_EXAMPLES)
             self.reporter.log("worst", step=step, examples=list(map(dataclasses.asdict, worst)))
 
-        if self._family.ranks_examples and (validation.answers or self._has_time(self._ranking_s, recipe)):
+        if self._family.task.has_one_right_output and (validation.answers or self._has_time(self._ranking_s, recipe)):
             self._attempt("Looking for the worst examples", step, find)
 
     def reserve_time(self, recipe: Decided) -> None:
@@ -93,13 +93,13 @@ class Evaluator:
 
     @property
     def _sample_s(self) -> float:
-        passes = self._family.passes_per_sample * len(self._requests)
+        passes = self._family.sampler.passes_per_sample * len(self._requests)
         return self._measured_sample_s or self.clock.durations.step_s * passes / self.passes_per_step
 
     @property
     def _ranking_s(self) -> float:
         """Where there are no answers to go by, that takes a validation and a round of samples."""
-        is_needed = self._family.ranks_examples and not self._answering_s
+        is_needed = self._family.task.has_one_right_output and not self._answering_s
         return (self.clock.durations.validation_s + self._sample_s) * is_needed
 
     def _allowed_s(self, recipe: Decided) -> float:
@@ -119,14 +119,14 @@ class Evaluator:
 
     def _has_time(self, needed_s: float, recipe: Decided, least_allowed_s: float = 0) -> bool:
         left_s = min(max(self._allowed_s(recipe) - self._spent_s, least_allowed_s), self.clock.left_s - self._closing_s)
-        return self._ranks.follow_leader(needed_s < left_s)
+        return self._ranks.broadcast(needed_s < left_s)
 
     def _attempt(self, doing: str, step: int, work: Callable[[], None]) -> float:
         """Gives the time that it took. None of this is worth a run."""
         self.reporter.progress(doing)
         started_s = time.monotonic()
         try:
-            if self._ranks.leads or self.trainer.engine.in_lockstep:
+            if self._ranks.is_main or self.trainer.engine.in_lockstep:
                 with self.trainer.evaluating():
                     work()
         except Exception as error:
@@ -139,6 +139,6 @@ class Evaluator:
     def _write_samples(self, step: int) -> None:
         files = self.reporter.folder
         with tempfile.TemporaryDirectory() as elsewhere:
-            (folder := files.samples if self._ranks.leads else Path(elsewhere)).mkdir(exist_ok=True)
-            samples = self._family.sample(self.trainer, self._requests, folder / f"step-{step:06d}")
+            (folder := files.samples if self._ranks.is_main else Path(elsewhere)).mkdir(exist_ok=True)
+            samples = self._family.sampler.sample(self.trainer, self._requests, folder / f"step-{step:06d}")
         self.reporter.log("samples", step=step, samples=list(map(files.describe, samples)))

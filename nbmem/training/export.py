@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from nbmem.errors import InputError, suggest
-from nbmem.files import link_or_copy, writing_to, written_aside
+from nbmem.files import atomic_write, link_or_copy, writing_to
 from nbmem.memory.tensor_files import Spec, TensorFile, write_tensors
-from nbmem.models.family import Family, Tensors
+from nbmem.models.family import Family
+from nbmem.models.model import Tensors
 from nbmem.recipe import Recipe
 from nbmem.runs.folder import Export
 from nbmem.techniques.lora import DOWN, adaptable, alpha_of
@@ -17,14 +18,14 @@ from nbmem.training.adapter import Adapter
 from nbmem.training.delta import is_delta
 from nbmem.training.weights import Weights, build_empty, stored_tensors
 
-USUAL_RANK = 32  # Of an adapter that is extracted.
+DEFAULT_RANK = 32  # Of an adapter that is extracted.
 
 
 class SavedWeights:
     """Trained tensors as saved, or with an adapter merged in; frozen ones as they came, however they were held."""
 
     def __init__(self, family: Family, recipe: Recipe, saved: Sequence[Path], step: int | None = None) -> None:
-        part = family.network()
+        part = family.model.network()
         self._family, self._recipe, self._model = family, recipe, build_empty(part)
         self.metadata = {"step": str(step)} if step else {}
         self.written: list[Path] = []
@@ -75,15 +76,15 @@ class SavedWeights:
     def write_adapter(self, folder: Path, rank: int | None) -> None:
         """What a full fine-tune changed outside the blocks' linear layers is left out."""
         if not (adapter := self._adapter):
-            base = Weights(self._family.network(), self._model, self._recipe)
-            layers = adaptable(self._model, self._family.blocks(self._model))
+            base = Weights(self._family.model.network(), self._model, self._recipe)
+            layers = adaptable(self._model, self._family.model.blocks(self._model))
             if not (trained := [layer for layer in layers if f"{layer}.weight" in self._trained]):
                 raise InputError("No linear layer of the blocks was trained, so there is no adapter. Use format=delta.")
 
             def change_of(layer: str) -> Tensor:
                 return self.read(f"{layer}.weight").float() - base.read(f"{layer}.weight")
 
-            adapter = Adapter.nearest(change_of, trained, rank or USUAL_RANK)
+            adapter = Adapter.nearest(change_of, trained, rank or DEFAULT_RANK)
         adapter.write(folder, self._family, self._model)
 
 
@@ -108,24 +109,24 @@ def export(
         step = int(stated)
     with writing_to(to):
         to.parent.mkdir(parents=True, exist_ok=True)
-    with written_aside(to) as partial:
+    with atomic_write(to) as partial:
         if format == "trained":
             link_or_copy(saved[-1], partial)
             return
         weights = SavedWeights(family, recipe, saved, step)
         if format == "delta":
             weights.write_delta(partial)
-        elif format in family.formats:
-            family.export_as(format, partial, weights)
+        elif format in family.exporter.formats:
+            family.exporter.export_as(format, partial, weights)
         else:
             partial.mkdir()
-            weights.write_adapter(partial, rank) if format == "lora" else family.export(partial, weights)
+            weights.write_adapter(partial, rank) if format == "lora" else family.exporter.export(partial, weights)
             _describe(partial, weights, step, recipe).write(partial)
 
 
 def _check_format(family: Family, recipe: Recipe, saved: Sequence[Path], format: str, rank: int | None) -> None:
-    if format not in (known := ["model", "trained", "delta", "lora", *family.formats]):
-        raise InputError(f"{family.entry.title} cannot be exported as {format}. {suggest(format, known)}")
+    if format not in (known := ["model", "trained", "delta", "lora", *family.exporter.formats]):
+        raise InputError(f"{family.spec.title} cannot be exported as {format}. {suggest(format, known)}")
     if rank and format != "lora":
         raise InputError(f"rank has no effect with the format {format}. Remove it, or use the format lora.")
     if rank and recipe.lora not in (None, rank):

@@ -12,7 +12,9 @@ from torch import Tensor
 from nbmem.data.examples import Example
 from nbmem.memory.process_group import ALONE, ProcessGroup
 from nbmem.memory.torch_compat import on_host
-from nbmem.models.family import Encoder, Family, Tensors
+from nbmem.models.family import Family
+from nbmem.models.model import Tensors
+from nbmem.models.task import Encoder
 from nbmem.recipe import Decided
 from nbmem.seeds import seed_for
 from nbmem.techniques.encoder_cache import EncoderCache
@@ -32,7 +34,7 @@ class Collator:
     """`caches` has, for each of the family's encoders, its cache or None."""
 
     def __init__(self, family: Family, caches: Sequence[EncoderCache | None]) -> None:
-        self._family, self._encoders = family, list(zip(family.encoders(), caches, strict=True))
+        self._family, self._encoders = family, list(zip(family.task.encoders(), caches, strict=True))
 
     def cache_folders(self) -> list[Path]:
         return [cache.folder for _, cache in self._encoders if cache]
@@ -61,7 +63,7 @@ class Collator:
             return {name: self._stack(name, some, [one.shape for one in some]) for name, some in columns.items()}
 
     def _row(self, example: Example, seed: int, training: bool) -> Tensors:
-        row = self._family.inputs(example, torch.Generator().manual_seed(seed), training)
+        row = self._family.task.inputs(example, torch.Generator().manual_seed(seed), training)
         for index, (encoder, cache) in enumerate(self._encoders):
             if applies(encoder, example):
                 row = row | (cache.read(example) if cache else for_encoder(index, encoder.inputs(example)))
@@ -69,7 +71,7 @@ class Collator:
 
     def _stack(self, name: str, tensors: list[Tensor], shapes: Sequence[Sequence[int]]) -> Tensor:
         shape = [max(sizes) for sizes in zip(*shapes, strict=True)]
-        stacked = tensors[0].new_full((len(tensors), *shape), self._family.padding.get(name.rpartition("/")[2], 0))
+        stacked = tensors[0].new_full((len(tensors), *shape), self._family.task.padding.get(name.rpartition("/")[2], 0))
         for row, tensor in zip(stacked, tensors, strict=True):
             row[tuple(map(slice, tensor.shape))] = tensor
         return stacked
@@ -97,13 +99,13 @@ class Schedule:
     def examples(self, step: int) -> list[Example]:
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         rng = random.Random(seed_for(self.recipe.seed, "variants", step))
-        return [self._family.vary(example, rng) for example in self._epoch(epoch)[index]]
+        return [self._family.task.vary(example, rng) for example in self._epoch(epoch)[index]]
 
-    def ever_met(self, steps: int | None = None) -> list[Example]:
+    def examples_used(self, steps: int | None = None) -> list[Example]:
         """In so many steps, or else in the recipe's."""
         if (steps := steps or self.recipe.steps) < self.steps_per_epoch:
             return [example for step in range(1, steps + 1) for example in self.examples(step)]
-        return [variant for example in self._examples for variant in self._family.variants(example)]
+        return [variant for example in self._examples for variant in self._family.task.variants(example)]
 
     def lr(self, step: int) -> float:
         """A straight rise through the warm-up. A fall would reach zero after the last step, so that step counts too."""
@@ -116,4 +118,4 @@ class Schedule:
 
     def _shuffle(self, epoch: int) -> list[list[Example]]:
         rng = random.Random(seed_for(self.recipe.seed, "order", epoch))
-        return self._family.batches(self._examples, self.recipe.batch_size, rng)
+        return self._family.task.batches(self._examples, self.recipe.batch_size, rng)

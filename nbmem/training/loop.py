@@ -15,8 +15,9 @@ from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
 from nbmem.memory.process_group import ALONE, ProcessGroup
 from nbmem.models.dataset import Dataset
-from nbmem.models.family import Family, Tensors
-from nbmem.recipe import Plan
+from nbmem.models.family import Family
+from nbmem.models.model import Tensors
+from nbmem.run_plan import Plan
 from nbmem.runs.cache import note_use
 from nbmem.runs.checkpoints import Checkpoint
 from nbmem.runs.folder import RunFolder
@@ -51,7 +52,7 @@ def open_trainer(
         progress("Getting the model", 0, 0)
         caches = [
             fill_cache(family, encoder, examples, recipe, device, progress) if cached else None
-            for encoder, cached in zip(family.encoders(), cached_encoders(family, model, recipe), strict=True)
+            for encoder, cached in zip(family.task.encoders(), cached_encoders(family, model, recipe), strict=True)
         ]
         progress("Loading the model", 0, 0)
         with Trainer(family, model, plan, device, Collator(family, caches), saved=saved, trains=trains) as trainer:
@@ -59,7 +60,7 @@ def open_trainer(
 
 
 def with_variants(family: Family, examples: Sequence[Example]) -> list[Example]:
-    return [variant for example in examples for variant in (example, *family.variants(example))]
+    return [variant for example in examples for variant in (example, *family.task.variants(example))]
 
 
 @dataclasses.dataclass
@@ -84,9 +85,9 @@ class Loop:
 
     def run(self) -> str:
         """Returns the status: finished or stopped. After an error nothing is saved: a step may be half done."""
-        requests, reporter = self.family.requests([], self.data.validation), self._reporter
+        requests, reporter = self.family.sampler.requests([], self.data.validation), self._reporter
         examples = [
-            *self._schedule.ever_met(self.plan.most_steps),
+            *self._schedule.examples_used(self.plan.most_steps),
             *self.data.validation,
             *with_variants(self.family, requests),
         ]
@@ -116,7 +117,7 @@ class Loop:
         for notice in trainer.engine.notices:
             reporter.notify(notice)
         reporter.log("memory", phase="loading", **reporter.measure())
-        if self.ranks.leads:
+        if self.ranks.is_main:
             note_use(self.folder, [*self.data.files(), *trainer.collator.cache_folders()])
         self._start_clock()
         # A pass without gradients takes about a third of a training pass. What is offloaded travels for each.
@@ -124,7 +125,7 @@ class Loop:
         self._evaluator = Evaluator(trainer, self.data.validation, reporter, self._clock, 3 * examples)
         if not self._step:
             with trainer.evaluating():
-                for remark in self.family.remarks(trainer, self.data.validation):
+                for remark in self.family.task.notices(trainer, self.data.validation):
                     reporter.notify(remark)
             self._evaluator.report(self._evaluator.validate(scored=True), 0)
             self._evaluator.sample(0, self._recipe, is_last=False)
@@ -218,10 +219,10 @@ class Loop:
             return
         self._evaluator.reserve_time(self._recipe)
         sized = self._clock.sized(self._recipe, self._step)
-        changes = self.ranks.follow_leader({name: getattr(sized, name) for name in ("steps", *FOLLOW_THE_LENGTH)})
+        changes = self.ranks.broadcast({name: getattr(sized, name) for name in ("steps", *FOLLOW_THE_LENGTH)})
         if (recipe := self._recipe.replace(**changes).decided()) != self._recipe:
             self._recipe = self._schedule.recipe = recipe
-            if self.ranks.leads:
+            if self.ranks.is_main:
                 self.folder.amend_plan(changes)
         if self._step == min(recipe.warmup_steps + 1, recipe.steps):
             passes = recipe.steps / self._schedule.steps_per_epoch
@@ -240,10 +241,10 @@ class Loop:
             loss = self._trainer.validate(examples, scored=False, progress=lambda *_: None).scores["loss"]
             if not self._is_wild(loss):
                 return
-        lr, usual_lr = self._recipe.lr, self.family.usual_lr(self._recipe)
+        lr, default_lr = self._recipe.lr, self.family.default_lr(self._recipe)
         cause = (
-            f"Most likely lr={lr:g} is too high, for {usual_lr:g} is usual. Lower it, in a new run."
-            if lr > 2 * usual_lr
+            f"Most likely lr={lr:g} is too high, for {default_lr:g} is usual. Lower it, in a new run."
+            if lr > 2 * default_lr
             else "The likely causes are too high an lr, clipping=off and damaged data. Mend that, in a new run."
         )
         if self._saver.step:

@@ -8,7 +8,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from nbmem.recipe import Decided, Plan
+from nbmem.recipe import Decided
+from nbmem.run_plan import Plan
 
 FOLLOW_THE_LENGTH = "warmup_steps", "save_every", "eval_every"
 LONGEST_WARMUP, MOST_STEPS = 500, 10**7

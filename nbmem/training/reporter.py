@@ -32,7 +32,7 @@ class Reporter:
         self._phase, self._device_peak_bytes = ("", 0.0), 0
 
     def log(self, kind: str, **fields: Any) -> None:
-        if self._ranks.leads:
+        if self._ranks.is_main:
             self.folder.log(kind, **fields)
 
     def notify(self, text: str) -> None:
@@ -40,7 +40,7 @@ class Reporter:
 
     def recall(self, find: Callable[[History], T]) -> T:
         """Something of the run's events so far. It reaches the other ranks as JSON."""
-        return self._ranks.follow_leader(find(self._history.refresh()) if self._ranks.leads else None)  # type: ignore[return-value]
+        return self._ranks.broadcast(find(self._history.refresh()) if self._ranks.is_main else None)  # type: ignore[return-value]
 
     def begin(self, doing: str, done: int = 0, total: int = 0) -> None:
         if doing != self._phase[0] or (total and time.monotonic() - self._phase[1] > 1):

@@ -16,8 +16,10 @@ from nbmem.data.examples import Example
 from nbmem.memory.device import Device
 from nbmem.memory.process_group import ALONE
 from nbmem.memory.torch_compat import BatchNorm
-from nbmem.models.family import Encoder, Family, Part, Tensors
-from nbmem.recipe import Plan
+from nbmem.models.family import Family
+from nbmem.models.model import NetworkSpec, Tensors
+from nbmem.models.task import Encoder
+from nbmem.run_plan import Plan
 from nbmem.seeds import seed_for
 from nbmem.training.build import build_model, cached_encoders, frozen_network, is_frozen, lay_out, reader
 from nbmem.training.encoding import Progress
@@ -48,14 +50,14 @@ class Trainer(ExitStack):
         super().__init__()
         self.family, self.model, self.recipe, self.collator = family, model, plan.recipe, collator
         self._device, self.device, self.batch_size = device, device.place, plan.recipe.micro_batch_size
-        read = reader(family.network(), model, self.recipe, device, saved)
+        read = reader(family.model.network(), model, self.recipe, device, saved)
         self.engine = build_model(lay_out(family, model, self.recipe), plan, device, read, trains=trains)
         self.dtype = self.engine.precision.dtype
         self.callback(self.engine.unload)
         self.callback(self.engine.close)
         self._encoders: dict[int, tuple[Encoder, nn.Module, Engine]] = {}
         cached = cached_encoders(family, model, self.recipe)
-        for index, encoder in enumerate(family.encoders()):
+        for index, encoder in enumerate(family.task.encoders()):
             if cached[index]:
                 continue
             if isinstance(encoder.part, str):
@@ -94,14 +96,14 @@ class Trainer(ExitStack):
         updater.step()
         self.engine.store.settle()
         for buffer in self._statistics:
-            ranks.copy_from_leader(buffer)
+            ranks.broadcast_tensor(buffer)
         return totals[0] / totals[1].clamp(min=1)
 
     def _pass(self, host_batch: Tensors, seed: int) -> tuple[Tensor, Tensor]:
         return self.loss(self.on_device(host_batch), seed)
 
     def loss(self, batch: Tensors, seed: int = 0) -> tuple[Tensor, Tensor]:
-        return self.family.loss(self.model, batch, self.dtype, random.Random(seed))
+        return self.family.task.loss(self.model, batch, self.dtype, random.Random(seed))
 
     def on_device(self, host_batch: Tensors) -> Tensors:
         """The batch on the device, and through the resident encoders."""
@@ -117,7 +119,7 @@ class Trainer(ExitStack):
     def evaluating(self) -> Iterator[None]:
         self.model.eval()
         try:
-            with torch.no_grad(), self.engine.forward_pass(), self.engine.lent():
+            with torch.no_grad(), self.engine.forward_pass(), self.engine.gathered():
                 yield
         finally:
             self.engine.store.settle()
@@ -127,7 +129,7 @@ class Trainer(ExitStack):
         ranks = ALONE if self.engine.in_lockstep else self._device.ranks
         total, count, answering_s, answers = 0.0, 0.0, 0.0, []
         # Grouped as one process would, because padding leaks into some models' outputs.
-        groups = self.family.validation_batches(examples, self.recipe.batch_size)
+        groups = self.family.task.validation_batches(examples, self.recipe.batch_size)
         shares = [groups[index :: ranks.count] for index in range(ranks.count)]
         with self.evaluating():
             report = functools.partial(progress, "Validating")
@@ -137,20 +139,20 @@ class Trainer(ExitStack):
                     piece_sum, piece_count = map(float, self.loss(batch))
                     total, count = total + piece_sum, count + piece_count
                     started_s = time.monotonic()
-                    answers += self.family.predict(self, batch) if scored else []
+                    answers += self.family.task.predict(self, batch) if scored else []
                     answering_s += time.monotonic() - started_s
                     del batch
         totals, counts, answers_by_rank = zip(*ranks.gather([total, count, answers]), strict=True)
         met = [example for groups in shares for group in groups for example in group]
         answers = [one for some in answers_by_rank for one in some]
-        scores = {"loss": sum(totals) / max(sum(counts), 1)} | (self.family.scores(answers, met) if scored else {})
+        scores = {"loss": sum(totals) / max(sum(counts), 1)} | (self.family.task.scores(answers, met) if scored else {})
         return Validation(scores, list(zip(met, answers, strict=False)), answering_s)
 
     def batch(self, examples: Sequence[Example]) -> Tensors:
         return self.on_device(self.collator.for_validation(examples))
 
     @contextlib.contextmanager
-    def borrow(self, part: Part) -> Iterator[nn.Module]:
+    def load_network(self, part: NetworkSpec) -> Iterator[nn.Module]:
         self.engine.store.settle()
         with frozen_network(self.family, part, self.recipe, self._device) as (module, engine), engine.forward_pass():
             yield module

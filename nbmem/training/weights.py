@@ -15,14 +15,14 @@ from torch.overrides import TorchFunctionMode
 from nbmem.errors import InputError
 from nbmem.memory.tensor_files import Spec, TensorFile
 from nbmem.memory.torch_compat import on_host
-from nbmem.models.family import Part, Stored
+from nbmem.models.model import NetworkSpec, Stored
 from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
 from nbmem.techniques.lora import DOWN, UP
 from nbmem.training.delta import Base, is_delta
 
 
-def build_empty(part: Part) -> nn.Module:
+def build_empty(part: NetworkSpec) -> nn.Module:
     """Parameters on `meta`, and buffers for real, because weight files do not hold them all."""
 
     def to_meta(_: nn.Module, __: str, weight: nn.Parameter) -> Any:
@@ -55,7 +55,7 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
 class Weights:
     """A network's values: from a checkpoint where it has them, and otherwise as they came, or drawn at random."""
 
-    def __init__(self, part: Part, model: nn.Module, recipe: Recipe, saved: Sequence[Path] = ()) -> None:
+    def __init__(self, part: NetworkSpec, model: nn.Module, recipe: Recipe, saved: Sequence[Path] = ()) -> None:
         self._part, self._recipe = part, recipe
         tensors = stored_tensors(model)
         self._shapes = {name: tensor.shape for name, tensor in tensors.items()}

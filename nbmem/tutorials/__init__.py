@@ -14,7 +14,7 @@ from nbmem.api import client, launch
 from nbmem.api.run import Run
 from nbmem.demo import write_once
 from nbmem.models import catalog
-from nbmem.models.dataset import read_data
+from nbmem.models.reading import read_data
 from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.tutorials.datasets import real_data as real_data

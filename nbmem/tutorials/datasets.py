@@ -13,7 +13,7 @@ import tenacity
 
 from nbmem.demo import write_once
 from nbmem.errors import InputError
-from nbmem.files import written_aside
+from nbmem.files import atomic_write
 from nbmem.places import cache_folder
 
 HOME, MIRROR = "https://raw.githubusercontent.com", "NBMEM_DATA_MIRROR"  # The variable names another such address.
@@ -106,7 +106,7 @@ def _fetch(path: str) -> Path:
                 "or name data of your own."
             ) from None
         kept.parent.mkdir(parents=True, exist_ok=True)
-        with written_aside(kept, shared=True) as partial:
+        with atomic_write(kept, shared=True) as partial:
             partial.write_bytes(content)
     return kept
 

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import nbmem
 from nbmem.errors import InputError, suggest
-from nbmem.files import write_whole, writing_to
+from nbmem.files import write_text_atomically, writing_to
 
 PACKAGE = Path(nbmem.__file__).parent
 NOTEBOOKS = PACKAGE / "tutorials" / "notebooks"  # In a checkout, a link to the notebooks at its root.
@@ -48,7 +48,7 @@ def write_self_contained(name: str, out: Path) -> Path:
     cell = {"cell_type": "code", "id": "wheel", "metadata": hidden, "source": source}
     notebook["cells"].insert(1, cell | {"execution_count": None, "outputs": []})
     with writing_to(out):
-        write_whole(out, json.dumps(notebook, indent=1))
+        write_text_atomically(out, json.dumps(notebook, indent=1))
     return out
 
 

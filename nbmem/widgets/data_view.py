@@ -9,11 +9,12 @@ from typing import Any
 from ipywidgets import HTML, VBox
 
 from nbmem.api import launch
-from nbmem.data.examples import Example, Listing, hold_out
+from nbmem.data.examples import Example, Listing
+from nbmem.data.split import hold_out
 from nbmem.errors import InputError, RunError
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
-from nbmem.models.dataset import read_data
+from nbmem.models.reading import read_data
 from nbmem.recipe import Recipe
 from nbmem.settings import Trait
 from nbmem.ui.controls import Latest, named

@@ -11,7 +11,7 @@ from nbmem import settings
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import Source
-from nbmem.recipe import SETTINGS, Recipe, having
+from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.settings import Setting, Trait
 from nbmem.ui.controls import fold, named, read_from, row, set_visible, write_into
 from nbmem.ui.elements import div, plain, quiet
@@ -138,7 +138,7 @@ def _about_html(family: FamilySpec, source: Source) -> str:
 def values_having(trait: Trait, recipe: Recipe, family: FamilySpec) -> dict[str, Any]:
     """The values of the settings and the options that have this trait."""
     values = vars(recipe) | family.read_options(recipe.options)
-    return {name: values[name] for name in having(trait, SETTINGS | dict(family.options))}
+    return {name: values[name] for name in settings_with(trait, SETTINGS | dict(family.options))}
 
 
 def as_text(value: Any) -> str:

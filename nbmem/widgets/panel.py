@@ -11,7 +11,7 @@ from IPython import get_ipython
 from ipywidgets import HTML, Dropdown, Text
 
 from nbmem.errors import InputError
-from nbmem.files import write_whole, writing_to
+from nbmem.files import write_text_atomically, writing_to
 from nbmem.places import in_notebook, mount_for
 from nbmem.recipe import Recipe
 from nbmem.ui.controls import Still, button, card, every, fold, named, reporting, root, row, show
@@ -140,7 +140,7 @@ class RecipeView:
                 raise InputError(
                     f"{path} exists, and is not as this panel saved it. Choose another name, or delete it."
                 )
-            write_whole(path, self._read()[0].to_yaml())
+            write_text_atomically(path, self._read()[0].to_yaml())
             self._saved[path] = path.read_bytes()
             self._message.value = note(f"Saved as {path}", "good")
 

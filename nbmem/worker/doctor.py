@@ -19,8 +19,10 @@ from nbmem.memory.device import Device
 from nbmem.memory.rates import measure_rates
 from nbmem.memory.torch_compat import on_host
 from nbmem.models.dataset import Dataset
-from nbmem.models.family import Tensors, load_family, write_tiny
-from nbmem.recipe import Plan, Recipe, share
+from nbmem.models.family import load_family, write_tiny
+from nbmem.models.model import Tensors
+from nbmem.recipe import Recipe, examples_per_rank
+from nbmem.run_plan import Plan
 from nbmem.techniques import fused
 from nbmem.techniques.fused_check import fused_problem
 from nbmem.techniques.optimizers import BETAS
@@ -105,7 +107,7 @@ def checks_for(hardware: Hardware) -> list[str]:
 
 def plain_plan(recipe: Recipe, **changes: Any) -> Plan:
     """Each `auto` is as in plain PyTorch. Whatever can be offloaded is, if offloading is on."""
-    usual: dict[str, Any] = {"micro_batch_size": share(recipe), "steps": STEPS, "warmup_steps": 0}
+    usual: dict[str, Any] = {"micro_batch_size": examples_per_rank(recipe), "steps": STEPS, "warmup_steps": 0}
     usual |= {"clipping": "per-tensor", "max_grad_norm": 1.0}  # The same with and without step in backward.
     plain = recipe.replace(**usual | changes).decided()
     return Plan(plain, 0 if plain.offload == "off" else 2**50, 2**50 if plain.offload == "cpu" else 0)
@@ -116,7 +118,7 @@ def take_steps(
 ) -> tuple[list[float], int]:
     """The losses on one batch seen again and again, and the peak in bytes."""
     family, device, losses = load_family(plan.recipe), Device(hardware), []
-    data = Dataset.read(plan.recipe).screened(family)
+    data = Dataset.read(plan.recipe).preprocessed(family)
     examples = Schedule(family, data.training, plan.recipe).examples(1)
     with open_trainer(family, plan, device, examples, lambda *_: None) as trainer:
         batch = trainer.collator.for_training(examples, seed=0)
@@ -140,7 +142,9 @@ def _check_technique(
     losses, peak_bytes = take_steps(plan, hardware, lambda trainer: errors.extend(_gradient_errors(trainer, expected)))
     peak_bytes -= held_bytes
     family = load_family(plan.recipe)
-    forecast_bytes = total_bytes(Tracer(family, Dataset.read(plan.recipe).screened(family), hardware).step(plan).peak)
+    forecast_bytes = total_bytes(
+        Tracer(family, Dataset.read(plan.recipe).preprocessed(family), hardware).step(plan).peak
+    )
     loss_error = _worst([abs(loss / plain - 1) for loss, plain in zip(losses, plain_losses, strict=True)])
     faults = {
         f"the loss is off by more than {tolerance.loss:g}": loss_error is None or loss_error > tolerance.loss,
@@ -188,7 +192,7 @@ def _pytorch_gradients(plan: Plan) -> Tensors:
     from transformers import WhisperConfig, WhisperForConditionalGeneration
 
     family = load_family(plan.recipe)
-    examples = Schedule(family, Dataset.read(plan.recipe).screened(family).training, plan.recipe).examples(1)
+    examples = Schedule(family, Dataset.read(plan.recipe).preprocessed(family).training, plan.recipe).examples(1)
     batch = Collator(family, [None]).for_training(examples, seed=0)
     model = WhisperForConditionalGeneration(WhisperConfig.from_pretrained(plan.recipe.model))
     load_model(model, Path(plan.recipe.model, "model.safetensors"))  # from_pretrained may ask the Hub for kernels.

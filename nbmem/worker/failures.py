@@ -9,6 +9,8 @@ from nbmem.files import disk_problem
 def describe_failure(error: BaseException) -> dict[str, Any]:
     message = explanation(error) or f"{type(error).__name__}: {error}"
     failure = {"error": message, "is_input_error": isinstance(error, InputError)}
+    if isinstance(error, InputError):
+        failure |= error.question()
     return failure | ({"has_diverged": True} if isinstance(error, Diverged) else {})
 
 

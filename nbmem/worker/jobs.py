@@ -19,9 +19,11 @@ from nbmem.forecast.trace import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
-from nbmem.models.dataset import Dataset, read_data
+from nbmem.models.dataset import Dataset
 from nbmem.models.family import Family, load_family, write_tiny
-from nbmem.recipe import Plan, Recipe
+from nbmem.models.reading import read_data
+from nbmem.recipe import Recipe
+from nbmem.run_plan import Plan
 from nbmem.runs import checkpoints
 from nbmem.runs.checkpoints import Checkpoint
 from nbmem.runs.folder import Extraction, RunFolder, write_record
@@ -63,7 +65,7 @@ def forecast(recipe: Recipe, hardware: Hardware, listing: str = "") -> Forecast:
     if tracer is None or (tracer.data.training, tracer.data.validation) != (data.training, data.validation):
         family = load_family(recipe)
         if recipe.random_weights and data.training:
-            family.fetch(data.training)  # From scratch, the model's shape may follow from the data.
+            family.task.setup(data.training)  # From scratch, the model's shape may follow from the data.
         tracer = Tracer(family, data, hardware, lambda: asker.has_withdrawn())
     _tracers[key] = tracer
     if len(_tracers) > KEPT_TRACERS:
@@ -86,13 +88,13 @@ def tokenized(recipe: Recipe) -> list[dict[str, Any] | None]:
     """The listings of `data` and of `validation_data`, as the model will see them."""
 
     def as_seen(listing: Listing) -> dict[str, Any]:
-        screened = family.screen(listing)
+        screened = family.task.preprocess(listing)
         examples = [{name: getattr(one, name) for name in names} for one in screened.examples]
         return dataclasses.asdict(dataclasses.replace(screened, examples=[])) | {"examples": examples}
 
     family, listings = load_family(recipe), read_data(recipe)
     names = [field.name for field in dataclasses.fields(Example)]
-    family.fetch(listings[0].examples)
+    family.task.setup(listings[0].examples)
     return [as_seen(listing) if listing else None for listing in listings]
 
 
@@ -104,7 +106,7 @@ def sample(folder: Path, asked: list[str], hardware: Hardware) -> list[dict[str,
     stem = samples / f"step-{checkpoint.step:06d}-{time.strftime('%Y%m%d-%H%M%S')}"
     with _trying(files, checkpoint, asked, hardware) as (trainer, requests), trainer.evaluating():
         asker.tell("Sampling")
-        return [dataclasses.asdict(one) for one in trainer.family.sample(trainer, requests, stem)]
+        return [dataclasses.asdict(one) for one in trainer.family.sampler.sample(trainer, requests, stem)]
 
 
 def chat(folder: Path, conversation: str, hardware: Hardware) -> str:
@@ -118,7 +120,9 @@ def chat(folder: Path, conversation: str, hardware: Hardware) -> str:
             _trying(files, _find_checkpoint(files, "result"), [conversation], hardware)
         )
     with (trainer := _loaded[key]).evaluating():
-        return trainer.family.sample(trainer, trainer.family.requests([conversation], []), files.samples)[0].text
+        return trainer.family.sampler.sample(
+            trainer, trainer.family.sampler.requests([conversation], []), files.samples
+        )[0].text
 
 
 @contextlib.contextmanager
@@ -126,7 +130,7 @@ def _trying(
     files: RunFolder, checkpoint: Checkpoint, asked: list[str], hardware: Hardware
 ) -> Iterator[tuple[Trainer, list[Example]]]:
     plan, family, data = _reopen(files)
-    if not (requests := family.requests(asked, data.validation)):
+    if not (requests := family.sampler.requests(asked, data.validation)):
         raise InputError("The run's data is gone, so there are no usual samples. Name the files or prompts to try.")
     examples = with_variants(family, requests)
     with _loaded_alone(files, family, plan, examples, checkpoint.result_files, hardware) as trainer:
@@ -138,7 +142,7 @@ def _loaded_alone(
 ) -> contextlib.AbstractContextManager[Trainer]:
     budget, run = Budget.of(plan.recipe, hardware), RunRecord(records_of(files).path)
     if run.forecast and run.recipe.engine != "ddp":  # One device must now hold what the ranks shared.
-        weight_bytes = run.forecast.parameters * (2 if plan.recipe.arithmetic.endswith("true") else 4)
+        weight_bytes = run.forecast.parameters * (2 if plan.recipe.compute_precision.endswith("true") else 4)
         plan = dataclasses.replace(plan, offload_bytes=max(0, weight_bytes - budget.device_bytes(0) // 2))
     device = Device(hardware, limit_bytes=budget.enforced_bytes)
     return open_trainer(family, plan, device, examples, lambda *_: None, saved, trains=False)
@@ -169,7 +173,7 @@ def export(
 def _validate_extracted(files: RunFolder, checkpoint: Checkpoint, folder: Path, hardware: Hardware) -> None:
     """All three losses are measured now, because the run may not have validated this step, or on this machine."""
     plan, family, data = _reopen(files)
-    examples, adapter = data.screened(family).validation, Adapter.read(folder)
+    examples, adapter = data.preprocessed(family).validation, Adapter.read(folder)
     assert adapter
 
     def loss(recipe: Recipe, saved: list[Path]) -> float:
@@ -188,7 +192,7 @@ def _validate_extracted(files: RunFolder, checkpoint: Checkpoint, folder: Path, 
 
 def merge(recipe: Recipe, trained: str, to: str, format: str) -> str:
     family = load_family(recipe)
-    family.fetch(_data_if_any(recipe).training)
+    family.task.setup(_data_if_any(recipe).training)
     exporting.export(family, recipe, [Path(trained)], Path(to), format)
     return to
 
@@ -238,8 +242,8 @@ def _reopen(files: RunFolder) -> tuple[Plan, Family, Dataset]:
     stored = records_of(files).read_plan() or {}
     plan = read_plan(stored)
     family = load_family(recipe := plan.recipe)
-    data, family.from_data = _data_if_any(recipe), stored.get("from_data") or {}
-    family.fetch(data.training)
+    data, family.task.from_data = _data_if_any(recipe), stored.get("from_data") or {}
+    family.task.setup(data.training)
     alone = recipe.replace(gpus=1, engine="ddp", deepspeed_config=None).decided()
     return dataclasses.replace(plan, recipe=alone), family, data
 

@@ -12,14 +12,15 @@ import torch
 
 from nbmem.data.examples import Skipped
 from nbmem.errors import InputError
-from nbmem.files import write_whole
+from nbmem.files import write_text_atomically
 from nbmem.forecast.forecast import Forecast
 from nbmem.forecast.trace import Tracer
 from nbmem.hardware import Hardware
 from nbmem.memory.tensor_files import write_tensors
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
-from nbmem.recipe import MEMORY_SETTINGS, Plan, Recipe, allows, asks_same_length, with_frozen_settings
+from nbmem.recipe import MEMORY_SETTINGS, Recipe, allows, asks_same_length, with_frozen_settings
+from nbmem.run_plan import Plan
 from nbmem.runs import checkpoints
 from nbmem.runs.digests import changed_data_error
 from nbmem.runs.estimate import stored_fields
@@ -35,7 +36,7 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
     earlier = files.read_plan() if checkpoints.kept(files.saves) else None
     if earlier:
         asked = _going_on(asked, Recipe.load(files.recipe), Recipe(**earlier["recipe"]))
-        family.from_data = earlier.get("from_data") or {}  # None would be a new run's.
+        family.task.from_data = earlier.get("from_data") or {}  # None would be a new run's.
     downloaded = [blob for blob in files.downloads.glob("*/blobs/*") if blob.suffix != ".incomplete"]  # Never resumed.
     held = [*files.saves.rglob("*.safetensors"), *downloaded]
     hardware = dataclasses.replace(hardware, disk_bytes=hardware.disk_bytes + sum(one.stat().st_size for one in held))
@@ -44,7 +45,7 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
     is_fetched = any(family.source.local(name) for name in ("config.json", "model_index.json"))
     if family.source.hub_id and not is_fetched and not asked.random_weights:
         _require_fit(Forecast(asked, Tracer(family, data, hardware), hardware), force)
-    data = data.screened(family)
+    data = data.preprocessed(family)
     if earlier and (data := as_at_the_start(data, files, earlier["examples"])).fingerprint() != earlier["examples"]:
         raise changed_data_error(files, "their names, texts or order differ")
     forecast = Forecast(asked, Tracer(family, data, hardware), hardware)
@@ -96,8 +97,8 @@ def write_plan(forecast: Forecast, files: RunFolder) -> dict[str, Any]:
     tracer, estimate = forecast.tracer, forecast.estimate
     stored = {"version": FORMAT_VERSION, "on_gpu": forecast.hardware.is_gpu, "examples": tracer.data.fingerprint()}
     stored |= dataclasses.asdict(forecast.plan) | {"reasons": estimate.reasons, "estimate": estimate.to_dict()}
-    stored |= {"from_data": tracer.family.from_data, "chats": tracer.family.chats}
-    write_whole(files.plan, json.dumps(stored))
+    stored |= {"from_data": tracer.family.task.from_data, "chats": tracer.family.sampler.chats}
+    write_text_atomically(files.plan, json.dumps(stored))
     return stored
 
 

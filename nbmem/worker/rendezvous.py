@@ -68,7 +68,7 @@ class Rendezvous:
         if is_broken_link:
             self._silence_s = SILENCE_AFTER_BREAK_S
             time.sleep(3 * SILENCE_AFTER_BREAK_S)
-        if not failure["is_input_error"] or not self.ranks.leads:
+        if not failure["is_input_error"] or not self.ranks.is_main:
             failure = failure | {"error": f"Rank {self.ranks.index}: {failure['error']}"}
         self._store.compare_set("failure", "", json.dumps(failure))
         time.sleep(SILENCE_S)  # The watch reads it, and ends this process.

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from nbmem.errors import InputError, RunError
-from nbmem.files import disk_problem, remove, write_whole
+from nbmem.files import disk_problem, remove, write_text_atomically
 from nbmem.forecast.forecast import Forecast
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
@@ -93,13 +93,13 @@ def train(
     forecast = plan_run(asked, files, hardware, force)
     family, data = forecast.tracer.family, forecast.tracer.data
     files.log("planned")
-    write_whole(files.recipe, asked.to_yaml())
+    write_text_atomically(files.recipe, asked.to_yaml())
     for text in data.notices + forecast.disk.on_keeping(forecast.plan):
         files.log("notice", text=text)
     if data.skipped:
         lines = [f"{one.file}: {one.reason}" for one in data.skipped]
-        write_whole(files.skipped, "\n".join(lines) + "\n")
-        kind = "rows or files" if family.entry.has_tokens else "files"
+        write_text_atomically(files.skipped, "\n".join(lines) + "\n")
+        kind = "rows or files" if family.spec.has_tokens else "files"
         files.log("notice", text=f"Skipped {len(lines):,} of the {kind}, as {files.skipped.name} lists. {lines[0]}")
     data = data.on_local_disk(lambda text: files.log("notice", text=text))
     with tracking(forecast.plan.recipe, files):
@@ -130,8 +130,8 @@ def follow(files: RunFolder, hardware: Hardware, should_stop: Callable[[], bool]
     stored = rendezvous.hear_plan()
     plan = read_plan(stored)
     family = load_family(plan.recipe)
-    family.from_data = stored["from_data"]
-    data = as_at_the_start(Dataset.read(plan.recipe).screened(family), files, stored["examples"])
+    family.task.from_data = stored["from_data"]
+    data = as_at_the_start(Dataset.read(plan.recipe).preprocessed(family), files, stored["examples"])
     if data.fingerprint() != stored["examples"]:
         raise InputError(f"{plan.recipe.data} holds other examples than on rank 0's machine. Make them the same.")
     rendezvous.join(hardware.is_gpu)

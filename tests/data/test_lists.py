@@ -16,7 +16,7 @@ import nbmem
 from nbmem.data.audio import read_audio
 from nbmem.data.lists import split_cells
 from nbmem.errors import InputError
-from nbmem.models.dataset import read_data
+from nbmem.models.reading import read_data
 
 ROWS = [
     ("a.wav", "007"),

@@ -1,6 +1,7 @@
 import pytest
 
-from nbmem.data.examples import Example, hold_out
+from nbmem.data.examples import Example
+from nbmem.data.split import hold_out
 
 
 def clips(count, folder="/data", speakers=0):

@@ -11,7 +11,7 @@ from nbmem.forecast.trace import Tracer
 from nbmem.memory.budget import Budget
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.units import GIB
 from nbmem.worker.jobs import forecast
 

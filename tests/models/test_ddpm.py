@@ -14,7 +14,7 @@ from tests.models.test_diffusion import assert_same_picture, edited, opened, sto
 
 def test_the_catalogs_unet_with_the_released_weights_is_that_of_diffusers():
     recipe, entry = Recipe("ddpm-cifar10"), catalog.models()["ddpm-cifar10"][1]
-    part, theirs = load_family(recipe).network(), UNet2DModel.from_pretrained(entry.hub_id)
+    part, theirs = load_family(recipe).model.network(), UNet2DModel.from_pretrained(entry.hub_id)
     weights, ours = Weights(part, build_empty(part), recipe), UNet2DModel.from_config(entry.configs["config.json"])
     ours.load_state_dict({name: weights.read(name) for name in ours.state_dict()})
     noise = torch.randn(1, 3, 32, 32)
@@ -26,7 +26,9 @@ def test_a_grid_holds_what_the_stock_ddim_pipeline_draws(tiny, tmp_path):
     recipe = edited(tiny("ddpm"), tmp_path, {"scheduler/scheduler_config.json": {"prediction_type": "v_prediction"}})
     with opened(recipe) as (trainer, _), trainer.evaluating():
         trainer.batch_size = 9
-        (sample,) = trainer.family.sample(trainer, trainer.family.requests(["7"], []), tmp_path / "sample")
+        (sample,) = trainer.family.sampler.sample(
+            trainer, trainer.family.sampler.requests(["7"], []), tmp_path / "sample"
+        )
     generator = torch.Generator().manual_seed(seed_for("7"))
     theirs = DDIMPipeline.from_pretrained(recipe.model)(9, generator, num_inference_steps=15).images
     assert_same_picture(np.asarray(Image.open(sample.file))[:128:8, 128:256:8], theirs[1])

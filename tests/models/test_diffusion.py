@@ -31,7 +31,7 @@ from nbmem.models.diffusion.pipeline import Pipeline
 from nbmem.models.diffusion.tiny import gradient_picture
 from nbmem.models.family import load_family
 from nbmem.models.source import Source
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.training.loop import open_trainer, with_variants
 from nbmem.training.weights import build_empty
 
@@ -50,10 +50,10 @@ def opened(recipe, family=None, device=None, precision="fp32", encoders="residen
     """The tiny model in memory as the engine holds it, and its examples. Only the first and the prior are cached."""
     family, data = family or load_family(recipe), Dataset.read(recipe)
     examples = data.training + data.validation
-    family.fetch(examples)
+    family.task.setup(examples)
     plan = Plan(recipe.replace(precision=precision, encoders=encoders, micro_batch_size=1, **PLAIN))
     prior = [example for example in examples if example.is_prior]
-    met = with_variants(family, examples[:1] + list(cached) + prior + family.requests([], examples))
+    met = with_variants(family, examples[:1] + list(cached) + prior + family.sampler.requests([], examples))
     with open_trainer(family, plan, device or Device(hardware.this_cpu()), met, lambda *_: None) as trainer:
         yield trainer, examples
 
@@ -75,7 +75,7 @@ def call_of(run):
 
 
 def notices(recipe):
-    return " ".join(Dataset.read(recipe).screened(load_family(recipe)).notices)
+    return " ".join(Dataset.read(recipe).preprocessed(load_family(recipe)).notices)
 
 
 def edited(recipe, folder, changes):
@@ -113,7 +113,11 @@ def assert_same_picture(ours, theirs):
 @pytest.mark.parametrize("model", [name for name, (family, _) in catalog.models().items() if family.name in FAMILIES])
 def test_the_catalog_states_the_released_architectures(model, shared):
     def describe(family):
-        parts = [family.network(), family.vae.part("decoder"), *(encoder.part for encoder in family.encoders())]
+        parts = [
+            family.model.network(),
+            family.vae.part("decoder"),
+            *(encoder.part for encoder in family.task.encoders()),
+        ]
         modules = [build_empty(part) for part in parts]
         scheduler = family.scheduler().config
         vae = family.vae
@@ -172,17 +176,17 @@ def test_no_bucket_needs_more_memory_than_the_resolution(rows, columns, multiple
 
 def test_a_video_keeps_its_shape_unless_buckets_are_off():
     upright = Example("phone.mp4", height=1920, width=1080)
-    assert load_family(Recipe("svd-xt")).bucket(upright) == (1024, 576)
-    assert load_family(Recipe("svd-xt", options={"buckets": False})).bucket(upright) == (576, 1024)
+    assert load_family(Recipe("svd-xt")).task.bucket(upright) == (1024, 576)
+    assert load_family(Recipe("svd-xt", options={"buckets": False})).task.bucket(upright) == (576, 1024)
 
 
 def test_a_pass_meets_every_picture_in_full_batches_of_one_size():
     family = load_family(Recipe("flux.1-dev"))
     examples = [Example(f"{index}.png", height=300, width=150 + 40 * index) for index in range(13)]
-    passes = [family.batches(examples, 3, random.Random(seed)) for seed in range(2)]
+    passes = [family.task.batches(examples, 3, random.Random(seed)) for seed in range(2)]
     assert passes[0] != passes[1] and len(passes[0]) == len(passes[1])
     assert {example for batch in passes[0] for example in batch} == set(examples)
-    assert all(len(batch) == 3 and len(set(map(family.bucket, batch))) == 1 for batch in passes[0])
+    assert all(len(batch) == 3 and len(set(map(family.task.bucket, batch))) == 1 for batch in passes[0])
 
 
 @pytest.mark.parametrize(
@@ -203,8 +207,8 @@ def test_impossible_options_are_refused(model, options, message):
 def test_captions_are_dropped_as_often_as_asked_and_only_into_cached_forms():
     family, rng = load_family(Recipe("flux.1-dev", options={"caption_dropout": 0.25})), random.Random(0)
     example = Example("cat.png", "a cat")
-    drawn = [family.vary(example, rng) for _ in range(2000)]
-    assert set(drawn) == set(family.variants(example)) == {example, Example("cat.png", "")}
+    drawn = [family.task.vary(example, rng) for _ in range(2000)]
+    assert set(drawn) == set(family.task.variants(example)) == {example, Example("cat.png", "")}
     assert drawn.count(example) == pytest.approx(1500, abs=60)
 
 
@@ -214,17 +218,17 @@ def test_one_prompt_stands_in_for_captions_and_is_what_is_sampled(tiny, tmp_path
     recipe = with_options(tiny("flux"), prompt="my dog").replace(data=tmp_path)
     data = Dataset.read(recipe)
     assert [example.text for example in data.training + data.validation] == ["my dog"] * 3
-    assert load_family(recipe).requests([], data.validation) == [Example("", "my dog")]
+    assert load_family(recipe).sampler.requests([], data.validation) == [Example("", "my dog")]
     family = load_family(with_options(recipe, sample_prompts="one\ntwo"))
-    assert [request.text for request in family.requests([], [])] == ["one", "two"]
-    assert [request.text for request in family.requests(["three"], [])] == ["three"]
+    assert [request.text for request in family.sampler.requests([], [])] == ["one", "two"]
+    assert [request.text for request in family.sampler.requests(["three"], [])] == ["three"]
 
 
 def test_prior_pictures_take_every_second_step_and_are_cached(tiny, tmp_path):
     for index in range(3):
         gradient_picture(10 + index, 48, 48).save(tmp_path / f"{index}.png")
     recipe = with_options(tiny("flux"), prior_data=str(tmp_path), prior_prompt="a dog")
-    batches = load_family(recipe).batches(Dataset.read(recipe).training, 2, random.Random(0))
+    batches = load_family(recipe).task.batches(Dataset.read(recipe).training, 2, random.Random(0))
     is_prior = [{example.text == "a dog" for example in batch} for batch in batches]
     assert is_prior == [{False}, {True}] * (len(batches) // 2)
     with opened(recipe, encoders="cache") as (trainer, _):
@@ -237,8 +241,8 @@ def test_a_reg_folder_is_the_prior_and_does_not_decide_the_exports_size(tiny, tm
     captioned(tmp_path / "img/2_zork dog", "a", "b", "c")
     captioned(tmp_path / "reg/1_dog", *["dog"] * 6, size=(32, 72))
     recipe = tiny("flux").replace(data=tmp_path)
-    data = Dataset.read(recipe).screened(family := load_family(recipe))
-    steps = [example for (example,) in family.batches(data.training, 1, random.Random(0))]
+    data = Dataset.read(recipe).preprocessed(family := load_family(recipe))
+    steps = [example for (example,) in family.task.batches(data.training, 1, random.Random(0))]
     assert [example.text == "dog" for example in steps] == [False, True] * 2
     assert family.pipeline_call() == {"height": 48, "width": 48, "max_sequence_length": 16}
 
@@ -246,7 +250,7 @@ def test_a_reg_folder_is_the_prior_and_does_not_decide_the_exports_size(tiny, tm
 def test_each_line_of_a_caption_is_trained_and_cached(tiny, tmp_path):
     recipe = with_options(tiny("flux"), caption_dropout=0).replace(data=captioned(tmp_path, "red\nblue", "red\nblue"))
     with opened(recipe, encoders="cache") as (trainer, (example, _)):
-        drawn = {trainer.family.vary(example, random.Random(seed)) for seed in range(20)}
+        drawn = {trainer.family.task.vary(example, random.Random(seed)) for seed in range(20)}
         first, second = trainer.collator.for_training(list(drawn), seed=0)["t5"]
     assert {one.text for one in drawn} == {"red", "blue"} and not torch.equal(first, second)
 
@@ -255,9 +259,9 @@ def test_the_trigger_is_filled_into_captions_and_prompts(tiny, tmp_path):
     recipe = with_options(tiny("flux"), trigger="zork", prompt="a [trigger]", sample_prompts="[trigger] asleep")
     data, family = Dataset.read(recipe), load_family(recipe)
     assert {example.text for example in data.training} == {"a zork"}
-    assert family.requests([], []) == [Example("", "zork asleep")]
+    assert family.sampler.requests([], []) == [Example("", "zork asleep")]
     family = load_family(with_options(recipe, prompt="a dog", sample_prompts=None))
-    assert family.requests([], data.validation) == [Example("", "a zork")]
+    assert family.sampler.requests([], data.validation) == [Example("", "a zork")]
 
 
 def test_cut_captions_and_enlarged_pictures_are_pointed_out(tiny, tmp_path):
@@ -311,7 +315,7 @@ def test_cached_and_resident_encoders_give_the_same_loss(name, tiny):
 def test_the_encoders_memory_is_returned_before_the_network_loads(name, tiny, tmp_path, monkeypatch):
     monkeypatch.setenv("NBMEM_CACHE", str(tmp_path))
     family, device = load_family(tiny(name)), Device(hardware.this_cpu())
-    encoders, network, weights, moments = family.encoders(), family.network(), [], []
+    encoders, network, weights, moments = family.task.encoders(), family.model.network(), [], []
 
     def watched(encoder):
         def run(module, batch, dtype):
@@ -325,8 +329,8 @@ def test_the_encoders_memory_is_returned_before_the_network_loads(name, tiny, tm
         moments.append((sum(weight() is not None for weight in weights), device.meter.live_bytes))
         return network.weight_files()
 
-    family.encoders = lambda: list(map(watched, encoders))
-    family.network = lambda: dataclasses.replace(network, weight_files=weight_files)
+    family.task.encoders = lambda: list(map(watched, encoders))
+    family.model.network = lambda: dataclasses.replace(network, weight_files=weight_files)
     with opened(tiny(name), family, device, encoders="cache") as (trainer, _):  # Wan's rotary tables come first.
         assert weights and moments == [(0, sum(one.nbytes for one in trainer.model.buffers()) * (name == "wan"))]
 
@@ -400,7 +404,7 @@ def test_a_rehearsal_needs_no_tokenizer_and_a_real_run_says_that_it_is_missing(t
     model = shutil.copytree(tiny("hunyuandit").model, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     recipe = tiny("hunyuandit").replace(model=model)
     with pytest.raises(InputError, match="no files in tokenizer/"):
-        load_family(recipe).fetch([])
+        load_family(recipe).task.setup([])
     with opened(recipe.replace(random_weights=True)) as (trainer, examples), trainer.evaluating():
         assert trainer.loss(trainer.batch(examples[:1]))[0].isfinite()
 
@@ -417,7 +421,7 @@ def test_tiles_of_a_large_picture_join_up(tiny):
     with opened(tiny("hunyuandit")) as (trainer, _), trainer.evaluating():
         vae = trainer.family.vae
         tiled = torch.from_numpy(vae.decode(trainer, latents)).permute(0, 3, 1, 2) / 127.5 - 1
-        with trainer.borrow(vae.part("decoder")) as decoder:
+        with trainer.load_network(vae.part("decoder")) as decoder:
             whole = decoder.decode(latents / vae.scale).sample.clamp(-1, 1)
     assert relative_error(tiled, whole) < relative_error(tiled.roll(8, -1), whole) / 3
 

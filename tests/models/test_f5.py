@@ -29,8 +29,8 @@ def recipe(tmp_path):
 
 def fetched(recipe, **options):
     family = load_family(recipe.replace(options=recipe.options | options))
-    clips = family.entry.read_data(recipe.data, family.options).examples
-    family.fetch(clips)
+    clips = family.spec.read_data(recipe.data, family.options).examples
+    family.task.setup(clips)
     return family, clips
 
 
@@ -58,7 +58,7 @@ def test_a_vocabulary_survives_its_file(tmp_path):
 def test_unknown_letters_are_listed_and_never_remapped(recipe):
     family, held_out = fetched(recipe)
     clips = [Example(name, text, duration_s=1) for name, text in [("a", "fine; yes"), ("b", "Жé Ж"), ("c", "a" * 99)]]
-    screened = family.screen(Listing(clips))
+    screened = family.task.preprocess(Listing(clips))
     assert screened.examples == clips[:1]
     assert screened.skipped[0].reason.endswith("lacks: 'Ж' (U+0416), 'é' (U+00E9)")
     assert "99 characters" in screened.skipped[1].reason
@@ -66,7 +66,7 @@ def test_unknown_letters_are_listed_and_never_remapped(recipe):
     with pytest.raises(InputError, match="'é'"):
         fetched(recipe, sample_prompts=["café"])
     with pytest.raises(InputError, match="'7'"):
-        family.requests(["take 7"], held_out)
+        family.sampler.requests(["take 7"], held_out)
 
 
 @pytest.mark.parametrize(
@@ -84,12 +84,12 @@ def test_signs_that_the_vocabulary_lacks_take_known_forms(text, expected):
 
 
 def test_a_control_token_is_not_spelled_out(recipe):
-    screened = fetched(recipe)[0].screen(Listing([Example("a", "<|en|> yes", duration_s=1)]))
+    screened = fetched(recipe)[0].preprocess(Listing([Example("a", "<|en|> yes", duration_s=1)]))
     assert "control token <|en|>" in screened.skipped[0].reason
 
 
 def test_replaced_signs_are_named_and_earlier_notices_passed_on(recipe):
-    screened = fetched(recipe)[0].screen(Listing([Example("a", "yes，no！", duration_s=1)], notices=["earlier"]))
+    screened = fetched(recipe)[0].preprocess(Listing([Example("a", "yes，no！", duration_s=1)], notices=["earlier"]))
     assert screened.examples and screened.notices[0] == "earlier"
     assert screened.notices[1].endswith("reads '，' as ',', '！' as ' '.")
 
@@ -104,7 +104,7 @@ def test_a_model_of_characters_gets_characters(recipe, tmp_path, has_config):
         file.unlink()
     family, _ = fetched(recipe)
     assert "".join(tokens[at - 1] for at in family.vocabulary.encode(text)) == text
-    assert len(family.largest_inputs([Example("a", text, duration_s=1)])["ids"]) == len(text)
+    assert len(family.task.largest_inputs([Example("a", text, duration_s=1)])["ids"]) == len(text)
 
 
 @pytest.mark.parametrize(
@@ -132,7 +132,7 @@ def test_weights_with_no_config_are_a_model_as_a_file_and_as_a_folder(tmp_path, 
     for recipe in (Recipe(tmp_path), Recipe(tmp_path / name)):
         family = load_family(recipe)
         assert replace(family.architecture, text_dim=stated.text_dim) == stated
-        weights = Weights(part := family.network(), build_empty(part), recipe)
+        weights = Weights(part := family.model.network(), build_empty(part), recipe)
         assert all(torch.equal(weights.read(key.removeprefix("transformer.")), one) for key, one in state.items())
 
 
@@ -147,10 +147,10 @@ def test_what_weights_leave_open_is_asked_for(recipe, tmp_path):
     save_file(load_file(file) | {"ema_model.mel_spec.mel_stft.mel_scale.fb": torch.ones(1)}, folder / "old.safetensors")
     assert load_family(Recipe(folder / "old.safetensors")).architecture.pe_attn_head == 1
     with pytest.raises(InputError, match=r"several checkpoints \(model_1.safetensors, old.safetensors\)"):
-        load_family(Recipe(folder)).network().build()
+        load_family(Recipe(folder)).model.network().build()
     (folder / "vocab.txt").unlink()
     with pytest.raises(InputError, match=r"knows 56 tokens, but the released vocab\.txt has 2545"):
-        load_family(Recipe(file)).network().build()
+        load_family(Recipe(file)).model.network().build()
 
 
 @pytest.mark.parametrize("name", ["other.safetensors", "other.pt", "notes.txt"])
@@ -164,15 +164,15 @@ def test_other_files_are_not_taken_for_f5(tmp_path, name):
 
 def test_from_scratch_the_vocabulary_comes_from_the_data():
     family = load_family(Recipe("f5-mmdit", random_weights=True))
-    family.fetch([Example("a", "Привет")])
+    family.task.setup([Example("a", "Привет")])
     assert not family.vocabulary.unknown("Привет, world!")
     assert len(set(family.vocabulary.tokens)) == family.architecture.text_num_embeds
     reopened = load_family(Recipe("f5-mmdit", random_weights=True))
-    reopened.from_data = family.from_data
-    reopened.fetch([])
+    reopened.from_data = family.task.from_data
+    reopened.setup([])
     assert reopened.vocabulary.tokens == family.vocabulary.tokens
     with pytest.raises(InputError, match="Set random_weights"):
-        load_family(Recipe("f5-mmdit")).fetch([])
+        load_family(Recipe("f5-mmdit")).task.setup([])
 
 
 def test_weights_without_their_vocabulary_are_refused(recipe, tmp_path):
@@ -187,9 +187,9 @@ def test_batches_keep_to_the_budget_and_under_the_forecast(batch_size):
     clips = [
         Example(str(n), "a" * rng.randint(1, 25), duration_s=rng.randint(1, 60) ** 2 / 125 + 0.3) for n in range(500)
     ]
-    worst = dict(family.worst_batches(clips, batch_size))
-    allowed = dict(family.worst_batches([], batch_size))
-    passes = [family.batches(clips, batch_size, random.Random(seed)) for seed in range(3)]
+    worst = dict(family.task.worst_batches(clips, batch_size))
+    allowed = dict(family.task.worst_batches([], batch_size))
+    passes = [family.task.batches(clips, batch_size, random.Random(seed)) for seed in range(3)]
     assert len({len(batches) for batches in passes}) == 1 and passes[0] != passes[1]
     for batches in passes:
         assert sorted(int(clip.file) for batch in batches for clip in batch) == list(range(500))
@@ -207,7 +207,7 @@ def test_real_clips_have_the_shapes_that_the_forecast_takes(shared):
     family, clips = fetched(Recipe("f5tts-v1-base", data=shared / "data/ljspeech", random_weights=True))
     assert len(clips) == 8
     for clip in clips:
-        real, blank = family.inputs(clip, torch.Generator(), True), family.largest_inputs([clip])
+        real, blank = family.task.inputs(clip, torch.Generator(), True), family.task.largest_inputs([clip])
         assert {key: (at.shape, at.dtype) for key, at in real.items()} == {
             key: (at.shape, at.dtype) for key, at in blank.items()
         }
@@ -215,7 +215,7 @@ def test_real_clips_have_the_shapes_that_the_forecast_takes(shared):
 
 def test_a_clip_over_the_budget_is_skipped_with_the_option_named(recipe):
     family = load_family(recipe.replace(options={"batch_frames": 32}))
-    listing = family.entry.read_data(recipe.data, family.options)
+    listing = family.spec.read_data(recipe.data, family.options)
     assert len(listing.examples) == 8
     assert [skipped.reason for skipped in listing.skipped] == ["has 38 frames, more than batch_frames (32)"] * 4
 
@@ -240,7 +240,7 @@ def test_conditions_are_dropped_in_training_only(recipe):
 
     for model.training in (False, True):
         for seed in range(1000):
-            family.loss(model, batch, torch.float32, random.Random(seed))
+            family.task.loss(model, batch, torch.float32, random.Random(seed))
     assert set(seen[:1000]) == {(False, False)}
     shares = [seen[1000:].count(drops) / 1000 for drops in [(False, False), (True, False), (True, True)]]
     assert shares == pytest.approx([0.56, 0.24, 0.2], abs=0.04)
@@ -263,21 +263,21 @@ def test_a_config_that_asks_for_what_we_lack_is_refused_by_name(recipe, tmp_path
     config["model"][section][key] = value
     file.write_text(yaml.safe_dump(config))
     with pytest.raises(InputError, match=f"{key}.*{value}"):
-        load_family(recipe).network().build()
+        load_family(recipe).model.network().build()
 
 
 def test_requests_take_the_given_voice_or_a_held_out_one(recipe):
     family, clips = fetched(recipe)
     short, long = clips[0], clips[-1]
-    [usual] = family.requests([], [short, long])
+    [usual] = family.sampler.requests([], [short, long])
     assert (usual.file, usual.text, usual.prompt) == (long.file, long.text, short.text)
     family, _ = fetched(recipe, reference_audio=short.file, reference_text="A bead.", sample_prompts="one\ntwo")
-    assert [(at.file, at.text, at.prompt) for at in family.requests([], [long])] == [
+    assert [(at.file, at.text, at.prompt) for at in family.sampler.requests([], [long])] == [
         (short.file, "A bead.", prompt) for prompt in ("one", "two")
     ]
-    assert [at.prompt for at in family.requests(["two\nlines"], [])] == ["two lines"]
+    assert [at.prompt for at in family.sampler.requests(["two\nlines"], [])] == ["two lines"]
     with pytest.raises(InputError, match="nothing to say"):
-        family.requests([" "], [])
+        family.sampler.requests([" "], [])
     with pytest.raises(InputError, match="Set both"):
         nbmem.estimate(recipe.replace(options={"reference_audio": short.file}))
 

@@ -96,7 +96,7 @@ def test_full_size_equals_the_released_config_keys_and_shapes(shared, name):
     released = yaml.safe_load(next(folder.glob("*.yaml")).read_bytes())["model"]
     assert family.architecture == read_architecture(released, 2545, name)
     with torch.device("meta"):
-        model = family.network().build()
+        model = family.model.network().build()
     stored = json.loads((folder / "state_dict_shapes.json").read_bytes())
     assert shapes(model) == {key.removeprefix("transformer."): shape for key, shape in stored.items()}
     assert sum(weight.numel() for weight in model.parameters()) == catalog.models()[name][1].parameters

@@ -18,7 +18,7 @@ from nbmem.models.f5.family import KEY_PREFIX
 from nbmem.models.f5.spec import HOP, SAMPLE_RATE
 from nbmem.models.f5.tiny import write_model
 from nbmem.models.family import load_family
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.training.loop import open_trainer
 from nbmem.training.weights import Weights, build_empty
 from nbmem.worker import jobs
@@ -40,18 +40,18 @@ def with_backbone(tiny, tmp_path):
 def test_checkpointing_leaves_gradients_equal_with_dropout_on(with_backbone, forecast_here, backbone):
     recipe = with_backbone(backbone, dropout=0.3).replace(precision="fp32", step_in_backward=False, micro_batch_size=4)
     family, plan = load_family(recipe), forecast_here(recipe.replace(checkpointing="off")).plan
-    clips = Dataset.read(recipe).screened(family).training[-4:]
+    clips = Dataset.read(recipe).preprocessed(family).training[-4:]
 
     def backward(checkpointing, seed=0):
         chosen = Plan(plan.recipe.replace(checkpointing=checkpointing))
         with open_trainer(family, chosen, Device(hardware.this_cpu()), clips, lambda *_: None) as trainer:
             runs = []
-            for block in family.blocks(trainer.model):
+            for block in family.model.blocks(trainer.model):
                 next(one for one in block.modules() if isinstance(one, torch.nn.Dropout)).register_forward_pre_hook(
                     lambda *_: runs.append(1)
                 )
             torch.manual_seed(seed)
-            total, count = family.loss(trainer.model, trainer.batch(clips), torch.float32, random.Random(0))
+            total, count = family.task.loss(trainer.model, trainer.batch(clips), torch.float32, random.Random(0))
             return torch.autograd.grad(total / count, list(trainer.model.parameters())), len(runs)
 
     plain, runs = backward("off")
@@ -108,7 +108,7 @@ def test_speech_takes_the_pace_of_the_reference_however_long_the_text(tiny, trai
 def test_from_scratch_the_backbone_starts_shut_and_the_vocoder_stays_real(with_backbone):
     recipe = with_backbone("MMDiT").replace(random_weights=True)
     family = load_family(recipe)
-    part, source = family.network(), sound.find_vocos(family.source)
+    part, source = family.model.network(), sound.find_vocos(family.source)
     weights = Weights(part, build_empty(part), recipe)
     assert not weights.read("transformer_blocks.0.attn_norm_c.linear.weight").any()
     assert weights.read("transformer_blocks.0.attn.to_q.weight").any()

@@ -90,7 +90,7 @@ def test_the_sampler_draws_what_the_stock_pipeline_does(tiny, tmp_path, monkeypa
     with opened(recipe, encoders="cache") as (trainer, _), trainer.evaluating():
         family, write = trainer.family, trainer.family.write_sample
         monkeypatch.setattr(family, "write_sample", lambda *given: drawn.append(given[1]) or write(*given))
-        (sample,) = family.sample(trainer, family.requests([], []), tmp_path / "sample")
+        (sample,) = family.sampler.sample(trainer, family.sampler.requests([], []), tmp_path / "sample")
     call = family.pipeline_call() | {"height": family.size[0], "width": family.size[1], "output_type": "np"}
     theirs = stock_pipeline(recipe.model)(
         prompt="red", num_inference_steps=3, guidance_scale=3, generator=torch.Generator().manual_seed(0), **call
@@ -135,14 +135,14 @@ def test_the_export_the_single_file_and_the_adapter_load_in_diffusers(tiny, trai
 @pytest.mark.parametrize(("model", "tensors"), [("flux.2-klein-4b", 149), ("z-image", 453), ("wan2.1-1.3b", 825)])
 def test_a_full_size_file_is_known_by_its_header_and_any_other_is_refused(tmp_path, monkeypatch, model, tensors):
     family = load_family(Recipe(model))
-    shapes = {name: weight.shape for name, weight in build_empty(family.network()).named_parameters()}
+    shapes = {name: weight.shape for name, weight in build_empty(family.model.network()).named_parameters()}
     pieces = family.layout.pieces(shapes)
     header = {key: ("BF16", [sum(shapes[name].numel() for name in names)]) for key, names in pieces.items()}
     for module in ("flux.layout", "sd.spec", "diffusion.spec"):
         monkeypatch.setattr(f"nbmem.models.{module}.tensors_in", lambda _: header)
     save_file({"a": torch.zeros(1)}, file := tmp_path / "model.safetensors")
     entry, source = catalog.find(str(file))
-    assert len(pieces) == tensors and (entry, source.hub_id) == (family.entry, family.source.hub_id)
+    assert len(pieces) == tensors and (entry, source.hub_id) == (family.spec, family.source.hub_id)
     assert source.entry.download_bytes < family.source.entry.download_bytes
     del header[max(header, key=lambda key: header[key][1])]
     with pytest.raises(InputError, match="another size, a shard, or quantized"):
@@ -175,7 +175,7 @@ def test_activations_far_beyond_fp16s_range_still_give_fp32s_output(tiny, tmp_pa
         pipeline.text_encoder.to(dtype), pipeline.transformer.to(dtype)
         noise = batch["noise"].to(dtype if name == "klein" else torch.float32)
         call = {"height": 8, "width": 8} | trainer.family.pipeline_call() | {"output_type": "latent", "latents": noise}
-        call |= dict(zip(("height", "width"), trainer.family.bucket(examples[0]), strict=True))
+        call |= dict(zip(("height", "width"), trainer.family.task.bucket(examples[0]), strict=True))
         return pipeline(prompt=examples[0].text, num_inference_steps=1, **call)[0].float()
 
     assert not relative_error(stock(torch.float16), stock(torch.float32)) < 0.1
@@ -203,7 +203,7 @@ def test_an_encoder_that_outgrows_the_device_gives_the_same_bits_block_by_block(
         monkeypatch.setattr(encoding, "MOST_OF_DEVICE", share)
         monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / str(share)))
         with opened(recipe, None, Device(hardware.find("here")), "fp16-true", "cache") as (trainer, examples):
-            variants = trainer.family.variants(examples[0])
+            variants = trainer.family.task.variants(examples[0])
             results.append([trainer.collator.for_validation([one]) for one in variants])
     torch.testing.assert_close(*results, rtol=0, atol=0)
 
@@ -224,7 +224,9 @@ def test_wan_batches_clips_and_pictures_apart_and_points_out_their_speed(tiny, t
     recipe = tiny("wan").replace(data=data, validation_data=data)
     family, listed = load_family(recipe), Dataset.read(recipe)
     assert sorted(one.reason[:18] for one in listed.skipped) == ["has no caption, in", "has too few frames"]
-    batches = family.batches(listed.training, 4, random.Random(0)) + family.validation_batches(listed.validation, 4)
+    batches = family.task.batches(listed.training, 4, random.Random(0)) + family.task.validation_batches(
+        listed.validation, 4
+    )
     assert {frozenset(map(family.latent_shape_of, batch)) for batch in batches} == {
         frozenset([(16, frames, 4, 6)]) for frames in (1, 2)
     }

@@ -33,7 +33,7 @@ def test_the_loss_is_flow_matching_as_the_pipeline_and_scheduler_state_it(tiny):
     recipe = with_options(tiny("flux"), guidance=2.0)
     with opened(recipe) as (trainer, examples), trainer.evaluating():
         example = next(one for one in examples if one.height != one.width)
-        batch, (height, width) = trainer.batch([example]), trainer.family.bucket(example)
+        batch, (height, width) = trainer.batch([example]), trainer.family.task.bucket(example)
         ours = trainer.loss(batch)
     pipeline, outputs = stock_pipeline(recipe.model), []
     pipeline.scheduler, vae = FlowMatchEulerDiscreteScheduler(), pipeline.vae
@@ -62,7 +62,7 @@ def test_a_sample_is_what_the_stock_pipeline_draws(version, tiny, tmp_path):
         }
         recipe = edited(recipe, tmp_path, changes)
     with opened(recipe) as (trainer, _), trainer.evaluating():
-        (sample,) = trainer.family.sample(trainer, [Example("", "a red dog")], tmp_path / "sample")
+        (sample,) = trainer.family.sampler.sample(trainer, [Example("", "a red dog")], tmp_path / "sample")
     call = {"height": 32, "width": 64, "num_inference_steps": 3, "max_sequence_length": 16}
     theirs = stock_pipeline(recipe.model)("a red dog", generator=torch.Generator().manual_seed(0), **call).images[0]
     assert_same_picture(Image.open(sample.file), theirs)

@@ -37,7 +37,7 @@ def narrow_weights(model):
     family.pipeline.changes["transformer"] = {"num_layers": 2, "num_single_layers": 2}
     return Tensors(
         (name, torch.randn((len(weight), 2)[: weight.ndim], generator=generator).bfloat16())
-        for name, weight in build_empty(family.network()).named_parameters()
+        for name, weight in build_empty(family.model.network()).named_parameters()
     )
 
 
@@ -82,7 +82,7 @@ def without(part, tensors):
 
 
 def read_back(file):
-    part = load_family(recipe := Recipe(file)).network()
+    part = load_family(recipe := Recipe(file)).model.network()
     weights = Weights(part, model := build_empty(part), recipe)
     return {name: weights.read(name) for name in model.state_dict()}
 
@@ -177,8 +177,8 @@ def test_a_file_is_recognised_without_torch(original, tmp_path):
 def test_a_forecast_counts_the_files_blocks_and_downloads_no_transformer(original, tmp_path, hub, forecast_here):
     save_file(without("guidance_in", original), file := tmp_path / "pruned.safetensors")
     family = load_family(recipe := Recipe(file))
-    model, entry = build_empty(family.network()), family.source.entry
-    assert (len(family.blocks(model)), family.text_tokens) == (3, 256)
+    model, entry = build_empty(family.model.network()), family.source.entry
+    assert (len(family.model.blocks(model)), family.text_tokens) == (3, 256)
     assert entry.parameters == model.num_parameters() and "Apache" in entry.licence
     assert entry.download_bytes == pytest.approx(9.94e9, rel=0.01)
     assert forecast_here(recipe, "t4").estimate.fits

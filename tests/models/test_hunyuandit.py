@@ -36,7 +36,7 @@ def test_the_loss_is_the_schedulers_target_on_the_pipelines_inputs(version, targ
         older.save_pretrained(model / "transformer")
     with opened(recipe) as (trainer, examples), trainer.evaluating():
         example = next(one for one in examples if one.text == "红")
-        batch, size = trainer.batch([example]), trainer.family.bucket(example)
+        batch, size = trainer.batch([example]), trainer.family.task.bucket(example)
         ours = trainer.loss(batch)
     pipeline = stock_pipeline(recipe.model)
     calls, scheduler = calls_of(pipeline.transformer), pipeline.scheduler
@@ -60,10 +60,10 @@ def test_a_sample_is_what_the_stock_pipeline_draws_even_from_the_cache(scheduler
     recipe = with_options(edited(tiny("hunyuandit"), tmp_path, index), **options)
     with opened(recipe, encoders="cache") as (trainer, _), trainer.evaluating():
         calls = calls_of(trainer.model)
-        (sample,) = trainer.family.sample(trainer, trainer.family.requests([], []), tmp_path / "sample")
+        (sample,) = trainer.family.sampler.sample(trainer, trainer.family.sampler.requests([], []), tmp_path / "sample")
     theirs = draw(stock_pipeline(recipe.model), "红 dog", 64, 32, guidance_scale=guidance)
     assert_same_picture(Image.open(sample.file), theirs)
-    assert len(calls) == trainer.family.passes_per_sample
+    assert len(calls) == trainer.family.sampler.passes_per_sample
 
 
 def test_bf16_does_not_round_the_timestep(tiny):

@@ -66,8 +66,8 @@ def first_step(recipe, **changes):
     """Its examples, their loss, and the gradients as the optimizer gets them."""
     plan = plain_plan(recipe, **{"clipping": "off", "max_grad_norm": "auto"} | changes)
     family = load_family(plan.recipe)
-    examples = Dataset.read(plan.recipe).screened(family).training
-    (rows,) = family.batches(examples, len(examples), random.Random(0))
+    examples = Dataset.read(plan.recipe).preprocessed(family).training
+    (rows,) = family.task.batches(examples, len(examples), random.Random(0))
     with open_trainer(family, plan, Device(hardware.this_cpu()), rows, lambda *_: None) as trainer:
         loss = trainer.train_step(1, trainer.collator.for_training(rows, seed=0), 0.0).item()
         state = {name: trainer.engine.get(tensor) for name, tensor in trainer.engine.state()[0].items()}
@@ -112,7 +112,7 @@ def test_loss_and_gradients_are_those_of_plain_pytorch(recipe_for, monkeypatch, 
 def test_grouped_queries_keep_the_efficient_kernel_on_a_t4(recipe_for, kind, pack):
     plan = plain_plan(recipe_for(build(kind)).replace(options={"pack": pack}), precision="fp16-true")
     family = load_family(plan.recipe)
-    trace = Tracer(family, Dataset.read(plan.recipe).screened(family), hardware.find("t4")).whole(plan)
+    trace = Tracer(family, Dataset.read(plan.recipe).preprocessed(family), hardware.find("t4")).whole(plan)
     assert not trace.quadratic_attention
 
 
@@ -219,7 +219,7 @@ def test_the_catalog_states_the_released_architecture(shared, name):
     ours = Architecture(name, stated).config.to_dict()
     keys = stated.keys() - {"rope_theta", "rope_scaling"} | {"rope_parameters", "head_dim"}
     assert {key: ours[key] for key in keys} == {key: released.to_dict()[key] for key in keys}
-    assert build_empty(load_family(Recipe(name)).network()).num_parameters() == entry.parameters
+    assert build_empty(load_family(Recipe(name)).model.network()).num_parameters() == entry.parameters
 
 
 @pytest.mark.slow

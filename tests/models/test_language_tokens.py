@@ -33,7 +33,7 @@ def screen(template, *examples, max_tokens=200, **observed):
     first = [("<s>", tokenizer.bos_token_id)]
     tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=first)
     tokens = Tokens(tokenizer, max_tokens, observe(examples) | observed)
-    return tokens, tokens.screen(Listing(list(examples)))
+    return tokens, tokens.preprocess(Listing(list(examples)))
 
 
 def seen_and_trained(tokens, example):
@@ -100,7 +100,7 @@ def test_each_token_of_a_long_text_trains_once(tmp_path):
 def test_the_released_template_is_applied_once(shared):
     recipe = Recipe("smollm2-135m", data=shared / "data/text/e2e/test.csv")
     family = load_family(recipe)
-    examples, tokenizer = Dataset.read(recipe).screened(family).training, family.tokens.tokenizer
+    examples, tokenizer = Dataset.read(recipe).preprocessed(family).training, family.tokens.tokenizer
     for one in examples:
         messages = [{"role": role, "content": text} for role, text, _ in one.turns]
         assert one.ids.tolist() == tokenizer.apply_chat_template(messages)["input_ids"]

@@ -54,7 +54,7 @@ def test_the_loss_is_that_of_the_stock_pipelines_parts_on_the_same_noise(tiny, t
 def test_each_seed_of_the_grid_draws_the_stock_pipelines_picture(tiny, tmp_path, name):
     recipe = with_options(tiny(name), sample_seeds=2, sample_steps=3, sample_prompts="red")
     with opened(recipe, encoders="cache") as (trainer, _), trainer.evaluating():
-        samples = trainer.family.sample(trainer, trainer.family.requests([], []), tmp_path / "sample")
+        samples = trainer.family.sampler.sample(trainer, trainer.family.sampler.requests([], []), tmp_path / "sample")
     assert [one.input for one in samples] == ["red (seed 0)", "red (seed 1)"]
     stock = stock_pipeline(recipe.model)
     for seed, sample in enumerate(samples):
@@ -159,21 +159,23 @@ def test_a_long_caption_is_read_in_windows(tiny, tmp_path):
 def test_shuffled_tags_keep_the_first_and_keep_only_the_text_encoders_in_memory(tiny, train_here):
     recipe = with_options(tiny("sd"), shuffle_tags=True, keep_tags=1, caption_dropout=0)
     family = load_family(recipe)
-    drawn = {family.vary(Example("a.png", "sks, red,blue , green,"), random.Random(seed)).text for seed in range(99)}
+    drawn = {
+        family.task.vary(Example("a.png", "sks, red,blue , green,"), random.Random(seed)).text for seed in range(99)
+    }
     assert len(drawn) == 6 and all(
         sorted(one.split(", ")[1:]) == ["blue", "green", "red"] and one[:3] == "sks" for one in drawn
     )
-    assert [bool(one.never_cached) for one in family.encoders()] == [False, True]
+    assert [bool(one.never_cached) for one in family.task.encoders()] == [False, True]
     run = train_here(recipe.replace(steps=1, sample_share=0))
     assert run.recipe.encoders == "cache" and "captions cannot be cached" in str(run.history.notices)
     with pytest.raises(InputError, match="keep_tags has no effect"):
-        family.entry.check_options(family.entry.read_options({"keep_tags": 1}))
+        family.spec.check_options(family.spec.read_options({"keep_tags": 1}))
 
 
 def test_the_noise_offset_and_the_shift_change_training_and_not_validation():
     def inputs(training, **options):
         family = load_family(Recipe("flux.1-dev", options=options))
-        return family.inputs(Example(""), torch.Generator().manual_seed(0), training)
+        return family.task.inputs(Example(""), torch.Generator().manual_seed(0), training)
 
     plain, changed = inputs(True), inputs(True, noise_offset=0.1, timestep_shift=3)
     offsets = (changed["noise"] - plain["noise"]).flatten(1)

@@ -31,7 +31,7 @@ def test_the_loss_is_edms_weighted_error_on_the_pipelines_inputs(tiny):
     recipe = with_options(tiny("svd"), fps=12, motion=40)
     with opened(recipe) as (trainer, examples), trainer.evaluating():
         batch, example = trainer.batch(examples[:1]), examples[0]
-        ours, frames = trainer.loss(batch), load_frames(example, 3, 1, *trainer.family.bucket(example))
+        ours, frames = trainer.loss(batch), load_frames(example, 3, 1, *trainer.family.task.bucket(example))
     pipeline, sigma = stock_pipeline(recipe.model), batch["sigma"].item()
     posterior = pipeline.vae.encode(pipeline.video_processor.preprocess(list(map(Image.fromarray, frames))))[0]
     clean = (posterior.mean + posterior.std * batch["posterior_noise"]) * pipeline.vae.config.scaling_factor
@@ -47,9 +47,9 @@ def test_a_picture_comes_to_life_as_in_the_stock_pipeline(tiny, tmp_path):
     noise = torch.randn(1, 3, 4, 4, 8, generator=torch.Generator().manual_seed(0))
     with opened(tiny("svd")) as (trainer, _), trainer.evaluating():
         family = trainer.family
-        (request,) = family.requests([str(file)], [])
+        (request,) = family.sampler.requests([str(file)], [])
         ours = family.vae.decode(trainer, family.denoise(trainer, noise, family.conditions(trainer, request), None)[0])
-        (sample,) = family.sample(trainer, [request], tmp_path / "sample")
+        (sample,) = family.sampler.sample(trainer, [request], tmp_path / "sample")
     pipeline = stock_pipeline(tiny("svd").model)
     assert_same_picture(ours, animate(pipeline, np.array(picture), request, latents=noise, num_inference_steps=2)[0])
     header, *frames = imageio_ffmpeg.read_frames(sample.file)
@@ -64,7 +64,7 @@ def test_clip_sees_a_large_frame_as_the_pipeline_shows_it():
 
 def test_noise_levels_and_conditioning_dropout_follow_the_published_recipe(tiny):
     family, generator = load_family(tiny("svd")), torch.Generator().manual_seed(0)
-    draws = [family.inputs(Example(""), generator, training=True) for _ in range(2000)]
+    draws = [family.task.inputs(Example(""), generator, training=True) for _ in range(2000)]
     kept = Counter((bool(draw["keep_context"]), bool(draw["keep_frame"])) for draw in draws)
     expected = {(True, True): 1400, (True, False): 200, (False, True): 200, (False, False): 200}
     assert kept == pytest.approx(expected, abs=50)
@@ -88,16 +88,16 @@ def test_a_video_gives_several_windows_and_tells_its_frame_rate(shared):
     recipe = Recipe("svd-xt", data=shared / "data/videos/nasa_webb.mp4", options={"frame_stride": 3})
     clips = Dataset.read(recipe).training
     assert len({clip.start_s for clip in clips}) > 2
-    assert load_family(recipe).inputs(clips[0], torch.Generator(), False)["time_ids"].tolist()[:2] == [10 - 1, 127]
+    assert load_family(recipe).task.inputs(clips[0], torch.Generator(), False)["time_ids"].tolist()[:2] == [10 - 1, 127]
 
 
 def test_a_picture_is_animated_at_the_frame_rate_that_was_trained(tiny):
     clip = Example("a.mp4", duration_s=1, height=16, width=8, fps=30)
     family = load_family(recipe := with_options(tiny("svd"), frame_stride=2))
-    family.fetch([dataclasses.replace(clip, fps=24), clip, clip])
+    family.task.setup([dataclasses.replace(clip, fps=24), clip, clip])
     later = load_family(recipe)  # As a run is reopened when its data is gone.
-    later.from_data = family.from_data
-    later.fetch([])
+    later.from_data = family.task.from_data
+    later.setup([])
     assert later.pipeline_call() == {"height": 16, "width": 8, "fps": 15, "motion_bucket_id": 127}
     assert later.inputs(Example("a.png", height=8, width=8), torch.Generator(), False)["time_ids"][0] == 15 - 1
 
@@ -108,7 +108,7 @@ def test_splits_and_blocks_of_the_released_model():
     temporal, spatial = (build_frozen_as_asked(family, Recipe(train=split)) for split in ("temporal", "spatial"))
     assert sum(weight.numel() for weight in temporal.parameters() if weight.requires_grad) == 397_620_480
     assert not any("temporal" in name for name, weight in spatial.named_parameters() if weight.requires_grad)
-    ran, blocks = [], family.blocks(temporal)
+    ran, blocks = [], family.model.blocks(temporal)
     for block in blocks:
         block.register_forward_pre_hook(lambda module, _: ran.append(module))
     with torch.device("meta"), torch.no_grad():

@@ -76,5 +76,5 @@ def test_f5_tokens():
 @pytest.mark.parametrize("name", UPSTREAM["layouts"])
 def test_full_size_keys_and_shapes(name):
     released = sound.vocos_part(sound.find_vocos(load_family(Recipe("f5-mmdit")).source))
-    part = released if name == "vocos" else load_family(Recipe(name)).network()
+    part = released if name == "vocos" else load_family(Recipe(name)).model.network()
     assert layout(build_empty(part)) == UPSTREAM["layouts"][name]

@@ -35,19 +35,19 @@ def changed(train_yaml, name, value):
 def fetched(recipe):
     family = load_family(recipe)
     examples = SPEC.read_data(recipe.data, family.options).examples
-    family.fetch(examples)
+    family.task.setup(examples)
     return family, examples
 
 
 def batch_of(family, examples):
-    rows = [family.inputs(example, torch.Generator(), training=False) for example in examples]
+    rows = [family.task.inputs(example, torch.Generator(), training=False) for example in examples]
     columns = {key: [row[key] for row in rows] for key in rows[0]}
     return {key: pad_sequence(cells, True) if cells[0].ndim else torch.stack(cells) for key, cells in columns.items()}
 
 
 def export(family, folder):
-    state = family.network().build().state_dict()
-    family.export(folder, SimpleNamespace(names=list(state), read=state.get))
+    state = family.model.network().build().state_dict()
+    family.exporter.export(folder, SimpleNamespace(names=list(state), read=state.get))
     return yaml.safe_load((folder / "train.yaml").read_text())
 
 
@@ -62,12 +62,12 @@ def test_the_catalog_states_the_released_recipes(entry, shared):
     family = load_family(Recipe(entry.name))
     released = yaml.safe_load((shared / "models/configs" / entry.name / "train.yaml").read_text())
     assert family.config == read_config(released)
-    assert sum(parameter.numel() for parameter in build_empty(family.network()).parameters()) == entry.parameters
+    assert sum(parameter.numel() for parameter in build_empty(family.model.network()).parameters()) == entry.parameters
 
 
 def test_a_catalog_name_says_where_its_weights_are():
     with pytest.raises(InputError, match=r"archive.*random_weights"):
-        load_family(Recipe("wenet-u2pp")).fetch([])
+        load_family(Recipe("wenet-u2pp")).task.setup([])
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_an_old_folder_is_read_and_exported_in_todays_layout(recipe, tmp_path):
     old |= {"cmvn_file": "exp/gone/global_cmvn", "is_json_cmvn": True, "output_dim": 7}
     (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(old))
     family, _ = fetched(recipe)
-    assert family.network().build().sos == 6
+    assert family.model.network().build().sos == 6
     exported = export(family, tmp_path / "out")
     assert exported["tokenizer_conf"]["special_tokens"]["<eos>"] == 6
     assert (exported["cmvn"], exported["cmvn_conf"]["cmvn_file"]) == ("global_cmvn", "global_cmvn")
@@ -137,8 +137,8 @@ def test_random_weights_take_units_and_statistics_from_the_data(recipe, tmp_path
     (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(shrink(CONFORMER)))
     family, examples = fetched(recipe.replace(random_weights=True))
     assert family.units.symbols == [*SPECIAL, "a", "b", "c", "▁"]
-    features = torch.cat([family.inputs(example, torch.Generator(), False)["features"] for example in examples])
-    std, mean = torch.std_mean(family.network().build().encoder.global_cmvn(features), 0)
+    features = torch.cat([family.task.inputs(example, torch.Generator(), False)["features"] for example in examples])
+    std, mean = torch.std_mean(family.model.network().build().encoder.global_cmvn(features), 0)
     assert mean.abs().max() < 0.02
     assert (std - 1).abs().max() < 0.02
     assert export(family, tmp_path / "out")["output_dim"] == 7
@@ -196,22 +196,24 @@ def test_word_pieces_travel_with_the_export(recipe, tmp_path):
 def test_transcripts_that_cannot_be_learnt_are_reported(recipe):
     family, (example, *_) = fetched(recipe)
     texts = ["ab", "ab é", "ab" * 10, "ab" * 100, "ab <sos/eos>", "<|0.00|> ab"]
-    listing = family.screen(Listing([replace(example, text=text) for text in texts]))
+    listing = family.task.preprocess(Listing([replace(example, text=text) for text in texts]))
     assert [kept.text for kept in listing.examples] == texts[:3]
     assert len(listing.skipped) == 3
-    unknown, short = family.remarks(None, listing.examples)
+    unknown, short = family.task.notices(None, listing.examples)
     assert unknown.endswith("é")
     assert short.startswith("1 of 15 clips")
     with pytest.raises(InputError, match="random_weights"):
-        family.fetch([replace(example, text="x y")])
+        family.task.setup([replace(example, text="x y")])
 
 
 def test_the_largest_inputs_bound_every_augmented_example(recipe):
     family, examples = fetched(recipe)
     rows = [
-        family.inputs(example, torch.Generator().manual_seed(seed), True) for example in examples for seed in range(6)
+        family.task.inputs(example, torch.Generator().manual_seed(seed), True)
+        for example in examples
+        for seed in range(6)
     ]
-    for key, largest in family.largest_inputs(examples).items():
+    for key, largest in family.task.largest_inputs(examples).items():
         assert largest.shape == max(row[key].shape for row in rows)
 
 
@@ -230,10 +232,10 @@ def test_augmentation_masks_bounded_spans_and_copies_only_from_the_past():
 
 def test_dynamic_chunks_vary_in_training_only_and_alike_in_micro_batches(recipe):
     family, examples = fetched(recipe)
-    model = family.network().build()
+    model = family.model.network().build()
 
     def loss(examples, seed):
-        return family.loss(model, batch_of(family, examples), torch.float32, random.Random(seed))[0].item()
+        return family.task.loss(model, batch_of(family, examples), torch.float32, random.Random(seed))[0].item()
 
     losses = [loss(examples[:2], seed) for seed in range(8)]
     assert len(set(losses)) > 1
@@ -245,4 +247,4 @@ def test_dynamic_chunks_vary_in_training_only_and_alike_in_micro_batches(recipe)
 def test_a_very_short_clip_trains_alone_under_batch_norm(tmp_path):
     family, examples = fetched(write_tiny(tmp_path, shrink(CONFORMER)))
     batch = batch_of(family, [replace(examples[0], duration_s=0.02)])
-    assert family.loss(family.network().build(), batch, torch.float32, random.Random(0))[0].isfinite()
+    assert family.task.loss(family.model.network().build(), batch, torch.float32, random.Random(0))[0].isfinite()

@@ -16,7 +16,7 @@ from nbmem.models.wenet.features import fbank
 from nbmem.models.wenet.model import Model
 from nbmem.models.wenet.spec import CONFORMER, U2PP
 from nbmem.models.wenet.tiny import shrink, write_tiny
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.training.loop import open_trainer
 from nbmem.worker import jobs
 
@@ -43,7 +43,7 @@ def tiny_with_dropout(folder, kind):
 def trainer_for(recipe, offload_bytes=0, **settings):
     decided = {"checkpointing": "off", "clipping": "off", "offload": "off", "encoders": "resident"}
     family = load_family(recipe := recipe.replace(**decided | settings))
-    examples = Dataset.read(recipe).screened(family).training[:4]
+    examples = Dataset.read(recipe).preprocessed(family).training[:4]
     plan = Plan(recipe, offload_bytes)
     return open_trainer(family, plan, Device(hardware.this_cpu()), examples, lambda *_: None), examples
 
@@ -97,7 +97,7 @@ def test_the_export_scripts_alike_with_and_without_checkpointing(tmp_path, train
     for checkpointing in ("off", "blocks"):
         exported = train_here(recipe.replace(checkpointing=checkpointing)).model
         assert {file.stem for file in exported.iterdir()} == {"final", "global_cmvn", "train", "units", "nbmem"}
-        model = load_family(recipe.replace(model=exported)).network().build().eval()
+        model = load_family(recipe.replace(model=exported)).model.network().build().eval()
         model.load_state_dict(state_of(exported))
         assert model.encoder.encoders[0].conv_module.norm.num_batches_tracked == recipe.steps
         outputs.append(torch.jit.script(model)(*inputs))

@@ -14,8 +14,9 @@ from nbmem.data.audio import load_audio, read_audio
 from nbmem.data.examples import Example, Listing
 from nbmem.data.keypad import write_keypad_clips
 from nbmem.models import catalog
-from nbmem.models.dataset import Dataset, read_data
+from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
+from nbmem.models.reading import read_data
 from nbmem.training.weights import build_empty
 from nbmem.worker import jobs
 
@@ -46,7 +47,7 @@ def edited(recipe, folder, generation, **config):
 
 def screened(recipe):
     family = load_family(recipe.replace(validation_data=recipe.data))
-    return family, Dataset.read(recipe.replace(validation_data=recipe.data)).screened(family)
+    return family, Dataset.read(recipe.replace(validation_data=recipe.data)).preprocessed(family)
 
 
 def spelled(family, example, timed=False):
@@ -56,7 +57,7 @@ def spelled(family, example, timed=False):
 @pytest.mark.parametrize("size", ["tiny", "base.en", "small"])
 def test_the_catalog_counts_what_it_builds(size):
     entry = catalog.models()[f"whisper-{size}"][1]
-    assert build_empty(load_family(Recipe(entry.name)).network()).num_parameters() == entry.parameters
+    assert build_empty(load_family(Recipe(entry.name)).model.network()).num_parameters() == entry.parameters
 
 
 @pytest.mark.parametrize("size", ["medium", "large-v3", "large-v3-turbo"])
@@ -87,16 +88,18 @@ def test_the_export_decodes_in_the_language_that_was_trained(tiny, train_here):
 
 def test_labels_are_the_tokenizers_own_with_and_without_timestamps():
     family = load_family(Recipe("whisper-tiny", options={"language": "sw", "task": "translate"}))
-    family.fetch([])
+    family.task.setup([])
     tokens, example = family.tokens, Example("", "Hi there", segments=((0.5, 1.0, "Hi"), (1.2, 2.0, "there")))
     decoded = [
         tokens.tokenizer.decode(tokens.labels(example, timed), decode_with_timestamps=True) for timed in (False, True)
     ]
     assert decoded[0] == "<|sw|><|translate|><|notimestamps|> Hi there<|endoftext|>"
     assert decoded[1] == "<|sw|><|translate|><|0.50|> Hi<|1.00|><|1.20|> there<|2.00|><|endoftext|>"
-    timed = [len(family.inputs(example, torch.Generator().manual_seed(seed), True)["labels"]) for seed in range(20)]
+    timed = [
+        len(family.task.inputs(example, torch.Generator().manual_seed(seed), True)["labels"]) for seed in range(20)
+    ]
     assert set(timed) == {6, 9}
-    screened = family.screen(Listing([example, Example("long.wav", "word " * 500)]))
+    screened = family.task.preprocess(Listing([example, Example("long.wav", "word " * 500)]))
     assert screened.examples == [example] and "tokens, past 448" in screened.skipped[0].reason
 
 
@@ -112,10 +115,10 @@ def test_a_rehearsal_needs_no_tokenizer_and_an_english_model_no_other_language(m
     monkeypatch.setattr("nbmem.models.source.Source.local", lambda *_: None)
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
     family = load_family(Recipe("whisper-large-v3", random_weights=True))
-    family.fetch([])
+    family.task.setup([])
     assert family.tokens.decode(family.tokens.labels(Example("", "jambo"))) == "jambo"
     with pytest.raises(InputError, match="only transcribes English"):
-        load_family(Recipe("whisper-tiny.en", random_weights=True, options={"language": "sw"})).fetch([])
+        load_family(Recipe("whisper-tiny.en", random_weights=True, options={"language": "sw"})).task.setup([])
 
 
 def test_the_pipeline_writes_all_that_was_trained_and_each_clip_in_its_language(tiny, train_here, tmp_path):
@@ -146,7 +149,7 @@ def test_the_pipeline_writes_all_that_was_trained_and_each_clip_in_its_language(
 @pytest.mark.parametrize("text", ["请坐", "สวัสดี", "আমি", '"Stop" (now): ♪'])
 def test_the_released_suppressions_give_way_to_what_is_trained_and_to_nothing_else(text):
     family = load_family(Recipe("whisper-tiny"))
-    family.fetch([Example("", text)])
+    family.task.setup([Example("", text)])
     base, labels = family.source.config("generation_config.json"), family.tokens.labels(Example("", text))[3:]
     assert labels[0] in base["begin_suppress_tokens"] or set(labels) & set(base["suppress_tokens"])
     assert set(family.generation["suppress_tokens"]) == set(base["suppress_tokens"]) - set(labels)
@@ -156,7 +159,7 @@ def test_the_released_suppressions_give_way_to_what_is_trained_and_to_nothing_el
 
 def test_without_the_data_only_control_tokens_stay_suppressed():
     family = load_family(Recipe("whisper-tiny"))
-    family.fetch([])
+    family.task.setup([])
     assert min(family.generation["suppress_tokens"]) > family.tokens.end
     assert not family.generation["begin_suppress_tokens"]
 
@@ -188,9 +191,9 @@ def test_a_run_that_recorded_nothing_goes_on_in_english_whatever_the_base_and_th
     clip, stored = Example("", "a", language="sw", task="translate"), {}
     for _ in range(2):
         family = load_family(recipe)
-        family.from_data = stored
-        family.fetch([clip])
-        stored = json.loads(json.dumps(family.from_data))
+        family.task.from_data = stored
+        family.task.setup([clip])
+        stored = json.loads(json.dumps(family.task.from_data))
         assert spelled(family, clip).startswith("<|en|><|transcribe|>") and family.generation["language"] == "en"
 
 
@@ -262,16 +265,16 @@ def test_a_window_that_cuts_a_segment_off_ends_with_that_segments_start(tmp_path
     lines = [f"0.wav,{start},{end},{text}" for start, end, text in rows]
     (tmp_path / "metadata.csv").write_text("\n".join(["file,start,end,text", *lines]))
     family, data = screened(Recipe("whisper-tiny", data=tmp_path))
-    assert [[one.duration_s for one in family.variants(clip)] for clip in data.training] == [[24, 30], [24], [16]]
+    assert [[one.duration_s for one in family.task.variants(clip)] for clip in data.training] == [[24, 30], [24], [16]]
     plain, window = (
         family.tokens.tokenizer.decode(
-            family.inputs(one, torch.Generator(), True)["labels"][2:], decode_with_timestamps=True
+            family.task.inputs(one, torch.Generator(), True)["labels"][2:], decode_with_timestamps=True
         )
-        for one in family.variants(data.training[0])
+        for one in family.task.variants(data.training[0])
     )
     assert plain == "<|notimestamps|> one two<|endoftext|>"
     assert window == "<|0.00|> one<|11.00|><|11.00|> two<|24.00|><|25.00|><|endoftext|>"
-    assert len(family.largest_inputs(data.training[:1])["labels"]) == 10
+    assert len(family.task.largest_inputs(data.training[:1])["labels"]) == 10
 
 
 @pytest.mark.slow

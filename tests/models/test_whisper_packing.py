@@ -25,7 +25,7 @@ def test_every_clip_is_met_in_windows_that_fit_and_keep_languages_apart(seed):
         for at in range(rng.randrange(100, 300))
     ]
     clips += [Example("silent", duration_s=1), Example("timed", "a", duration_s=1, segments=((0, 1, "a"),))]
-    passes = [family.batches(clips, 4, random.Random(epoch)) for epoch in range(4)]
+    passes = [family.task.batches(clips, 4, random.Random(epoch)) for epoch in range(4)]
     assert len(set(map(len, passes))) == 1 and len(passes[0]) < len(clips) / 4 / 2 and passes[0] != passes[1]
     for batches in passes:
         windows = [one for batch in batches for one in batch]
@@ -53,7 +53,7 @@ def short(tiny, tmp_path):
 
 def test_a_window_sounds_as_its_clips_in_the_order_of_their_texts(short):
     family = load_family(recipe := short.replace(**PACKED))
-    batches = family.batches(Dataset.read(recipe).screened(family).training, 4, random.Random(0))
+    batches = family.task.batches(Dataset.read(recipe).preprocessed(family).training, 4, random.Random(0))
     sound = load_window(window := next(one for batch in batches for one in batch if isinstance(one, Window)), 16000)
     start = 0
     for clip in (load_audio(one, 16000) for one in window.clips):

@@ -42,7 +42,7 @@ def train(recipe, changes, out, ranks=ALONE):
         mock.patch.object(Trainer, "train_step", step_and_hash),
         mock.patch.object(torch.nn.Dropout, "forward", lambda _, values: values),
     ):
-        data, budget = Dataset.read(plan.recipe).screened(family), Budget.of(plan.recipe, hardware.this_cpu())
+        data, budget = Dataset.read(plan.recipe).preprocessed(family), Budget.of(plan.recipe, hardware.this_cpu())
         Loop(family, data, plan, budget, RunFolder(out), lambda: False, ranks).run()
 
 

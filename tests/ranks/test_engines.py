@@ -100,7 +100,7 @@ def test_whisper_on_two_ranks(tiny, on_ranks):
 
     plan = plain_plan(recipe.replace(gpus=2), **changes[2])
     family = load_family(plan.recipe)
-    forecast = Tracer(family, Dataset.read(recipe).screened(family), hardware.this_cpu()).step(plan)
+    forecast = Tracer(family, Dataset.read(recipe).preprocessed(family), hardware.this_cpu()).step(plan)
     whole, sharded = (history(folders[index]).steps[-1]["breakdown"] for index in (0, 2))
     assert total_bytes(forecast.peak) == pytest.approx(total_bytes(sharded), rel=0.05)
     assert sharded["optimizer"] < 0.6 * whole["optimizer"]

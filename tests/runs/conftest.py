@@ -27,7 +27,7 @@ def small():
 
 def tracer_for(family, data, machine, tracers={}):  # noqa: B006
     """The dry runs are most of a small run's time, and the same for the same model and data."""
-    key = repr((family.source.name, family.from_data, data))
+    key = repr((family.source.name, family.task.from_data, data))
     return tracers.get(key) or tracers.setdefault(key, Tracer(family, data, machine))
 
 

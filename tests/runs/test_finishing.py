@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from nbmem import Recipe
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.history import History

@@ -26,7 +26,9 @@ def recipe(small, hub, tmp_path, monkeypatch):
 @pytest.fixture
 def in_this_process(monkeypatch):
     """Each transfer's own process takes a second to start."""
-    monkeypatch.setattr(hub_backup, "call_apart", lambda _, function, *arguments: function(*map(str, arguments)))
+    monkeypatch.setattr(
+        hub_backup, "call_in_subprocess", lambda _, function, *arguments: function(*map(str, arguments))
+    )
 
 
 def move_to_another_machine(run, monkeypatch):

@@ -26,7 +26,7 @@ LORA = {"lora": 2, "lora_alpha": 6, "steps": 2, "sample_share": 0}
 def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(tiny, train_here, name):
     run = train_here(tiny(name).replace(**LORA, lr=5e-3))  # So that the change outweighs its rounding to bf16.
     family = load_family(tiny(name))
-    examples = Dataset.read(run.recipe).screened(family).validation[:1]
+    examples = Dataset.read(run.recipe).preprocessed(family).validation[:1]
     folder, checkpoint = run.folder / "lora", run.folder / "saves/step-000002/weights.safetensors"
 
     def loss_and_gradients(saved, adapt=lambda model: None, **changes):
@@ -42,15 +42,15 @@ def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(t
         for layer in (one for one in model.modules() if isinstance(one, torch.nn.Linear)):
             layer._forward_pre_hooks.clear()  # The guards for fp16, which would not enclose peft's adapters.
             layer._forward_hooks.clear()
-        if family.lora_component:
-            model.load_lora_adapter(load_file(folder / DIFFUSERS_FILE), prefix=family.lora_component)
+        if family.exporter.lora_component:
+            model.load_lora_adapter(load_file(folder / DIFFUSERS_FILE), prefix=family.exporter.lora_component)
         else:
             peft.PeftModel.from_pretrained(model, folder, is_trainable=True)
 
     ours, theirs = loss_and_gradients([checkpoint], **LORA), loss_and_gradients([], with_peft)
     assert ours[0] == pytest.approx(theirs[0], rel=1e-5) and ours[0] != loss_and_gradients([])[0]
     # In diffusers' file the scale is part of B, which changes B's gradient and not A's.
-    keys = [key for key in ours[1] if key.endswith("lora_A") or not family.lora_component]
+    keys = [key for key in ours[1] if key.endswith("lora_A") or not family.exporter.lora_component]
     assert keys and ours[1].keys() == theirs[1].keys()
     torch.testing.assert_close(*({key: one[1][key] for key in keys} for one in (ours, theirs)), rtol=1e-3, atol=1e-5)
     merged = train_here(tiny(name).replace(model=run.model, steps=1, sample_share=0)).before["loss"]
@@ -106,7 +106,7 @@ def test_fused_layers_make_one_adapter_for_comfyui(tiny, train_here):
     ],
 )
 def test_comfyuis_names_for_stable_video_diffusion(ours, original):
-    assert load_family(Recipe("svd-xt")).comfyui_layer(ours) == original
+    assert load_family(Recipe("svd-xt")).exporter.comfyui_layer(ours) == original
 
 
 def test_an_extracted_adapter_is_the_nearest_and_says_what_it_keeps(tiny, train_here, tmp_path):

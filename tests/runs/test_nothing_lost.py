@@ -92,17 +92,17 @@ def test_a_model_folder_that_the_user_made_meanwhile_is_not_overwritten(small, s
 
 def test_what_is_written_aside_appears_whole_or_not_at_all(tmp_path):
     before = put(tmp_path, "folder/kept", "folder/deep/replaced", ".folder.partial/left-by-a-kill")
-    with pytest.raises(OSError), files.written_aside(tmp_path / "folder") as partial:
+    with pytest.raises(OSError), files.atomic_write(tmp_path / "folder") as partial:
         put(partial, "half")
         raise FULL
     assert list(contents(tmp_path).keys() ^ before.keys()) == [tmp_path / ".folder.partial/left-by-a-kill"]
-    with files.written_aside(tmp_path / "folder") as partial:
+    with files.atomic_write(tmp_path / "folder") as partial:
         (partial / "deep").mkdir(parents=True)
         (partial / "deep/replaced").write_text("new")
     assert {file.name: text[:3] for file, text in contents(tmp_path).items()} == {"kept": b'{"k', "replaced": b"new"}
 
     cached = tmp_path / "cached"
-    with files.written_aside(cached, shared=True) as slow, files.written_aside(cached, shared=True) as quick:
+    with files.atomic_write(cached, shared=True) as slow, files.atomic_write(cached, shared=True) as quick:
         put(slow, "slow"), put(quick, "quick")
     assert [file.name for file in tmp_path.glob("*cached*/*")] == ["quick"]
 

@@ -16,7 +16,7 @@ from nbmem import InputError, hardware
 from nbmem.api import launch
 from nbmem.api.upload import model_card
 from nbmem.models.source import Source
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import RunFolder
 from nbmem.techniques.encoder_cache import EncoderCache

@@ -21,7 +21,7 @@ def two_steps(tiny):
     def run(name, **changes):
         plan = plain_plan(tiny(name), **changes)
         family, device = load_family(plan.recipe), Device(hardware.this_cpu())
-        schedule = Schedule(family, Dataset.read(plan.recipe).screened(family).training, plan.recipe)
+        schedule = Schedule(family, Dataset.read(plan.recipe).preprocessed(family).training, plan.recipe)
         examples = [schedule.examples(1), schedule.examples(2)]
         with open_trainer(family, plan, device, examples[0] + examples[1], lambda *_: None) as trainer:
             engine, batches = trainer.engine, [trainer.collator.for_training(batch, seed=0) for batch in examples]

@@ -85,7 +85,7 @@ def test_16_bit_weights_follow_fp32_and_frozen_ones_stay(two_steps, family):
 def test_the_strict_dry_run_passes_without_quadratic_attention(tiny, family, card, changes):
     plan = plain_plan(tiny(family), **changes)
     loaded = load_family(plan.recipe)
-    trace = Tracer(loaded, Dataset.read(plan.recipe).screened(loaded), hardware.find(card)).whole(plan)
+    trace = Tracer(loaded, Dataset.read(plan.recipe).preprocessed(loaded), hardware.find(card)).whole(plan)
     assert not trace.quadratic_attention
     assert min(trace.peaks["training"][category] for category in ("weights", "activations")) > 0
 

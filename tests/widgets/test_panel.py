@@ -17,8 +17,8 @@ from nbmem import cli, places
 from nbmem.api import client, launch
 from nbmem.api.run import workers
 from nbmem.models import catalog
-from nbmem.models.dataset import read_data
-from nbmem.recipe import SETTINGS, Recipe, having
+from nbmem.models.reading import read_data
+from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.runs.history import History
 from nbmem.runs.restoring import usual_place
 from nbmem.settings import Trait
@@ -253,7 +253,7 @@ def test_every_option_that_a_family_reads_its_data_by_is_declared_so(name, tiny)
             return self[key] if key in self else default  # noqa: SIM401
 
     assert family.read_data(recipe.data, Watched(vars(recipe) | family.read_options(recipe.options))).examples
-    assert used <= {*having(Trait.DATA), *having(Trait.DATA, family.options)}
+    assert used <= {*settings_with(Trait.DATA), *settings_with(Trait.DATA, family.options)}
 
 
 def test_the_preview_says_which_columns_were_used(open_panel, tiny, tmp_path, monkeypatch):

@@ -22,7 +22,8 @@ from nbmem.models.diffusion.objectives import Discrete
 from nbmem.models.diffusion.pipeline import current_name, write_json
 from nbmem.models.diffusion.spec import pipeline_configs
 from nbmem.models.diffusion.unet import unet_blocks
-from nbmem.models.family import ExportedWeights, Part, Tensors, Trainer
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 from nbmem.runs.folder import Sample
 from nbmem.seeds import seed_for
 from nbmem.settings import height_and_width
@@ -57,9 +58,9 @@ class Ddpm(Diffusion):
             raise InputError(f"resolution cannot be {size}. This UNet needs sides that are multiples of {multiple}.")
         return 3, *height_and_width(size)
 
-    def network(self) -> Part:
+    def network(self) -> NetworkSpec:
         stem = f"{subfolder(self.source, 'unet')}diffusion_pytorch_model"
-        return Part(
+        return NetworkSpec(
             name="unet",
             build=lambda: UNet2DModel.from_config(self._config),
             weight_files=lambda: self.source.weight_files(f"{stem}.safetensors", f"{stem}.bin"),
@@ -99,7 +100,7 @@ class Ddpm(Diffusion):
         """There is no prompt, so each text only seeds a grid."""
         return [Example("", text) for text in asked or ["0"]]
 
-    def sample(self, trainer: Trainer, requests: Sequence[Example], stem: Path) -> list[Sample]:
+    def sample(self, trainer: LoadedModel, requests: Sequence[Example], stem: Path) -> list[Sample]:
         samples = []
         for index, request in enumerate(requests):
             generator = torch.Generator().manual_seed(seed_for(request.text))

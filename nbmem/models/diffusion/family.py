@@ -27,8 +27,10 @@ from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion.objectives import Objective, objective_named
 from nbmem.models.diffusion.pipeline import Pipeline, write_json
 from nbmem.models.diffusion.vae import Size, Vae
-from nbmem.models.family import ExportedWeights, Family, Part, Tensors, Trainer
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 from nbmem.models.source import Source
+from nbmem.models.unsplit import UnsplitFamily
 from nbmem.runs.folder import Sample
 from nbmem.settings import height_and_width
 
@@ -36,8 +38,8 @@ CALL_FILE = "pipeline_call.json"
 _ASPECT_RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 21 / 9)
 
 
-class Diffusion(Family):
-    export_links_save = True
+class Diffusion(UnsplitFamily):
+    links_checkpoint = True
     objective_name: ClassVar[str | None] = None  # `edm`, `flow`, or None for the scheduler's `prediction_type`.
     sample_steps = 25  # These two stand where the options of their names are `auto`.
     sample_guidance = 1.0
@@ -65,7 +67,9 @@ class Diffusion(Family):
         errors = (prediction.float() - target).square().flatten(1).mean(1) * batch.get("loss_weight", 1)
         return errors.sum(), errors.new_full((), len(errors))
 
-    def denoise(self, trainer: Trainer, noise: Tensor, conditions: Sequence[Tensors], rng: torch.Generator) -> Tensor:
+    def denoise(
+        self, trainer: LoadedModel, noise: Tensor, conditions: Sequence[Tensors], rng: torch.Generator
+    ) -> Tensor:
         """From noise to data, both on the host. A second condition is the one that guidance steers away from."""
         scheduler = self.scheduler()
         self.set_timesteps(scheduler, self.option("sample_steps", self.sample_steps), noise)
@@ -124,7 +128,7 @@ class LatentDiffusion(Diffusion):
     def config(self) -> dict[str, Any]:
         return self.pipeline.config(self.trained)
 
-    def network(self) -> Part:
+    def network(self) -> NetworkSpec:
         return self.pipeline.part(self.trained)
 
     def scheduler(self) -> Any:
@@ -147,7 +151,7 @@ class LatentDiffusion(Diffusion):
 
     # The data.
 
-    def fetch(self, examples: Sequence[Example]) -> None:
+    def setup(self, examples: Sequence[Example]) -> None:
         self.pipeline.fetch()
         self.from_data = self.from_data or self.usual([one for one in examples if not one.is_prior] or [Example("")])
 
@@ -156,10 +160,10 @@ class LatentDiffusion(Diffusion):
         height, width = mode(map(self.bucket, examples))
         return {"height": height, "width": width}
 
-    def screen(self, listing: Listing) -> Listing:
-        return replace(listing, notices=listing.notices + self.notices(list(dict.fromkeys(listing.examples))))
+    def preprocess(self, listing: Listing) -> Listing:
+        return replace(listing, notices=listing.notices + self.data_notices(list(dict.fromkeys(listing.examples))))
 
-    def notices(self, examples: Sequence[Example]) -> list[str]:
+    def data_notices(self, examples: Sequence[Example]) -> list[str]:
         """What the user should know before the weights are downloaded."""
         counts = Counter(map(self.bucket, examples))
         sizes = ", ".join(f"{count} at {height}x{width}" for (height, width), count in counts.most_common())
@@ -187,7 +191,7 @@ class LatentDiffusion(Diffusion):
         buckets: dict[tuple[int, ...], list[Example]] = {}
         for example in examples:
             buckets.setdefault(self.latent_shape_of(example), []).append(example)
-        batches = [batch for alike in buckets.values() for batch in Family.batches(self, alike, batch_size, rng)]
+        batches = [batch for alike in buckets.values() for batch in UnsplitFamily.batches(self, alike, batch_size, rng)]
         return rng.sample(batches, len(batches))
 
     def inputs(self, example: Example, generator: torch.Generator, training: bool) -> Tensors:
@@ -215,10 +219,10 @@ class LatentDiffusion(Diffusion):
         return self.option("sample_steps", self.sample_steps) * (1 + self.is_guided)
 
     @abstractmethod
-    def conditions(self, trainer: Trainer, request: Example) -> list[Tensors]:
+    def conditions(self, trainer: LoadedModel, request: Example) -> list[Tensors]:
         """What the network is given for a sample and then, if `is_guided`, for the unconditional pass."""
 
-    def sample(self, trainer: Trainer, requests: Sequence[Example], stem: Path) -> list[Sample]:
+    def sample(self, trainer: LoadedModel, requests: Sequence[Example], stem: Path) -> list[Sample]:
         samples = []
         for index, request in enumerate(requests):
             # The same noise each time shows what training changed.
@@ -241,11 +245,11 @@ class LatentDiffusion(Diffusion):
         """Of a video model's samples."""
         raise NotImplementedError
 
-    def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
+    def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         latents = torch.zeros(1, *self.latent_shape(self.size), device=trainer.device)
         first = {name: tensor[:1] for name, tensor in batch.items()}
         self.run_network(trainer.model, latents, first["timestep"], first, trainer.dtype)
-        self.vae.rehearse(trainer, latents)
+        self.vae.dry_sample(trainer, latents)
 
     def pipeline_call(self) -> dict[str, Any]:
         """The arguments with which the stock pipeline does what was trained. No config can set their defaults."""

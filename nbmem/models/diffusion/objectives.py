@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nbmem.errors import InputError
-from nbmem.models.family import Tensors
+from nbmem.models.model import Tensors
 
 
 class Objective(ABC):

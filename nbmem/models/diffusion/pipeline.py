@@ -14,7 +14,8 @@ from torch import nn
 from nbmem import places
 from nbmem.errors import InputError
 from nbmem.models.diffusion.spec import CONFIG_FILES, INDEX, config_file
-from nbmem.models.family import ExportedWeights, Part
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import NetworkSpec
 from nbmem.models.source import Source
 
 WEIGHT_STEMS = {"diffusers": "diffusion_pytorch_model", "transformers": "model"}
@@ -60,9 +61,11 @@ class Pipeline:
         config, kind = self.config(component), self._class_of(component)
         return kind.from_config(config) if hasattr(kind, "from_config") else kind(kind.config_class.from_dict(config))
 
-    def part(self, component: str, adapt: Callable[[Any], nn.Module] = lambda built: built, **fields: Any) -> Part:
+    def part(
+        self, component: str, adapt: Callable[[Any], nn.Module] = lambda built: built, **fields: Any
+    ) -> NetworkSpec:
         usual: dict[str, Any] = {"name": component, "weight_files": lambda: self.weight_files(component)}
-        return Part(build=lambda: adapt(self.build(component)), **usual | fields)
+        return NetworkSpec(build=lambda: adapt(self.build(component)), **usual | fields)
 
     def tokenizer(self, component: str) -> Any:
         """None in a rehearsal with random weights, which downloads nothing."""

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 
 from nbmem.models.diffusion.overflow import guard, guard_attention
 from nbmem.models.diffusion.pipeline import Pipeline
-from nbmem.models.family import Encoder, Part, Tensors
+from nbmem.models.model import NetworkSpec, Tensors
+from nbmem.models.task import Encoder
 
 
 @dataclass
@@ -45,7 +46,7 @@ class TextEncoder:
         spans = zip(tokens["input_ids"], tokens["offset_mapping"], strict=True)
         return [text[start:end].strip() for token, (start, end) in spans if token == self.tokenizer.unk_token_id]
 
-    def part(self) -> Part:
+    def part(self) -> NetworkSpec:
         return self.pipeline.part(self.component, _text_stack, rename=_stack_key)
 
     def longest(self, captions: Sequence[str]) -> int:
@@ -103,7 +104,7 @@ class Qwen(TextEncoder):
         super().__init__("Qwen3", pipeline, "text_encoder", length, self._states, as_turn)
         self.layers = layers
 
-    def part(self) -> Part:
+    def part(self) -> NetworkSpec:
         def shortened(model: Any) -> nn.Module:
             stack = model.base_model
             del stack.layers[max(self.layers) :]

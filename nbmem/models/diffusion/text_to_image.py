@@ -15,8 +15,10 @@ from nbmem.data.examples import Example
 from nbmem.data.images import load_image
 from nbmem.models.diffusion.family import LatentDiffusion
 from nbmem.models.diffusion.text_encoders import TextEncoder
-from nbmem.models.family import Encoder, ExportedWeights, Part, Tensors, Trainer
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 from nbmem.models.single_file import Layout, has_encoders
+from nbmem.models.task import Encoder
 
 _SHOWN_PIECES = 8
 _NEVER_CACHED = "With shuffle_tags, captions cannot be cached. The text encoders stay in memory, and run in every step."
@@ -52,16 +54,16 @@ class TextToImage(LatentDiffusion):
         reason = "shuffle_tags makes new captions in every step" * self.options["shuffle_tags"]
         return [pictures, *(replace(text.encoder(), never_cached=reason) for text in self._text_encoders)]
 
-    def fetch(self, examples: Sequence[Example]) -> None:
-        super().fetch(examples)
+    def setup(self, examples: Sequence[Example]) -> None:
+        super().setup(examples)
         for encoder in self._text_encoders:
             encoder.tokens("")  # A tokenizer that cannot load fails now, and not after a long download.
 
-    def notices(self, examples: Sequence[Example]) -> list[str]:
+    def data_notices(self, examples: Sequence[Example]) -> list[str]:
         captions = {text: f"that of {one.file}" for one in examples for text in one.captions or [one.text]}
         prompts = {text: f'"{text}"' for text in self.options["sample_prompts"]}
         notices = [
-            *super().notices(examples),
+            *super().data_notices(examples),
             *self._lost(captions, "captions"),
             *self._lost(prompts, "sample_prompts"),
         ]
@@ -115,7 +117,7 @@ class TextToImage(LatentDiffusion):
         texts = [prompt.replace("[trigger]", trigger) if trigger else prompt for prompt in prompts]
         return [Example("", text, variant=seed) for text in texts for seed in range(self.options["sample_seeds"])]
 
-    def conditions(self, trainer: Trainer, request: Example) -> list[Tensors]:
+    def conditions(self, trainer: LoadedModel, request: Example) -> list[Tensors]:
         return [trainer.batch([variant]) for variant in self.variants(request)]
 
 
@@ -134,14 +136,14 @@ class FlowTransformer(TextToImage):
     def within_fp16s_range(self, model: Any) -> nn.Module:
         """The stock network, with its residual streams in fp32 wherever the rest is in fp16."""
 
-    def network(self) -> Part:
+    def network(self) -> NetworkSpec:
         part = self.pipeline.part(self.trained, self.within_fp16s_range, fp32_streams=True)
         if file := self.source.file:
             return replace(part, weight_files=lambda: [file], convert=functools.partial(self.layout.convert, file))
         return part
 
-    def notices(self, examples: Sequence[Example]) -> list[str]:
-        notices, source = super().notices(examples), self.source
+    def data_notices(self, examples: Sequence[Example]) -> list[str]:
+        notices, source = super().data_notices(examples), self.source
         if source.file:
             unused = " The file's own are not used." if has_encoders(source.file) else ""
             notices.append(f"The text encoders and the VAE are those of {source.hub_id or source.folder}.{unused}")

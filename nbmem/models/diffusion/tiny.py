@@ -14,7 +14,7 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import Qwen2Tokenizer, T5Tokenizer
 
 from nbmem.models.diffusion.pipeline import WEIGHT_STEMS, Pipeline, write_json
-from nbmem.models.family import Tensors
+from nbmem.models.model import Tensors
 from nbmem.models.source import ModelSpec, Source
 
 TINY_VAE = {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_block": 1, "scaling_factor": 3.0}

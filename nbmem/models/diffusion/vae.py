@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.models.diffusion.pipeline import Pipeline, current_name
-from nbmem.models.family import Part, Trainer
+from nbmem.models.model import LoadedModel, NetworkSpec
 
 Size = tuple[int, int]  # Height, then width.
 
@@ -27,7 +27,7 @@ class Vae:
         self.scale, self.shift = config.get("scaling_factor", 0.18215), config.get("shift_factor") or 0.0
         self.is_temporal = config["_class_name"] == "AutoencoderKLTemporalDecoder"
 
-    def part(self, half: str) -> Part:
+    def part(self, half: str) -> NetworkSpec:
         """The encoder or the decoder alone."""
 
         def halve(vae: nn.Module) -> nn.Module:
@@ -56,11 +56,11 @@ class Vae:
         """Of a batch of one, as N x C x h x w."""
         return latents.flatten(0, -4)
 
-    def decode(self, trainer: Trainer, latents: Tensor) -> np.ndarray:
+    def decode(self, trainer: LoadedModel, latents: Tensor) -> np.ndarray:
         """A batch of one on the host, as uint8 pictures, N x H x W x 3. Tiles fade into each other."""
         zoom, (height, width) = self.pixels_per_latent, latents.shape[-2:]
         pictures = []
-        with trainer.borrow(self.part("decoder")) as vae:
+        with trainer.load_network(self.part("decoder")) as vae:
             for frames in self.frames(latents).split(self.frames_at_once):
                 total, weights = None, torch.zeros(height * zoom, width * zoom)
                 for rows, columns in itertools.product(self._tiles(height), self._tiles(width)):
@@ -74,10 +74,10 @@ class Vae:
                 pictures.append((total.div_(weights).nan_to_num_().clamp_(-1, 1) * 127.5 + 128).byte())
         return torch.cat(pictures).permute(0, 2, 3, 1).contiguous().numpy()
 
-    def rehearse(self, trainer: Trainer, latents: Tensor) -> None:
+    def dry_sample(self, trainer: LoadedModel, latents: Tensor) -> None:
         count, channels, height, width = self.frames(latents).shape
         shape = (min(count, self.frames_at_once), channels, self._tiles(height)[0].stop, self._tiles(width)[0].stop)
-        with trainer.borrow(self.part("decoder")) as vae:
+        with trainer.load_network(self.part("decoder")) as vae:
             self.decode_tile(vae, torch.zeros(shape, device=trainer.device))
 
     def decode_tile(self, vae: Any, latents: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from nbmem.data.audio import audio_example
 from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.exporter import ExportedWeights
 from nbmem.models.f5 import flow, sound
 from nbmem.models.f5.architecture import EMBEDDING, Architecture, Checkpoint, read_architecture
 from nbmem.models.f5.backbones import BACKBONES, AudioEmbedding, UNetT
@@ -39,8 +40,9 @@ from nbmem.models.f5.spec import (
     with_neighbours,
 )
 from nbmem.models.f5.text import Vocabulary, gather_tokens, read_tokens, tokenize, tokenizer_for
-from nbmem.models.family import ExportedWeights, Family, Part, Tensors, Trainer
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 from nbmem.models.source import Source
+from nbmem.models.unsplit import UnsplitFamily
 from nbmem.runs.folder import Sample
 
 KEY_PREFIX = "ema_model.transformer."
@@ -51,7 +53,7 @@ LONGEST_PIECE_S = 15
 CLEARLY_LOWER = 0.9  # Of a loss, as a share of another.
 
 
-class F5(Family):
+class F5(UnsplitFamily):
     vocabulary: Vocabulary
 
     def __init__(self, entry: FamilySpec, source: Source, options: Mapping[str, Any]) -> None:
@@ -104,8 +106,8 @@ class F5(Family):
         released = RELEASED_WEIGHTS.get(self.source.name) if self.source.entry else None
         return Checkpoint(self.source.weight_files(*[released] if released else ["model.safetensors", "model.pt"])[0])
 
-    def network(self) -> Part:
-        return Part(
+    def network(self) -> NetworkSpec:
+        return NetworkSpec(
             name="backbone",
             build=lambda: BACKBONES[self.architecture.backbone](self.architecture),
             weight_files=lambda: [self._checkpoint.file],
@@ -134,7 +136,7 @@ class F5(Family):
 
     # The data.
 
-    def fetch(self, examples: Sequence[Example]) -> None:
+    def setup(self, examples: Sequence[Example]) -> None:
         self.vocabulary = Vocabulary(self._own_tokens or self._other_tokens(examples), self._tokenizer)
         for prompt in self.options["sample_prompts"]:
             self.vocabulary.encode(prompt)
@@ -152,7 +154,7 @@ class F5(Family):
             raise InputError(f"{self.source.name} has no vocab.txt. Add the one that its weights were trained with.")
         return read_tokens(file)
 
-    def screen(self, listing: Listing) -> Listing:
+    def preprocess(self, listing: Listing) -> Listing:
         screened = Listing([], list(listing.skipped), list(listing.notices))
         for example in listing.examples:
             if fault := self._fault(example):
@@ -222,7 +224,7 @@ class F5(Family):
         drop_audio, drop_both = rng.random() < flow.DROP_AUDIO_SHARE, rng.random() < flow.DROP_BOTH_SHARE
         return flow.flow_loss(model, batch, dtype, drop_audio or drop_both, drop_both)
 
-    def remarks(self, trainer: Trainer, examples: Sequence[Example]) -> list[str]:
+    def notices(self, trainer: LoadedModel, examples: Sequence[Example]) -> list[str]:
         remarks = [] if self._stated else [self._check_version(trainer, examples)]
         if self.source.file and not (self._own_tokens or self.source.random_weights):
             remarks.append("There is no vocab.txt beside the weights, so the released one is used.")
@@ -232,7 +234,7 @@ class F5(Family):
             )
         return remarks
 
-    def _check_version(self, trainer: Trainer, examples: Sequence[Example]) -> str:
+    def _check_version(self, trainer: LoadedModel, examples: Sequence[Example]) -> str:
         """Weights of v0 load into v1 and back, and then compute something else. Their loss gives that away."""
         arch = self.architecture
         version, other, changes = ("v1", "v0", V0) if arch.text_mask_padding else ("v0", "v1", V1)
@@ -252,7 +254,7 @@ class F5(Family):
         return f"The weights have no config, and are taken for a {arch.backbone} of {arch.depth} blocks, {version}."
 
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
-        usable = self.screen(Listing(list(validation))).examples
+        usable = self.preprocess(Listing(list(validation))).examples
         clips = sorted(usable, key=lambda clip: abs(clip.duration_s - IDEAL_REFERENCE_S))
         reference = self._given_reference() or next(iter(clips), None)
         if reference is None:
@@ -279,10 +281,10 @@ class F5(Family):
         return min(int(LONGEST_PIECE_S * FRAMES_PER_S), self.options["batch_frames"])
 
     @functools.cached_property
-    def _vocoder(self) -> Part:
+    def _vocoder(self) -> NetworkSpec:
         return sound.vocos_part(sound.find_vocos(self._files))
 
-    def sample(self, trainer: Trainer, requests: Sequence[Any], stem: Path) -> list[Sample]:
+    def sample(self, trainer: LoadedModel, requests: Sequence[Any], stem: Path) -> list[Sample]:
         samples, steps = [], self.options["sample_steps"]
         for index, request in enumerate(requests):
             wave = flow.speak(trainer, request, self.vocabulary, self._vocoder, steps, self._piece_frames)
@@ -291,12 +293,12 @@ class F5(Family):
             samples.append(Sample(request.prompt, file=file))
         return samples
 
-    def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
+    def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         known = longest_frames(self.options)
         noise = torch.zeros(1, known + self._piece_frames, MEL_BINS, device=trainer.device)
         ids = batch["ids"].new_ones(1, noise.shape[1] * batch["ids"].shape[1] // batch["mel"].shape[1])
         mel = flow.continue_mel(trainer.model, torch.zeros_like(noise[:, :known]), ids, noise, 1, trainer.dtype)
-        with trainer.borrow(self._vocoder) as vocoder:
+        with trainer.load_network(self._vocoder) as vocoder:
             vocoder(mel)
 
     def export(self, folder: Path, weights: ExportedWeights) -> None:

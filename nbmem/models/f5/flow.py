@@ -18,7 +18,7 @@ from nbmem.memory.torch_compat import on_host
 from nbmem.models.f5.sound import load_wave, log_mel, to_wave
 from nbmem.models.f5.spec import MEL_BINS
 from nbmem.models.f5.text import Vocabulary
-from nbmem.models.family import Part, Tensors, Trainer
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 
 LEAST_HIDDEN_SHARE = 0.7
 DROP_AUDIO_SHARE = 0.3
@@ -94,7 +94,7 @@ def pieces(text: str, max_bytes: int) -> Iterator[str]:
 
 
 def speak(
-    trainer: Trainer, request: Request, vocabulary: Vocabulary, vocoder: Part, steps: int, piece_frames: int
+    trainer: LoadedModel, request: Request, vocabulary: Vocabulary, vocoder: NetworkSpec, steps: int, piece_frames: int
 ) -> Tensor:
     """The wave. At most `piece_frames` are generated at once, which bounds the memory."""
     with on_host():
@@ -109,7 +109,7 @@ def speak(
         ids = vocabulary.encode(f"{request.text} {piece}")
         known, ids, noise = (tensor[None].to(trainer.device) for tensor in (reference, ids, noise))
         mels.append(continue_mel(trainer.model, known, ids, noise, steps, trainer.dtype).cpu())
-    with trainer.borrow(vocoder) as vocos:
+    with trainer.load_network(vocoder) as vocos:
         return torch.cat([_wave_of(vocos(mel.to(trainer.device))[0], gain) for mel in mels])
 
 

@@ -10,7 +10,7 @@ from nbmem.data.audio import load_audio
 from nbmem.data.examples import Example
 from nbmem.models.f5.layers import EPS, ConvNeXt
 from nbmem.models.f5.spec import FFT_SIZE, HOP, MEL_BINS, SAMPLE_RATE, frame_count
-from nbmem.models.family import Part
+from nbmem.models.model import NetworkSpec
 from nbmem.models.source import Source
 
 VOCOS_HUB_ID = "charactr/vocos-mel-24khz"
@@ -81,7 +81,7 @@ def find_vocos(model: Source) -> Source:
     return Source(VOCOS_HUB_ID, VOCOS_HUB_ID)
 
 
-def vocos_part(source: Source) -> Part:
+def vocos_part(source: Source) -> NetworkSpec:
     stated = source.config("config.yaml").get("backbone", {}).get("init_args", {}) if source.folder else {}
 
     @functools.cache
@@ -89,7 +89,7 @@ def vocos_part(source: Source) -> Part:
         file = source.local(VOCOS_WEIGHTS)
         return torch.load(file, "cpu", weights_only=True, mmap=True) if file else {}
 
-    return Part(
+    return NetworkSpec(
         name="vocos",
         build=lambda: Vocos(**{name: stated.get(name, size) for name, size in VOCOS_SIZES.items()}),
         weight_files=lambda: source.weight_files(VOCOS_WEIGHTS),

@@ -13,8 +13,8 @@ from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion.text_encoders import TextEncoder
 from nbmem.models.diffusion.text_to_image import FlowTransformer
-from nbmem.models.family import Tensors, Trainer
 from nbmem.models.flux.layout import LAYOUT, architecture
+from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.source import Source
 
 HEADROOM = 64  # A power of two, so that scaling by it rounds nothing. It stretches fp16's 65,504 to 4 million.
@@ -97,7 +97,7 @@ class Flux(FlowTransformer):
         ).sample
         return functional.pixel_shuffle(velocity.mT.reshape(patches.shape), 2)
 
-    def conditions(self, trainer: Trainer, request: Example) -> list[Tensors]:
+    def conditions(self, trainer: LoadedModel, request: Example) -> list[Tensors]:
         guidance = torch.full((1,), float(self.guidance_scale()), device=trainer.device)
         return [trainer.batch([request]) | {"guidance": guidance}]
 

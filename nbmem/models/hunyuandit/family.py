@@ -17,7 +17,8 @@ from nbmem.models.diffusion.pipeline import write_json
 from nbmem.models.diffusion.spec import INDEX
 from nbmem.models.diffusion.text_encoders import TextEncoder
 from nbmem.models.diffusion.text_to_image import TextToImage
-from nbmem.models.family import ExportedWeights, Part, Tensors
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import NetworkSpec, Tensors
 from nbmem.models.source import Source
 
 _ROTARY_SIDE = 32  # Whatever a picture's size, its positions are fitted into the square of a 512 px one.
@@ -85,7 +86,7 @@ class HunyuanDiT(TextToImage):
         elif self.pipeline.index.get("tokenizer_2") in ([None, None], ["transformers", _BLANK_TOKENIZER]):
             raise InputError(f"{source.name} was trained without T5, and has none. Set t5 to false (--no-t5).")
 
-    def network(self) -> Part:
+    def network(self) -> NetworkSpec:
         return self.pipeline.part(self.trained, _with_exact_timestep)
 
     def blocks(self, model: Any) -> list[nn.Module]:
@@ -124,8 +125,8 @@ class HunyuanDiT(TextToImage):
         ).sample
         return output[:, :channels]  # The rest is a variance, which diffusers' sampler discards.
 
-    def notices(self, examples: Sequence[Example]) -> list[str]:
-        return super().notices(examples) + ([] if self.options["t5"] else [_NO_T5])
+    def data_notices(self, examples: Sequence[Example]) -> list[str]:
+        return super().data_notices(examples) + ([] if self.options["t5"] else [_NO_T5])
 
     def pipeline_call(self) -> dict[str, Any]:
         """The pipeline would snap any other size to one from a list of its own."""

@@ -16,8 +16,8 @@ from nbmem.models.diffusion.pipeline import Pipeline
 from nbmem.models.diffusion.text_encoders import Qwen, TextEncoder
 from nbmem.models.diffusion.text_to_image import FlowTransformer
 from nbmem.models.diffusion.vae import Vae
-from nbmem.models.family import Tensors
 from nbmem.models.klein.spec import LAYOUT
+from nbmem.models.model import Tensors
 from nbmem.models.source import Source
 
 

@@ -14,9 +14,9 @@ from transformers.core_model_loading import WeightRenaming
 from transformers.modeling_outputs import BaseModelOutputWithPastAndCrossAttentions
 
 from nbmem.errors import InputError
-from nbmem.models.family import Stored
 from nbmem.models.language.head import Embedding, Head, Squash
 from nbmem.models.language.spec import WITH_A_TEXT_MODEL
+from nbmem.models.model import Stored
 
 _COUNTS_OF_EXPERTS = "num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts"
 _OTHER_OBJECTIVES = "cpmant", "git", "moshi", "reformer", "xlm", "xlnet"  # transformers lists them as causal.

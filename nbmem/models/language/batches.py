@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from nbmem.data.examples import Example, Listing
-from nbmem.models.family import Tensors
+from nbmem.models.model import Tensors
 
 IGNORED = -100
 BYTES_PER_TOKEN, TOKENS_PER_TURN = 3, 20  # Rather too many tokens than too few, in English.

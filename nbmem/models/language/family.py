@@ -16,24 +16,26 @@ from transformers import GenerationConfig
 from nbmem.data.chats import read_messages
 from nbmem.data.examples import Example, Listing
 from nbmem.errors import InputError
-from nbmem.models.family import ExportedWeights, Family, Part, Tensors, Trainer
+from nbmem.models.exporter import ExportedWeights
 from nbmem.models.language import batches
 from nbmem.models.language.architecture import Architecture
-from nbmem.models.language.spec import USUAL_MAX_TOKENS
+from nbmem.models.language.spec import DEFAULT_MAX_TOKENS
 from nbmem.models.language.tokens import Tokens, byte_tokenizer, load_tokenizer, observe
-from nbmem.runs.folder import Miss, Sample
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
+from nbmem.models.unsplit import UnsplitFamily
+from nbmem.runs.folder import Sample, WorstExample
 
 OLDER_TOKENIZER_FILES = "vocab.json", "merges.txt", "added_tokens.json", "special_tokens_map.json"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja"
 STEP_TOKENS = 4096  # The default batch is as many as fit in this. An 8 B model takes it in one pass on a T4.
-USUAL_SAMPLES, SAMPLED_AT_ONCE, ASKED_ANSWER_TOKENS = 3, 4, 512
-OPENING_CHARACTERS, USUAL_PROMPT_TOKENS = 100, 320
+DEFAULT_SAMPLES, SAMPLED_AT_ONCE, ASKED_ANSWER_TOKENS = 3, 4, 512
+OPENING_CHARACTERS, DEFAULT_PROMPT_TOKENS = 100, 320
 
 
-class LanguageModel(Family):
+class LanguageModel(UnsplitFamily):
     padding: ClassVar = {"labels": batches.IGNORED}
-    export_links_save = True
-    ranks_examples = True
+    links_checkpoint = True
+    has_one_right_output = True
     peft_task = "CAUSAL_LM"
 
     def __init__(self, *args: Any) -> None:
@@ -55,7 +57,7 @@ class LanguageModel(Family):
             raise InputError(
                 f"max_tokens={asked} is past the {context:,} tokens that {self.source.name} reads. Lower it."
             )
-        return min(USUAL_MAX_TOKENS, context or USUAL_MAX_TOKENS) if asked == "auto" else asked
+        return min(DEFAULT_MAX_TOKENS, context or DEFAULT_MAX_TOKENS) if asked == "auto" else asked
 
     @functools.cached_property
     def tokens(self) -> Tokens:
@@ -71,8 +73,8 @@ class LanguageModel(Family):
 
     # The model.
 
-    def network(self) -> Part:
-        return Part(
+    def network(self) -> NetworkSpec:
+        return NetworkSpec(
             name="language model",
             build=self.architecture.build,
             weight_files=lambda: self.source.weight_files("model.safetensors", "pytorch_model.bin"),
@@ -89,7 +91,7 @@ class LanguageModel(Family):
 
     # The data.
 
-    def fetch(self, examples: Sequence[Example]) -> None:
+    def setup(self, examples: Sequence[Example]) -> None:
         self.max_tokens  # noqa: B018  Whatever is refused, is refused before a download.
         for file in ("config.json", "generation_config.json", *TOKENIZER_FILES):
             self.source.fetch(file)
@@ -103,8 +105,8 @@ class LanguageModel(Family):
         self.from_data = self.from_data or observe(examples)
         self.chats = self.from_data["chats"]
 
-    def screen(self, listing: Listing) -> Listing:
-        kept, tokens = self.tokens.screen(listing), self.tokens
+    def preprocess(self, listing: Listing) -> Listing:
+        kept, tokens = self.tokens.preprocess(listing), self.tokens
         if any(one.turns for one in listing.examples) and tokens.template != tokens.own_template:
             kept.notices.append(
                 "The answers hold no reasoning, so the model trains and answers with enable_thinking off."
@@ -118,7 +120,7 @@ class LanguageModel(Family):
         if not examples or examples[0].tokens:
             return examples
         if id(examples) not in self._guessed:
-            screen = self.tokens.screen if self._tokenizer_file() else None
+            screen = self.tokens.preprocess if self._tokenizer_file() else None
             self._guessed[id(examples)] = examples, batches.guess_lengths(examples, self.max_tokens, screen)
         return self._guessed[id(examples)][1]
 
@@ -126,8 +128,8 @@ class LanguageModel(Family):
         worst = batches.longest(self._sized(examples) or [Example("", tokens=self.max_tokens)], batch_size)
         return batches.pack(worst, self.max_tokens, batch_size) if self.options["pack"] else worst
 
-    def usual_batch_size(self, examples: Sequence[Example]) -> int:
-        return max(1, min(self.entry.batch_size, STEP_TOKENS // self._worst_rows(examples, 1)[0].tokens))
+    def default_batch_size(self, examples: Sequence[Example], family_default: int) -> int:
+        return max(1, min(family_default, STEP_TOKENS // self._worst_rows(examples, 1)[0].tokens))
 
     def _packed(self, groups: list[list[Example]], examples: Sequence[Example], size: int) -> list[list[Example]]:
         """Each group keeps its examples, in no more rows than the worst batch has and in none longer."""
@@ -174,9 +176,9 @@ class LanguageModel(Family):
         losses = model.get_output_embeddings()(hidden.flatten(0, 1).index_select(0, places), labels[places], tied)
         return losses, places
 
-    def worst(
-        self, trainer: Trainer, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
-    ) -> list[Miss]:
+    def worst_examples(
+        self, trainer: LoadedModel, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
+    ) -> list[WorstExample]:
         """By the mean loss of the trained tokens. The model then gives its own first answer to each."""
         means, ordered = [], sorted(examples, key=lambda one: one.tokens)
         for start in range(0, len(ordered), trainer.batch_size):
@@ -186,7 +188,7 @@ class LanguageModel(Family):
         worst = sorted(zip(means, ordered, strict=True), key=lambda pair: -pair[0])[: min(count, SAMPLED_AT_ONCE)]
         openings = [_opening(one, self.options["sample_tokens"]) for _, one in worst]
         return [
-            Miss(opening.text, one.place, _sequel(one, opening), output, "loss", mean)
+            WorstExample(opening.text, one.place, _sequel(one, opening), output, "loss", mean)
             for (mean, one), opening, output in zip(worst, openings, self._answer(trainer, openings), strict=True)
         ]
 
@@ -196,8 +198,8 @@ class LanguageModel(Family):
         if prompts := asked or self.options["sample_prompts"]:
             return [replace(self._request(prompt), tokens=limit) for prompt in prompts]
         usual = dict.fromkeys(_opening(one, limit) for one in validation)
-        longest = USUAL_PROMPT_TOKENS * batches.BYTES_PER_TOKEN
-        return sorted(usual, key=lambda request: len(request.text) > longest)[:USUAL_SAMPLES]
+        longest = DEFAULT_PROMPT_TOKENS * batches.BYTES_PER_TOKEN
+        return sorted(usual, key=lambda request: len(request.text) > longest)[:DEFAULT_SAMPLES]
 
     def _request(self, prompt: str) -> Example:
         """A conversation so far comes as JSON."""
@@ -207,12 +209,12 @@ class LanguageModel(Family):
             turns = (("user", prompt, False),) * self.chats
         return Example("", turns[-1][1] if turns else prompt, turns=turns)
 
-    def sample(self, trainer: Trainer, requests: Sequence[Example], stem: Path) -> list[Sample]:
+    def sample(self, trainer: LoadedModel, requests: Sequence[Example], stem: Path) -> list[Sample]:
         groups = [requests[at : at + SAMPLED_AT_ONCE] for at in range(0, len(requests), SAMPLED_AT_ONCE)]
         answers = [answer for group in groups for answer in self._answer(trainer, group)]
         return [Sample(request.text, answer) for request, answer in zip(requests, answers, strict=True)]
 
-    def _answer(self, trainer: Trainer, requests: Sequence[Example]) -> list[str]:
+    def _answer(self, trainer: LoadedModel, requests: Sequence[Example]) -> list[str]:
         """Greedily and together: where blocks are offloaded, they travel once for a token of every answer."""
         prompts, stop_ids = [self.tokens.prompt_ids(one) for one in requests], self._stop_ids()
         width, context = max(map(len, prompts)), self.architecture.context_tokens or 2**62
@@ -241,11 +243,11 @@ class LanguageModel(Family):
     def _generation_config(self) -> dict[str, Any]:
         return self.source.config("generation_config.json") if self.source.local("generation_config.json") else {}
 
-    def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
+    def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         """One pass over prompts with answers of the full length, which leaves as many keys and values as sampling."""
-        count = min(len(self.options["sample_prompts"]) or USUAL_SAMPLES, SAMPLED_AT_ONCE)
+        count = min(len(self.options["sample_prompts"]) or DEFAULT_SAMPLES, SAMPLED_AT_ONCE)
         model: Any = trainer.model
-        length = min(batch["ids"].shape[1], USUAL_PROMPT_TOKENS) + self.options["sample_tokens"]
+        length = min(batch["ids"].shape[1], DEFAULT_PROMPT_TOKENS) + self.options["sample_tokens"]
         output = model.get_decoder()(input_ids=batch["ids"].new_zeros(count, length), use_cache=True)
         model.get_output_embeddings()(output[0][:, -1])
 

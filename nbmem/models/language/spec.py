@@ -8,7 +8,7 @@ from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting, Trait
 
-USUAL_MAX_TOKENS = 2048
+DEFAULT_MAX_TOKENS = 2048
 WITH_A_TEXT_MODEL = ("gemma3",)  # Models that also see, whose text model is trained and exported alone.
 
 _SMOLLM2 = {"model_type": "llama", "vocab_size": 49152, "max_position_embeddings": 8192, "rms_norm_eps": 1e-5}
@@ -80,7 +80,7 @@ SPEC = FamilySpec(
     options={
         "max_tokens": Setting(
             "auto",
-            f"The longest sequence. auto is {USUAL_MAX_TOKENS}, or the model's context if that is shorter.",
+            f"The longest sequence. auto is {DEFAULT_MAX_TOKENS}, or the model's context if that is shorter.",
             _max_tokens,
             ("auto",),
             traits=_OF_TEXT | Trait.COMMON,

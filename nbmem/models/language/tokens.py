@@ -94,7 +94,7 @@ class Tokens:
         except TemplateError as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from None
 
-    def screen(self, listing: Listing) -> Listing:
+    def preprocess(self, listing: Listing) -> Listing:
         kept, thoughts = Listing([], list(listing.skipped), list(listing.notices)), 0
         for parts in _documents(listing.examples):
             if not parts[0].turns:

@@ -12,7 +12,8 @@ from nbmem.errors import InputError
 from nbmem.models.diffusion.text_encoders import TextEncoder
 from nbmem.models.diffusion.text_to_image import TextToImage
 from nbmem.models.diffusion.unet import original_place, unet_blocks
-from nbmem.models.family import ExportedWeights, Part, Tensors
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import NetworkSpec, Tensors
 from nbmem.models.sd.layout import Checkpoint, unet_name
 from nbmem.models.sd.spec import ENCODER
 from nbmem.models.single_file import tensors_in
@@ -42,7 +43,7 @@ class Clip(TextEncoder):
     def cuts(self, text: str) -> bool:
         return len(self._ids(text)) > self.length // WINDOW * (WINDOW - 2)
 
-    def part(self) -> Part:
+    def part(self) -> NetworkSpec:
         """SDXL's second encoder needs its projection too."""
         return self.pipeline.part(self.component) if self.component.endswith("2") else super().part()
 

@@ -14,7 +14,8 @@ from nbmem.errors import InputError
 from nbmem.memory.tensor_files import Spec, TensorFile, write_tensors
 from nbmem.models.diffusion.pipeline import Pipeline, current_name
 from nbmem.models.diffusion.unet import original_place
-from nbmem.models.family import ExportedWeights, Part, Stored
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import NetworkSpec, Stored
 from nbmem.models.sd.spec import UNET, VAE
 from nbmem.models.source import Source
 
@@ -88,7 +89,9 @@ class Checkpoint(Pipeline):
         super().__init__(source)
         self._prefixes = dict(zip(("text_encoder", "text_encoder_2"), encoders, strict=False))
 
-    def part(self, component: str, adapt: Callable[[Any], nn.Module] = lambda built: built, **fields: Any) -> Part:
+    def part(
+        self, component: str, adapt: Callable[[Any], nn.Module] = lambda built: built, **fields: Any
+    ) -> NetworkSpec:
         part = super().part(component, adapt, **fields)
         if not (file := self.source.file):
             return part

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from nbmem.data.examples import Example
 from nbmem.models.diffusion.text_encoders import TextEncoder
-from nbmem.models.family import Tensors, Trainer
+from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.sd.family import WINDOW, Clip, StableDiffusion
 from nbmem.models.sdxl.spec import ENCODERS
 
@@ -53,7 +53,7 @@ class Sdxl(StableDiffusion):
         added = {"text_embeds": given["pooled"].to(dtype), "time_ids": given["sizes"]}
         return model(noisy.to(dtype), timestep, states, added_cond_kwargs=added).sample
 
-    def conditions(self, trainer: Trainer, request: Example) -> list[Tensors]:
+    def conditions(self, trainer: LoadedModel, request: Example) -> list[Tensors]:
         """The stock pipeline steers away from zeros, and not from the empty caption."""
         given, *empty = super().conditions(trainer, request)
         if empty and self.pipeline.index.get("force_zeros_for_empty_prompt", True):

@@ -17,8 +17,9 @@ from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion.family import LatentDiffusion
 from nbmem.models.diffusion.unet import original_place, unet_blocks, unet_stages
 from nbmem.models.diffusion.vae import Size, encode, to_signal
-from nbmem.models.family import Encoder, Tensors, Trainer
+from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.source import Source
+from nbmem.models.task import Encoder
 from nbmem.seeds import seed_for
 
 _USUAL_FPS = 7
@@ -145,7 +146,7 @@ class StableVideoDiffusion(LatentDiffusion):
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
         return [image_example(file) for file in asked] or list(validation[:1])
 
-    def conditions(self, trainer: Trainer, request: Example) -> list[Tensors]:
+    def conditions(self, trainer: LoadedModel, request: Example) -> list[Tensors]:
         given = trainer.batch([request])
         dropped = given | {name: ~given[name] for name in ("keep_context", "keep_frame")}
         return [given, dropped] if self.is_guided else [given]
@@ -157,10 +158,10 @@ class StableVideoDiffusion(LatentDiffusion):
     def sample_fps(self, request: Example) -> int:
         return self._fps(request)
 
-    def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
+    def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         """A sample may be larger than any of the data."""
         first_frames = torch.zeros(1, len(NOISE_LEVELS), *self.vae.latent_shape(self.size), device=trainer.device)
-        super().rehearse(trainer, batch | {"first_frames": first_frames})
+        super().dry_sample(trainer, batch | {"first_frames": first_frames})
 
     def pipeline_call(self) -> dict[str, Any]:
         return super().pipeline_call() | {"motion_bucket_id": self.options["motion"]}

@@ -18,7 +18,7 @@ from nbmem.models.diffusion.overflow import widen_outputs
 from nbmem.models.diffusion.text_encoders import TextEncoder
 from nbmem.models.diffusion.text_to_image import FlowTransformer
 from nbmem.models.diffusion.vae import Size, Vae, to_signal
-from nbmem.models.family import Tensors
+from nbmem.models.model import Tensors
 from nbmem.models.source import Source
 from nbmem.models.wan.spec import LAYOUT
 
@@ -123,8 +123,8 @@ class Wan(FlowTransformer):
         pictures, clips = ([one for one in examples if bool(one.duration_s) == is_clip] for is_clip in (False, True))
         return super().validation_batches(pictures, batch_size) + super().validation_batches(clips, batch_size)
 
-    def notices(self, examples: Sequence[Example]) -> list[str]:
-        notices, stride = super().notices(examples), self.options["frame_stride"]
+    def data_notices(self, examples: Sequence[Example]) -> list[str]:
+        notices, stride = super().data_notices(examples), self.options["frame_stride"]
         fps = median([one.fps for one in examples if one.fps] or [FPS * stride])
         if (better := max(1, round(fps / FPS))) != stride and self.options["frames"] > 1:
             notices.append(

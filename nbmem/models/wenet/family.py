@@ -18,7 +18,8 @@ from nbmem.data.audio import load_audio
 from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
-from nbmem.models.family import ExportedWeights, Part, Tensors, Trainer
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 from nbmem.models.recognition import Recogniser
 from nbmem.models.source import Source
 from nbmem.models.wenet.config import SAMPLE_RATE, read_config
@@ -32,7 +33,7 @@ from nbmem.models.wenet.units import SPECIAL, Units
 STATISTICS_CLIPS = 200
 LARGEST_CHUNK = 25  # Encoded frames: one second.
 CONTROL_TOKEN = re.compile(r"<(blank|sos/eos|sos|eos|\|[^|<>]*\|)>", re.IGNORECASE)  # WeNet's own, or Whisper's.
-USUAL_UNITS_PER_S = 20  # Fast English, spelt out. For forecasts without data.
+DEFAULT_UNITS_PER_S = 20  # Fast English, spelt out. For forecasts without data.
 
 
 class Wenet(Recogniser):
@@ -58,8 +59,8 @@ class Wenet(Recogniser):
 
     # The model.
 
-    def network(self) -> Part:
-        return Part(
+    def network(self) -> NetworkSpec:
+        return NetworkSpec(
             name="model",
             build=lambda: Model(self.config, self.unit_count, self.statistics),
             weight_files=lambda: [require(self.source, "final.pt")],
@@ -78,7 +79,7 @@ class Wenet(Recogniser):
 
     # The data.
 
-    def fetch(self, examples: Sequence[Example]) -> None:
+    def setup(self, examples: Sequence[Example]) -> None:
         if self.source.random_weights:
             splitter = read_splitter(self.source, self.config)
             self.from_data = self.from_data or {
@@ -103,7 +104,7 @@ class Wenet(Recogniser):
         generator, spread = torch.Generator().manual_seed(0), examples[:: math.ceil(len(examples) / STATISTICS_CLIPS)]
         return Statistics.measure(self._features(example, 1.0, generator) for example in spread)
 
-    def screen(self, listing: Listing) -> Listing:
+    def preprocess(self, listing: Listing) -> Listing:
         kept = Listing([], list(listing.skipped), listing.notices)
         for example in listing.examples:
             if control := CONTROL_TOKEN.search(example.text):
@@ -137,7 +138,7 @@ class Wenet(Recogniser):
     def largest_inputs(self, examples: Sequence[Example]) -> Tensors:
         seconds = max((example.duration_s for example in examples), default=self.options["max_seconds"])
         encode = self.units.encode if hasattr(self, "units") else list
-        count = max((len(encode(example.text)) for example in examples), default=int(seconds * USUAL_UNITS_PER_S))
+        count = max((len(encode(example.text)) for example in examples), default=int(seconds * DEFAULT_UNITS_PER_S))
         samples = self._sample_count(math.ceil(seconds * round(SAMPLE_RATE / min(self.config.features.speeds))))
         features = torch.zeros(frame_count(samples), self.config.features.num_mel_bins)
         return _inputs(features, [1] * min(count, MAX_POSITIONS - 1))
@@ -158,7 +159,7 @@ class Wenet(Recogniser):
         # Full context is one huge chunk, so that every step needs the memory that was forecast.
         return MAX_POSITIONS if rng.random() < 0.5 else rng.randint(1, LARGEST_CHUNK)
 
-    def remarks(self, trainer: Trainer, examples: Sequence[Example]) -> list[str]:
+    def notices(self, trainer: LoadedModel, examples: Sequence[Example]) -> list[str]:
         remarks, examples = [], list(dict.fromkeys([*self._training, *examples]))
         if unknown := collections.Counter(unit for example in examples for unit in self.units.unknown(example.text)):
             remarks.append(
@@ -182,12 +183,12 @@ class Wenet(Recogniser):
         frames = frame_count(self._sample_count(round(example.duration_s * SAMPLE_RATE)))
         return subsampled(frames, self.config.encoder.input_layer) < len(labels) + blanks
 
-    def predict(self, trainer: Trainer, batch: Tensors) -> list[str]:
+    def predict(self, trainer: LoadedModel, batch: Tensors) -> list[str]:
         model: Any = trainer.model
         decode = model.decode_ctc if self.config.loss.ctc_weight else model.decode_attention
         return list(map(self.units.decode, decode(*model.encoder(batch["features"], batch["frames"], self._chunk()))))
 
-    def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
+    def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         model: Any = trainer.model
         encoded, real = model.encoder(batch["features"], batch["frames"], self._chunk())
         if self.config.loss.ctc_weight:

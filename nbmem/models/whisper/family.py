@@ -27,8 +27,10 @@ from transformers.models.whisper.modeling_whisper import WhisperAttention, Whisp
 from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.errors import InputError
 from nbmem.memory.torch_compat import UnrecordedClamp
-from nbmem.models.family import Encoder, ExportedWeights, Part, Tensors, Trainer
+from nbmem.models.exporter import ExportedWeights
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 from nbmem.models.recognition import Recogniser
+from nbmem.models.task import Encoder
 from nbmem.models.whisper import packing
 from nbmem.models.whisper.tokens import SUPPRESSIONS, UNFINISHED, Tokens, can_be_timed
 from nbmem.models.whisper.transcripts import LANGUAGES
@@ -97,8 +99,8 @@ class Whisper(Recogniser):
         settings = settings or self.source.config("processor_config.json").get("feature_extractor", {})
         return WhisperFeatureExtractor(**{"feature_size": self.config.num_mel_bins} | settings)
 
-    def network(self) -> Part:
-        return Part(
+    def network(self) -> NetworkSpec:
+        return NetworkSpec(
             name="whisper",
             build=self._build,
             weight_files=lambda: self.source.weight_files("model.safetensors", "pytorch_model.bin"),
@@ -148,7 +150,7 @@ class Whisper(Recogniser):
         features = self._extractor(packing.load_window(example, rate), sampling_rate=rate, return_tensors="pt")
         return {"features": features.input_features[0]}
 
-    def fetch(self, examples: Sequence[Example]) -> None:
+    def setup(self, examples: Sequence[Example]) -> None:
         for file in SMALL_FILES:
             # The newer file stands in for the older. Asking for it in vain would fail a machine that is offline.
             if file != "processor_config.json" or not self.source.local("preprocessor_config.json"):
@@ -176,7 +178,7 @@ class Whisper(Recogniser):
         stated = self.source.config(file) if self.source.local(file) else {}
         return older | {name: value for name, value in stated.items() if value is not None}
 
-    def screen(self, listing: Listing) -> Listing:
+    def preprocess(self, listing: Listing) -> Listing:
         kept, limit = Listing([], list(listing.skipped), listing.notices), self.config.max_target_positions
         for example, following in itertools.zip_longest(listing.examples, listing.examples[1:]):
             example = self._with_unfinished_segment(example, following)
@@ -247,7 +249,7 @@ class Whisper(Recogniser):
         hidden = model.model.decoder(shifted, encoder_hidden_states=batch["encoded"], use_cache=False)[0]
         return model.proj_out(hidden, labels).sum(), (labels != IGNORED).sum()
 
-    def remarks(self, trainer: Trainer, examples: Sequence[Example]) -> list[str]:
+    def notices(self, trainer: LoadedModel, examples: Sequence[Example]) -> list[str]:
         languages, tasks = (list(dict.fromkeys(words)) for words in zip(*self._prompts, strict=True))
         named = ", ".join(f"{LANGUAGES[code].title()} ({code})" for code in languages)
         remarks = [f"Language: {named}. Task: {', '.join(tasks)}."]
@@ -267,27 +269,27 @@ class Whisper(Recogniser):
                 )
         return remarks
 
-    def _detect_language(self, trainer: Trainer, example: Example) -> tuple[str, float]:
+    def _detect_language(self, trainer: LoadedModel, example: Example) -> tuple[str, float]:
         """The likeliest code, and its probability."""
         ids, start = self.generation["lang_to_id"], torch.tensor([[self.tokens.start]], device=trainer.device)
         logits = self._next_logits(trainer.model, start, trainer.batch([example])["encoded"], None)
         odds, index = logits[0, list(ids.values())].softmax(0).max(0)
         return list(ids)[int(index)].strip("<|>"), float(odds)
 
-    def sample(self, trainer: Trainer, requests: Sequence[Example], stem: Path) -> list[Sample]:
+    def sample(self, trainer: LoadedModel, requests: Sequence[Example], stem: Path) -> list[Sample]:
         if self.tokens.is_multilingual and "language" not in self.generation:  # As the export will.
             requests = [replace(one, language=self._detect_language(trainer, one)[0]) for one in requests]
         task = self.generation.get("task", "")
         return super().sample(trainer, [replace(one, task=one.task or task) for one in requests], stem)
 
-    def predict(self, trainer: Trainer, batch: Tensors) -> list[str]:
+    def predict(self, trainer: LoadedModel, batch: Tensors) -> list[str]:
         """Each clip in its own language and task, with which its labels begin."""
         prompts = F.pad(batch["labels"][:, : self.tokens.prompt_length], (1, 0), value=self.tokens.start)
         groups = zip(prompts.split(DECODED_AT_ONCE), batch["encoded"].split(DECODED_AT_ONCE), strict=True)
         limit = self._decoding_limit(batch)
         return [self.tokens.decode(ids) for group in groups for ids in self._decode(trainer.model, *group, limit)]
 
-    def rehearse(self, trainer: Trainer, batch: Tensors) -> None:
+    def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         encoded = batch["encoded"][:DECODED_AT_ONCE]
         ids = torch.zeros(len(encoded), self._decoding_limit(batch), dtype=torch.long, device=trainer.device)
         self._next_logits(trainer.model, ids, encoded, EncoderDecoderCache(DynamicCache(), DynamicCache()))

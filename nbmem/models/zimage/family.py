@@ -10,7 +10,7 @@ from torch.nn import functional
 from nbmem.models.diffusion.overflow import guard, guard_attention, widen_outputs
 from nbmem.models.diffusion.text_encoders import Qwen, TextEncoder
 from nbmem.models.diffusion.text_to_image import FlowTransformer
-from nbmem.models.family import Tensors
+from nbmem.models.model import Tensors
 from nbmem.models.zimage.spec import LAYOUT
 
 MULTIPLE, LONGEST_CAPTION = 32, 512  # In tokens.

@@ -76,7 +76,7 @@ class FsdpEngine(ShardedEngine):
         return self._stand_in(spec, access, trains=piece.requires_grad)
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def gathered(self) -> Iterator[None]:
         self._root(lambda: None)  # What lies outside the blocks is gathered, and stays so.
         try:
             yield

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from nbmem.memory.device import Device
 from nbmem.memory.tiers import Tiers
 from nbmem.memory.torch_compat import on_host, without_emulation
-from nbmem.recipe import Plan
+from nbmem.run_plan import Plan
 from nbmem.techniques import fused
 from nbmem.techniques.activation_offload import ActivationOffload
 from nbmem.techniques.apply import Layout, apply
@@ -72,7 +72,7 @@ class Engine:
         """A forward pass that a backward pass will follow."""
         return work()
 
-    def lent(self) -> contextlib.AbstractContextManager:
+    def gathered(self) -> contextlib.AbstractContextManager:
         """Inside, any part of the model may be called, without gradients."""
         return contextlib.nullcontext()
 

@@ -131,7 +131,7 @@ class ZeroEngine(ShardedEngine):
             return self._root(with_autocast)
 
     @contextlib.contextmanager
-    def lent(self) -> Iterator[None]:
+    def gathered(self) -> Iterator[None]:
         """A family may read a weight outside the blocks without calling its module."""
         in_blocks = {weight for block in self.layout.blocks for weight in block.parameters()}
         with deepspeed.zero.GatheredParameters([one for one in self.model.parameters() if one not in in_blocks]):

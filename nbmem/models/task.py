@@ -1,0 +1,150 @@
+"""The second part of a family: what the model learns. It turns examples into batches, a loss and metrics."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from nbmem.data.examples import Example, Listing
+from nbmem.errors import InputError
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
+from nbmem.runs.folder import WorstExample
+
+E = TypeVar("E", bound=Example)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoder:
+    """A network that examples pass through before the loss. While it is frozen, its outputs can be cached."""
+
+    # A network of its own, or the name of a submodule of the trained one.
+    part: NetworkSpec | str
+    # What of an example its outputs depend on. This is the key of its cache.
+    reads: Literal["file", "text"]
+    # Makes its inputs for one example, on the host.
+    inputs: Callable[[Any], Tensors]
+    # Makes the largest inputs among these examples, for the forecast. Only shapes and dtypes count.
+    largest_inputs: Callable[[Sequence[Any]], Tensors]
+    # Runs the module on a batch of inputs, and returns the tensors that join the batch.
+    run: Callable[[nn.Module, Tensors, torch.dtype], Tensors]
+    # The values of the options that change its outputs.
+    settings: tuple[Any, ...] = ()
+    # Why it cannot be cached, if its inputs differ at every step.
+    never_cached: str = ""
+    # Blocks that each take only the output of the one before. An encoder too large for the GPU runs them in turn.
+    blocks: Callable[[Any], list[nn.Module]] = lambda _: []
+    # The indices of the blocks whose outputs `run` itself uses.
+    tapped_blocks: tuple[int, ...] = ()
+
+
+class Task(ABC, Generic[E]):
+    """Trains a model on examples of type E. Only `inputs` and `loss` are required.
+
+    A forecast downloads nothing, so until `setup` is called a task may use only `Source.config` and `Source.local`.
+    """
+
+    # The value that each input is padded with in a batch, where that is not 0.
+    padding: ClassVar[Mapping[str, float]] = {}
+    # Whether each example has one right output, so that `worst_examples` can rank them.
+    has_one_right_output: ClassVar[bool] = False
+    # What `setup` derived from the examples, as JSON. A run stores it, and restores it before `setup` on a resume.
+    from_data: Any = None
+
+    # Getting ready.
+
+    def setup(self, examples: Sequence[E]) -> None:
+        """Download the small files, such as a tokenizer, and derive what depends on the training examples."""
+
+    def preprocess(self, listing: Listing) -> Listing:
+        """Return the examples as the model will see them, with those that it cannot take moved to `skipped`."""
+        return listing
+
+    def encoders(self) -> list[Encoder]:
+        """Return the networks that examples pass through before the loss."""
+        return []
+
+    def advice(self, examples: Sequence[E]) -> list[str]:
+        """Return sentences for the forecast on options that would gain much on this data."""
+        return []
+
+    def notices(self, trainer: LoadedModel, examples: Sequence[E]) -> list[str]:
+        """Return what the user should know before the first step. It may run the model, and may refuse the run."""
+        return []
+
+    # From examples to batches.
+
+    def variants(self, example: E) -> list[E]:
+        """Return every augmentation of an example that training may use, so that encoders can cache them all."""
+        return [example]
+
+    def vary(self, example: E, rng: random.Random) -> E:
+        """Choose the variant that one step uses."""
+        return rng.choice(self.variants(example))
+
+    def default_batch_size(self, examples: Sequence[E], family_default: int) -> int:
+        """Return the batch size for `auto`. A task may depart from its family's default to suit the data."""
+        return family_default
+
+    def batches(self, examples: Sequence[E], batch_size: int, rng: random.Random) -> list[list[E]]:
+        """Shuffle the examples into one epoch's batches. Every epoch must have the same number of them."""
+        order = rng.sample(list(examples), len(examples))
+        starts = range(0, len(order), batch_size)
+        # The last batch wraps around to the first examples, so that it is full.
+        return [[order[(start + offset) % len(order)] for offset in range(batch_size)] for start in starts]
+
+    def bucket(self, example: E) -> Hashable:
+        """Return a key, such as a picture's size, that must be equal for examples to share a batch."""
+        return None
+
+    def validation_batches(self, examples: Sequence[E], batch_size: int) -> list[list[E]]:
+        """Group the examples into batches, each example once and in a fixed order."""
+        buckets: dict[Hashable, list[E]] = {}
+        for example in examples:
+            buckets.setdefault(self.bucket(example), []).append(example)
+        return [alike[at : at + batch_size] for alike in buckets.values() for at in range(0, len(alike), batch_size)]
+
+    @abstractmethod
+    def inputs(self, example: E, generator: torch.Generator, training: bool) -> Tensors:
+        """Make, on the host, the tensors that the loss needs of one example. Noise is drawn from `generator`."""
+
+    def largest_inputs(self, examples: Sequence[E]) -> Tensors:
+        """Return `inputs` for the example that needs most memory. Only shapes and dtypes count.
+
+        A task that can be forecast without data overrides this, and then returns the largest inputs that it allows.
+        """
+        if not examples:
+            raise InputError("A forecast for this model needs the data. Set `data`.", setting="data")
+        largest = max(examples, key=lambda example: example.extent)
+        return self.inputs(largest, torch.Generator(), training=True)
+
+    def worst_batches(self, examples: Sequence[E], batch_size: int) -> list[tuple[int, Tensors]]:
+        """Return the batches that may need most memory, each as its number of rows and the inputs of one row."""
+        return [(batch_size, self.largest_inputs(examples))]
+
+    # The loss and the metrics.
+
+    @abstractmethod
+    def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
+        """Return the fp32 sum of the batch's loss, and the count that it is a sum over.
+
+        A sum and a count, unlike a mean, add up exactly over micro-batches and ranks. `rng` starts in the same state
+        for every micro-batch of a step.
+        """
+
+    def predict(self, trainer: LoadedModel, batch: Tensors) -> list[str]:
+        """Return the model's output for each example of a batch, if the task has `scores` to make from them."""
+        return []
+
+    def scores(self, answers: Sequence[str], examples: Sequence[E]) -> dict[str, float]:
+        """Return the metrics other than the loss, from the outputs of `predict`."""
+        return {}
+
+    def worst_examples(
+        self, trainer: LoadedModel, examples: Sequence[E], answers: Sequence[tuple[E, str]], count: int
+    ) -> list[WorstExample]:
+        """Return the validation examples that the model does worst on, worst first. `answers` come from `predict`."""
+        return []
