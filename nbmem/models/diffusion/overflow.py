@@ -1,8 +1,18 @@
-"""Layers whose inputs or outputs pass fp16's range, computed in 16 bits all the same.
+"""Keeps the large activations of networks that were trained in bf16 within fp16's range.
 
-A linear layer without a bias commutes with scaling. So each row of its input is divided by the power of two that brings
-its length to 1 or less, which rounds nothing, and the output is multiplied again in fp32. No product can then exceed
-the length of a row of the weights, however large the activations are.
+The problem: the residual streams of Flux, Z-Image, T5 and Qwen3 pass 65,504, the largest number in fp16, and a T4 has
+no bf16. Computing those layers in fp32 would be eight times slower there. diffusers clips the values instead, which
+changes the function.
+
+The method: a linear map commutes with scaling. So a guard divides each row of a layer's input by a power of two that
+brings its length to 1 or less, lets the layer multiply in 16 bits, and multiplies the output by that power in fp32.
+The stream that the output is added to then becomes fp32 too.
+
+What always holds:
+- Scaling by a power of two rounds nothing, so a guard changes no result that was in range.
+- No product exceeds the length of a row of the weights (Cauchy-Schwarz), however large the activations are.
+- Guards are module hooks. The network keeps its classes and its parameters' names, and a LoRA adapter on a guarded
+  layer runs inside the guard.
 """
 
 from typing import Any
@@ -10,34 +20,65 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+# The fields of an fp32 number's bits.
+_EXPONENT_BITS, _FRACTION_BITS = 0x7F80_0000, 0x007F_FFFF
+
 
 def widened(tensor: Tensor) -> Tensor:
-    """bf16 has the range of fp32 already."""
+    """Return an fp16 tensor in fp32, and any other as it is. bf16 has the range of fp32 already."""
     return tensor.float() if tensor.dtype == torch.float16 else tensor
 
 
 def widen_outputs(*layers: nn.Module) -> None:
+    """Make these layers return fp32 where they would return fp16."""
     for layer in layers:
-        layer.register_forward_hook(lambda _, __, output: widened(output))
+        layer.register_forward_hook(lambda _layer, _inputs, output: widened(output))
 
 
 def guard(first: nn.Module, last: nn.Module | None = None, *, mixes_tokens: bool = False) -> None:
-    """From the input of `first` to the output of `last`, all must be linear. As hooks, they enclose an adapter too."""
-    scale: dict[None, Tensor] = {}
+    """Guard the path from the input of `first` to the output of `last`, or else of `first` itself.
 
-    def shrink(_: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
-        lengths = torch.linalg.vector_norm(inputs[0].detach(), dim=-1, keepdim=True, dtype=torch.float32)
-        lengths = lengths.amax(-2, keepdim=True) if mixes_tokens else lengths
-        scale[None] = lengths.clamp_(min=1).log2_().ceil_().exp2_()
-        return (inputs[0] / scale[None]).to(inputs[0].dtype)
-
-    def restore(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        return output * scale.pop(None).to(torch.float32 if output.dtype == torch.float16 else output.dtype)
-
-    first.register_forward_pre_hook(shrink)
-    (last or first).register_forward_hook(restore)
+    The whole path must be linear, with no bias. If it mixes tokens, as attention does, they all share one scale.
+    """
+    scaler = _Scaler(mixes_tokens)
+    first.register_forward_pre_hook(scaler.shrink)
+    (last or first).register_forward_hook(scaler.restore)
 
 
 def guard_attention(values: nn.Module, output: nn.Module) -> None:
+    """Guard attention from its projection of the values to its output layer. It is linear in the values."""
     guard(output)
     guard(values, output, mixes_tokens=True)
+
+
+class _Scaler:
+    """Holds a guard's scale from the hook that divides by it to the hook that multiplies by it."""
+
+    def __init__(self, mixes_tokens: bool) -> None:
+        self.mixes_tokens = mixes_tokens
+        self.scale: Tensor | None = None
+
+    def shrink(self, _layer: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
+        rows = inputs[0]
+        lengths = torch.linalg.vector_norm(rows.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+        if self.mixes_tokens:
+            lengths = lengths.amax(-2, keepdim=True)
+        self.scale = _next_power_of_two(lengths.clamp_(min=1))
+        return (rows / self.scale).to(rows.dtype)
+
+    def restore(self, _layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+        assert self.scale is not None
+        dtype = torch.float32 if output.dtype == torch.float16 else output.dtype
+        scale = self.scale.to(dtype)
+        self.scale = None
+        return output * scale
+
+
+def _next_power_of_two(values: Tensor) -> Tensor:
+    """Round positive fp32 numbers up to a power of two.
+
+    Adding the largest fraction carries into the exponent unless the fraction is zero, and the mask then clears the
+    fraction. `exp2` would be plainer, but on CUDA torch compiles it at run time, which fails on some machines.
+    """
+    bits = values.view(torch.int32)
+    return ((bits + _FRACTION_BITS) & _EXPONENT_BITS).view(torch.float32)
