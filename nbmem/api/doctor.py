@@ -24,6 +24,8 @@ LIBRARIES = "torch", "transformers", "diffusers", "accelerate", "bitsandbytes", 
 MEASURED = {  # By Hardware's field.
     "flops_16_per_s": "16-bit matrix",
     "flops_32_per_s": "fp32 matrix",
+    "attention_flops_per_s": "attention",
+    "attention_backward_flops_per_s": "its backward",
     "memory_bytes_per_s": "memory",
     "link_bytes_per_s": "to and from RAM",
     "disk_bytes_per_s": "disk",

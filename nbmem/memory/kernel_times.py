@@ -1,0 +1,85 @@
+"""How long one torch operation takes on given hardware, worked out from the shapes of its tensors.
+
+An operation takes the time of its arithmetic plus the time to move its bytes, and never less than one launch. The two
+times are added, not overlapped: a T4 trains at its power limit, and both draw on that one budget.
+
+The rates are those of `Hardware`. Nothing here knows any model. `python -m benchmarks.step_times` holds the result
+against published times.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import flop_registry
+
+from nbmem.hardware import Hardware
+from nbmem.memory.tracker import tensors_in
+
+LAUNCH_S = 1e-5  # No operation is quicker than Python takes to ask for it.
+HEAD_TILE = 64  # The memory-efficient attention kernel computes a head in tiles of this width, padded with zeros.
+
+
+def kernel_seconds(hardware: Hardware, operation: Any, args: tuple, kwargs: dict, result: Any) -> float:
+    """Return the time of one call of an aten operation, given its arguments and its result."""
+    name = operation.overloadpacket.__name__
+    if "empty" in name:  # It only allocates.
+        return 0.0
+    inputs = list(tensors_in([args, list(kwargs.values())]))
+    outputs = list(tensors_in(result))
+    # Trailing arguments that have their default values are left out of `args`.
+    parameters = (parameter.name for parameter in operation._schema.arguments)
+    arguments = dict(zip(parameters, args, strict=False)) | kwargs
+
+    is_16_bit = (inputs + outputs)[0].itemsize == 2
+    matrix_rate = hardware.flops_16_per_s if is_16_bit else hardware.flops_32_per_s
+    if name.startswith("_scaled_dot_product"):
+        arithmetic_s = _attention_seconds(hardware, name, arguments) * hardware.flops_16_per_s / matrix_rate
+    elif operation.overloadpacket in flop_registry:
+        count_flops = flop_registry[operation.overloadpacket]
+        arithmetic_s = count_flops(*args, **kwargs, out_val=result) / matrix_rate
+    else:
+        arithmetic_s = 0.0
+
+    moved_bytes = _held_bytes(inputs + outputs)
+    if name == "launch":  # One of nbmem's fused kernels. It reads what it edits, and then writes it back.
+        moved_bytes += _held_bytes(arguments["edited"] + arguments["edited_by_address"])
+    elif name == "native_group_norm":  # One pass finds the statistics, and a second applies them.
+        moved_bytes += _held_bytes([arguments["input"]])
+    elif name in ("convolution", "convolution_backward") and hardware.is_gpu:
+        if is_16_bit:
+            # Tensor cores convolve with the channels last, so cuDNN also reads and writes each tensor to reorder it.
+            moved_bytes *= 3
+        if arguments.get("bias") is not None:  # torch adds it in a pass of its own.
+            moved_bytes += 2 * _held_bytes(outputs)
+    return max(arithmetic_s + moved_bytes / hardware.memory_bytes_per_s, LAUNCH_S)
+
+
+def attention_flops(query_shape: torch.Size, keys: int, *, backward: bool) -> int:
+    """Return the arithmetic of attention with no mask, for queries of shape (batch, heads, tokens, head width).
+
+    Each product costs 2 * queries * keys * width. The forward pass has two: the scores, and the scores times the
+    values. The backward pass has five: the scores again, and both gradients of each of those two.
+    """
+    products = 5 if backward else 2
+    return products * 2 * query_shape.numel() * keys
+
+
+def _attention_seconds(hardware: Hardware, name: str, arguments: dict[str, Any]) -> float:
+    """Return the time of a fused attention kernel's arithmetic in 16 bits."""
+    query, key = arguments["query"], arguments["key"]
+    backward = "backward" in name
+    flops: float = attention_flops(query.shape, key.shape[-2], backward=backward)
+    if arguments.get("is_causal"):  # The kernel skips the tiles above the diagonal. A mask tensor skips nothing.
+        flops /= 2
+    if "efficient" in name:
+        width = query.shape[-1]
+        flops *= math.ceil(width / HEAD_TILE) * HEAD_TILE / width
+    return flops / hardware.attention_rate(backward)
+
+
+def _held_bytes(tensors: Iterable[Tensor]) -> int:
+    """Return the bytes that reading these tensors takes. An expanded tensor costs no more than its storage."""
+    return sum(min(tensor.nbytes, tensor.untyped_storage().nbytes()) for tensor in tensors)
