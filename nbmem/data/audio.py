@@ -17,6 +17,7 @@ import soxr
 
 from nbmem.data import ffmpeg
 from nbmem.data.archives import unpacked
+from nbmem.data.clips import Clip
 from nbmem.data.columns import NAMES, Row
 from nbmem.data.examples import Example, Listing, Skipped, UnusableError
 from nbmem.data.files import AUDIO, VIDEOS, usable
@@ -59,9 +60,9 @@ def _list_audio(found: Path, min_s: float, max_s: float, keep_silent: bool) -> L
     return listing
 
 
-def audio_example(file: str) -> Example:
+def audio_example(file: str) -> Clip:
     file = str(Path(file).expanduser().absolute())
-    return Example(file, duration_s=_duration_s(file))
+    return Clip(file, duration_s=_duration_s(file))
 
 
 def load_audio(example: Example, sample_rate: int) -> np.ndarray:
@@ -230,7 +231,7 @@ def _cut(file: str, rows: list[Row], duration_s: float, max_s: float) -> Iterato
         yield _merge(file, run)
 
 
-def _merge(file: str, run: list[tuple[float, float, Row]]) -> Example:
+def _merge(file: str, run: list[tuple[float, float, Row]]) -> Clip:
     start_s, _, first = run[0]
     segments = tuple((round(start - start_s, 6), round(end - start_s, 6), row.text) for start, end, row in run)
     text = join_texts(text for _, _, text in segments)
@@ -243,8 +244,8 @@ def join_texts(texts: Iterable[str]) -> str:
     return re.sub(f"(?<={_UNSPACED})\n(?={_UNSPACED})", "", "\n".join(texts)).replace("\n", " ")
 
 
-def _example(row: Row, **where: Any) -> Example:
-    return Example(row.file, row.text, speaker=row.speaker, language=row.language, task=row.task, **where)
+def _example(row: Row, **where: Any) -> Clip:
+    return Clip(row.file, row.text, speaker=row.speaker, language=row.language, task=row.task, **where)
 
 
 def _wrong_length(clip: Example, min_s: float, max_s: float) -> str:

@@ -1,18 +1,34 @@
 """The example of speech models."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from nbmem.data.examples import Example
+
+Segment = tuple[float, float, str]  # A piece of a transcript: its start and its end within the clip, and its text.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Clip(Example):
     """A recording, or a stretch of one, with its transcript as `text`."""
 
+    kind: ClassVar[str] = "clip"
+
     start_s: float = 0.0  # Where in the file the clip begins.
     duration_s: float = 0.0
-    # For a clip cut from a long recording: each timed piece's start and end within the clip, and its text.
-    segments: tuple[tuple[float, float, str], ...] = ()
+    segments: tuple[Segment, ...] = ()  # Empty unless the transcript came with times.
     speaker: str = ""
     language: str = ""  # As the user's table spells it, if that has such a column.
     task: str = ""  # Likewise.
+
+    @property
+    def span_s(self) -> tuple[float, float]:
+        return self.start_s, self.duration_s
+
+    @property
+    def group(self) -> str:
+        return self.speaker
+
+    @property
+    def label_key(self) -> tuple[str, float, str, str]:
+        return self.text, round(self.start_s, 3), self.language, self.task

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from nbmem.data import archives
-from nbmem.data.examples import MOST_FILES, Listing, UnusableError
+from nbmem.data.examples import MOST_FILES, UnusableError, usable  # noqa: F401 TEMPORARY
+from nbmem.data.source import Reading
 from nbmem.data.text import ENCODING, reading
-from nbmem.errors import InputError
 
 AUDIO = (".wav", ".flac", ".mp3", ".ogg", ".oga", ".opus", ".m4a", ".aac", ".aif", ".aiff", ".wma", ".amr", ".sph")
 IMAGES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic", ".heif")
@@ -31,17 +31,6 @@ def locate(path: str, has_media: bool = True) -> Path:
     if found.suffix.lower() in (".tar", ".gz", ".tgz", ".bz2", ".xz", ".7z", ".rar"):
         raise UnusableError(found, "is not a zip: unpack it, and give the folder")
     return archives.unzip(found) if found.suffix.lower() == ".zip" else found
-
-
-def usable(listing: Listing, path: str, wanted: str = "examples") -> Listing:
-    """The listing, unless it has no example."""
-    if listing.examples:
-        return listing
-    if not listing.skipped:
-        raise InputError(f"{path} holds no {wanted}. Check the path.")
-    lines = [f"{skipped.file} {skipped.reason}." for skipped in listing.skipped[:3]]
-    more = [f"{len(listing.skipped) - 3:,} more were skipped."] if len(listing.skipped) > 3 else []
-    raise InputError(" ".join([f"Nothing in {path} can be used.", *lines, *more]))
 
 
 def fold(name: str) -> str:
@@ -65,7 +54,7 @@ def visible(names: Iterable[str]) -> list[str]:
     return sorted((name for name in names if not name.startswith((".", "~$")) and name not in _CLUTTER), key=order)
 
 
-def walk(root: Path) -> dict[Path, list[str]]:
+def walk(root: Path, record: Reading | None = None) -> dict[Path, list[str]]:
     """Each folder with the names of its files, parents first."""
     tree, count = {}, 0
     seen: set[Path] = set()
@@ -75,7 +64,7 @@ def walk(root: Path) -> dict[Path, list[str]]:
             subfolders.clear()
             continue
         seen.add(real)
-        reading().folders.add(folder)
+        (record or reading()).folders.add(folder)
         count += len(names)
         if count > MOST_FILES:
             raise UnusableError(root, f"holds more than the limit of {MOST_FILES:,} files")

@@ -16,6 +16,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps
 from nbmem.data.columns import Row
 from nbmem.data.examples import Example, Listing, UnusableError
 from nbmem.data.files import IMAGES, usable
+from nbmem.data.pictures import Picture
 from nbmem.data.sources import Beside, find_rows, listed_once
 from nbmem.data.text import note
 from nbmem.errors import InputError
@@ -147,7 +148,7 @@ def mark_masks(rows: list[Row]) -> list[Row]:
     return rows
 
 
-def image_example(file: str) -> Example:
+def image_example(file: str) -> Picture:
     """Reads the file to its end, as cheaply as its format allows, so that a damaged one cannot stop a run."""
     file = str(Path(file).expanduser().absolute())
     with opened(file) as image:
@@ -158,7 +159,7 @@ def image_example(file: str) -> Example:
             image.verify() if image.format == "PNG" else image.load()
         else:
             width, height = ImageOps.exif_transpose(image).size
-    return Example(file, height=height, width=width, is_recoloured=bool(image.info.get("icc_profile")))
+    return Picture(file, height=height, width=width, is_recoloured=bool(image.info.get("icc_profile")))
 
 
 def load_image(example: Example, height: int, width: int) -> np.ndarray:

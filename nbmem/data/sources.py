@@ -1,10 +1,8 @@
 """Which files a user's path holds, and where the text of each is written: in a list, or in a file beside it."""
 
 import contextlib
-import dataclasses
 import html
 import json
-import operator
 import os
 import re
 import time
@@ -44,12 +42,13 @@ def listed_once(read: Callable[..., Listing], path: str, *arguments: object, has
 
     Reading opens every file. The panel, each forecast, the launch and the worker all ask, from several processes.
     """
+    path = str(path)
     found = locate(path, has_media)
     name = f"{seed_for(read.__name__, str(found), arguments, ENCODING.get()):014x}.json"
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         kept = json.loads((cache_folder("listings") / name).read_bytes())
         if _state(kept["folders"])[0] == kept["state"]:
-            examples = [Example(*map(_tuples, values)) for values in kept["examples"]]
+            examples = [Example.from_dict(values) for values in kept["examples"]]
             return Listing(examples, [Skipped(*values) for values in kept["skipped"]], kept["notices"])
     # The readers' own folder counts too, so that another version of them reads again.
     record = Reading(folders={str(Path(__file__).parent), str(found if found.is_dir() else found.parent)})
@@ -61,11 +60,10 @@ def listed_once(read: Callable[..., Listing], path: str, *arguments: object, has
     listing.notices = record.notices()
     state, changed_ns = _state(folders := sorted(record.folders))
     may_pass = any(re.search("cannot be opened|pip install", one.reason) for one in listing.skipped)
-    if changed_ns < began_ns - CLOCK_TICK_NS and not may_pass:  # What changed meanwhile may have been read too early.
-        values = operator.attrgetter(*(field.name for field in dataclasses.fields(Example)))
+    if changed_ns < began_ns - CLOCK_TICK_NS and not may_pass and has_media:
         kept = {"folders": folders, "state": state, "notices": listing.notices}
         kept["examples"], kept["skipped"] = (
-            list(map(values, listing.examples)),
+            [one.to_dict() for one in listing.examples],
             [(one.file, one.reason) for one in listing.skipped],
         )
         with contextlib.suppress(OSError):

@@ -18,6 +18,7 @@ from nbmem.data.columns import TIMES, Row
 from nbmem.data.examples import Example, Listing, Skipped, UnusableError
 from nbmem.data.files import IMAGES, VIDEOS, usable, visible
 from nbmem.data.images import MOST_PIXELS, fitted, image_example, list_captioned, load_image, mark_masks, opened
+from nbmem.data.pictures import Video
 from nbmem.data.sources import find_rows, listed_once
 from nbmem.data.text import note
 
@@ -164,7 +165,15 @@ def _video_windows(row: Row, span: int) -> list[Example]:
                 "the frame rate varies. Each window has its own, and those that jump are left out if others remain.",
             )
         start_s, own_fps = max(own[0][0], 0.0), _rate(own) if is_variable else fps
-        window = Example(row.file, "", start_s, own[-1][1] - start_s, height, width, fps=own_fps, is_recoloured=is_hdr)
+        window = Video(
+            row.file,
+            start_s=start_s,
+            duration_s=own[-1][1] - start_s,
+            height=height,
+            width=width,
+            fps=own_fps,
+            is_recoloured=is_hdr,
+        )
         windows[is_even].append(window)
     return windows[True] or windows[False]
 
@@ -212,4 +221,7 @@ def _folder_windows(folder: str, span: int, skipped: list[Skipped]) -> list[Exam
     runs = [range(before + 1, after) for before, after in itertools.pairwise(breaks)]
     runs = [run for run in runs if len(run) >= span] or [max(runs, key=len)]
     starts = [run[start] for run in runs for start in _starts(folder, len(run), span)]
-    return [Example(folder, "", start, span, *usual, is_recoloured=is_recoloured) for start in starts]
+    return [
+        Video(folder, start_s=start, duration_s=span, height=usual[0], width=usual[1], is_recoloured=is_recoloured)
+        for start in starts
+    ]

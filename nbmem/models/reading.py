@@ -1,7 +1,8 @@
 """Reads the data that a recipe names, with the reader of its model's family."""
 
-from nbmem import places
+from nbmem import places, settings
 from nbmem.data.examples import Listing
+from nbmem.data.source import DataSource
 from nbmem.data.text import ENCODING
 from nbmem.models import catalog
 from nbmem.recipe import Recipe
@@ -14,7 +15,7 @@ def read_data(recipe: Recipe) -> tuple[Listing, Listing | None]:
     options = family.read_options(recipe.options)
 
     def read(path: str) -> Listing:
-        listing = family.read_data(path, options)
+        listing = family.read_data(DataSource(path, recipe.encoding, settings.as_mapping(recipe.columns)), options)  # type: ignore[arg-type]
         if "language" not in options and any(one.language or one.task for one in listing.examples):
             listing.notices.append(
                 f"{family.title} is told no language or task, so that column only keeps clips apart."

@@ -1,0 +1,66 @@
+"""What a reader is handed, and the record that it keeps while it reads."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class DataSource:
+    """Where a user's data is, with the settings that say how to read it."""
+
+    path: str  # A folder, a file, or the name of a Hugging Face dataset.
+    encoding: str | None = None  # Of text that is not Unicode. None detects it.
+    columns: Mapping[str, str] = field(default_factory=dict)  # The role of a table's column, by the column's name.
+    # For a run that nbmem 0.1 began, which must go on with the examples that it had: ask nothing, and read as then.
+    is_legacy: bool = False
+
+    @classmethod
+    def of(cls, source: "DataSource | str") -> "DataSource":
+        """Return the source itself, or for a plain path, a source with the default settings."""
+        if isinstance(source, DataSource):
+            return source
+        return cls(source)
+
+    def __str__(self) -> str:
+        return self.path
+
+
+@dataclass
+class Reading:
+    """One reading of a source: its settings, what there is to tell the user, and what the result depends on."""
+
+    encoding: str | None = None
+    columns: Mapping[str, str] = field(default_factory=dict)
+    is_legacy: bool = False
+    named_columns: set[str] = field(default_factory=set)  # Those names in `columns` that a table had.
+    folders: set[str] = field(default_factory=set)  # Only a change in one of these can change the result.
+    caption_encodings: dict[Path, str] = field(default_factory=dict)  # By folder, so that each is detected once.
+    # By file: each thing that is said of it, with how to name the file in that notice.
+    _notes: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    def note(self, file: str | Path, text: str, sample: str = "") -> None:
+        """Record how a file was read. A `sample` of the file is shown beside its name."""
+        name = Path(file).name
+        if sample:
+            name += f" ({sample})"
+        self._notes.setdefault(str(file), {})[text] = name
+
+    def forget(self, file: str | Path) -> None:
+        """Drop the notes on a file that turned out not to be data."""
+        self._notes.pop(str(file), None)
+
+    def notices(self) -> list[str]:
+        """Return the notes as sentences. What holds for many files is said once."""
+        names_by_text = defaultdict(list)
+        for notes in self._notes.values():
+            for text, name in notes.items():
+                names_by_text[text].append(name)
+        notices = []
+        for text, names in names_by_text.items():
+            if len(names) == 1:
+                notices.append(f"{names[0]}: {text}")
+            else:
+                notices.append(f"{names[0]} and {len(names) - 1:,} more: {text}")
+        return notices
