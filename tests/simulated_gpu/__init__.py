@@ -11,9 +11,10 @@ thread of the device, `.numpy()`, `.data =`, `.grad`, checkpoint's RNG replay, a
 
 Written here, after torch's CUDA sources: which operations take host tensors; generators' devices; one dtype in
 products and norms; sm_75's choice of attention kernel; and streams. A non-blocking copy to pinned memory holds 0xFF
-until its stream is synchronized, and fresh memory holds 0xFF, which is NaN.
+until its stream is synchronized, and fresh memory holds 0xFF, which is NaN. Products and convolutions fail as cuBLAS
+and cuDNN do when tensors fill the whole GPU. An operation that torch would compile at run time is a fault.
 
-Not simulated: cuDNN, cuBLAS and their workspaces, kernels' scratch memory and rounding, the caching allocator, time,
+Not simulated: cuDNN's and cuBLAS's own workspaces, kernels' scratch memory and rounding, the caching allocator, time,
 NCCL and FSDP. bitsandbytes' operations run its CPU kernels, and Triton's run in its interpreter.
 """
 
@@ -22,6 +23,7 @@ import ctypes
 import hashlib
 import importlib.metadata
 import logging
+import math
 import os
 import shutil
 import subprocess
@@ -30,6 +32,8 @@ import types
 from pathlib import Path
 
 from filelock import FileLock
+
+from tests.simulated_gpu import compiled_at_run_time
 
 TORCH = "2.13"  # device.cpp implements interfaces that torch changes between releases.
 TOTAL_BYTES = 14912 * 2**20  # As start/nvidia-smi says.
@@ -47,17 +51,21 @@ _kept = []
 
 
 def _ask(question, a=0, b=0, c=0):
+    """Put one of the questions of `sim_ask` in device.cpp, and return the number that answers it."""
     return _library.sim_ask(question.encode(), *map(ctypes.c_int64, (a, b, c)))
 
 
 def counts():
-    """Since the last call: the launches by operation, and the waits of the host under "sync:"."""
+    """Return the launches by operation since the last call, and the waits of the host under "sync:"."""
     lines = _library.sim_counts().decode().splitlines()
     return {name: int(number) for name, number in (line.split("\t") for line in lines)}
 
 
 def faults(file=None):
-    """Since the last call, in any process: races between streams, quadratic attention and bf16 products."""
+    """Return the faults of every process since the last call.
+
+    They are races between streams, quadratic attention, bf16 products, and kernels that are compiled at run time.
+    """
     file = Path(file or os.environ["SIMULATED_GPU_FAULTS"])
     found = sorted(set(file.read_text().splitlines()))
     file.write_text("")
@@ -65,7 +73,7 @@ def faults(file=None):
 
 
 def allocations():
-    """Since the last call, as (serial, bytes). The bytes are negative where a block is freed."""
+    """Return the allocations since the last call, as (serial, bytes). The bytes are negative for a freed block."""
     flat = (ctypes.c_int64 * _ask("trace length")).from_address(_ask("trace"))[:]
     _ask("clear trace")
     return list(zip(flat[::2], flat[1::2], strict=True))
@@ -75,12 +83,25 @@ def pinned_bytes():
     return _ask("pinned")
 
 
+def registered_buffers():
+    """Return how many host buffers are pinned in place, and have not been given back."""
+    return _ask("registered")
+
+
+def set_capacity(total_bytes=TOTAL_BYTES):
+    """Give the GPU this much memory, and lift any cap from its allocator."""
+    _ask("set capacity", total_bytes - CONTEXT_BYTES)
+    _ask("limit", total_bytes)
+
+
 def hollow(on):
-    """While on, nothing is computed or stored, so a model of any size steps."""
+    """Switch the mode in which nothing is computed or stored, so that a model of any size steps."""
     _ask("hollow", on)
 
 
 class Stream:
+    """Stands in for `torch.cuda.Stream`. An event is a stream's number and the count of its launches so far."""
+
     _made = 0
 
     def __init__(self, device=None, *, number=None):
@@ -111,7 +132,7 @@ def _on_stream(stream):
 
 
 def why_not():
-    """The reason why it cannot be built here, if there is one."""
+    """Return the reason why the simulated GPU cannot be built here, or None if it can."""
     version = importlib.metadata.version("torch")
     if sys.platform != "linux" or not shutil.which("g++"):
         return "the simulated GPU needs Linux and g++"
@@ -125,12 +146,13 @@ def _torch_folder():
 
 
 def build():
-    """Once for each source and torch."""
+    """Compile device.cpp, once for each source and version of torch, and return the library's path."""
     source, root = HERE / "device.cpp", _torch_folder()
     digest = hashlib.sha256(source.read_bytes() + importlib.metadata.version("torch").encode()).hexdigest()
     BUILDS.mkdir(parents=True, exist_ok=True)
+    built = BUILDS / f"{digest[:16]}.so"
     with FileLock(BUILDS / "lock"):
-        if not (built := BUILDS / f"{digest[:16]}.so").exists():
+        if not built.exists():
             flags = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
             subprocess.run(["g++", *flags, source, "-ltorch_cpu", "-lc10", "-o", BUILDS / "partial"], check=True)
             (BUILDS / "partial").rename(built)
@@ -138,6 +160,8 @@ def build():
 
 
 def _give_the_cpu_efficient_attention(torch):
+    """Write CUDA's memory-efficient attention in plain PyTorch, with the results' layouts that the kernel gives."""
+
     def weights(query, key, bias, dropout, causal, scale, seed):
         scores = query.float() @ key.float().mT * scale + (0 if bias is None else bias)
         if causal:
@@ -151,7 +175,8 @@ def _give_the_cpu_efficient_attention(torch):
     def forward(query, key, value, bias, keeps_sums, dropout=0.0, causal=False, *, scale=None):
         seed = torch.randint(2**62, ()) if dropout else torch.tensor(0)
         odds, kept = weights(query, key, bias, dropout, causal, scale or query.shape[-1] ** -0.5, seed)
-        sums = torch.zeros(*query.shape[:2], -(-query.shape[2] // 32) * 32 * keeps_sums)
+        padded_queries = math.ceil(query.shape[2] / 32) * 32
+        sums = torch.zeros(*query.shape[:2], padded_queries if keeps_sums else 0)
         return laid_out(odds * kept @ value.float(), query), sums, seed, seed.clone()
 
     def backward(grad, query, key, value, bias, out, sums, seed, offset, dropout, wanted, causal=False, *, scale=None):
@@ -162,7 +187,8 @@ def _give_the_cpu_efficient_attention(torch):
         grads = of_scores @ key.float() * scale, of_scores.mT @ query.float() * scale, (odds * kept).mT @ grad
         return *(laid_out(one, query) for one in grads), of_scores.to(query.dtype) if wanted[3] else None
 
-    _kept.append(aten := torch.library.Library("aten", "IMPL"))
+    aten = torch.library.Library("aten", "IMPL")
+    _kept.append(aten)  # Its kernels last only as long as it does.
     aten.impl("_scaled_dot_product_efficient_attention", forward, "CPU")
     aten.impl("_scaled_dot_product_efficient_attention_backward", backward, "CPU")
     for name in (
@@ -177,7 +203,10 @@ def _give_the_cpu_efficient_attention(torch):
 
 
 def _adopt_kernels(torch):
-    """Where a CPU has a kernel of its own. Structured operations find their shapes in torch, and reach us as `out`."""
+    """Register a CUDA kernel for each operation that has a CPU kernel of its own.
+
+    Structured operations find their shapes in torch, and reach the simulation in their `out` form.
+    """
     has = torch._C._dispatch_has_kernel_for_dispatch_key
     for whole in torch._C._dispatch_get_all_op_names():
         space, name = whole.split("::")
@@ -190,7 +219,15 @@ def _adopt_kernels(torch):
                 _library.sim_adopt(b"aten", name.encode(), name in _LAYOUT_ONLY.split())
 
 
+def _list_kernels_compiled_at_run_time():
+    lists = compiled_at_run_time.ALWAYS, compiled_at_run_time.FOR_COMPLEX_NUMBERS, compiled_at_run_time.FOR_COMPLEX32
+    for inputs, names in enumerate(lists):  # In the order of `Inputs` in device.cpp.
+        for name in names.split():
+            _library.sim_compiles(name.encode(), inputs)
+
+
 def _replace_torch_cuda(torch):
+    """Make the functions of `torch.cuda` answer for the simulated GPU."""
     gpu = types.SimpleNamespace(
         name="Simulated T4", major=7, minor=5, total_memory=TOTAL_BYTES, multi_processor_count=40
     )
@@ -219,17 +256,18 @@ def _replace_torch_cuda(torch):
     for module in (torch.cuda, torch.cuda.random):
         vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
     torch.cuda.default_generators = (torch.Generator("cuda"),)
-    _ask("limit", TOTAL_BYTES)
+    set_capacity()
 
 
 def install():
-    """In this process, before any backward pass. start/sitecustomize.py calls it as soon as torch is imported."""
+    """Give this process the GPU, before any backward pass. start/sitecustomize.py calls this once torch is in."""
     global _library
     import torch
 
     # Before it can see a GPU, and look for its CUDA library. On some CPUs its import asks the Hub for a kernel.
     logging.getLogger("bitsandbytes.backends.cpu.ops").disabled = True
-    was_hidden, sys.modules["kernels"] = "kernels" in sys.modules, None
+    was_hidden = "kernels" in sys.modules
+    sys.modules["kernels"] = None
     import bitsandbytes  # noqa: F401
 
     if not was_hidden:
@@ -239,6 +277,7 @@ def install():
     _library.sim_install(os.fsencode(os.environ["SIMULATED_GPU_FAULTS"]))
     _give_the_cpu_efficient_attention(torch)
     _adopt_kernels(torch)
+    _list_kernels_compiled_at_run_time()
     _replace_torch_cuda(torch)
     import nbmem.techniques.fused  # noqa: F401  It defines the operation.
 
@@ -251,7 +290,7 @@ def is_installed():
 
 
 def environment(scratch):
-    """For a process in which, as in its children, the GPU is there from the start. `scratch` is an empty folder."""
+    """Return the environment in which a process and its children find the GPU. `scratch` is an empty folder."""
     build()
     (scratch / "faults").touch()
     paths = [str(HERE / "start"), str(HERE.parents[1]), os.environ.get("PYTHONPATH")]

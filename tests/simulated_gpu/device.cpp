@@ -68,7 +68,8 @@ struct Block {
   int64_t read[STREAMS], wrote[STREAMS];
 };
 
-static int64_t allocated, peak, limit = INT64_MAX, serial, pinned_bytes;
+// `capacity` is what the GPU has beside the context. `limit` is the cap that a program may put on the allocator.
+static int64_t allocated, peak, capacity = INT64_MAX, limit = INT64_MAX, serial, pinned_bytes;
 static auto& history = *new std::vector<int64_t>;
 static auto& pinned = *new std::map<const char*, size_t>;
 static auto& registered = *new std::set<const char*>;
@@ -93,8 +94,9 @@ struct GpuAllocator : Allocator {
     if (!n) return {nullptr, GPU};
     LOCK;
     int64_t size = (n + 511) / 512 * 512;
-    TORCH_CHECK_WITH(OutOfMemoryError, allocated + size <= limit, "CUDA out of memory. Tried to allocate ", size,
-                     " bytes. The simulated GPU holds ", allocated, ".");
+    TORCH_CHECK_WITH(OutOfMemoryError, allocated + size <= std::min(limit, capacity),
+                     "CUDA out of memory. Tried to allocate ", size, " bytes. The simulated GPU holds ", allocated,
+                     ".");
     auto* block = new Block{nullptr, size, ++serial, hollow && size > 512, stream, {}, {}};
     block->data = block->mapped ? mmap(nullptr, size, PROT_READ, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
                                 : memset(aligned_alloc(512, size), 0xFF, size);
@@ -362,6 +364,30 @@ static const Names WAITS{
     "_local_scalar_dense", "nonzero",           "masked_select", "equal",     "_unique2",
     "unique_consecutive",  "repeat_interleave", "bincount",      "_ctc_loss", "_ctc_loss_backward"};
 
+// By operation, the inputs for which torch compiles its kernel at run time. compiled_at_run_time.py has the lists.
+enum Inputs { ANY_INPUT, COMPLEX, COMPLEX32 };
+
+static auto& compiled_at_run_time = *new std::map<string, Inputs>;
+
+static bool needs_nvrtc(const string& name, const Tensor& t) {
+  auto found = compiled_at_run_time.find(name);
+  if (found == compiled_at_run_time.end()) return false;
+  if (found->second == COMPLEX) return t.is_complex();
+  if (found->second == COMPLEX32) return t.scalar_type() == kComplexHalf;
+  return true;
+}
+
+// cuBLAS and cuDNN take memory beside torch's allocator, and fail in their own words when the GPU has none left.
+constexpr int64_t LIBRARY_BYTES = 64 << 20;  // Made up.
+
+static void check_room_for_library(const string& name) {
+  LOCK;
+  if (allocated + LIBRARY_BYTES <= capacity) return;
+  TORCH_CHECK(name.rfind("convolution", 0) != 0, "cuDNN error: CUDNN_STATUS_ALLOC_FAILED");
+  TORCH_CHECK(name != "mm" && name != "addmm" && name != "bmm" && name != "baddbmm",
+              "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`");
+}
+
 // Any operation: CUDA's checks, and then the CPU's kernel on the same bytes.
 static void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const auto& schema = op.schema();
@@ -379,6 +405,7 @@ static void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   std::optional<ScalarType> dtype;
   bool narrow = false, waits = WAITS.count(name), needs_shapes = false;
   Plainly plainly;
+  check_room_for_library(name);
   launch(name);
   for (size_t i = 0; i < schema.arguments().size(); i++) {
     const auto& argument = schema.arguments()[i];
@@ -404,6 +431,7 @@ static void kernel(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
       }
       if (t.scalar_type() == kBFloat16 && ONE_DTYPE.count(name))
         fault(name + " in bf16, which a T4 has no hardware for");
+      if (needs_nvrtc(name, t)) fault(c10::str(name, " of ", t.scalar_type(), " is compiled at run time by NVRTC"));
       touch(t, writes, name);
       for (auto& one : given)
         if (one.gpu.is_same(t)) {
@@ -511,6 +539,8 @@ void sim_adopt(const char* space, const char* name, int is_layout) {
                                        : torch::CppFunction::makeFromBoxedFunction<kernel>());
 }
 
+void sim_compiles(const char* name, int inputs) { compiled_at_run_time[name] = Inputs(inputs); }
+
 void sim_install(const char* faults_path) {
   faults_file = faults_path;
   new (const_cast<CUDAHooksInterface*>(&at::detail::getCUDAHooks())) Hooks;  // torch has cached the absent ones.
@@ -546,6 +576,8 @@ int64_t sim_ask(const char* question, int64_t a, int64_t b, int64_t c) {
   LOCK;
   if (q == "hollow") return hollow = a;
   if (q == "limit") return limit = a;
+  if (q == "set capacity") return capacity = a;
+  if (q == "registered") return registered.size();
   if (q == "reset peak") return peak = allocated;
   if (q == "set stream") return std::exchange(stream, a);
   if (q == "wait") return awaited[a][b] = std::max(awaited[a][b], c);
