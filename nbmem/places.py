@@ -1,4 +1,4 @@
-"""Where nbmem runs (Colab, Kaggle, a notebook), their secrets, the folders that outlast them, and its own cache."""
+"""The machine that nbmem runs on: Colab, Kaggle or a notebook, their secrets, Google Drive, disks and the cache."""
 
 import contextlib
 import os
@@ -9,58 +9,85 @@ from typing import Any
 
 from nbmem.errors import InputError, RunError
 
-MOUNT_TABLE, DRIVE = Path("/proc/mounts"), Path("/content/drive")
-FREE_DRIVE_BYTES, FREE_HUB_BYTES = 15 * 10**9, 100 * 10**9  # The second is a free account's private storage.
+MOUNT_TABLE = Path("/proc/mounts")
+DRIVE = Path("/content/drive")
+KAGGLE_WORKING = Path("/kaggle/working")
+KAGGLE_INPUT = Path("/kaggle/input")
 HUB_SCHEME = "hf://"
-KAGGLE_WORKING, KAGGLE_INPUT = Path("/kaggle/working"), Path("/kaggle/input")
+
+FREE_DRIVE_BYTES = 15 * 10**9
+FREE_HUB_BYTES = 100 * 10**9  # The private storage of a free account, for all its repositories together.
+
 HOW_TO_LOG_IN = "store it with `hf auth login`, or on Colab and Kaggle as a secret called HF_TOKEN"
 
 
+# Hosted notebooks.
+
+
 def on_kaggle() -> bool:
+    """Return whether this process runs on Kaggle."""
     return "KAGGLE_KERNEL_RUN_TYPE" in os.environ
 
 
 def on_colab() -> bool:
-    """Kaggle's image is built on Colab's, and has its variable too."""
+    """Return whether this process runs on Colab. Kaggle's image is built on Colab's, and has its variable too."""
     return "COLAB_RELEASE_TAG" in os.environ and not on_kaggle()
 
 
 def in_notebook() -> bool:
-    return getattr(_shell(), "kernel", None) is not None
+    """Return whether this process is a notebook's kernel."""
+    return getattr(_ipython_shell(), "kernel", None) is not None
 
 
-def _shell() -> Any:
-    return sys.modules["IPython"].get_ipython() if "IPython" in sys.modules else None
+def _ipython_shell() -> Any:
+    if "IPython" not in sys.modules:
+        return None
+    return sys.modules["IPython"].get_ipython()
+
+
+def _is_colab_kernel() -> bool:
+    """Return whether this process can reach Colab's page, which holds the secrets and asks for consent."""
+    return "google.colab" in sys.modules and not on_kaggle()
 
 
 def skip_waiting_cells() -> None:
-    """After the stop button: this cell runs to its end, and Run all goes no further. Outside a notebook, nothing.
+    """Let the current cell run to its end, and keep "Run all" from going further. Outside a notebook, do nothing.
 
     Only a cell that fails stops the queue, but raising would lose the `run` of `run = nbmem.train(...)`. So the cell is
     marked as failed once it is over, which is before the kernel replies.
     """
+    if not in_notebook():
+        return
+    shell = _ipython_shell()
 
-    def fail(result: Any) -> None:
-        shell.events.unregister("post_run_cell", fail)
+    def mark_as_failed(result: Any) -> None:
+        shell.events.unregister("post_run_cell", mark_as_failed)
         if result.success:
             result.error_in_exec = RunError("You pressed stop, so any cells that were waiting have not been run.")
             shell.showtraceback((RunError, result.error_in_exec, None))
 
-    if in_notebook():
-        (shell := _shell()).events.register("post_run_cell", fail)
+    shell.events.register("post_run_cell", mark_as_failed)
+
+
+# The Hugging Face Hub.
+
+
+def is_on_hub(place: object) -> bool:
+    """Return whether `place` is an address on the Hub, such as hf://OWNER/NAME."""
+    return str(place).strip().lower().startswith(HUB_SCHEME)
 
 
 def hub_token() -> str | None:
-    """The user's token for the Hugging Face Hub, as it is now."""
+    """Return the user's token for the Hub. It is looked up afresh, so a new one needs no restart."""
     from huggingface_hub import get_token
 
     return secret_token() or get_token()
 
 
 def secret_token() -> str | None:
-    """The notebook's secret HF_TOKEN, unless the user has logged in otherwise.
+    """Return the notebook's secret HF_TOKEN, unless the user has logged in another way.
 
-    huggingface_hub never asks Kaggle. It asks Colab once, and keeps the answer even if that was "none".
+    huggingface_hub never asks Kaggle. It asks Colab once, and keeps the answer even if there was no secret.
     """
     if not (on_kaggle() or _is_colab_kernel()):
         return None
@@ -69,47 +96,59 @@ def secret_token() -> str | None:
     if os.environ.get("HF_TOKEN") or Path(HF_TOKEN_PATH).exists():
         return None
     with contextlib.suppress(Exception):  # Missing, not granted or timed out: these errors share no other base class.
-        if on_kaggle():
-            from kaggle_secrets import UserSecretsClient
-
-            return "".join(UserSecretsClient().get_secret("HF_TOKEN").split())
-        from google.colab import userdata
-
-        return "".join(userdata.get("HF_TOKEN").split())  # A pasted token may bring a line break.
+        return "".join(_read_secret("HF_TOKEN").split())  # A pasted token may bring a line break.
     return None
 
 
-def _is_colab_kernel() -> bool:
-    """Only the kernel can reach the page, which holds the secrets and asks for consent."""
-    return "google.colab" in sys.modules and not on_kaggle()
+def _read_secret(name: str) -> str:
+    if on_kaggle():
+        from kaggle_secrets import UserSecretsClient
+
+        return UserSecretsClient().get_secret(name)
+    from google.colab import userdata
+
+    return userdata.get(name)
+
+
+# Google Drive.
 
 
 def mounted_drives() -> list[Path]:
-    """Users may mount it anywhere. A folder that only has its name is on the machine's disk, and is lost with it."""
-    mounts = [line.split() for line in MOUNT_TABLE.read_bytes().splitlines()] if MOUNT_TABLE.exists() else []
-    return [Path(os.fsdecode(one[1])) for one in mounts if one[2] == b"fuse.drive"]
+    """Return the folders at which Google Drive is mounted.
 
-
-def _is_within(path: str | os.PathLike | None, *folders: Path) -> bool:
-    """Through links too: `ln -s /content/drive/MyDrive/runs runs` is a habit on Colab."""
-    return path is not None and any(map(Path(os.path.realpath(Path(path).expanduser())).is_relative_to, folders))
+    It asks the mount table, because users may mount Drive anywhere, and a plain folder may have its name.
+    """
+    if not MOUNT_TABLE.exists():
+        return []
+    drives = []
+    for line in MOUNT_TABLE.read_bytes().splitlines():
+        _, mount_point, file_system = line.split()[:3]
+        if file_system == b"fuse.drive":
+            drives.append(Path(os.fsdecode(mount_point)))
+    return drives
 
 
 def is_on_drive(path: str | os.PathLike | None) -> bool:
+    """Return whether `path` is on Google Drive, or will be once that is mounted."""
     return _is_within(path, DRIVE, *mounted_drives())
 
 
-def is_on_hub(place: object) -> bool:
-    return str(place).strip().lower().startswith(HUB_SCHEME)
-
-
-def _needs_mount(path: str | os.PathLike | None) -> bool:
+def needs_mount(path: str | os.PathLike | None) -> bool:
+    """Return whether `path` is on Google Drive, and that is not mounted."""
     return _is_within(path, DRIVE) and DRIVE not in mounted_drives()
 
 
+def _is_within(path: str | os.PathLike | None, *folders: Path) -> bool:
+    if path is None:
+        return False
+    # Links are followed, because `ln -s /content/drive/MyDrive/runs runs` is a habit on Colab.
+    real_path = Path(os.path.realpath(Path(path).expanduser()))
+    return any(real_path.is_relative_to(folder) for folder in folders)
+
+
 def mount_for(*paths: str | os.PathLike | None) -> None:
-    """Only if the user named a path there, because it asks for their consent in the page."""
-    if not any(map(_needs_mount, paths)):
+    """Mount Google Drive if one of these paths is on it, and never otherwise: mounting asks the user for consent."""
+    if not any(needs_mount(path) for path in paths):
         return
     if any(DRIVE.glob("*")):
         raise InputError(
@@ -124,7 +163,7 @@ def mount_for(*paths: str | os.PathLike | None) -> None:
 
 
 def flush_drive() -> None:
-    """The one way to know that everything written is uploaded. It unmounts."""
+    """Wait until Drive has uploaded all that was written, and unmount it. Colab has no way to wait without that."""
     if not mounted_drives():  # Colab would print a line, and return as if it had flushed.
         raise InputError("Google Drive is not mounted, so nothing can be confirmed. Resume the run, which mounts it.")
     drive = _colab_drive()
@@ -142,33 +181,53 @@ def _colab_drive() -> Any:
     return drive
 
 
+# Disks.
+
+
 def is_read_only(folder: Path) -> bool:
-    return folder.exists() and not (os.access(folder, os.W_OK) and folder.stat().st_mode & 0o222)
+    """Return whether `folder` exists and cannot be written to."""
+    if not folder.exists():
+        return False
+    has_write_bit = folder.stat().st_mode & 0o222  # `os.access` alone ignores the permissions for root.
+    return not (has_write_bit and os.access(folder, os.W_OK))
 
 
-def _nearest_existing(path: str | os.PathLike) -> Path:
-    folder = Path(path).expanduser().absolute()
-    return next(one for one in (folder, *folder.parents) if one.exists())
+def nearest_existing(path: str | os.PathLike) -> Path:
+    """Return `path` if it exists, or else its nearest parent that does."""
+    absolute = Path(path).expanduser().absolute()
+    return next(candidate for candidate in (absolute, *absolute.parents) if candidate.exists())
 
 
 def disk_id(path: str | os.PathLike) -> int:
-    """Of the filesystem that holds `path`, or would."""
-    return _nearest_existing(path).stat().st_dev
+    """Return the number of the file system that holds `path`, or would hold it."""
+    return nearest_existing(path).stat().st_dev
 
 
 def free_bytes(path: str | os.PathLike) -> int:
-    """On the disk that holds `path`, or would."""
-    return FREE_DRIVE_BYTES if _needs_mount(path) else shutil.disk_usage(_nearest_existing(path)).free
+    """Return the free room on the disk of `path`. A Drive that is not mounted yet counts as an empty, free one."""
+    if needs_mount(path):
+        return FREE_DRIVE_BYTES
+    return shutil.disk_usage(nearest_existing(path)).free
 
 
 def held_bytes(folder: Path) -> int:
+    """Return the size of all files below `folder`."""
     return sum(file.stat().st_size for file in folder.rglob("*") if file.is_file())
 
 
+# nbmem's cache.
+
+
 def cache_home() -> Path:
-    return Path(os.environ.get("NBMEM_CACHE") or "~/.cache/nbmem").expanduser()
+    """Return the folder of nbmem's cache. The user may have set it to one that holds files of their own."""
+    return Path(os.environ.get("NBMEM_CACHE") or "~/.cache/nbmem").expanduser().absolute()
 
 
 def cache_folder(name: str) -> Path:
-    (folder := cache_home() / name).mkdir(parents=True, exist_ok=True)
+    """Create and return a folder in the cache.
+
+    Write into it with `atomic_write(path, shared=True)`, which records the files so that they can be pruned.
+    """
+    folder = cache_home() / name
+    folder.mkdir(parents=True, exist_ok=True)
     return folder

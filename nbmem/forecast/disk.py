@@ -1,69 +1,347 @@
-"""What a plan would take of each disk and of the backup, and what gives way where the room is short."""
+"""The forecast of disk space, for each of a run's disks and for its backup, and the `StoragePlan` that follows from it.
 
+A run writes to three places: its own folder, the Hub's cache and nbmem's cache. Places on one file system share its
+room. The run's folder holds two checkpoints, because the old one stays until the new one is complete, and at the end
+the export.
+
+If all that does not fit, the older checkpoint is deleted just before the export, and the plan may give up more:
+
+- The download, where the checkpoint holds every weight of the network. It is deleted after the first checkpoint.
+- Or else the merged model, if it still does not fit. The result is then an adapter or a delta, and `nbmem merge` or
+  `nbmem export` makes the model on a machine with more room.
+
+The backup needs room for two checkpoints. If two full ones do not fit and two deltas do, it gets deltas.
+"""
+
+import contextlib
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 from huggingface_hub import constants
 
 from nbmem import places
+from nbmem.errors import InputError
 from nbmem.forecast.cost_model import MARGIN, CostModel
 from nbmem.forecast.trace import Trace
 from nbmem.models.source import WEIGHT_SUFFIXES
 from nbmem.recipe import Recipe
-from nbmem.run_plan import Plan
+from nbmem.run_plan import Plan, StoragePlan
 from nbmem.units import format_bytes
 
-Need = tuple[str, int, int]  # What is needed, in words that follow an amount; its bytes; and the bytes at hand.
-DOWNLOAD, CHECKPOINTS, DELTAS, EXPORT = "the download", "two checkpoints", "two deltas", "the export"
+# What takes room, in the words of the verdict.
+DOWNLOAD = "the download"
+CHECKPOINTS = "two checkpoints"
+DELTAS = "two deltas"
+EXPORT = "the export"
+
 UPLOAD_BYTES_PER_S = 2e7  # To Drive or the Hub. An assumption.
-DELTA_PARAMETERS_PER_S = 5e7  # Quantized on the host.
-CLOSING_S = 3  # The plots, and the backup's last look.
+DELTA_PARAMETERS_PER_S = 5e7  # How fast the host quantizes a delta.
+CLOSING_S = 3  # For the plots, and for the backup to notice that the run has ended.
+FULLEST_WITH_BEST = 0.8  # The best checkpoint is optional, so it is kept only if the disk stays below this share.
+
+
+class Need(NamedTuple):
+    """How much room a run needs in one place, and how much there is."""
+
+    description: str  # Follows an amount, as in "3 GiB of disk".
+    needed_bytes: int
+    available_bytes: int
 
 
 @dataclass(frozen=True)
 class Disk:
+    """One file system."""
+
     title: str  # Follows an amount.
     free_bytes: int
 
 
-Use = dict[Disk, dict[str, int]]  # The bytes of each thing that is written to each disk.
+Usage = dict[Disk, dict[str, int]]  # For each disk, the bytes of each thing that is written to it.
 
 
 class DiskModel:
-    """A run writes to its folder, the Hub's cache and nbmem's cache. Those on one filesystem share its room."""
+    """Answers the planner's and the forecast's questions about disk space, for one model on one machine."""
 
     def __init__(self, costs: CostModel) -> None:
-        self._costs, self._family, self._hardware = costs, costs.family, costs.budget.hardware
-        self._weights, self._released_itemsize = list(costs.model.parameters()), self._family.source.itemsize()
-        self._trained_count = sum(weight.numel() for weight in self._weights if weight.requires_grad)
-        self._run_disk = Disk("of disk", self._hardware.disk_bytes)
-        self._found_disks = {self._hardware.disk_id: self._run_disk}
-        self._hub_disk, self.cache_disk = map(self._find_disk, (Path(constants.HF_HUB_CACHE), places.cache_home()))
+        self._costs = costs
+        self._family = costs.family
+        self._hardware = costs.budget.hardware
 
-    def _find_disk(self, folder: Path) -> Disk:
+        # The base model's weights, at the size that they have in its files.
+        itemsize = self._family.source.itemsize()
+        weights = list(costs.model.parameters())
+        self._trained_count = sum(weight.numel() for weight in weights if weight.requires_grad)
+        self._base_bytes = itemsize * sum(weight.numel() for weight in weights)
+        self._trained_base_bytes = itemsize * self._trained_count
+        self._frozen_base_bytes = self._base_bytes - self._trained_base_bytes
+
+        self._run_disk = Disk("of disk", self._hardware.disk_bytes)
+        self._disks_by_id = {self._hardware.disk_id: self._run_disk}
+        self._hub_disk = self._disk_of(Path(constants.HF_HUB_CACHE))
+        self.cache_disk = self._disk_of(places.cache_home())
+
+    def _disk_of(self, cache: Path) -> Disk:
+        """Return the disk that holds one of the two caches. A preset has no real folders, but may have scratch."""
         if self._hardware.disk_id is not None:
-            found = Disk(f"on the disk of {folder}", places.free_bytes(folder))
-            return self._found_disks.setdefault(places.disk_id(folder), found)
-        scratch_bytes = self._hardware.scratch_disk_bytes
-        return Disk("of scratch disk", scratch_bytes) if scratch_bytes else self._run_disk
+            disk = Disk(f"on the disk of {cache}", places.free_bytes(cache))
+            return self._disks_by_id.setdefault(places.disk_id(cache), disk)
+        if self._hardware.scratch_disk_bytes:
+            return Disk("of scratch disk", self._hardware.scratch_disk_bytes)
+        return self._run_disk
+
+    # The storage plan.
+
+    def storage_plan(self, plan: Plan, trace: Trace) -> StoragePlan:
+        """Decide what the run keeps. It ignores any storage plan that `plan` has already."""
+        storage = self._fit_on_run_disk(plan, trace)
+        used_bytes = sum(self._peak_usage(plan, trace)[self._run_disk].values())
+        best_bytes = 2 * self._costs.footprint(plan.recipe).result_bytes  # There are two while one is replaced.
+        return replace(storage, keeps_best=used_bytes + best_bytes < FULLEST_WITH_BEST * self._run_disk.free_bytes)
+
+    def _fit_on_run_disk(self, plan: Plan, trace: Trace) -> StoragePlan:
+        recipe = plan.recipe
+        roomy = StoragePlan(backs_up_deltas=self.backs_up_deltas(recipe))
+        written = self._written_bytes(plan, trace)[self._run_disk]
+        written_bytes = sum(written.values())
+        if written_bytes <= (1 - MARGIN) * self._run_disk.free_bytes:
+            return roomy
+
+        pruned = replace(roomy, prunes_before_export=True)
+        needs_base_to_the_end = recipe.lora or roomy.backs_up_deltas or self._exported_network_bytes(recipe)
+        if not needs_base_to_the_end and self._can_delete_download(written.get(DOWNLOAD, 0)):
+            return replace(pruned, deletes_download=True)
+        if not written[EXPORT] and not roomy.backs_up_deltas:
+            return roomy  # Nothing can be given up.
+        freed_bytes = min(written[EXPORT], self._costs.footprint(recipe).save_bytes)
+        if written_bytes - freed_bytes <= self._run_disk.free_bytes or recipe.random_weights:
+            return pruned
+        return replace(pruned, exports_model=False)
+
+    def _can_delete_download(self, coming_bytes: int) -> bool:
+        """Return whether all of the trained weights are still to be downloaded, so that the run can own them."""
+        if not coming_bytes or self._family.source.file:
+            return False
+        # Configs and tokenizers arrive before the plan is made, and must not count as weights that are here already.
+        cached = self._in_hub_cache("snapshots/**/*")
+        small_files = {file.resolve() for file in cached if file.suffix not in WEIGHT_SUFFIXES}
+        return self._trained_base_bytes <= coming_bytes + sum(file.stat().st_size for file in small_files)
+
+    def keeps_best(self, plan: Plan, trace: Trace) -> bool:  # TEMPORARY
+        return self.storage_plan(plan, trace).keeps_best
+
+    def gives_way(self, plan: Plan, trace: Trace) -> str | None:  # TEMPORARY
+        storage = self.storage_plan(plan, trace)
+        if storage.deletes_download or not storage.exports_model:
+            return "download" if storage.deletes_download else "model"
+        return "older save" if storage.prunes_before_export else None
+
+    # Room on the disks.
 
     def needs(self, plan: Plan, trace: Trace) -> list[Need]:
-        """The first is of the disk that holds the run."""
+        """Return what the run needs of each disk and of its backup. The first is the disk with the run's folder."""
         needs = []
-        for disk, use in self.use(plan, trace).items():
-            listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in use.items() if size)
-            needs.append((f"{disk.title} ({listed})", sum(use.values()), disk.free_bytes))
-        if (recipe := plan.recipe).backup:
-            needs.append(
-                (f"in {recipe.backup}, for two checkpoints", 2 * self._copy_bytes(recipe), self._room_bytes(recipe))
-            )
+        for disk, usage in self._peak_usage(plan, trace).items():
+            listed = ", ".join(f"{name} {format_bytes(size)}" for name, size in usage.items() if size)
+            needs.append(Need(f"{disk.title} ({listed})", sum(usage.values()), disk.free_bytes))
+        recipe = plan.recipe
+        if recipe.backup_place:
+            description = f"in {recipe.backup_place}, for two checkpoints"
+            needs.append(Need(description, 2 * self._backed_up_bytes(recipe), self._backup_room_bytes(recipe)))
         return needs
 
+    def has_room_for_saves(self, recipe: Recipe) -> bool:
+        """Return whether two full checkpoints fit here, and in the backup that the run has or is likely to get."""
+        checkpoints_bytes = 2 * self._costs.footprint(recipe).save_bytes
+        backup_room_bytes = self._backup_room_bytes(recipe)
+        if backup_room_bytes and checkpoints_bytes > backup_room_bytes:
+            return False
+        download_bytes = self.download_bytes if self._hub_disk == self._run_disk else 0
+        return checkpoints_bytes + download_bytes <= self._run_disk.free_bytes
+
+    def has_room_for_copies(self, recipe: Recipe) -> bool:
+        """Return whether two checkpoints fit the backup, even if only as deltas."""
+        return self._only_deltas_fit_backup(recipe) or self.has_room_for_saves(recipe)
+
+    def _peak_usage(self, plan: Plan, trace: Trace) -> Usage:
+        """Return what the disks hold when they are fullest: all that is written, less what the run gives up."""
+        usage = self._written_bytes(plan, trace)
+        storage = self._fit_on_run_disk(plan, trace)
+        checkpoint_bytes = self._costs.footprint(plan.recipe).save_bytes
+        beside_run = usage[self._run_disk]
+        if storage.deletes_download:  # The second checkpoint takes the download's room.
+            beside_run[DOWNLOAD] -= min(self._trained_base_bytes, checkpoint_bytes)
+        if not storage.exports_model:
+            beside_run[EXPORT] = 0
+        elif storage.prunes_before_export:  # The export takes the older checkpoint's room.
+            beside_run[EXPORT] -= min(beside_run[EXPORT], checkpoint_bytes)
+        if storage.keeps_only_deltas:
+            beside_run[CHECKPOINTS] = 0
+        return usage
+
+    def _written_bytes(self, plan: Plan, trace: Trace) -> Usage:
+        """Return what a run would write to each disk if it gave up nothing."""
+        recipe = plan.recipe
+        usage: Usage = {disk: {} for disk in (self._run_disk, self._hub_disk, self.cache_disk)}
+        usage[self._hub_disk][DOWNLOAD] = self.download_bytes
+
+        beside_run = usage[self._run_disk]
+        beside_run[CHECKPOINTS] = 2 * self._costs.footprint(recipe).save_bytes
+        if self.backs_up_deltas(recipe):
+            beside_run[DELTAS] = 2 * self._backed_up_bytes(recipe)
+        beside_run[EXPORT] = self._export_bytes(recipe)
+
+        encoded_bytes, _ = self._costs.cache_size(recipe, plan.most_steps)
+        _, offloaded_to_disk_bytes = self._costs.offloaded_bytes(plan, trace)
+        in_cache = usage[self.cache_disk]
+        in_cache["the encoders' cache"] = encoded_bytes
+        in_cache["offloaded tensors"] = offloaded_to_disk_bytes * self._hardware.ranks_here(recipe.gpus)
+        in_cache["the data from Drive"] = self._drive_data_bytes
+        if places.is_on_drive(recipe.backup_place):  # What is written to Drive waits on the local disk for its upload.
+            in_cache["Drive's cache"] = self._backed_up_bytes(recipe)
+        return usage
+
+    @functools.cached_property
+    def _drive_data_bytes(self) -> int:
+        return sum(file.stat().st_size for file in self._costs.data.files_on_drive())
+
+    # The download.
+
+    @functools.cached_property
+    def download_bytes(self) -> int:
+        """What is still to be downloaded. A killed download starts again from zero, so it counts for nothing."""
+        arrived = [blob for blob in self._in_hub_cache("blobs/*") if blob.suffix != ".incomplete"]
+        return max(0, self._total_download_bytes - sum(blob.stat().st_size for blob in arrived))
+
+    @property
+    def _total_download_bytes(self) -> int:
+        source = self._family.source
+        if source.random_weights or not source.hub_id:
+            return 0
+        if not source.entry:
+            return self._base_bytes
+        return source.entry.download_bytes - self._family.spec.spared_download_bytes(self._family.options)
+
+    def _in_hub_cache(self, pattern: str) -> list[Path]:
+        """Return the model's files in the Hub's cache that match `pattern`. A forecast for a preset finds none."""
+        hub_id = self._family.source.hub_id
+        if not hub_id or self._hardware.name != "here":
+            return []
+        repository = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
+        return [file for file in repository.glob(pattern) if file.is_file()]
+
+    # The export.
+
+    def model_bytes(self, recipe: Recipe) -> int:
+        """Return the size of the exported network, without a pipeline's frozen encoders."""
+        if recipe.lora:  # The adapter is merged into the frozen weights, and adds nothing to their size.
+            return self._frozen_base_bytes
+        return self._frozen_base_bytes + self._costs.footprint(recipe).result_bytes
+
+    def _export_bytes(self, recipe: Recipe) -> int:
+        """Return the room that the export adds."""
+        return self._exported_network_bytes(recipe) + self._encoder_bytes
+
+    def _exported_network_bytes(self, recipe: Recipe) -> int:
+        """Return the room that the trained network's file adds. It is 0 where that is the checkpoint's own file."""
+        equals_checkpoint = not self._frozen_base_bytes and not recipe.ema
+        if equals_checkpoint and self._family.exporter.links_checkpoint:
+            return 0
+        return self._costs.footprint(recipe).result_bytes + self._frozen_base_bytes
+
+    @functools.cached_property
+    def _encoder_bytes(self) -> int:
+        """The size of a pipeline's frozen encoders, of which its export holds copies."""
+        source = self._family.source
+        # An encoder that is named by a string is a part of the trained network, and has no files of its own.
+        networks = [encoder.part for encoder in self._family.task.encoders() if not isinstance(encoder.part, str)]
+        if not networks or source.random_weights:
+            return 0
+        if source.folder:
+            files: set[Path] = set()
+            for network in networks:
+                with contextlib.suppress(InputError):  # A forecast needs no weights, so the folder may lack them.
+                    files.update(network.weight_files())
+            return sum(file.stat().st_size for file in files)
+        if source.file:  # The network is a local file, so all of the download is encoders.
+            return self._total_download_bytes
+        return max(0, self._total_download_bytes - self._base_bytes)
+
+    # The backup.
+
+    def backs_up_deltas(self, recipe: Recipe) -> bool:
+        """Return whether the run has a backup, and that gets deltas in place of full checkpoints."""
+        return bool(recipe.backup_place) and self._only_deltas_fit_backup(recipe)
+
+    def _only_deltas_fit_backup(self, recipe: Recipe) -> bool:
+        if recipe.lora or recipe.random_weights:  # An adapter is small already, and random weights have no base.
+            return False
+        footprint = self._costs.footprint(recipe)
+        return 2 * footprint.delta_save_bytes <= self._backup_room_bytes(recipe) < 2 * footprint.save_bytes
+
+    def _backed_up_bytes(self, recipe: Recipe) -> int:
+        """Return the size of one checkpoint in the backup."""
+        footprint = self._costs.footprint(recipe)
+        return footprint.delta_save_bytes if self.backs_up_deltas(recipe) else footprint.save_bytes
+
+    def _backup_room_bytes(self, recipe: Recipe) -> int:
+        """Return the room in the backup, or 0 if there is no backup to plan for.
+
+        A run on a free Colab that leaves `backup` unset is planned for a free Drive, so that it can get one later.
+        """
+        place = recipe.backup_place
+        if not place:
+            is_free_colab = places.on_colab() if self._hardware.name == "here" else self._hardware.name == "t4"
+            return places.FREE_DRIVE_BYTES if is_free_colab and recipe.backup != "off" else 0
+        if places.is_on_hub(place):
+            return places.FREE_HUB_BYTES
+        folder = Path(place).expanduser()
+        replaceable_bytes = places.held_bytes(folder / "saves") + places.held_bytes(folder / "model")
+        return max(1, places.free_bytes(folder) + replaceable_bytes)  # At least 1, because 0 means no backup.
+
+    # Time.
+
+    def seconds(self, plan: Plan) -> tuple[float, float]:
+        """Return the time for one checkpoint, and for what follows the last. `plan.storage` must be decided."""
+        return self._checkpoint_s(plan.recipe, plan.storage), self._closing_s(plan.recipe, plan.storage)
+
+    def _checkpoint_s(self, recipe: Recipe, storage: StoragePlan) -> float:
+        bytes_per_s = self._hardware.disk_bytes_per_s
+        seconds = 0.0
+        if not storage.keeps_only_deltas:
+            seconds += self._costs.footprint(recipe).save_bytes / bytes_per_s
+        if storage.backs_up_deltas:
+            # A delta reads the base and quantizes the change: once for the weights, and once for their average.
+            delta_s = self._trained_base_bytes / bytes_per_s + self._trained_count / DELTA_PARAMETERS_PER_S
+            delta_count = 2 if recipe.ema else 1
+            seconds += delta_count * delta_s + self._backed_up_bytes(recipe) / bytes_per_s
+        return seconds
+
+    def _closing_s(self, recipe: Recipe, storage: StoragePlan) -> float:
+        """Return the time for the export, and for copying it and the last checkpoint to the backup."""
+        bytes_per_s = self._hardware.disk_bytes_per_s
+        seconds: float = CLOSING_S
+        if storage.exports_model:
+            seconds += 2 * self._export_bytes(recipe) / bytes_per_s  # Each byte is read and written.
+        place = recipe.backup_place
+        if not place:
+            return seconds
+        copied_bytes = self._backed_up_bytes(recipe)
+        model_fits = copied_bytes + self.model_bytes(recipe) < self._backup_room_bytes(recipe)
+        if storage.exports_model and model_fits and not recipe.lora:
+            copied_bytes += self.model_bytes(recipe)
+        if places.is_on_hub(place) or places.is_on_drive(place):
+            return seconds + copied_bytes / UPLOAD_BYTES_PER_S
+        return seconds + 2 * copied_bytes / bytes_per_s  # A copy in a plain folder is also read back.
+
+    # What the user is told.
+
     def notices(self, plan: Plan) -> list[str]:
-        """What does not stop the run, but the user may want to see to first."""
+        """Return what the user may want to see to before the run, though none of it stops the run."""
         notices = []
-        if leftovers := [blob for blob in self._cached("blobs/*") if blob.suffix == ".incomplete"]:
+        leftovers = [blob for blob in self._in_hub_cache("blobs/*") if blob.suffix == ".incomplete"]
+        if leftovers:
             notices.append(
                 f"Unfinished downloads take {format_bytes(sum(blob.stat().st_size for blob in leftovers))}, and are "
                 f"never resumed. Unless one is under way, delete {leftovers[0].parent}/*.incomplete."
@@ -71,178 +349,45 @@ class DiskModel:
         return notices + self.on_keeping(plan)
 
     def on_keeping(self, plan: Plan) -> list[str]:
-        """In which format the result gets off the machine, where that is not simply the model."""
-        recipe, notices = plan.recipe, []
-        footprint, room_bytes = self._costs.footprint(recipe), self._room_bytes(recipe)
-        model, delta = format_bytes(self.model_bytes(recipe)), format_bytes(footprint.delta_bytes)
-        place = recipe.backup or "A free Google Drive (15 GB)"
-        if self._needs_deltas(recipe):
+        """Say in which format the checkpoints and the result can leave the machine, if not simply as they are."""
+        recipe = plan.recipe
+        footprint = self._costs.footprint(recipe)
+        place = recipe.backup_place or "A free Google Drive (15 GB)"
+        notices = []
+        if self._only_deltas_fit_backup(recipe):
             notices.append(
                 f"{place} has no room for two checkpoints of {format_bytes(footprint.save_bytes)}. A backup there "
-                f"keeps them as deltas of {delta}, and a resume from one is close, not exact."
+                f"keeps them as deltas of {format_bytes(footprint.delta_save_bytes)}, and a resume from one is close, "
+                "not exact."
             )
-        if plan.gives_way == "model":
-            kept = "the adapter" if recipe.lora else "a delta, as are this machine's own checkpoints"
-            notices.append(
-                f"The disk has no room for the model ({model}), so the result is {kept}. `nbmem merge` makes the model."
-            )
-        elif recipe.lora or not room_bytes:
-            pass
-        elif recipe.backup and room_bytes < self._copy_bytes(recipe) + self.model_bytes(recipe):
-            notices.append(
-                f"{place} has room for the checkpoints, but not for the export ({model}). "
-                "`nbmem export` makes that from the last checkpoint, on any machine."
-            )
-        elif room_bytes < self.model_bytes(recipe):
-            notices.append(
-                f"{place} cannot hold the model ({model}). `nbmem export --format delta` makes {delta} of it."
-            )
+        about_result = self._notice_about_result(plan, place)
+        if about_result:
+            notices.append(about_result)
         return notices
 
-    def backs_up_deltas(self, recipe: Recipe) -> bool:
-        return bool(recipe.backup) and self._needs_deltas(recipe)
-
-    def model_bytes(self, recipe: Recipe) -> int:
-        """Of the exported network, without a pipeline's frozen encoders."""
-        return self._frozen_bytes + (0 if recipe.lora else self._costs.footprint(recipe).result_bytes)
-
-    def seconds(self, plan: Plan) -> tuple[float, float]:
-        """Of writing a checkpoint; and of what follows the last one, which is the export and the end of the backup."""
-        recipe, rate = plan.recipe, self._hardware.disk_bytes_per_s
-        has_model = plan.gives_way != "model"
-        save_s = self._costs.footprint(recipe).save_bytes / rate * (has_model or not plan.backs_up_deltas)
-        if plan.backs_up_deltas:
-            base_s = self._trained_count * (self._released_itemsize / rate + 1 / DELTA_PARAMETERS_PER_S)
-            save_s += self._copy_bytes(recipe) / rate + base_s * (1 + recipe.ema)
-        closing_s = CLOSING_S + has_model * 2 * self._export_bytes(recipe) / rate  # Read, and written.
-        if recipe.backup:
-            copied_bytes = self._copy_bytes(recipe) + self.model_bytes(recipe) * (has_model and not recipe.lora)
-            copied_bytes = copied_bytes if copied_bytes < self._room_bytes(recipe) else self._copy_bytes(recipe)
-            is_far = places.is_on_hub(recipe.backup) or places.is_on_drive(recipe.backup)
-            closing_s += copied_bytes / (UPLOAD_BYTES_PER_S if is_far else rate / 2)  # A copy is also read back.
-        return save_s, closing_s
-
-    def keeps_best(self, plan: Plan, trace: Trace) -> bool:
-        """The best checkpoint is a luxury, and there are two of it while one is replaced."""
-        best_bytes = 2 * self._costs.footprint(plan.recipe).result_bytes
-        return sum(self.use(plan, trace)[self._run_disk].values()) + best_bytes < 0.8 * self._run_disk.free_bytes
-
-    def has_room_for_saves(self, recipe: Recipe) -> bool:
-        """For two whole ones, here and in the backup that the run has or is likely to get."""
-        on_disk_bytes = needed_bytes = 2 * self._costs.footprint(recipe).save_bytes
-        on_disk_bytes += self.download_bytes * (self._hub_disk == self._run_disk)
-        return needed_bytes <= (self._room_bytes(recipe) or needed_bytes) and on_disk_bytes <= self._run_disk.free_bytes
-
-    def has_room_for_copies(self, recipe: Recipe) -> bool:
-        """For two in the backup, be they deltas."""
-        return self._needs_deltas(recipe) or self.has_room_for_saves(recipe)
-
-    def gives_way(self, plan: Plan, trace: Trace) -> str | None:
-        """What a short disk loses: the older checkpoint, the download, or a model that can be merged later."""
-        written = self._written_bytes(plan, trace)[self._run_disk]
-        if sum(written.values()) <= (1 - MARGIN) * self._run_disk.free_bytes:
+    def _notice_about_result(self, plan: Plan, place: str) -> str | None:
+        recipe = plan.recipe
+        model_bytes = self.model_bytes(recipe)
+        model_size = format_bytes(model_bytes)
+        if not plan.storage.exports_model:
+            result = "the adapter" if recipe.lora else "a delta"
+            if plan.storage.keeps_only_deltas:
+                result += ", as are this machine's own checkpoints"
+            return (
+                f"The disk has no room for the model ({model_size}), so the result is {result}. "
+                "`nbmem merge` makes the model."
+            )
+        room_bytes = self._backup_room_bytes(recipe)
+        if recipe.lora or not room_bytes:
             return None
-        save_bytes = self._costs.footprint(plan.recipe).save_bytes
-        is_enough = sum(written.values()) - min(written[EXPORT], save_bytes) <= self._run_disk.free_bytes
-        if plan.recipe.lora or written[DELTAS]:  # Both need the download.
-            return "older save" if is_enough else "model"
-        if written[EXPORT]:
-            return "older save"
-        # Configs and tokenizers arrive before the plan is made, and must not count as weights that are here already.
-        small = {file.resolve() for file in self._cached("snapshots/**/*") if file.suffix not in WEIGHT_SUFFIXES}
-        coming_bytes = written.get(DOWNLOAD, 0) + sum(file.stat().st_size for file in small)
-        is_replaceable = written.get(DOWNLOAD) and self._released_itemsize * self._trained_count <= coming_bytes
-        return "download" if is_replaceable and not self._family.source.file else None
-
-    def use(self, plan: Plan, trace: Trace) -> Use:
-        use, save_bytes = self._written_bytes(plan, trace), self._costs.footprint(plan.recipe).save_bytes
-        beside_run = use[self._run_disk]
-        if (gives_way := self.gives_way(plan, trace)) == "download":
-            beside_run[DOWNLOAD] -= min(self._released_itemsize * self._trained_count, save_bytes)
-        elif gives_way == "model":
-            beside_run |= {EXPORT: 0} | ({CHECKPOINTS: 0} if beside_run[DELTAS] else {})
-        elif gives_way:
-            beside_run[EXPORT] -= min(beside_run[EXPORT], save_bytes)
-        return use
-
-    def _written_bytes(self, plan: Plan, trace: Trace) -> Use:
-        costs, recipe = self._costs, plan.recipe
-        save_bytes = costs.footprint(recipe).save_bytes
-        use: Use = {disk: {} for disk in (self._run_disk, self._hub_disk, self.cache_disk)}
-        use[self._hub_disk][DOWNLOAD] = self.download_bytes
-        use[self._run_disk] |= {
-            CHECKPOINTS: 2 * save_bytes,  # The old one stays until the new one is whole.
-            DELTAS: 2 * self._copy_bytes(recipe) * self.backs_up_deltas(recipe),
-            EXPORT: self._export_bytes(recipe),
-        }
-        use[self.cache_disk] |= {
-            "the encoders' cache": costs.cache_size(recipe, plan.most_steps)[0],
-            "offloaded tensors": costs.offloaded_bytes(plan, trace)[1] * self._hardware.ranks_here(recipe.gpus),
-            "the data from Drive": self._drive_data_bytes,
-            "Drive's cache": self._copy_bytes(recipe) * places.is_on_drive(recipe.backup),  # Writes wait there.
-        }
-        return use
-
-    @functools.cached_property
-    def download_bytes(self) -> int:
-        """What is still to come. Each try at a file starts anew, so what a killed one left counts for nothing."""
-        arrived_bytes = sum(blob.stat().st_size for blob in self._cached("blobs/*") if blob.suffix != ".incomplete")
-        return max(0, self._whole_download_bytes - arrived_bytes)
-
-    def _cached(self, pattern: str) -> list[Path]:
-        """The model's files in the Hub's cache, if the forecast is for this machine."""
-        if not (hub_id := self._family.source.hub_id) or self._hardware.name != "here":
-            return []
-        files = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}").glob(pattern)
-        return [file for file in files if file.is_file()]
-
-    @property
-    def _whole_download_bytes(self) -> int:
-        source = self._family.source
-        if source.random_weights or not source.hub_id:
-            return 0
-        if not source.entry:
-            return self._released_itemsize * sum(weight.numel() for weight in self._weights)
-        return source.entry.download_bytes - self._family.spec.spared_download_bytes(self._family.options)
-
-    @property
-    def _frozen_bytes(self) -> int:
-        return self._released_itemsize * sum(one.numel() for one in self._weights if not one.requires_grad)
-
-    def _export_bytes(self, recipe: Recipe) -> int:
-        is_linked = self._family.exporter.links_checkpoint and not (self._frozen_bytes or recipe.ema)
-        network_bytes = 0 if is_linked else self._costs.footprint(recipe).result_bytes + self._frozen_bytes
-        return network_bytes + self._copied_encoder_bytes
-
-    @property
-    def _copied_encoder_bytes(self) -> int:
-        """An export links to the frozen encoders' download, unless that is on Kaggle's scratch disk, which is lost."""
-        is_kaggle = places.on_kaggle() if self._hardware.name == "here" else self._hardware.scratch_disk_bytes > 0
-        has_encoders = any(not isinstance(encoder.part, str) for encoder in self._family.task.encoders())
-        if not (is_kaggle and has_encoders) or self._hub_disk == self._run_disk:
-            return 0
-        network_bytes = self._released_itemsize * sum(weight.numel() for weight in self._weights)
-        return max(0, self._whole_download_bytes - (0 if self._family.source.file else network_bytes))
-
-    @functools.cached_property
-    def _drive_data_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self._costs.data.files_on_drive())
-
-    def _room_bytes(self, recipe: Recipe) -> int:
-        """Of the backup. A free Colab without one is taken to have a free Drive, and any other machine gets 0."""
-        if not recipe.backup:
-            is_free_colab = places.on_colab() if self._hardware.name == "here" else self._hardware.name == "t4"
-            return places.FREE_DRIVE_BYTES * is_free_colab
-        if places.is_on_hub(recipe.backup):
-            return places.FREE_HUB_BYTES
-        folder = Path(recipe.backup).expanduser()
-        return max(1, places.free_bytes(folder) + sum(places.held_bytes(folder / name) for name in ("saves", "model")))
-
-    def _needs_deltas(self, recipe: Recipe) -> bool:
-        footprint, has_base = self._costs.footprint(recipe), not (recipe.lora or recipe.random_weights)
-        return has_base and 2 * footprint.delta_save_bytes <= self._room_bytes(recipe) < 2 * footprint.save_bytes
-
-    def _copy_bytes(self, recipe: Recipe) -> int:
-        """Of one checkpoint in the backup."""
-        footprint = self._costs.footprint(recipe)
-        return footprint.delta_save_bytes if self.backs_up_deltas(recipe) else footprint.save_bytes
+        if recipe.backup_place and room_bytes < self._backed_up_bytes(recipe) + model_bytes:
+            return (
+                f"{place} has room for the checkpoints, but not for the export ({model_size}). "
+                "`nbmem export` makes that from the last checkpoint, on any machine."
+            )
+        if room_bytes < model_bytes:
+            delta_size = format_bytes(self._costs.footprint(recipe).delta_bytes)
+            return (
+                f"{place} cannot hold the model ({model_size}). `nbmem export --format delta` makes {delta_size} of it."
+            )
+        return None

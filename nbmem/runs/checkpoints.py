@@ -1,28 +1,45 @@
-"""The checkpoints in a run folder: finding them, verifying them, and making room."""
+"""Finding, verifying and pruning the checkpoints in a run's `saves` folder, without torch.
+
+A checkpoint is a folder, `step-000123` or `best`. It holds safetensors files and a manifest with the SHA-256 of each.
+`training/checkpoint.py` writes them.
+"""
 
 import json
 import math
-import shutil
+import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from nbmem.errors import InputError
-from nbmem.files import PARTIAL, sha256
+from nbmem.files import PARTIAL, remove, remove_files, sha256
 
 FORMAT_VERSION = 1
-MANIFEST, BEST = "save.json", "best"
-WEIGHTS, OPTIMIZER, AVERAGE = "weights.safetensors", "optimizer.safetensors", "average.safetensors"
+BEST = "best"
+MANIFEST = "save.json"
+WEIGHTS = "weights.safetensors"
+OPTIMIZER = "optimizer.safetensors"
+AVERAGE = "average.safetensors"
+# In a backup, each checkpoint also holds a copy of the run's records.
+RECORDS = ("recipe.yaml", "plan.json", "events.jsonl", ".nbmem-examples.json")
+FILE_NAMES = (MANIFEST, WEIGHTS, OPTIMIZER, AVERAGE, *RECORDS)
+
+STEP_NAME = re.compile(r"step-\d{6,}")
+# What `atomic_write` calls a checkpoint until it is complete. nbmem 0.1.0 left out the first dot.
+_UNFINISHED_NAME = re.compile(rf"\.?({STEP_NAME.pattern}|{BEST}){re.escape(PARTIAL)}")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint's folder and its manifest."""
+
     folder: Path
     manifest: dict[str, Any]
 
     @classmethod
     def open(cls, folder: Path) -> "Checkpoint":
+        """Read the manifest, without checking the other files against it."""
         return cls(folder, json.loads((folder / MANIFEST).read_bytes()))
 
     @property
@@ -30,8 +47,13 @@ class Checkpoint:
         return self.manifest["step"]
 
     @property
+    def hashes(self) -> dict[str, str]:
+        """The SHA-256 of each file, by its name. A manifest cannot name a file outside its folder."""
+        return {Path(name).name: digest for name, digest in self.manifest["sha256"].items()}
+
+    @property
     def is_delta(self) -> bool:
-        """Whether it holds the weights as their change from the base model, in 4 bits."""
+        """Whether it holds the weights as their quantized change from the base model."""
         return self.manifest.get("is_delta", False)
 
     @property
@@ -40,76 +62,107 @@ class Checkpoint:
 
     @property
     def result_files(self) -> list[Path]:
-        """What the trained model is made of. Where two hold a tensor, the later one counts."""
-        return [self.folder / name for name in (WEIGHTS, AVERAGE) if name in self.manifest["sha256"]]
+        """The files that make up the trained model. Where two hold a tensor, the later one counts."""
+        return [self.folder / name for name in (WEIGHTS, AVERAGE) if name in self.hashes]
 
 
 def step_folder(saves: Path, step: int) -> Path:
+    """Return where the checkpoint of `step` is, or would be."""
     return saves / f"step-{step:06d}"
 
 
 def step_of(folder: Path) -> int:
-    return int(folder.name[5:])
+    """Return the step in a checkpoint folder's name."""
+    return int(folder.name.removeprefix("step-"))
 
 
 def kept(saves: Path) -> list[Path]:
-    """Oldest first."""
-    folders = (folder for folder in saves.glob("step-*") if folder.name[5:].isdecimal())
+    """Return the checkpoint folders, oldest first. Some may be damaged: only `verified` can tell."""
+    folders = [folder for folder in saves.glob("step-*") if STEP_NAME.fullmatch(folder.name) and exists(folder)]
     return sorted(folders, key=step_of)
 
 
+def exists(folder: Path) -> bool:
+    """Return whether any part of a checkpoint is in `folder`. After pruning, it may still hold the user's files."""
+    return any((folder / name).exists() for name in FILE_NAMES)
+
+
 def last_step(saves: Path) -> int:
-    """By name: whether that checkpoint is whole takes reading it."""
-    return max(map(step_of, kept(saves)), default=0)
+    """Return the step of the newest checkpoint folder, or 0 if there is none."""
+    return max((step_of(folder) for folder in kept(saves)), default=0)
 
 
 def unfinished(saves: Path) -> list[Path]:
-    """What a kill left half written."""
-    return [folder for name in ("step-*", BEST) for dot in ("", ".") for folder in saves.glob(dot + name + PARTIAL)]
+    """Return the checkpoints that a killed process left half written."""
+    return [folder for folder in saves.glob(f"*{PARTIAL}") if _UNFINISHED_NAME.fullmatch(folder.name)]
 
 
 def write_manifest(folder: Path, manifest: dict[str, Any]) -> None:
+    """Write a checkpoint's manifest, which is the last of its files."""
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=1))
 
 
 def verified(folder: Path) -> Checkpoint | None:
-    """The checkpoint, unless any of it is missing or damaged."""
+    """Return the checkpoint in `folder`, or None if any of its files is missing or damaged."""
     try:
         checkpoint = Checkpoint.open(folder)
-        version, hashes = checkpoint.manifest["version"], checkpoint.manifest["sha256"]
-        is_whole = version != FORMAT_VERSION or all(sha256(folder / Path(name).name) == hashes[name] for name in hashes)
-    except (OSError, ValueError, KeyError, TypeError):
+        if checkpoint.manifest["version"] == FORMAT_VERSION:
+            is_intact = all(sha256(folder / name) == digest for name, digest in checkpoint.hashes.items())
+            return checkpoint if is_intact else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    if version != FORMAT_VERSION:
-        raise InputError(f"The checkpoint {folder} was written by a newer nbmem. Upgrade nbmem to read it.")
-    return checkpoint if is_whole else None
+    raise InputError(f"The checkpoint {folder} was written by a newer nbmem. Upgrade nbmem to read it.")
 
 
 def newest_whole(folders: Iterable[Path], notify: Callable[[str], None] = lambda _: None) -> Checkpoint | None:
-    """Of two of one step, the one that is named first."""
+    """Return the newest of these checkpoints that is intact. Of two with the same step, the first named wins."""
     for folder in sorted(folders, key=step_of, reverse=True):
-        if checkpoint := verified(folder):
+        checkpoint = verified(folder)
+        if checkpoint:
             return checkpoint
         notify(f"The checkpoint {folder} is damaged or incomplete, so it is passed over.")
     return None
 
 
 def last_good(saves: Path, notify: Callable[[str], None] = lambda _: None) -> Checkpoint | None:
-    """None if there are no checkpoints. If there are only damaged ones, it is for the user to give them up."""
-    if not (checkpoint := newest_whole(kept(saves), notify)) and kept(saves):
+    """Return the newest intact checkpoint, or None if there are no checkpoints.
+
+    Raise if all are damaged, because only the user may decide to give them up and start again.
+    """
+    folders = kept(saves)
+    checkpoint = newest_whole(folders, notify)
+    if folders and not checkpoint:
         raise InputError(f"Every checkpoint in {saves} is damaged. Restore one, or train into a new folder.")
     return checkpoint
 
 
 def best_loss(saves: Path) -> float:
+    """Return the validation loss of the best checkpoint, or infinity if there is none."""
     try:
         return float(Checkpoint.open(saves / BEST).manifest["loss"])
     except (OSError, ValueError, KeyError, TypeError):
         return math.inf
 
 
+def own_files(folder: Path) -> list[Path]:
+    """Return the files that nbmem wrote in a checkpoint's folder. If the folder is a link, the user made it: none."""
+    if folder.is_symlink():
+        return []
+    return [folder / name for name in FILE_NAMES if (folder / name).is_file()]
+
+
+def delete(folder: Path) -> None:
+    """Delete a checkpoint. Files that the user has put into its folder stay, and of a link only the link goes."""
+    if folder.is_symlink():
+        folder.unlink()
+    else:
+        remove_files(own_files(folder), within=folder)
+
+
 def make_room(saves: Path, keep_step: int) -> None:
-    """Before a checkpoint is written: only the last good one stays, so that there are never more than two."""
-    for folder in [*unfinished(saves), *kept(saves)]:
-        if folder != step_folder(saves, keep_step):
-            shutil.rmtree(folder, ignore_errors=True)
+    """Delete every checkpoint but that of `keep_step` and the best, so that there is room to write another."""
+    for folder in unfinished(saves):
+        remove(folder)
+    for folder in kept(saves):
+        if step_of(folder) != keep_step:
+            delete(folder)

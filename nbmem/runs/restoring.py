@@ -10,6 +10,7 @@ from nbmem import places
 from nbmem.errors import InputError
 from nbmem.files import atomic_write, remove, writing_to
 from nbmem.recipe import Recipe
+from nbmem.run_plan import StoragePlan
 from nbmem.runs import checkpoints
 from nbmem.runs.backup import CLAIM_LASTS_S, Claim, has_model, result_folder
 from nbmem.runs.folder import RunFolder
@@ -72,7 +73,7 @@ class RunFolders:
         if copy and result_folder(latest).exists():  # A delta is its checkpoint.
             claim = Claim.read(copy)
             has_arrived &= bool(claim and claim.model) if self.hub else has_model(copy)
-        if (latest.read_plan() or {}).get("gives_way") == "model":
+        if not StoragePlan.from_stored_plan(latest.read_plan() or {}).exports_model:
             return has_arrived and any(latest.export_path(format).exists() for format in ("lora", "delta"))
         return has_arrived and has_whole_model(latest)
 

@@ -1,167 +1,196 @@
-"""A run's checkpoints as it writes them, takes them up again and exports them. `runs.checkpoints` finds them."""
+"""Writing a run's checkpoints. `resuming.py` loads them, and `runs/checkpoints.py` finds and prunes them.
+
+A checkpoint appears complete or not at all, and the one before it stays until then. Tensors are written one at a time,
+so a checkpoint needs almost no host RAM. With several ranks, all of them make the same calls: the main rank writes, and
+the others only hand over their shards.
+"""
 
 import functools
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor, nn
 
-from nbmem.errors import InputError
 from nbmem.files import atomic_write, remove
-from nbmem.memory.tensor_files import Spec, TensorFile, in_file_order, write_tensors
+from nbmem.memory.tensor_files import Spec, in_file_order, write_tensors
 from nbmem.memory.torch_compat import on_host
-from nbmem.models.family import Family, load_family
+from nbmem.models.family import Family
 from nbmem.recipe import Recipe
-from nbmem.run_plan import Plan
+from nbmem.run_plan import Plan, StoragePlan
 from nbmem.runs import checkpoints
 from nbmem.runs.checkpoints import AVERAGE, BEST, OPTIMIZER, WEIGHTS, Checkpoint
-from nbmem.runs.record import require_own_export
 from nbmem.techniques.ema import Ema
-from nbmem.training import delta
+from nbmem.training import delta, resuming
 from nbmem.training.engines.whole import Engine
-from nbmem.training.export import export
 from nbmem.training.reporter import Reporter
+from nbmem.training.result import export_result
 from nbmem.training.weights import Weights, build_empty
 
-SAVE_EVERY_S = 30 * 60  # Whatever `save_every` says.
+SAVE_EVERY_S = 30 * 60  # The longest time between two checkpoints, whatever `save_every` says.
 
 
 def changed_by_training(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Trained weights, and buffers such as BatchNorm's statistics."""
-    return {name: one for name, one in tensors.items() if one.requires_grad or not isinstance(one, nn.Parameter)}
+    """Return the tensors that a checkpoint must hold: trained weights, and buffers such as BatchNorm's statistics."""
+    return {
+        name: tensor for name, tensor in tensors.items() if tensor.requires_grad or not isinstance(tensor, nn.Parameter)
+    }
 
 
-class Saver:
-    """Every rank calls it alike. The leader writes, and the others only hand over their shards."""
+def lazy_base(family: Family, recipe: Recipe) -> Callable[[], delta.Base]:
+    """Return a function that opens the base model's weights on its first call. Only deltas ever need them."""
 
-    def __init__(self, family: Family, plan: Plan, reporter: Reporter) -> None:
-        self._family, self._plan, self._reporter = family, plan, reporter
-        self._files, self._ranks, self._saved_at_s = reporter.folder, reporter.device.ranks, time.monotonic()
-        saves = self._files.saves
-        found = checkpoints.last_good(saves, reporter.notify) if self._ranks.is_main else None
-        self.step: int = self._ranks.broadcast(found.step if found else 0)
-        if self.step and not (found := found or checkpoints.verified(checkpoints.step_folder(saves, self.step))):
-            raise InputError(
-                f"This machine lacks the checkpoint of step {self.step}. Share {self._files.path} with it."
-            )
-        self.last = found  # Once another is written, only the leader has it.
-        if self._ranks.is_main and not checkpoints.verified(saves / BEST):
-            remove(saves / BEST)  # Torn by a kill. The validation that found it is about to be repeated.
+    @functools.cache
+    def open_base() -> delta.Base:
+        network = family.model.network()
+        return Weights(network, build_empty(network), recipe).as_base()
 
-    def files_to_load(self) -> list[Path]:
-        """A download that gives way goes into the run's own folder: nothing is deleted from the user's hub cache."""
-        if self.last or self._plan.gives_way != "download":
-            return [self.last.weights_file] if self.last else []
-        self._reporter.progress("Getting the model")
-        return load_family(self._plan.recipe, self._files.downloads).model.network().weight_files()
+    return open_base
 
-    def take_up(self, engine: Engine, average: Ema | None) -> None:
-        """Once the weights are loaded."""
-        self._engine, self._average = engine, average
-        if not self.last:
-            return
-        engine.load_state(TensorFile(self.last.folder / OPTIMIZER).read, self.last.manifest["optimizer"])
-        if average:
-            file = TensorFile(self.last.folder / AVERAGE)
-            merged = self._base.merged(file) if self.last.is_delta else {}
-            with on_host():
-                for name, weight in average.weights.items():
-                    weight.copy_(merged[name][1]() if name in merged else file.read(name))
-        if self.last.is_delta:
-            self._reporter.notify(
-                f"The checkpoint of step {self.step:,} is a delta, in 4 bits. So this resume is close, and not exact."
-            )
+
+@dataclass(frozen=True)
+class _Contents:
+    """The tensors for one file of a checkpoint."""
+
+    tensors: Mapping[str, Tensor]
+    gather: Callable[[Tensor], Tensor]  # Gives a tensor's full value, wherever it is offloaded or sharded.
+    as_delta: bool = False
+
+    @property
+    def specs(self) -> dict[str, Spec]:
+        return {name: (tensor.dtype, tensor.shape) for name, tensor in self.tensors.items()}
+
+    def read(self, name: str) -> Tensor:
+        return self.gather(self.tensors[name])
+
+
+class CheckpointWriter:
+    """Writes the checkpoints that the storage plan asks for: full ones, deltas for the backup, and the best weights."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        average: Ema | None,
+        open_base: Callable[[], delta.Base],
+        storage: StoragePlan,
+        reporter: Reporter,
+        last: Checkpoint | None,
+    ) -> None:
+        self.last = last  # The newest checkpoint. Once one has been written here, only the main rank has it.
+        self.step = last.step if last else 0  # Its step, on every rank.
+        self._engine = engine
+        self._average = average
+        self._open_base = open_base
+        self._storage = storage
+        self._reporter = reporter
+        self._run = reporter.folder
+        self._ranks = reporter.device.ranks
+        self._written_at_s = time.monotonic()
 
     def is_overdue(self) -> bool:
-        return self._ranks.broadcast(time.monotonic() - self._saved_at_s > SAVE_EVERY_S)
+        """Return whether `SAVE_EVERY_S` have passed since the last checkpoint, by the main rank's clock."""
+        return self._ranks.broadcast(time.monotonic() - self._written_at_s > SAVE_EVERY_S)
 
     def write(self, step: int) -> None:
-        """A delta for the backup comes first, so that no whole checkpoint is ever without one."""
+        """Write the checkpoint of `step`. The one before it stays, and all older ones are deleted first."""
         self._reporter.begin("Saving")
-        files, as_deltas = self._files, self._plan.backs_up_deltas
-        only_deltas = as_deltas and self._plan.gives_way == "model"
         if self._ranks.is_main:
-            for saves in (files.saves, files.deltas):
-                checkpoints.make_room(saves, keep_step=self.step)
-        if as_deltas and not only_deltas:
-            self._write(checkpoints.step_folder(files.deltas, step), as_delta=True)
-        self.last = self._write(checkpoints.step_folder(files.saves, step), as_delta=only_deltas)
+            checkpoints.make_room(self._run.saves, keep_step=self.step)
+            checkpoints.make_room(self._run.deltas, keep_step=self.step)
+        only_deltas = self._storage.keeps_only_deltas
+        if self._storage.backs_up_deltas and not only_deltas:
+            # The backup's delta comes first, so that no full checkpoint is ever without one.
+            self._write_state(checkpoints.step_folder(self._run.deltas, step), as_delta=True)
+        self.last = self._write_state(checkpoints.step_folder(self._run.saves, step), as_delta=only_deltas)
         if self._ranks.is_main:
-            remove(files.downloads)  # The checkpoint has replaced them.
-        self.step, self._saved_at_s = step, time.monotonic()
+            remove(self._run.downloads)  # The checkpoint has replaced the base weights, if they were put there.
+        self.step = step
+        self._written_at_s = time.monotonic()
         self._reporter.log("save", step=step)
 
     def keep_if_best(self, loss: float, *, is_last: bool) -> None:
-        best = self._files.saves / BEST
-        if self._plan.keeps_best and self._ranks.broadcast(loss < checkpoints.best_loss(self._files.saves)):
-            if not is_last:
-                self._write(best, best_loss=loss)
-            elif self._ranks.is_main:
-                remove(best)  # The last checkpoint is the best.
+        """Keep the current weights as the best checkpoint, if no earlier validation loss was as low as `loss`."""
+        if not self._storage.keeps_best:
+            return
+        if not self._ranks.broadcast(loss < checkpoints.best_loss(self._run.saves)):
+            return
+        folder = self._run.saves / BEST
+        if not is_last:
+            _, counters = self._engine.state()
+            weights = _Contents(changed_by_training(self._engine.tensors), self._engine.get)
+            self._write_folder(folder, {WEIGHTS: weights}, counters, best_loss=loss)
+        elif self._ranks.is_main:
+            checkpoints.delete(folder)  # The last checkpoint is the best, so a second copy would add nothing.
 
-    def load_best(self) -> Checkpoint | None:
-        """None if that is the last one."""
-        folder = self._files.saves / BEST
-        if not all(self._ranks.gather(self._ranks.broadcast(folder.exists()) and folder.exists())):
-            return None
-        file = TensorFile((best := Checkpoint.open(folder)).weights_file)
-        for name in file.specs:
-            with on_host():
-                value = file.read(name)
-            self._engine.overwrite(self._engine.tensors[name], value)
-        return best
+    def _write_state(self, folder: Path, as_delta: bool) -> Checkpoint | None:
+        """Write all that a resume needs: the trained weights, the optimizer's state and the moving average."""
+        optimizer_state, counters = self._engine.state()
+        files = {
+            WEIGHTS: _Contents(changed_by_training(self._engine.tensors), self._engine.get, as_delta),
+            OPTIMIZER: _Contents(optimizer_state, self._engine.get),
+        }
+        if self._average:
+            files[AVERAGE] = _Contents(self._average.weights, Tensor.detach, as_delta)
+        return self._write_folder(folder, files, counters, best_loss=None)
 
-    def export(self, result: Checkpoint | None, recipe: Recipe) -> None:
-        files, gives_way = self._files, self._plan.gives_way
-        self._reporter.begin("Exporting")
-        if result and self._ranks.is_main:
-            if gives_way:
-                checkpoints.make_room(files.saves, keep_step=self.step)
-            small = ["lora"] if recipe.lora else ["delta"] * (gives_way == "model")
-            for format in small + ["model"] * (gives_way != "model"):
-                require_own_export(files, target := files.export_path(format))
-                if format == "delta":
-                    files.log("export", file=target.name, step=result.step)
-                export(self._family, recipe, result.result_files, target, format, result.step)
-        self._reporter.log("memory", phase="exporting", **self._reporter.measure())
-
-    @functools.cached_property
-    def _base(self) -> delta.Base:
-        part = self._family.model.network()
-        return Weights(part, build_empty(part), self._plan.recipe).as_base()
-
-    def _write(self, folder: Path, *, as_delta: bool = False, best_loss: float | None = None) -> Checkpoint | None:
-        """`folder` appears whole or not at all. A checkpoint kept for its `best_loss` holds the weights alone."""
-        engine = self._engine
-        state, numbers = engine.state()
-        files: dict[str, tuple[Mapping[str, Tensor], Callable[[Tensor], Tensor]]]
-        files = {WEIGHTS: (changed_by_training(engine.tensors), engine.get)}
-        if best_loss is None:
-            files[OPTIMIZER] = state, engine.get
-            if self._average:
-                files[AVERAGE] = self._average.weights, Tensor.detach
-        shrunk = [name for name in files if as_delta and name != OPTIMIZER]
+    def _write_folder(
+        self, folder: Path, files: Mapping[str, _Contents], counters: Mapping, best_loss: float | None
+    ) -> Checkpoint | None:
         if not self._ranks.is_main:
-            for file, (tensors, get) in files.items() if engine.in_lockstep else ():
-                for name in in_file_order(delta.stored_specs(_specs(tensors)) if file in shrunk else _specs(tensors)):
-                    get(tensors[name])
+            self._hand_over_shards(files)
             return None
-
-        def write(path: Path, tensors: Mapping[str, Tensor], get: Callable[[Tensor], Tensor]) -> str:
-            writer = self._base.write_delta if path.name in shrunk else write_tensors
-            return writer(
-                path, _specs(tensors), lambda name: get(tensors[name]), metadata={"step": str(numbers["steps"])}
-            )
-
+        step = counters["steps"]
         folder.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder) as partial, on_host():
             partial.mkdir()
-            hashes = {name: write(partial / name, *content) for name, content in files.items()}
-            manifest = {"version": checkpoints.FORMAT_VERSION, "step": numbers["steps"], "optimizer": numbers}
-            checkpoints.write_manifest(partial, manifest | {"sha256": hashes, "loss": best_loss, "is_delta": as_delta})
+            hashes = {}
+            for name, contents in files.items():
+                write_file = self._open_base().write_delta if contents.as_delta else write_tensors
+                hashes[name] = write_file(partial / name, contents.specs, contents.read, metadata={"step": str(step)})
+            manifest = {
+                "version": checkpoints.FORMAT_VERSION,
+                "step": step,
+                "optimizer": counters,
+                "sha256": hashes,
+                "loss": best_loss,
+                "is_delta": files[WEIGHTS].as_delta,
+            }
+            checkpoints.write_manifest(partial, manifest)
         return Checkpoint.open(folder)
 
+    def _hand_over_shards(self, files: Mapping[str, _Contents]) -> None:
+        """Take part in gathering each tensor, in the very order in which the main rank writes them."""
+        if not self._engine.in_lockstep:
+            return
+        for contents in files.values():
+            specs = delta.stored_specs(contents.specs) if contents.as_delta else contents.specs
+            for name in in_file_order(specs):
+                contents.read(name)
 
-def _specs(tensors: Mapping[str, Tensor]) -> dict[str, Spec]:
-    return {name: (tensor.dtype, tensor.shape) for name, tensor in tensors.items()}
+
+class Saver:  # TEMPORARY: until training/loop.py uses the parts.
+    def __init__(self, family: Family, plan: Plan, reporter: Reporter) -> None:
+        self._family, self._plan, self._reporter = family, plan, reporter
+        self.last = resuming.find_checkpoint(reporter)
+        self.step = self.last.step if self.last else 0
+
+    def files_to_load(self) -> list[Path]:
+        return resuming.weights_to_load(self.last, self._plan.recipe, self._plan.storage, self._reporter)
+
+    def take_up(self, engine: Engine, average: Ema | None) -> None:
+        base, self._engine = lazy_base(self._family, self._plan.recipe), engine
+        if self.last:
+            resuming.restore_state(self.last, engine, average, base, self._reporter)
+        self._writer = CheckpointWriter(engine, average, base, self._plan.storage, self._reporter, self.last)
+        self.is_overdue, self.keep_if_best = self._writer.is_overdue, self._writer.keep_if_best
+
+    def write(self, step: int) -> None:
+        self._writer.write(step)
+        self.last, self.step = self._writer.last, step
+
+    def load_best(self) -> Checkpoint | None:
+        return resuming.load_best(self._engine, self._reporter)
+
+    def export(self, result: Checkpoint | None, recipe: Recipe) -> None:
+        export_result(self._family, recipe, self._plan.storage, result, self.step, self._reporter)

@@ -16,6 +16,7 @@ from nbmem.units import GIB
 from nbmem.worker.jobs import forecast
 
 pytest_plugins = ["tests.services"]
+VAE = "vae/diffusion_pytorch_model.safetensors"
 LEAN = {"precision": "fp16-true", "optimizer": "adafactor", "encoders": "cache"}
 
 
@@ -49,10 +50,13 @@ def test_kaggles_working_folder_is_not_charged_for_the_download(on_the_hub, fore
     assert "of scratch disk (the download" in forecast(on_the_hub, small).estimate.verdict
 
 
-def test_on_kaggle_an_export_holds_its_frozen_encoders():
+def test_an_export_needs_room_for_copies_of_the_frozen_encoders(tiny):
     recipe = Recipe("hunyuandit-v1.2", **LEAN)
-    assert disk_of(recipe, hardware.find("t4"))._export_bytes(recipe) == 0
-    assert disk_of(recipe, hardware.find("kaggle"))._export_bytes(recipe) == pytest.approx(7.8 * GIB, rel=0.02)
+    assert disk_of(recipe, hardware.find("t4"))._export_bytes(recipe) == pytest.approx(7.8 * GIB, rel=0.02)
+
+    local = tiny("sd").replace(**LEAN)
+    encoders = [Path(local.model, name) for name in ("text_encoder/model.safetensors", VAE)]
+    assert disk_of(local, hardware.find("t4"))._export_bytes(local) == sum(file.stat().st_size for file in encoders)
 
 
 def test_a_killed_download_is_not_counted_as_done_and_is_named(on_the_hub, hub):
