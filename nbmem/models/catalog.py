@@ -3,102 +3,182 @@
 import functools
 import importlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import nbmem.models
 from nbmem.data.examples import Listing
+from nbmem.data.source import DataSource
 from nbmem.errors import InputError, suggest
 from nbmem.hub import REPOSITORY
-from nbmem.models.source import ModelSpec, Source
+from nbmem.models import downloads
+from nbmem.models.source import ModelSpec, Source, Usage
+from nbmem.runs.base_pin import BasePin
 from nbmem.settings import Setting
 
 
 @dataclass(frozen=True)
 class FamilySpec:
-    """`nbmem.models.<name>` holds the rest: `family.py` with its `FAMILY`, and `tiny.py` with its `write_tiny`."""
+    """What is known of a family without torch.
+
+    Its folder holds the rest: `family.py` with its `build_family`, and `tiny.py` with its `write_tiny`.
+    """
 
     name: str
     title: str
-    data_help: str  # One sentence on what the data folder holds.
-    read_data: Callable[[str, Mapping[str, Any]], Listing]  # From a path and the options.
-    recognises: Callable[[Source], bool]  # Whether a folder or hub repository holds such a model.
+    # One sentence on what the data folder holds.
+    data_help: str
+    # Lists the examples at a path, given the family's options.
+    read_data: Callable[[DataSource, Mapping[str, Any]], Listing]
+    # Tells whether a folder or a Hub repository holds such a model.
+    recognises: Callable[[Source], bool]
     models: tuple[ModelSpec, ...]
+
+    # The defaults of a run. Its length is `epochs`, held between `min_steps` and `max_steps`.
     batch_size: int
     lr: float
-    epochs: float  # The default length of a run, before it is held between `min_steps` and `max_steps`.
+    epochs: float
     min_steps: int = 50
     max_steps: int = 5000
     max_grad_norm: float = 1.0
+
     options: Mapping[str, Setting] = field(default_factory=dict)
-    check_options: Callable[[Mapping[str, Any]], None] = lambda _: None  # Refuses those that do not go together.
-    splits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)  # Glob patterns over parameter names.
-    # Every name that a parameter of such a model may have. With it, a mistyped pattern is refused without torch.
+    # Refuses options that do not go together.
+    check_options: Callable[[Mapping[str, Any]], None] = lambda _: None
+    # The words that `train` takes, such as `decoder`, each with glob patterns over parameter names.
+    splits: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # Lists every name that a parameter of such a model may have, so that a mistyped pattern is refused without torch.
     parameter_names: Callable[[Source], list[str]] | None = None
-    # From a source that has only its `file` to one that the family can load, if the file holds such a model.
+    # Turns a source that has only its `file` into one that the family can load, if the file holds such a model.
     open_file: Callable[[Source], Source | None] | None = None
-    spared_download_bytes: Callable[[Mapping[str, Any]], int] = lambda _: 0  # By these options.
-    tried_on: str = "A prompt"  # What `sample` takes, for the box in which the model is tried.
-    has_tokens: bool = False  # Whether its data is shown as the tokenizer leaves it, which only the worker can do.
+    # Tells how much of the download the given options do without.
+    spared_download_bytes: Callable[[Mapping[str, Any]], int] = lambda _: 0
+    # What `sample` takes, as the label of the box in which the model is tried.
+    tried_on: str = "A prompt"
+    # Whether its data is shown as the tokenizer leaves it, which only the worker can do.
+    has_tokens: bool = False
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
-        """Every option of the family, checked, with defaults for those not given."""
-        for name in given.keys() - self.options.keys():
-            raise InputError(f"{self.title} has no option called {name}. {suggest(name, self.options)}")
+        """Return every option of the family, checked, with its default where it is not given."""
+        unknown = sorted(given.keys() - self.options.keys())
+        if unknown:
+            raise InputError(f"{self.title} has no option called {unknown[0]}. {suggest(unknown[0], self.options)}")
         return {name: option.read(name, given.get(name)) for name, option in self.options.items()}
 
 
 @functools.cache
 def families() -> dict[str, FamilySpec]:
+    """Return every family, by its name."""
     files = sorted(file for home in nbmem.models.__path__ for file in Path(home).glob("*/spec.py"))
     modules = (importlib.import_module(f"nbmem.models.{file.parent.name}.spec") for file in files)
     return {module.SPEC.name: module.SPEC for module in modules if hasattr(module, "SPEC")}
 
 
 def models() -> dict[str, tuple[FamilySpec, ModelSpec]]:
+    """Return every model of the catalog with its family, by the model's name."""
     return {model.name: (family, model) for family in families().values() for model in family.models}
 
 
 def all_options() -> dict[str, Setting]:
+    """Return the options of all families, by their names."""
     return {name: option for family in families().values() for name, option in family.options.items()}
 
 
+def split_revision(model: str) -> tuple[str, str | None]:
+    """Split NAME@REVISION into its two parts. A path that exists, and a name without an @, have no revision."""
+    name, _, revision = model.partition("@")
+    if not name or not revision or Path(model).expanduser().exists():
+        return model, None
+    return name, revision
+
+
 def look_up(model: str) -> tuple[FamilySpec, ModelSpec] | None:
-    """By its name here or on the hub."""
-    return next(
-        (pair for pair in models().values() if model.lower() in (pair[1].name, str(pair[1].hub_id).lower())), None
-    )
+    """Find a model of the catalog by its name here or on the Hub, with or without a revision."""
+    name = split_revision(model)[0].lower()
+    for family, entry in models().values():
+        if name == entry.name or (entry.hub_id and name == entry.hub_id.lower()):
+            return family, entry
+    return None
 
 
-def find(model: str, random_weights: bool = False) -> tuple[FamilySpec, Source]:
-    """The family of a catalog name, a folder or a hub id, and where its files are. Only a hub id uses the network."""
-    if listed := look_up(model):
+def find(model: str, random_weights: bool = False, pin: BasePin | None = None) -> tuple[FamilySpec, Source]:
+    """Return the family and the files of a catalog name, a file, a folder or a Hub id.
+
+    Only a Hub id uses the network. With a `pin` the source keeps to that base, and another model is refused.
+    """
+    name, revision = split_revision(model)
+    source = Source(name, random_weights=random_weights, revision=revision, usage=Usage(pin))
+    path = Path(name).expanduser().absolute()
+    listed = look_up(model)
+    if revision and not (listed[1].hub_id if listed else REPOSITORY.fullmatch(name) and not path.exists()):
+        raise InputError(
+            f"{model} is no file or folder, and only a model on the Hub has revisions. Check `model`, or remove "
+            f"@{revision} from it.",
+            setting="model",
+        )
+
+    if listed:
         family, entry = listed
-        return family, Source(entry.name, entry.hub_id, entry=entry, random_weights=random_weights)
-    if (file := Path(model).expanduser()).is_file():
-        return _find_by_file(Source(model, file=file.absolute(), random_weights=random_weights))
-    if (folder := Path(model).expanduser()).is_dir():
-        source = Source(model, folder=folder.absolute(), random_weights=random_weights)
-    elif REPOSITORY.fullmatch(model):
-        source = Source(model, model, random_weights=random_weights)
+        source = replace(source, name=entry.name, hub_id=entry.hub_id, entry=entry)
+    elif path.is_file():
+        family, source = _open_file(replace(source, file=path))
+    elif path.is_dir():
+        source = replace(source, folder=path)
+        family = _recognise(source)
+    elif REPOSITORY.fullmatch(name):
+        source = replace(source, hub_id=name)
+        family = _recognise(source)
     else:
-        raise InputError(f"The model {model} is no catalog name, folder or hub id. {suggest(model, models())}")
+        raise InputError(
+            f"The model {model} is no catalog name, folder or Hub id. {suggest(model, models())}", setting="model"
+        )
+    source.check_identity()
+    return family, source
+
+
+def newest_pin(model: str) -> BasePin:
+    """Return a pin that holds only the commit from which a new run should start, if the Hub's cache may be behind.
+
+    A catalog model without a revision stays at its cached commit, so that its forecast needs no network.
+    """
+    name, revision = split_revision(model)
+    listed = look_up(model)
+    hub_id = listed[1].hub_id if listed else name
+    if not hub_id or not REPOSITORY.fullmatch(hub_id) or (listed and not revision):
+        return BasePin()
+    branch = revision or downloads.DEFAULT_BRANCH
+    if not downloads.cached_commit(hub_id, branch):  # Then the first download finds the newest by itself.
+        return BasePin()
+    commit = downloads.current_commit(hub_id, branch)
+    return BasePin(commits={hub_id: commit}) if commit else BasePin()
+
+
+def _recognise(source: Source) -> FamilySpec:
+    """Return the family of the model in a folder or a repository."""
     for family in families().values():
         if family.recognises(source):
-            return family, source
+            return family
     titles = ", ".join(family.title for family in families().values())
-    named = "".join(f"{name} and " for name in (source.config("config.json").get("architectures") or [])[:1])
+    held = f"no model of a family that nbmem knows ({titles})"
+    architectures = source.config("config.json").get("architectures")
+    if architectures:
+        held = f"{architectures[0]} and {held}"
     raise InputError(
-        f"{model} holds {named}no model of a family that nbmem knows ({titles}). "
-        "For any other model, use nbmem.prepare with a loop of your own."
+        f"{source.name} holds {held}. For any other model, use nbmem.prepare with a loop of your own.", setting="model"
     )
 
 
-def _find_by_file(source: Source) -> tuple[FamilySpec, Source]:
-    readers = [(family, family.open_file) for family in families().values() if family.open_file]
-    for family, open_file in readers:
-        if opened := open_file(source):
-            return family, opened
-    titles = " or ".join(family.title for family, _ in readers)
-    raise InputError(f"{source.name} holds no weights of {titles}. For any other family, name the model's folder.")
+def _open_file(source: Source) -> tuple[FamilySpec, Source]:
+    """Return the family of a model that is one weight file, and the source as that family completes it."""
+    titles = []
+    for family in families().values():
+        if family.open_file:
+            opened = family.open_file(source)
+            if opened:
+                return family, opened
+            titles.append(family.title)
+    raise InputError(
+        f"{source.name} holds no weights of {' or '.join(titles)}. For any other family, name the model's folder.",
+        setting="model",
+    )

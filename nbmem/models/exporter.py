@@ -34,13 +34,14 @@ class ExportedWeights(Protocol):
 class Exporter:
     """Writes a family's files. This base class writes `config.json` and `model.safetensors`."""
 
-    # The formats that `export_as` can write, each with a line of help.
+    # The formats of this family alone that `export_as` can write, each with a line of help. A format that needs no
+    # more than the tensors and the family is better added as a file of `training/formats/`.
     formats: ClassVar[Mapping[str, str]] = {}
     # For adapters that a diffusers pipeline loads, the pipeline's name for the network.
     lora_component: ClassVar[str] = ""
     # For adapters that peft loads, its `task_type`.
     peft_task: ClassVar[str | None] = None
-    # Whether `export` writes the weights exactly as a checkpoint holds them, so that both can share one file on disk.
+    # Whether `export` writes the weights as a checkpoint holds them, so that on a full disk both can be one file.
     links_checkpoint: ClassVar[bool] = False
 
     def __init__(self, source: Source) -> None:
@@ -54,6 +55,20 @@ class Exporter:
     def export_as(self, format: str, path: Path, weights: ExportedWeights) -> None:
         """Write the model in one of `formats`."""
         raise NotImplementedError
+
+    def export_beside_adapter(self, folder: Path) -> None:
+        """Write what an adapter's user needs besides its weights, such as the chat template that it was trained on."""
+
+    def adapter_metadata(self) -> dict[str, str]:
+        """Return what the header of an adapter's files should state, such as the model's prediction type."""
+        return {}
+
+    def kohya_layer(self, name: str) -> str | None:
+        """Return the dotted name that kohya's trainer has for a linear layer. Layers that it fuses share a name.
+
+        If any layer has one, the adapter also gets a file with those names, as AUTOMATIC1111 and Forge load it.
+        """
+        return None
 
     def comfyui_layer(self, name: str) -> str | None:
         """Return ComfyUI's name for a linear layer, if ComfyUI needs an adapter file of its own.

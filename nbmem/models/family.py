@@ -4,6 +4,7 @@ Each family is a folder of `nbmem.models`. Its `family.py` has a function `build
 makes the four parts and hands each the options that it reads.
 """
 
+import contextlib
 import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -12,14 +13,16 @@ from typing import Any
 
 import torch
 
+from nbmem.errors import InputError
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.exporter import Exporter
-from nbmem.models.model import Model
+from nbmem.models.model import Model, NetworkSpec
 from nbmem.models.sampler import Sampler
 from nbmem.models.source import Source
 from nbmem.models.task import Task
 from nbmem.recipe import Recipe
+from nbmem.runs.base_pin import BasePin
 
 # Adapters start at zero and are few, so published recipes give them about ten times the rate of a full fine-tune.
 LORA_LR_FACTOR = 10
@@ -48,10 +51,31 @@ class Family:
         lora_lr = min(max(LORA_LR_FACTOR * lr, LOWEST_LORA_LR), HIGHEST_LORA_LR)
         return float(f"{lora_lr:.2g}")
 
+    def pin(self) -> BasePin:
+        """Return the record of which base this is, and keep to it from here on. Call it after `Task.setup`.
 
-def load_family(recipe: Recipe, downloads: Path | None = None) -> Family:
-    """Build the family of the recipe's model. New downloads go to `downloads`, or else to the user's Hub cache."""
-    spec, source = catalog.find(recipe.model, recipe.random_weights)
+        It downloads no weights. Those of a local base are read once, for their digests.
+        """
+        source = self.source
+        weight_files: list[Path] = []
+        if source.folder and not source.random_weights and not source.usage.pin.name:
+            encoders = [encoder.part for encoder in self.task.encoders() if isinstance(encoder.part, NetworkSpec)]
+            for network in [self.model.network(), *encoders]:
+                with contextlib.suppress(InputError):  # Missing weights are reported if and when they are needed.
+                    weight_files += network.weight_files()
+        return source.pin(weight_files)
+
+
+def load_family(recipe: Recipe, downloads: Path | None = None, pin: BasePin | None = None) -> Family:
+    """Build the family of the recipe's model. New downloads go to `downloads`, or else to the user's Hub cache.
+
+    A stored run passes its `pin`, even an empty one. The family then uses that base, and refuses another.
+    """
+    if pin is None:
+        pin = catalog.newest_pin(recipe.model)
+    spec, source = catalog.find(recipe.model, recipe.random_weights, pin)
+    if source.file or recipe.lora or recipe.train != "all":
+        source.check_files()  # These runs will read the base's weights, so a change is refused before any long work.
     source = replace(source, downloads=downloads)
     options = spec.read_options(recipe.options)
     module = importlib.import_module(f"nbmem.models.{spec.name}.family")

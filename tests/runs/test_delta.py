@@ -58,9 +58,10 @@ def test_another_base_is_refused_even_where_only_a_frozen_weight_differs(tiny, t
     weights = load_file(file)
     weights["model.layers.0.mlp.up_proj.weight"][3, 3] += 1e-3
     save_file(weights, file)
-    for wrong, tensor in ((recipe.replace(model=file.parent), "layers.0.mlp.up_proj"), (tiny("ddpm"), "")):
-        with pytest.raises(InputError, match=f"is not the base that delta was trained from.*differ in .*{tensor}"):
-            jobs.merge(wrong, str(tmp_path / "delta"), str(tmp_path / "wrong"), "model")
+    with pytest.raises(InputError, match=r"is not the base that delta was trained from.*differ in .*0.mlp.up_proj"):
+        jobs.merge(recipe.replace(model=file.parent), str(tmp_path / "delta"), str(tmp_path / "wrong"), "model")
+    with pytest.raises(InputError, match="has no tensor called"):
+        jobs.merge(tiny("ddpm"), str(tmp_path / "delta"), str(tmp_path / "wrong"), "model")
     with pytest.raises(InputError, match="is a delta already"):
         jobs.merge(recipe, str(tmp_path / "delta"), str(tmp_path / "wrong"), "trained")
     assert not list(tmp_path.glob("*wrong*"))

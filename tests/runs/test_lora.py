@@ -14,7 +14,7 @@ from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.runs.folder import Extraction, read_record
-from nbmem.training.adapter import COMFYUI_FILE, DIFFUSERS_FILE, PEFT_CONFIG, PEFT_FILE, Adapter
+from nbmem.training.adapter_files import COMFYUI_FILE, DIFFUSERS_FILE, PEFT_CONFIG, PEFT_FILE, read_adapter
 from nbmem.training.loop import open_trainer
 from nbmem.worker import jobs
 from nbmem.worker.doctor import plain_plan
@@ -85,7 +85,7 @@ def test_the_stock_flux_pipeline_loads_an_adapter_that_was_trained_over_nf4(tiny
 
 def test_fused_layers_make_one_adapter_for_comfyui(tiny, train_here):
     run = train_here(tiny("hunyuandit").replace(**LORA, train="*.to_q,*.to_v"))
-    ours, theirs = Adapter.read(run.folder / "lora"), load_file(run.folder / "lora" / COMFYUI_FILE)
+    ours, theirs = read_adapter(run.folder / "lora"), load_file(run.folder / "lora" / COMFYUI_FILE)
     down, up = (theirs[f"diffusion_model.blocks.0.attn1.Wqkv.lora_{side}.weight"] for side in "AB")
     query, value = (3 * b @ a for a, b in (ours.factors[f"blocks.0.attn1.to_{one}"] for one in "qv"))
     assert query.any() and torch.allclose(up @ down, torch.cat([query, torch.zeros_like(query), value]), atol=1e-9)
@@ -116,7 +116,7 @@ def test_an_extracted_adapter_is_the_nearest_and_says_what_it_keeps(tiny, train_
     for rank in (1, 256):  # The second is more than any layer is wide.
         jobs.export(run.folder, str(folder := tmp_path / str(rank)), "last", "lora", rank, hardware.this_cpu())
         kept[rank] = read_record(Extraction, folder / Extraction.NAME)
-        for layer, (down, up) in Adapter.read(folder).factors.items():
+        for layer, (down, up) in read_adapter(folder).factors.items():
             change = tuned[f"{layer}.weight"] - base[f"{layer}.weight"]
             least = torch.linalg.svdvals(change)[rank:].norm()
             assert len(down) == rank and (change - up @ down).norm() <= 1.001 * least + 1e-4 * change.norm()
@@ -142,7 +142,7 @@ def test_merge_takes_an_adapter_from_peft_and_refuses_what_it_would_get_wrong(ti
             jobs.merge(recipe, str(path), str(tmp_path / "wrong"), format)
 
     refused("has no linear layer .*v_proj of the adapter's size", recipe=tiny("ddpm"))
-    refused("Use the format lora", format="delta")
+    refused("Use `format=lora`", format="delta")
     refused(f"needs the {PEFT_CONFIG}", path=shutil.copy(folder / PEFT_FILE, tmp_path))
     refused(f"holds no {PEFT_FILE}", path=tmp_path / "merged")
     (folder / PEFT_CONFIG).write_text(json.dumps({"r": 4, "alpha_pattern": {"v_proj": 8}}))
@@ -155,7 +155,7 @@ def test_merge_takes_an_adapter_from_peft_and_refuses_what_it_would_get_wrong(ti
 def test_settings_that_would_do_nothing_are_refused(tiny, train_here, forecast_here):
     with pytest.raises(InputError, match="lora_alpha has no effect"):
         Recipe(lora_alpha=8)
-    with pytest.raises(InputError, match=r"train=\*conv1 selects none"):
+    with pytest.raises(InputError, match=r"train=\*conv1` selects none"):
         forecast_here(tiny("whisper").replace(lora=2, train="decoder,*conv1")).estimate  # noqa: B018
     run = train_here(tiny("whisper").replace(**LORA, train="decoder"))
     assert run.recipe.encoders == "cache"
