@@ -15,8 +15,8 @@ from benchmarks import harness
 from benchmarks.allocator import step_peaks
 from nbmem import Recipe, hardware
 from nbmem.data.keypad import write_keypad_clips
-from nbmem.forecast.explanations import describe
 from nbmem.forecast.trace import Tracer
+from nbmem.forecast.wording import describe
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family, write_tiny
 from nbmem.units import format_bytes, total_bytes

@@ -18,7 +18,7 @@ from pathlib import Path
 from benchmarks.harness import print_table
 from benchmarks.published_rows import Row, preset, read_rows, why_not_run
 from nbmem import hardware
-from nbmem.memory.budget import CONTEXT_BYTES, Budget
+from nbmem.memory.budget import Budget
 from nbmem.places import cache_folder
 from nbmem.units import GIB, MIB, format_bytes
 
@@ -108,7 +108,7 @@ def overhead_table(rows: list[Row], peaks: dict[str, int]) -> Iterator[list[str]
     """Reserved memory leaves out the context. Where a source measured its own context, that replaces ours."""
     for row in rows:
         if row["metric"] in ("max_memory_reserved", "nvidia-smi"):
-            peak_bytes, context_bytes = peaks[row["id"]], CONTEXT_BYTES[hardware.find(preset(row)).has_bf16]
+            peak_bytes, context_bytes = peaks[row["id"]], Budget(hardware.find(preset(row))).context_bytes
             counted_bytes = row.get("context_bytes", context_bytes) if row["metric"] == "nvidia-smi" else 0
             total_bytes = needed_bytes(row, peak_bytes) - context_bytes + counted_bytes
             sizes = map(format_bytes, (row["bytes"], peak_bytes, total_bytes))

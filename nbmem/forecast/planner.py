@@ -1,6 +1,25 @@
-"""The fastest settings that fit. Whatever changes the numbers is given up only when nothing else is left."""
+"""The planner: it decides every `auto` that bears on memory, and looks for the fastest settings that fit.
+
+Problem. Precision, optimizer, step in backward, engine, micro-batch, gradient checkpointing and offload make thousands
+of combinations. Only a trace says whether one fits, and a trace takes up to a second.
+
+Method. Three nested choices, of which the outermost matters most to the result.
+1. The numerics. Go down a ladder of precisions and optimizers, from the most exact to the leanest, and stop at the
+   first rung on which anything fits (`_Search.run`).
+2. The variant. On a rung, try each engine, without and with step in backward, and keep the fastest (`_best_variant`).
+3. The activations. For a variant, find the fewest checkpointed blocks or the largest micro-batch that fits
+   (`_fastest_resident`). Memory falls almost in a straight line with either, so a few traces find it (`_first_fit`).
+If nothing fits on the last rung, offload as little as will do (`_offloading_plan`).
+
+Invariants.
+- A setting that the user gave is never changed: every choice goes through `_choices`.
+- Speed is given up before the numbers are changed, with two exceptions. Offload is so slow that it comes after the
+  whole ladder, and step in backward is taken where it is clearly faster.
+- There is always an answer. Where nothing fits it is the leanest plan, and the estimate says by how much it misses.
+"""
 
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,217 +32,309 @@ from nbmem.run_plan import Plan
 from nbmem.training.build import can_be_cached
 from nbmem.units import total_bytes
 
-WORTH_A_CHANGE = 0.95  # Stepping in backward changes the clipping, so it must save 5% of the time to be chosen.
-WORTH_PACKING = 0.75
-CACHE_SHARE_OF_DISK, ENCODING_SHARE_OF_TIME = 0.5, 0.3
+LEAST_VARIANT_GAIN = 0.05  # A later variant changes the clipping or the engine, so it must save this share of the time.
+LEAST_PACKING_GAIN = 0.25  # int12 rounds the weights, so it must save this share.
+CACHE_SHARE_OF_DISK = 0.5  # The most of the free disk that the encoders' cache may take.
+ENCODING_SHARE_OF_TIME = 0.3  # The most of `max_hours` that filling it may take.
+OFFLOAD_ATTEMPTS = 8
 
 
 def choose(recipe: Recipe, costs: CostModel, disk: DiskModel) -> Plan:
-    """Decides every `auto` that bears on memory. Where nothing fits, it returns the leanest plan."""
-    # A step is nearly always the hungriest phase, and the quickest way to compare plans.
+    """Return the fastest plan that fits or, where nothing fits, the leanest."""
+    # The training step is nearly always the hungriest phase, and it is quicker to trace than the whole run.
     plan = _Search(recipe, costs, disk, costs.tracer.step).run()
-    whole, step = costs.tracer.whole(plan), costs.tracer.step(plan)
-    if whole.peak != step.peak and costs.excess_bytes(total_bytes(whole.peak), plan.recipe, whole) > 0:
+    whole = costs.tracer.whole(plan)
+    is_another_phase_hungrier = whole.peak != costs.tracer.step(plan).peak
+    if is_another_phase_hungrier and costs.excess_bytes(total_bytes(whole.peak), plan.recipe, whole) > 0:
         return _Search(recipe, costs, disk, costs.tracer.whole).run()
     return plan
 
 
 class _Search:
+    """One search for a plan. `trace` is what plans are judged by: one step, or the whole run."""
+
     def __init__(self, asked: Recipe, costs: CostModel, disk: DiskModel, trace: Callable[[Plan], Trace]) -> None:
-        self._asked, self._costs, self._disk, self._trace = asked, costs, disk, trace
-        self._micro_batches = self._choices("micro_batch_size", *_even_splits(examples_per_rank(asked)))
+        self._asked = asked
+        self._costs = costs
+        self._disk = disk
+        self._trace = trace
+        self._micro_batch_sizes = self._choices("micro_batch_size", _even_splits(examples_per_rank(asked)))
 
     def run(self) -> Plan:
-        for variants in self._numerics():
-            best = None
-            for recipe in variants:
-                if best and recipe.step_in_backward and not self._gradients_matter(best):
-                    continue
-                plan = self._fastest_resident(recipe)
-                if plan and (best is None or self._seconds(plan) < WORTH_A_CHANGE * self._seconds(best)):
-                    best = plan
-                if best and best.recipe.checkpointing == "off":
-                    break
-            if best:
-                return self._settle_offload(best)
-        plan = self._settle_offload(self._offloaded(recipe := self._last_resort(variants)))
-        if plan.recipe.offload == "disk" and self._asked.precision == "auto" and self._costs.can_pack(recipe):
-            packed = self._settle_offload(self._offloaded(recipe.replace(precision="int12")))
-            if self._excess_bytes(packed) <= 0 and self._seconds(packed) < WORTH_PACKING * self._seconds(plan):
+        variants: list[Recipe] = []
+        for rung in self._rungs():
+            variants = self._variants(rung)
+            plan = self._best_variant(variants)
+            if plan:
+                return self._with_offload_decided(plan)
+        return self._offloading_plan(variants)
+
+    def _choices(self, name: str, if_auto: Sequence[Any]) -> list[Any]:
+        """Return the values to try for a setting: these if it is `auto`, and otherwise only the user's own."""
+        asked = getattr(self._asked, name)
+        return list(if_auto) if asked == "auto" else [asked]
+
+    def _choice(self, name: str, if_auto: Any) -> Any:
+        """Return this value for a setting if it is `auto`, and otherwise the user's own."""
+        return self._choices(name, [if_auto])[0]
+
+    # 1. The numerics.
+
+    def _rungs(self) -> Iterator[Recipe]:
+        """Yield the recipe with each precision and optimizer, from the most exact to the leanest."""
+        hardware = self._costs.budget.hardware
+        half = "bf16" if hardware.has_bf16 else "fp16"
+        # A CPU gains no speed from 16 bits, but `fp32_layers` means nothing without them.
+        fastest = f"{half}-mixed" if hardware.is_gpu or self._asked.fp32_layers else "fp32"
+        ladder = [
+            (fastest, "adamw"),
+            (fastest, "adamw-8bit"),
+            (fastest, "adafactor"),
+            (f"{half}-true", "adamw-8bit"),
+            (f"{half}-true", "adafactor"),
+        ]
+        rungs = []
+        for precision, optimizer in ladder:
+            rung = {
+                "precision": self._choice("precision", precision),
+                "optimizer": self._choice("optimizer", optimizer),
+            }
+            if rung not in rungs and allows(self._asked, **rung):
+                rungs.append(rung)
+
+        leanest_optimizer = rungs[-1]["optimizer"]
+        for rung in rungs:
+            recipe = self._asked.replace(**rung)
+            recipe = recipe.replace(encoders=self._choose_encoders(recipe))
+            if recipe.optimizer == leanest_optimizer or not self._crowds_out_checkpoints(recipe, leanest_optimizer):
+                yield recipe
+
+    def _crowds_out_checkpoints(self, recipe: Recipe, leanest_optimizer: str) -> bool:
+        """Return whether this optimizer's state leaves no room for two checkpoints, where the leanest one's would."""
+        leanest = recipe.replace(optimizer=leanest_optimizer)
+        for has_room in (self._disk.has_room_for_saves, self._disk.has_room_for_copies):
+            if not has_room(recipe) and has_room(leanest):
+                return True
+        return False
+
+    def _choose_encoders(self, recipe: Recipe) -> str:
+        """Return `cache` for frozen encoders, unless their cache would take too much of the disk or of the time."""
+        if recipe.encoders != "auto":
+            return recipe.encoders
+        encoders = self._costs.family.task.encoders()
+        if not any(can_be_cached(encoder, self._costs.model) for encoder in encoders):
+            return "resident"
+        cache_bytes, encoding_s = self._costs.cache_size(recipe.replace(encoders="cache"))
+        if cache_bytes > CACHE_SHARE_OF_DISK * self._disk.cache_disk.free_bytes:
+            return "resident"
+        if recipe.max_hours and encoding_s > ENCODING_SHARE_OF_TIME * 3600 * recipe.max_hours:
+            # Few examples would be met twice. But an encoder that is a network of its own may be too large to stay.
+            are_parts_of_the_model = all(isinstance(encoder.part, str) for encoder in encoders)
+            if are_parts_of_the_model:
+                return "resident"
+        return "cache"
+
+    # 2. The variant.
+
+    def _variants(self, rung: Recipe) -> list[Recipe]:
+        """Return the rung with each engine: first without step in backward, and then with it."""
+        in_backward_choices = [False] if self._asked.clipping == "global" else [False, True]
+        engine_choices = ["ddp"] if self._asked.gpus == 1 else ["ddp", "fsdp"]
+        variants = []
+        for step_in_backward in self._choices("step_in_backward", in_backward_choices):
+            clipping = self._choice("clipping", "previous" if step_in_backward else "global")
+            for engine in self._choices("engine", engine_choices):
+                change = {"step_in_backward": step_in_backward, "clipping": clipping, "engine": engine}
+                if allows(rung, **change):
+                    variants.append(rung.replace(**change))
+        return variants
+
+    def _best_variant(self, variants: list[Recipe]) -> Plan | None:
+        """Return the fastest plan of these variants that fits with nothing offloaded, or None if none does."""
+        best = None
+        for variant in variants:
+            if best and variant.step_in_backward and not self._gradients_matter(best):
+                continue
+            plan = self._fastest_resident(variant)
+            if plan and (best is None or self._seconds(plan) < (1 - LEAST_VARIANT_GAIN) * self._seconds(best)):
+                best = plan
+            if best and best.recipe.checkpointing == "off":
+                break  # Nothing is computed twice, so more room would buy little.
+        return best
+
+    def _gradients_matter(self, plan: Plan) -> bool:
+        """Return whether gradients are a real part of the peak. They are all that step in backward frees."""
+        peak = self._trace(plan).peak
+        return peak["gradients"] > LEAST_VARIANT_GAIN * total_bytes(peak)
+
+    # 3. The activations.
+
+    def _fastest_resident(self, variant: Recipe) -> Plan | None:
+        """Return this variant's fastest plan that fits with nothing offloaded, or None if there is none.
+
+        It compares the whole batch, with as few checkpointed blocks as fit, against the largest micro-batch that fits
+        with none. Failing both it combines them, and at last checkpoints inside the blocks too.
+        """
+        sizes = self._micro_batch_sizes
+        levels = self._checkpointing_levels(variant)
+        fastest = _plan_with(variant, sizes[0], levels[0])
+        if self._fits(fastest):
+            return fastest
+        if variant.step_in_backward and self._asked.step_in_backward == "auto":
+            sizes = sizes[:1]  # Gradient accumulation keeps every gradient, which undoes step in backward.
+
+        checkpointed = self._fewest_checkpoints(variant, sizes[0], levels[1:] or levels)
+        accumulated = self._largest_micro_batch(variant, sizes, levels[0])
+        fitting = [plan for plan in (checkpointed, accumulated) if plan]
+        if fitting:
+            return min(fitting, key=self._seconds)
+        combined = self._largest_micro_batch(variant, sizes, levels[-1])
+        return combined or self._largest_micro_batch(variant, sizes, self._choice("checkpointing", "deep"))
+
+    def _checkpointing_levels(self, variant: Recipe) -> list[Any]:
+        """Return the values of `checkpointing` to try: off, one block, two blocks and so on, up to all of them."""
+        if self._costs.family.model.asks_for_checkpointing():
+            return self._choices("checkpointing", ["blocks"])
+        blocks = self._costs.footprint(variant).blocks
+        shares = [round(count / blocks, 3) for count in range(1, blocks)]
+        return self._choices("checkpointing", ["off", *shares, "blocks"])
+
+    def _fewest_checkpoints(self, variant: Recipe, size: int, levels: list[Any]) -> Plan | None:
+        def freed_bytes(first: Trace) -> list[int]:
+            """Each further block that is checkpointed frees what its forward pass had left alive."""
+            return [0, *itertools.accumulate(max(1, size_bytes) for size_bytes in first.block_bytes[1:])]
+
+        return self._first_fit([_plan_with(variant, size, level) for level in levels], freed_bytes)
+
+    def _largest_micro_batch(self, variant: Recipe, sizes: list[int], level: Any) -> Plan | None:
+        def freed_bytes(first: Trace) -> list[int]:
+            """Each example fewer frees its equal share of the activations."""
+            example_bytes = max(1, first.peak["activations"] // sizes[0])
+            return [example_bytes * (sizes[0] - size) for size in sizes]
+
+        return self._first_fit([_plan_with(variant, size, level) for size in sizes], freed_bytes)
+
+    def _first_fit(self, plans: Sequence[Plan], guess_freed_bytes: Callable[[Trace], Sequence[int]]) -> Plan | None:
+        """Return the first of these plans that fits, or None. They go from the hungriest to the leanest.
+
+        This is the secant method. From the first plan's trace, `guess_freed_bytes` says roughly what each plan frees.
+        The plan that should just fit is traced next. If it misses, it shows how much of a guess is really freed.
+        """
+        if self._fits(plans[0]):
+            return plans[0]
+        if self._least_excess_bytes(plans[-1]) > 0:
+            return None
+        guessed_bytes = guess_freed_bytes(self._trace(plans[0]))
+        missing = 0  # The leanest plan that is known to miss.
+        fitting = len(plans)  # The hungriest plan that is known to fit, or one past the end while there is none.
+        slope = 1.0  # The bytes that are really freed, for each byte that is guessed.
+
+        def freed_bytes(hungrier: int, leaner: int) -> float:
+            return slope * (guessed_bytes[leaner] - guessed_bytes[hungrier])
+
+        while fitting - missing > 1:
+            excess_bytes = self._traced_excess_bytes(plans[missing])
+            promising = [index for index in range(missing + 1, fitting) if freed_bytes(missing, index) >= excess_bytes]
+            if promising:
+                tried = promising[0]
+            elif fitting == len(plans):
+                tried = fitting - 1  # If even the leanest misses, all do.
+            elif -self._excess_bytes(plans[fitting]) < 0.9 * freed_bytes(fitting - 1, fitting):
+                break  # The next hungrier plan would take clearly more than this one has to spare.
+            elif slope > 0:
+                tried = fitting - 1
+            else:
+                tried = (missing + fitting) // 2  # The guesses have proved useless here.
+
+            tried_excess_bytes = self._excess_bytes(plans[tried])
+            if tried_excess_bytes <= 0:
+                fitting = tried
+            else:
+                slope = (excess_bytes - tried_excess_bytes) / (guessed_bytes[tried] - guessed_bytes[missing])
+                missing = tried
+        return plans[fitting] if fitting < len(plans) else None
+
+    # Offload, where nothing else is left.
+
+    def _offloading_plan(self, leanest_variants: list[Recipe]) -> Plan:
+        """Return the leanest variant with offload. Where that would spill to disk, int12 may take its place."""
+        able = [variant for variant in leanest_variants if _can_offload(variant)]
+        variant = (able or leanest_variants)[-1]
+        plan = self._with_offload_decided(self._fit_by_offloading(variant))
+        if plan.recipe.offload == "disk" and self._asked.precision == "auto" and self._costs.can_pack(variant):
+            packed = self._with_offload_decided(self._fit_by_offloading(variant.replace(precision="int12")))
+            if self._fits(packed) and self._seconds(packed) < (1 - LEAST_PACKING_GAIN) * self._seconds(plan):
                 return packed
         return plan
 
-    def _gradients_matter(self, plan: Plan) -> bool:
-        """They are all that stepping in backward frees."""
-        peak = self._trace(plan).peak
-        return peak["gradients"] > (1 - WORTH_A_CHANGE) * total_bytes(peak)
+    def _fit_by_offloading(self, variant: Recipe) -> Plan:
+        """Return the first plan that offload makes fit, or else the leanest.
 
-    def _last_resort(self, variants: list[Recipe]) -> Recipe:
-        """Of the leanest numerics, the variant that can offload if there is one."""
-        return next((one for one in reversed(variants) if one.engine == "ddp" and one.offload != "off"), variants[-1])
-
-    def _choices(self, name: str, *if_auto: Any) -> list:
-        return list(if_auto) if (asked := getattr(self._asked, name)) == "auto" else [asked]
-
-    def _numerics(self) -> Iterator[list[Recipe]]:
-        """Each precision and optimizer, from the most exact to the leanest; with each engine, and step in backward."""
-        hardware = self._costs.budget.hardware
-        half = "bf16" if hardware.has_bf16 else "fp16"
-        fast = f"{half}-mixed" if hardware.is_gpu or self._asked.fp32_layers else "fp32"
-        ladder = [(fast, "adamw"), (fast, "adamw-8bit"), (fast, "adafactor")]
-        ladder += [(f"{half}-true", "adamw-8bit"), (f"{half}-true", "adafactor")]
-        allowed = [(self._choices("precision", one)[0], self._choices("optimizer", other)[0]) for one, other in ladder]
-        in_backward = self._choices(
-            "step_in_backward", *([False] if self._asked.clipping == "global" else [False, True])
-        )
-        engines = self._choices("engine", *["ddp", "fsdp"][: self._asked.gpus])
-        rungs = [
-            self._asked.replace(precision=precision, optimizer=optimizer)
-            for precision, optimizer in dict.fromkeys(allowed)
-            if allows(self._asked, precision=precision, optimizer=optimizer)
-        ]
-        for recipe in rungs:
-            recipe = recipe.replace(encoders=self._choices("encoders", self._encoders(recipe))[0])
-            if recipe.optimizer != rungs[-1].optimizer and not self._can_be_saved(recipe, rungs):
-                continue
-            variants = [
-                {"step_in_backward": at_once, "engine": engine}
-                | {"clipping": self._choices("clipping", "previous" if at_once else "global")[0]}
-                for at_once in in_backward
-                for engine in engines
-            ]
-            yield [recipe.replace(**variant) for variant in variants if allows(recipe, **variant)]
-
-    def _can_be_saved(self, recipe: Recipe, rungs: list[Recipe]) -> bool:
-        """Unless a leaner optimizer would make the room that this one lacks: for two checkpoints, or for two deltas."""
-        leaner, disk = recipe.replace(optimizer=rungs[-1].optimizer), self._disk
-        return all(fits(recipe) or not fits(leaner) for fits in (disk.has_room_for_saves, disk.has_room_for_copies))
-
-    def _encoders(self, recipe: Recipe) -> str:
-        costs = self._costs
-        if recipe.encoders != "auto" or not any(
-            can_be_cached(one, costs.model) for one in costs.family.task.encoders()
-        ):
-            return "resident"
-        cache_bytes, encoding_s = costs.cache_size(recipe.replace(encoders="cache"))
-        is_slow = recipe.max_hours and encoding_s > ENCODING_SHARE_OF_TIME * 3600 * recipe.max_hours
-        if is_slow and all(isinstance(one.part, str) for one in costs.family.task.encoders()):
-            return "resident"  # Few examples would be met twice, and such encoders are no larger than the network.
-        return "cache" if cache_bytes <= CACHE_SHARE_OF_DISK * self._disk.cache_disk.free_bytes else "resident"
-
-    def _fastest_resident(self, recipe: Recipe) -> Plan | None:
-        """Either the whole batch with as few checkpoints as fit, or as large a micro-batch as fits with none."""
-        sizes, blocks = self._micro_batches, self._costs.footprint(recipe).blocks
-        shares = ["off", *(round(count / blocks, 3) for count in range(1, blocks)), "blocks"]
-        shares = self._choices(
-            "checkpointing", *(shares[-1:] if self._costs.family.model.asks_for_checkpointing() else shares)
-        )
-
-        def plan(size: int, checkpointing: Any) -> Plan:
-            return Plan(recipe.replace(micro_batch_size=size, checkpointing=checkpointing).decided())
-
-        def by_size(checkpointing: Any) -> Plan | None:
-            def freed_bytes(whole: Trace) -> list[int]:
-                return [max(1, whole.peak["activations"] // sizes[0]) * (sizes[0] - size) for size in sizes]
-
-            return self._first_fit([plan(size, checkpointing) for size in sizes], freed_bytes)
-
-        def freed_by_blocks(first_block: Trace) -> list[int]:
-            return [0, *itertools.accumulate(max(1, size) for size in first_block.block_bytes[1:])]
-
-        if self._excess_bytes(fastest := plan(sizes[0], shares[0])) <= 0:
-            return fastest
-        if recipe.step_in_backward and self._asked.step_in_backward == "auto":
-            sizes = sizes[:1]  # Micro-batches keep every gradient, which undoes stepping in backward.
-        found = [
-            self._first_fit([plan(sizes[0], one) for one in shares[1:] or shares], freed_by_blocks),
-            by_size(shares[0]),
-        ]
-        if fits := [plan for plan in found if plan]:
-            return min(fits, key=self._seconds)
-        return by_size(shares[-1]) or by_size(self._choices("checkpointing", "deep")[0])
-
-    def _first_fit(self, plans: Sequence[Plan], freed_bytes: Callable[[Trace], Sequence[int]]) -> Plan | None:
-        """Plans go from hungry to lean, and `freed_bytes` says from the first one's trace about what each would free.
-
-        Memory falls in line with that, up to a point. So the search follows the line from the hungry end.
+        The whole batch is tried first, because the offloaded blocks travel again for each micro-batch.
         """
-        if self._excess_bytes(plans[0]) <= 0:
-            return plans[0]
-        if self._floor_excess_bytes(plans[-1]) > 0:
-            return None
-        at = freed_bytes(self._trace(plans[0]))
-        low, high, slope = 0, len(plans), 1.0  # The leanest plan known to miss, and the hungriest known to fit.
-        while high - low > 1:
-            over_bytes = self._traced_excess_bytes(plans[low])
-            on_line = next((one for one in range(low + 1, high) if slope * (at[one] - at[low]) >= over_bytes), None)
-            if on_line is None and high < len(plans):
-                if -self._excess_bytes(plans[high]) < 0.9 * slope * (at[high] - at[high - 1]):
-                    break  # The next one up would take more than is left.
-                on_line = high - 1 if slope > 0 else (low + high) // 2
-            tried = high - 1 if on_line is None else on_line
-            if (excess_bytes := self._excess_bytes(plans[tried])) <= 0:
-                high = tried
-            else:
-                low, slope = tried, (over_bytes - excess_bytes) / (at[tried] - at[low])
-        return plans[high] if high < len(plans) else None
-
-    def _offloaded(self, recipe: Recipe) -> Plan:
-        sizes = self._micro_batches
-        blocks, deep = (self._choices("checkpointing", setting)[0] for setting in ("blocks", "deep"))
-        options = dict.fromkeys([(sizes[0], blocks), (sizes[0], deep), (sizes[-1], deep)])
+        whole, smallest = self._micro_batch_sizes[0], self._micro_batch_sizes[-1]
+        blocks = self._choice("checkpointing", "blocks")
+        deep = self._choice("checkpointing", "deep")
         tried = []
-        for size, checkpointing in options:
-            plan = Plan(recipe.replace(micro_batch_size=size, checkpointing=checkpointing).decided())
-            tried.append(plan if recipe.offload == "off" or recipe.engine != "ddp" else self._least_offload(plan))
-            if self._excess_bytes(tried[-1]) <= 0 and not self._lacks_room(tried[-1]):
-                return tried[-1]
+        for size, level in dict.fromkeys([(whole, blocks), (whole, deep), (smallest, deep)]):
+            plan = _plan_with(variant, size, level)
+            if _can_offload(variant):
+                plan = self._with_least_offload(plan)
+            if self._fits(plan) and not self._overfills_host(plan):
+                return plan
+            tried.append(plan)
         return min(tried, key=lambda plan: total_bytes(self._trace(plan).peak))
 
-    def _least_offload(self, plan: Plan) -> Plan:
-        """The first blocks to leave save nothing, because up to three are on the device as visitors."""
+    def _with_least_offload(self, plan: Plan) -> Plan:
+        """Raise `offload_bytes` by what is still missing, until the plan fits or nothing is left to offload."""
         block_bytes = self._costs.footprint(plan.recipe).largest_block_bytes
-        best, wanted_bytes = plan, 2 * block_bytes
-        for attempt in range(8):
+        # The first blocks to leave save nothing, because up to three offloaded blocks are on the GPU at any time.
+        wanted_bytes = 2 * block_bytes
+        best = plan
+        for attempt in range(OFFLOAD_ATTEMPTS):
             excess_bytes = self._traced_excess_bytes(best)
             if excess_bytes <= 0:
                 break
-            wanted_bytes += excess_bytes + block_bytes * attempt // 2
-            plan = replace(plan, offload_bytes=wanted_bytes)
-            if self._traced_excess_bytes(plan) < excess_bytes:
-                best = plan
-            if self._trace(plan).offloaded_bytes < wanted_bytes:
-                break  # There is nothing left to offload.
+            wanted_bytes += excess_bytes + block_bytes * attempt // 2  # Ever larger steps get past a plateau.
+            candidate = replace(plan, offload_bytes=wanted_bytes)
+            if self._traced_excess_bytes(candidate) < excess_bytes:
+                best = candidate
+            if self._trace(candidate).offloaded_bytes < wanted_bytes:
+                break
         return best
 
-    def _settle_offload(self, plan: Plan) -> Plan:
+    def _with_offload_decided(self, plan: Plan) -> Plan:
+        """Decide `offload`, which names the slowest tier that is used, and how much goes to host RAM."""
+        if not plan.offload_bytes:
+            return Plan(plan.recipe.replace(offload=self._choice("offload", "off")).decided())
         trace = self._trace(plan)
         room_bytes = self._costs.host_room_bytes(plan.recipe, trace)
-        needed = "off" if not plan.offload_bytes else "cpu" if trace.offloaded_bytes <= room_bytes else "disk"
-        offload = self._choices("offload", needed)[0]
-        # Where the disk is not allowed the host takes it all, and the estimate says whether it can.
-        room_bytes = max(room_bytes, trace.offloaded_bytes) if offload == "cpu" else room_bytes
-        return Plan(
-            plan.recipe.replace(offload=offload).decided(), plan.offload_bytes, room_bytes if plan.offload_bytes else 0
-        )
+        offload = self._choice("offload", "cpu" if trace.offloaded_bytes <= room_bytes else "disk")
+        if offload == "cpu":  # Where the disk is not allowed the host takes it all, and the estimate says if it can.
+            room_bytes = max(room_bytes, trace.offloaded_bytes)
+        return Plan(plan.recipe.replace(offload=offload).decided(), plan.offload_bytes, room_bytes)
 
-    def _lacks_room(self, plan: Plan) -> bool:
+    def _overfills_host(self, plan: Plan) -> bool:
+        """Return whether the user has ruled out the disk, and host RAM cannot take what is offloaded."""
         trace = self._trace(plan)
         return plan.recipe.offload == "cpu" and trace.offloaded_bytes > self._costs.host_room_bytes(plan.recipe, trace)
 
+    # What a plan costs.
+
+    def _fits(self, plan: Plan) -> bool:
+        return self._excess_bytes(plan) <= 0
+
     def _excess_bytes(self, plan: Plan) -> int:
-        if not plan.offload_bytes and (excess_bytes := self._floor_excess_bytes(plan)) > 0:
-            return excess_bytes
+        """Return by how much a plan misses the GPU's memory. It is traced only if its lower bound would fit."""
+        if not plan.offload_bytes:
+            least_excess_bytes = self._least_excess_bytes(plan)
+            if least_excess_bytes > 0:
+                return least_excess_bytes
         return self._traced_excess_bytes(plan)
 
-    def _floor_excess_bytes(self, plan: Plan) -> int:
-        """Of the weights, their state and their gradients alone, which takes no trace."""
-        recipe, footprint = plan.recipe, self._costs.footprint(plan.recipe)
-        keeps_gradients = not recipe.step_in_backward or recipe.micro_batch_size != examples_per_rank(recipe)
-        floor_bytes = footprint.resting_bytes + keeps_gradients * footprint.gradient_bytes
-        floor_bytes //= 1 if recipe.engine == "ddp" else recipe.gpus
-        floor_bytes *= not recipe.deepspeed_config  # Which may offload any of them.
-        return self._costs.excess_bytes(floor_bytes, recipe)
+    def _least_excess_bytes(self, plan: Plan) -> int:
+        least_peak_bytes = self._costs.footprint(plan.recipe).least_peak_bytes(plan.recipe)
+        return self._costs.excess_bytes(least_peak_bytes, plan.recipe)
 
     def _traced_excess_bytes(self, plan: Plan) -> int:
         trace = self._trace(plan)
@@ -233,6 +344,16 @@ class _Search:
         return self._costs.step_s(plan, self._trace(plan))
 
 
+def _plan_with(variant: Recipe, micro_batch_size: int, checkpointing: Any) -> Plan:
+    return Plan(variant.replace(micro_batch_size=micro_batch_size, checkpointing=checkpointing).decided())
+
+
+def _can_offload(variant: Recipe) -> bool:
+    """Return whether offload is allowed. The sharded engines move the blocks themselves."""
+    return variant.engine == "ddp" and variant.offload != "off"
+
+
 def _even_splits(batch_size: int) -> list[int]:
-    """For each number of passes, the smallest micro-batch that gives it."""
-    return list(dict.fromkeys(-(-batch_size // passes) for passes in range(1, batch_size + 1)))
+    """Return the micro-batch sizes worth trying, largest first: for each number of micro-batches, the smallest."""
+    sizes = {math.ceil(batch_size / micro_batches) for micro_batches in range(1, batch_size + 1)}
+    return sorted(sizes, reverse=True)

@@ -1,16 +1,31 @@
-"""The run itself, on tensors that hold no data."""
+"""The trace: the run itself, on tensors that hold no data.
+
+Problem. Formulas for a model's memory miss whatever their author did not think of: autocast's copies, a kernel's
+scratch, a tensor that lives a moment too long. And each new model or technique would need a formula of its own.
+
+Method. Build the real model on `meta`, apply the real techniques, and take one real step on the worst batch, while a
+`DryTracker` counts the live tensors and adds up each operation's time. `Tracer.step` traces loading and that step.
+`Tracer.whole` goes on through validation and sampling, and adds the encoders.
+
+Invariants.
+- Nothing is downloaded or read but configs and the list of examples.
+- The code that is traced is the code that trains. Only DeepSpeed is a formula (`zero_formula`).
+- A trace depends on nothing of a plan but `offload_bytes` and the settings with `Trait.TRACED`, so it is remembered by
+  those. A setting that changes memory and lacks that trait would get another setting's answer.
+"""
 
 import functools
-import itertools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import nn
 
-from nbmem.deepspeed_config import zero_settings
 from nbmem.errors import RunError
+from nbmem.forecast.footprint import Footprint
+from nbmem.forecast.zero_formula import ZeroMemory, without_zero
 from nbmem.hardware import Hardware
 from nbmem.memory.device import Device
 from nbmem.memory.dry_tracker import DryTracker
@@ -19,7 +34,7 @@ from nbmem.memory.torch_compat import on_host
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import Family
 from nbmem.models.model import Tensors
-from nbmem.recipe import Decided, Recipe, settings_with, uses_deepspeed
+from nbmem.recipe import Recipe, settings_with, uses_deepspeed
 from nbmem.run_plan import Plan
 from nbmem.settings import Trait
 from nbmem.training.build import build_frozen_as_asked, cached_encoders
@@ -34,43 +49,54 @@ TIMELINE_POINTS = 160
 
 @dataclass(frozen=True)
 class Trace:
-    peaks: dict[str, Breakdown]  # By phase.
-    compute_s: float  # This and what follows are for one step.
+    """What a dry run found. All but `peaks` is of one training step."""
+
+    peaks: dict[str, Breakdown]  # By phase, such as "loading" or "training".
+    compute_s: float
     timeline: list[Breakdown]
-    block_bytes: list[int]  # What each block's forward pass left alive.
+    block_bytes: list[int]  # The activations that each block's forward pass left alive.
     batch_bytes: int
-    offloaded_bytes: int
-    moved_bytes: int
-    quadratic_attention: bool
+    offloaded_bytes: int  # What is kept off the GPU.
+    moved_bytes: int  # What travels to and from there.
+    quadratic_attention: bool  # Whether attention fell back to the kernel that holds tokens x tokens scores.
     engine_host_bytes: int = 0  # What DeepSpeed keeps in host RAM.
 
     @property
     def peak(self) -> Breakdown:
+        """Return what is alive at the worst moment of any phase."""
         return max(self.peaks.values(), key=total_bytes)
 
 
 @dataclass(frozen=True)
-class Encoded:
-    """One encoder's pass over its largest input."""
+class EncoderTrace:
+    """What a dry run of one frozen encoder found, on its largest input."""
 
     peak: Breakdown
     outputs: Tensors
     seconds: float
-    largest_weight: int
-    loading_bytes: int  # The worst sum of the weights loaded so far, and of one more as read in fp32.
+    largest_weight: int  # In parameters.
+    loading_bytes: int  # The worst sum of the weights loaded so far, and of one more as it is read in fp32.
+
+
+class _UniformBatch(NamedTuple):
+    """A batch whose rows all have the same shapes."""
+
+    rows: int
+    row: Tensors
 
 
 @dataclass
 class Tracer:
-    """Remembers its answers, because planning and the panel ask the same questions again."""
+    """Makes the dry runs of one model and dataset, and remembers them: the planner and the panel ask again."""
 
     family: Family
     data: Dataset
     hardware: Hardware
-    is_unwanted: Callable[[], bool] = lambda: False  # Asked between dry runs, so that a search can be dropped.
+    is_unwanted: Callable[[], bool] = lambda: False  # Asked before each dry run, so that a search can be dropped.
     _known: dict[Any, Any] = field(default_factory=dict)
 
     def remember(self, key: Hashable, find: Callable[[], T]) -> T:
+        """Return what `find` returns. It is called only the first time that this key is asked for."""
         if key not in self._known:
             if self.is_unwanted():
                 raise RunError("The question was withdrawn.")
@@ -78,198 +104,211 @@ class Tracer:
         return self._known[key]
 
     def step(self, plan: Plan) -> Trace:
-        """Loading and one step."""
+        """Trace loading and one training step."""
         if uses_deepspeed(plan.recipe):
-            return self._by_formula(plan, self.step)
-        return self.remember(self._key(plan), lambda: self._trace(plan, rest=False))
+            return self._with_zero(plan.recipe, self.step)
+        return self.remember(_trace_key(plan), lambda: self._trace(plan, all_phases=False))
 
     def whole(self, plan: Plan) -> Trace:
-        """Every phase of the run. Saving and exporting put nothing more on the device."""
+        """Trace every phase of the run. Checkpoints and the export put nothing more on the GPU."""
         if uses_deepspeed(plan.recipe):
-            return self._by_formula(plan, self.whole)
-        return self.remember(("whole", self._key(plan), _budgets(plan.recipe)), lambda: self._trace(plan, rest=True))
+            return self._with_zero(plan.recipe, self.whole)
+        key = "whole", _trace_key(plan), _budgets(plan.recipe)
+        return self.remember(key, lambda: self._trace(plan, all_phases=True))
 
-    def model(self, recipe: Recipe) -> nn.Module:
-        """To count, never to run."""
-        return self.remember(("model", recipe.train, recipe.lora), lambda: build_frozen_as_asked(self.family, recipe))
-
-    def _by_formula(self, plan: Plan, trace: Callable[[Plan], Trace]) -> Trace:
-        model = self.model(plan.recipe)
-        return _zero_by_formula(
-            trace(Plan(_without_zero(plan.recipe))), plan.recipe, model, self.family.model.blocks(model)
-        )
-
-    def encoded(self, index: int, recipe: Recipe) -> Encoded:
+    def encoded(self, index: int, recipe: Recipe) -> EncoderTrace:
+        """Trace one of the task's encoders."""
         key = "encoded", index, recipe.compute_precision, recipe.fp32_layers, _budgets(recipe)
         return self.remember(key, lambda: self._trace_encoder(index, recipe))
 
-    def _trace_encoder(self, index: int, recipe: Recipe) -> Encoded:
-        encoder, inputs, (device, tracker) = (
-            self.family.task.encoders()[index],
-            self._encoder_inputs[index],
-            self._device(),
-        )
+    def model(self, recipe: Recipe) -> nn.Module:
+        """Return the model, frozen as the recipe asks. It is for counting, and must never be run or changed."""
+        return self.remember(("model", recipe.train, recipe.lora), lambda: build_frozen_as_asked(self.family, recipe))
+
+    def footprint(self, recipe: Recipe) -> Footprint:
+        """Return the sizes that follow from the weights alone."""
+        # They depend on the traced settings that are fixed for a run, and not on the many that the planner tries.
+        settings = [getattr(recipe, name) for name in settings_with(Trait.TRACED | Trait.FROZEN)]
+        key = "footprint", recipe.encoders, recipe.ema, *settings
+        return self.remember(key, lambda: Footprint.of(self.family, self.model(recipe), recipe))
+
+    def _trace(self, plan: Plan, all_phases: bool) -> Trace:
+        recipe = plan.recipe
+        device, tracker = self._dry_device(recipe.gpus)
+        model = build_frozen_as_asked(self.family, recipe)
+        cached = cached_encoders(self.family, model, recipe)
+        batches = self._worst_batches(recipe, cached)
+        encoder_peaks = [self.encoded(index, recipe).peak for index, is_cached in enumerate(cached) if is_cached]
+        collator = Collator(self.family, [None] * len(cached))
+        # With no room in host RAM, all that is offloaded counts as on disk, and one figure gives its size.
+        plan_without_host = replace(plan, host_room_bytes=0)
+        with (
+            tracker,
+            device.computing(recipe.precision != "fp32"),
+            Trainer(self.family, model, plan_without_host, device, collator) as trainer,
+        ):
+            trace = self.remember(_trace_key(plan), lambda: _trace_worst_step(trainer, batches, device, tracker))
+            if not all_phases:
+                return trace
+
+            peaks = {}
+            if encoder_peaks:
+                peaks["encoding"] = max(encoder_peaks, key=total_bytes)
+            peaks |= trace.peaks
+            tracker.take_peak()  # Each phase has a peak of its own.
+            with trainer.evaluating():
+                micro_batch = trainer.on_device(split(batches[0], trainer.batch_size)[0])
+                trainer.loss(micro_batch)
+                peaks["validation"] = tracker.take_peak()
+                self.family.sampler.dry_sample(trainer, micro_batch)
+                peaks["sampling"] = tracker.take_peak()
+        return replace(trace, peaks=peaks)
+
+    def _with_zero(self, recipe: Recipe, trace_plan: Callable[[Plan], Trace]) -> Trace:
+        """Trace the activations without DeepSpeed, and add what its stage holds."""
+        plain = without_zero(recipe)
+        traced = trace_plan(Plan(plain))
+        zero = ZeroMemory.of(recipe, self.footprint(plain), traced.peaks["loading"]["weights"])
+        timeline = zero.timeline(traced.timeline)
+        peaks = zero.peaks(traced.peaks, timeline)
+        return replace(traced, peaks=peaks, timeline=timeline, engine_host_bytes=zero.host_bytes)
+
+    def _trace_encoder(self, index: int, recipe: Recipe) -> EncoderTrace:
+        encoder = self.family.task.encoders()[index]
+        inputs = self._largest_encoder_inputs[index]
+        device, tracker = self._dry_device()
         with (
             tracker,
             device.computing(recipe.precision != "fp32"),
             LoadedEncoder(self.family, encoder, recipe, device) as loaded,
         ):
-            tracker.seconds = 0.0
+            tracker.seconds = 0.0  # Loading happens once, and not for each example.
             (outputs,) = loaded.encode([inputs])
-            counts = [weight.numel() for weight in loaded.lasting_weights()]
-            loaded_bytes = itertools.accumulate(weight.nbytes for weight in loaded.lasting_weights())
-            loading_bytes = max(size + 4 * count for size, count in zip(loaded_bytes, counts, strict=True))
-            return Encoded(tracker.peak(), outputs, tracker.seconds, max(counts), loading_bytes)
+            weights = list(loaded.lasting_weights())
+            loaded_bytes, loading_bytes = 0, 0
+            for weight in weights:
+                loaded_bytes += weight.nbytes
+                loading_bytes = max(loading_bytes, loaded_bytes + 4 * weight.numel())
+            largest_weight = max(weight.numel() for weight in weights)
+            return EncoderTrace(tracker.peak(), outputs, tracker.seconds, largest_weight, loading_bytes)
 
-    def _key(self, plan: Plan) -> tuple:
-        return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in settings_with(Trait.TRACED))
-
-    def _device(self, ranks: int = 1) -> tuple[Device, DryTracker]:
+    def _dry_device(self, ranks: int = 1) -> tuple[Device, DryTracker]:
         device = Device(self.hardware, dry=True, ranks=ProcessGroup(ranks))
         assert isinstance(device.meter, DryTracker)
         return device, device.meter
 
     @functools.cached_property
-    def _encoder_inputs(self) -> list[Tensors]:
-        return [
-            encoder.largest_inputs(self.data.training + self.data.validation) for encoder in self.family.task.encoders()
-        ]
+    def _largest_encoder_inputs(self) -> list[Tensors]:
+        examples = self.data.training + self.data.validation
+        return [encoder.largest_inputs(examples) for encoder in self.family.task.encoders()]
 
     def _worst_batches(self, recipe: Recipe, cached: Sequence[bool]) -> list[Tensors]:
-        """The one with the largest pass. If that takes a single pass, also the worst that keeps gradients for more."""
+        """Return the one or two batches of a rank that may need most memory.
 
-        def weight(batch: tuple[int, Tensors]) -> int:
-            return min(batch[0], int(recipe.micro_batch_size)) * sum(tensor.nbytes for tensor in batch[1].values())
+        The first has the largest micro-batch. If it passes at once, a batch of more but smaller rows can still be
+        worse, because gradient accumulation keeps every gradient alive. The worst of those is then the second.
+        """
+        micro_batch_size = int(recipe.micro_batch_size)
 
-        def candidates() -> list[tuple[int, Tensors]]:
-            sides = [self.data.training, self.data.validation] if self.data.validation else [self.data.training]
-            return [batch for side in sides for batch in self.family.task.worst_batches(side, int(recipe.batch_size))]
+        def micro_batch_bytes(batch: _UniformBatch) -> int:
+            return min(batch.rows, micro_batch_size) * sum(tensor.nbytes for tensor in batch.row.values())
 
-        def without_data(size: int, row: Tensors) -> Tensors:
-            for index, inputs in enumerate(self._encoder_inputs):
-                row = row | (self.encoded(index, recipe).outputs if cached[index] else for_encoder(index, inputs))
-            return {name: torch.empty(size, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
+        of_all_ranks = self.remember(("batches", recipe.batch_size), lambda: self._large_batches(recipe))
+        of_one_rank = [_UniformBatch(math.ceil(rows / recipe.gpus), row) for rows, row in of_all_ranks]
+        worst, *others = sorted(of_one_rank, key=micro_batch_bytes, reverse=True)
+        chosen = [worst]
+        if worst.rows <= micro_batch_size:
+            accumulated = [batch for batch in others if batch.rows > micro_batch_size]
+            chosen += accumulated[:1]
+        return [self._without_data(batch, recipe, cached) for batch in chosen]
 
-        whole = self.remember(("batches", recipe.batch_size), candidates)
-        worst, *others = sorted(((-(-size // recipe.gpus), row) for size, row in whole), key=weight, reverse=True)
-        in_passes = [batch for batch in others if worst[0] <= int(recipe.micro_batch_size) < batch[0]]
-        return [without_data(*batch) for batch in (worst, *in_passes[:1])]
+    def _large_batches(self, recipe: Recipe) -> list[tuple[int, Tensors]]:
+        """Return the task's candidates for the worst batch, among the training and the validation examples."""
+        batch_size = int(recipe.batch_size)
+        batches = list(self.family.task.worst_batches(self.data.training, batch_size))
+        if self.data.validation:
+            batches += self.family.task.worst_batches(self.data.validation, batch_size)
+        return batches
 
-    def _trace(self, plan: Plan, rest: bool) -> Trace:
-        recipe, (device, tracker) = plan.recipe, self._device(plan.recipe.gpus)
-        model = build_frozen_as_asked(self.family, recipe)
-        cached = cached_encoders(self.family, model, recipe)
-        batches, collator = self._worst_batches(recipe, cached), Collator(self.family, [None] * len(cached))
-        encoding = [self.encoded(index, recipe).peak for index, is_cached in enumerate(cached) if is_cached]
-        with (
-            tracker,
-            device.computing(recipe.precision != "fp32"),
-            Trainer(self.family, model, replace(plan, host_room_bytes=0), device, collator) as trainer,
-        ):
-            trace = self.remember(self._key(plan), lambda: _trace_steps(trainer, batches, device, tracker))
-            if not rest:
-                return trace
-            peaks = {"encoding": max(encoding, key=total_bytes)} if encoding else {}
-            peaks |= trace.peaks
-            tracker.take_peak()
-            with trainer.evaluating():
-                piece = trainer.on_device(split(batches[0], trainer.batch_size)[0])
-                trainer.loss(piece)
-                peaks["validation"] = tracker.take_peak()
-                self.family.sampler.dry_sample(trainer, piece)
-                peaks["sampling"] = tracker.take_peak()
-        return replace(trace, peaks=peaks)
+    def _without_data(self, batch: _UniformBatch, recipe: Recipe, cached: Sequence[bool]) -> Tensors:
+        """Make the batch on `meta`, with each encoder's outputs if those are cached, and its inputs if not."""
+        row = dict(batch.row)
+        for index, inputs in enumerate(self._largest_encoder_inputs):
+            if cached[index]:
+                row |= self.encoded(index, recipe).outputs
+            else:
+                row |= for_encoder(index, inputs)
+        return {name: torch.empty(batch.rows, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
+
+
+def _trace_key(plan: Plan) -> tuple:
+    """Return all of a plan that a traced step depends on."""
+    return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in settings_with(Trait.TRACED))
 
 
 def _budgets(recipe: Recipe) -> Hashable:
-    """They decide whether an encoder runs block by block."""
+    """Return the settings that decide whether an encoder is loaded whole, or runs block by block."""
     return recipe.gpu_memory, recipe.host_memory
 
 
-def _trace_steps(trainer: Trainer, batches: list[Tensors], device: Device, tracker: DryTracker) -> Trace:
+def _trace_worst_step(trainer: Trainer, batches: list[Tensors], device: Device, tracker: DryTracker) -> Trace:
     traces = [_trace_step(trainer, batch, device, tracker) for batch in batches]
     return max(traces, key=lambda trace: total_bytes(trace.peaks["training"]))
 
 
 def _trace_step(trainer: Trainer, batch: Tensors, device: Device, tracker: DryTracker) -> Trace:
-    """Two micro-batches show all that more would: one that starts the gradients, and one that adds to them."""
-    tiers, loading = trainer.engine.tiers, tracker.take_peak()
-    passes = -(-size_of(batch) // trainer.batch_size)
+    """Trace one step on this batch.
+
+    Two micro-batches show all the memory that more would: one that starts the gradients, and one that adds to them.
+    So only two are run, and the time and the traffic are scaled up to the whole batch.
+    """
+    loading_peak = tracker.take_peak()
     with on_host():
-        traced = {name: tensor[: 2 * trainer.batch_size] for name, tensor in batch.items()}
-    block_bytes = _watch_growth(trainer.engine.layout.blocks, tracker)
-    tracker.seconds, tracker.timeline, tiers.moved_bytes = 0.0, [], 0
-    trainer.train_step(1, traced, lr=1e-5)
-    timeline, tracker.timeline = tracker.timeline, None
-    repeats = max(1.0, size_of(batch) / size_of(traced))
+        traced_batch = {name: tensor[: 2 * trainer.batch_size] for name, tensor in batch.items()}
+    block_bytes = _watch_block_activations(trainer.engine.layout.blocks, tracker)
+    tiers = trainer.engine.tiers
+    tiers.moved_bytes = 0
+    tracker.seconds = 0.0
+    tracker.timeline = []
+
+    trainer.train_step(1, traced_batch, lr=1e-5)
+
+    timeline = tracker.timeline
+    tracker.timeline = None
+    micro_batches = math.ceil(size_of(batch) / trainer.batch_size)
     return Trace(
-        peaks={"loading": loading, "training": tracker.take_peak()},
-        compute_s=tracker.seconds * repeats,
-        timeline=_thin(timeline),
+        peaks={"loading": loading_peak, "training": tracker.take_peak()},
+        compute_s=tracker.seconds * max(1.0, size_of(batch) / size_of(traced_batch)),
+        timeline=_thin_out(timeline),
         block_bytes=list(block_bytes),
         batch_bytes=sum(tensor.nbytes for tensor in batch.values()),
         offloaded_bytes=tiers.disk_bytes,
-        moved_bytes=int(tiers.moved_bytes * max(1.0, passes / 2)),
+        moved_bytes=int(tiers.moved_bytes * max(1.0, micro_batches / 2)),
         quadratic_attention=device.emulation.quadratic_attention,
     )
 
 
-def _watch_growth(blocks: Sequence[nn.Module], tracker: DryTracker) -> list[int]:
-    growth_bytes = [0] * len(blocks)
+def _watch_block_activations(blocks: Sequence[nn.Module], tracker: DryTracker) -> list[int]:
+    """Return a list that fills, as the model runs, with the activations that each block's forward pass leaves alive."""
+    block_bytes = [0] * len(blocks)
 
-    def count(index: int, sign: int, *_: Any) -> None:
+    def before_block(index: int, *_: Any) -> None:
         if torch.is_grad_enabled():
-            growth_bytes[index] += sign * tracker.live["activations"]
+            block_bytes[index] -= tracker.live["activations"]
+
+    def after_block(index: int, *_: Any) -> None:
+        if torch.is_grad_enabled():
+            block_bytes[index] += tracker.live["activations"]
 
     for index, block in enumerate(blocks):
-        block.register_forward_pre_hook(functools.partial(count, index, -1))
-        block.register_forward_hook(functools.partial(count, index, 1), always_call=True)
-    return growth_bytes
+        block.register_forward_pre_hook(functools.partial(before_block, index))
+        # Gradient checkpointing ends a recomputation early with an exception, and this hook must run even then.
+        block.register_forward_hook(functools.partial(after_block, index), always_call=True)
+    return block_bytes
 
 
-def _thin(timeline: list[tuple[int, ...]]) -> list[Breakdown]:
-    """The worst moment of each stretch, so that no peak is lost."""
-    stretch = -(-len(timeline) // TIMELINE_POINTS)
-    worst = (max(timeline[start : start + stretch], key=sum) for start in range(0, len(timeline), stretch))
-    return [dict(zip(CATEGORIES, moment, strict=True)) for moment in worst]
-
-
-def _without_zero(recipe: Recipe) -> Decided:
-    """The same forward and backward passes, with next to nothing beside the weights and the activations."""
-    return recipe.replace(
-        engine="ddp", deepspeed_config=None, optimizer="adafactor", step_in_backward=True, clipping="previous"
-    ).decided()
-
-
-def _zero_by_formula(traced: Trace, recipe: Recipe, model: nn.Module, blocks: Sequence[nn.Module]) -> Trace:
-    """DeepSpeed cannot run on tensors without data. So its activations are traced, and all else is a formula."""
-    settings, ranks = zero_settings(recipe), recipe.gpus
-    stage, weights_bytes = settings["stage"], traced.peaks["loading"]["weights"]
-    trained = [4 * weight.numel() for weight in model.parameters() if weight.requires_grad]
-    shard_bytes, bucket_bytes = sum(trained) // ranks, 4 * int(settings["reduce_bucket_size"])
-    # An fp32 copy of the shard and AdamW's two moments; and the gradients as they arrive, and as they are kept.
-    held = {"weights": weights_bytes, "optimizer": 3 * shard_bytes}
-    held["gradients"] = (sum(trained) if stage == 1 else shard_bytes) + bucket_bytes + max(trained)
-    host_bytes = 0
-    if stage == 3:
-        sizes = [sum(4 * weight.numel() for weight in module.parameters()) for module in (model, *blocks)]
-        visiting_bytes = sizes[0] - sum(sizes[1:]) + max(sizes[1:], default=0)
-        host_bytes = weights_bytes // ranks * _leaves(settings, "offload_param")
-        gathered_bytes = visiting_bytes + 4 * int(settings["stage3_prefetch_bucket_size"])
-        held["weights"] = weights_bytes // ranks - host_bytes + min(weights_bytes, gathered_bytes)
-    if _leaves(settings, "offload_optimizer"):
-        host_bytes += held["optimizer"] + shard_bytes
-        held |= {"optimizer": 0, "gradients": held["gradients"] - shard_bytes * (stage > 1)}
-    stepping_bytes = 0 if _leaves(settings, "offload_optimizer") else shard_bytes  # The gradients, laid end to end.
-
-    timeline = [held | {"activations": moment["activations"]} for moment in traced.timeline]
-    timeline.append(held | {"activations": stepping_bytes})
-    peaks = {phase: held | {"gradients": 0, "activations": one["activations"]} for phase, one in traced.peaks.items()}
-    peaks["training"] = max(timeline, key=lambda moment: moment["activations"])
-    peaks["loading"] |= {"weights": weights_bytes, "optimizer": held["optimizer"] * (stage < 3)}
-    peaks |= {phase: peak for phase, peak in traced.peaks.items() if phase == "encoding"}
-    return replace(traced, peaks=peaks, timeline=timeline, engine_host_bytes=host_bytes)
-
-
-def _leaves(settings: dict, what: str) -> bool:
-    return settings.get(what, {}).get("device", "none") != "none"
+def _thin_out(timeline: list[tuple[int, ...]]) -> list[Breakdown]:
+    """Cut the timeline into TIMELINE_POINTS stretches, and keep the worst moment of each, so that no peak is lost."""
+    stretch = math.ceil(len(timeline) / TIMELINE_POINTS)
+    worst_moments = [max(timeline[start : start + stretch], key=sum) for start in range(0, len(timeline), stretch)]
+    return [dict(zip(CATEGORIES, moment, strict=True)) for moment in worst_moments]

@@ -1,10 +1,15 @@
+"""The planner finds a plan for any budget, gives up as little as it can, and its advice holds."""
+
 import dataclasses
 import random
 
 import pytest
 
 from nbmem import InputError, Recipe, hardware, places
+from nbmem.forecast.training_defaults import with_training_defaults
 from nbmem.models import catalog
+from nbmem.models.dataset import Dataset
+from nbmem.models.family import load_family
 from nbmem.recipe import MEMORY_SETTINGS
 from nbmem.units import GIB, format_bytes
 from nbmem.worker.jobs import forecast
@@ -14,6 +19,7 @@ FAMILIES = list(catalog.families())
 
 
 def budgets(family, count):
+    """Return random budgets, each as a share of the way from the leanest plan's peak to the roomiest's."""
     rng = random.Random(family)
     return [(family, round(rng.uniform(0, 1.1), 2)) for _ in range(count)]
 
@@ -52,9 +58,9 @@ def test_less_room_gives_up_speed_before_it_changes_the_numbers(tiny, forecast_h
     assert (tight.recipe.precision, tight.recipe.optimizer, tight.recipe.offload) == ("fp32", "adamw", "off")
     assert tight.fits and tight.peak_bytes < roomy.peak_bytes
     assert least.recipe.precision == "bf16-true"
-    assert any(line.startswith("precision=bf16-true") and "changes the numbers" in line for line in least.reasons)
+    assert any(line.startswith("`precision=bf16-true`") and "changes the numbers" in line for line in least.reasons)
     assert all(
-        any(line.startswith(f"{name}=") for line in tight.reasons) for name in MEMORY_SETTINGS if name != "engine"
+        any(line.startswith(f"`{name}=") for line in tight.reasons) for name in MEMORY_SETTINGS if name != "engine"
     )
 
 
@@ -70,7 +76,7 @@ def test_a_users_settings_stay_and_the_advice_that_would_change_them_fits(tiny, 
     recipe = plain.recipe.replace(gpu_memory=int(0.88 * plain.peak_bytes))
     estimate = forecast_here(recipe).advised()
     assert estimate.recipe == recipe and not estimate.fits
-    assert "more than" in estimate.advice[0] and "checkpointing=blocks" in estimate.advice[1]
+    assert "more than" in estimate.advice[0] and "`checkpointing=blocks`" in estimate.advice[1]
     assert forecast_here(recipe.replace(checkpointing="blocks")).estimate.fits
 
 
@@ -97,6 +103,18 @@ def test_steps_and_warm_up_grow_with_the_data(tiny, forecast_here):
     assert (small.steps, small.warmup_steps, large.steps, large.warmup_steps) == (100, 10, 180, 18)
 
 
+@pytest.mark.parametrize(
+    ("examples", "steps"),
+    [(8, 50), (800, 300), (20_000, 5000), (40_000, 5000), (40_001, 5001), (400_000, 50_000)],
+    ids=["the least steps", "3 epochs", "the most steps", "one epoch just fits", "just over", "far over"],
+)
+def test_the_default_length_meets_every_example_at_least_once(tiny, examples, steps):
+    recipe = tiny("whisper").replace(steps="auto", batch_size=8)
+    clip = Dataset.read(recipe).training[0]
+    decided, _ = with_training_defaults(recipe, load_family(recipe), [clip] * examples)
+    assert decided.steps == steps
+
+
 def test_whisper_large_fits_a_t4_in_little_more_than_its_weights_with_no_network(forecast_here, monkeypatch):
     monkeypatch.setattr("huggingface_hub.hf_hub_download", None)
     lean = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
@@ -116,7 +134,8 @@ def test_the_bytes_that_techniques_state_are_those_that_the_dry_run_holds(tiny, 
 
 
 def test_8_percent_of_a_gpu_stay_free_until_it_has_been_measured(tiny):
-    roomy = forecast(tiny("whisper"), t4 := hardware.find("t4"))
+    t4 = hardware.find("t4")
+    roomy = forecast(tiny("whisper"), t4)
     needed_bytes = roomy.estimate.peak_bytes + roomy.estimate.overhead_bytes
     unmeasured = dataclasses.replace(t4, gpu_bytes=int(needed_bytes / 0.925))
     measured = dataclasses.replace(unmeasured, context_bytes=roomy.costs.budget.context_bytes)
@@ -143,4 +162,4 @@ def test_on_a_free_colab_flux_fits_with_lora_over_nf4_and_in_full_reaches_drive_
     lora = forecast_here(Recipe("flux.1-dev", lora=16, frozen_precision="nf4"), "t4").estimate
     assert lora.fits and lora.recipe.offload == "off"
     full = forecast_here(Recipe("flux.1-dev", backup=places.DRIVE / "MyDrive/flux"), "t4")
-    assert full.estimate.fits and full.plan.backs_up_deltas
+    assert full.estimate.fits and full.plan.storage.backs_up_deltas
