@@ -130,6 +130,7 @@ def _other_encoding(path: Path, reading: Reading, is_caption: bool) -> str:
         raise UnusableError(path, f"has lines in UTF-8 and lines in another encoding: {_CURE}", setting="encoding")
     if not _is_encoded_in(path, encoding):
         raise UnusableError(path, f"is neither UTF-8 nor {encoding}: {_CURE}", setting="encoding")
+    reading.last_encoding = encoding
     word = re.search(r"\w{0,15}[^\x00-\x7f]\w{0,15}", next(_decode(path, encoding)))
     reading.note(path, f"not UTF-8, so read as {encoding}.", word[0] if word else "")
     return encoding

@@ -100,11 +100,16 @@ def _plain_names(names: str) -> list[str]:
     return [plain(name) for name in names.split()]
 
 
-def clues_for(layouts: Sequence[Layout], named: Iterable[str] = (), is_file: IsFile | None = None) -> Clues:
+def clues_for(
+    layouts: Sequence[Layout],
+    named: Iterable[str] = (),
+    is_file: IsFile | None = None,
+    spell: Callable[[str], str] = plain,
+) -> Clues:
     """Return the clues by which `read_table` finds the header: the layouts' names, and those that the user `named`."""
     known = {name for layout in layouts for names in layout.names.values() for name in names}
     known |= {plain(name) for name in named if plain(name)}
-    return Clues(lambda cell: len(cell) < 100 and plain(cell) in known, is_file)
+    return Clues(lambda cell: len(cell) < 100 and not known.isdisjoint({plain(cell), spell(cell)}), is_file)
 
 
 def match_layout(
@@ -128,8 +133,7 @@ def match_layout(
     if match is None:
         raise _no_layout_error(table, layouts, reading, stated, spell)
     if match.layout.refusal:
-        held = name_a_few(list(match.roles))
-        raise InputError(f"{table.file} holds {match.layout.title} ({held}). {match.layout.refusal}")
+        raise refusal_error(table, match)
     _check_names_differ(table, match, stated)
     if not ignores_others:
         metadata = set(_plain_names(match.layout.metadata))
@@ -243,6 +247,12 @@ def _check_names_differ(table: Table, match: Match, stated: Mapping[str, str]) -
     for name in match.roles:
         if name not in stated and plain(name) in left_over:
             raise InputError(f"{table.file} has two columns named {name}: rename one.")
+
+
+def refusal_error(table: Table, match: Match) -> InputError:
+    """Return the error for a table in a layout that cannot be trained."""
+    names = name_a_few([name for name in table.columns if name in match.roles])
+    return InputError(f"{table.file} holds {match.layout.title} ({names}). {match.layout.refusal}")
 
 
 def with_roles(reading: Reading, roles: Mapping[str, str]) -> str:

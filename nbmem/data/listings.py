@@ -14,9 +14,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from nbmem.data import recognising
 from nbmem.data.examples import Listing
-from nbmem.data.files import locate
+from nbmem.data.kinds import Kind, WrongKindError
+from nbmem.data.locating import locate
 from nbmem.data.source import DataSource, Reading
+from nbmem.errors import InputError
 from nbmem.files import write_text_atomically
 from nbmem.places import cache_folder
 from nbmem.seeds import seed_for
@@ -30,14 +33,25 @@ Reader = Callable[..., Listing]  # Called with the folder or file, a `Reading`, 
 def list_texts(read: Reader, source: DataSource | str, *arguments: object) -> Listing:
     """Return what `read` finds in a source of texts, with its notices."""
     source = DataSource.of(source)
-    found = locate(source.path, has_media=False)
-    return _run(read, found, Reading(source.encoding, source.columns, source.is_legacy), arguments)
+    found = locate(source, Kind.TEXT)
+    reading = Reading(source.encoding, source.columns, source.is_legacy)
+    # This comes first, because transcripts would pass for texts. A user who names columns does mean them.
+    if not source.columns and not source.is_legacy:
+        holds = recognising.kind_in_place_of_text(found, reading)
+        if holds:
+            raise WrongKindError(source, needs=Kind.TEXT, holds=holds)
+    return _run(read, found, reading, arguments)
 
 
-def list_media(read: Reader, source: DataSource | str, *arguments: object) -> Listing:
-    """Return what `read` finds in a source of media, with its notices, from the cache if nothing has changed."""
+def list_media(
+    read: Reader, source: DataSource | str, *arguments: object, needs: Kind, suffixes: tuple[str, ...]
+) -> Listing:
+    """Return what `read` finds in a source of media, with its notices, from the cache if nothing has changed.
+
+    The reader `needs` that kind of data, in files with these `suffixes`.
+    """
     source = DataSource.of(source)
-    found = locate(source.path, has_media=True)
+    found = locate(source, needs)
     settings = source.encoding, dict(source.columns), source.is_legacy
     key = seed_for(FORMAT_VERSION, read.__name__, str(found), arguments, settings)
     entry = cache_folder("listings") / f"{key:014x}.json"
@@ -46,9 +60,22 @@ def list_media(read: Reader, source: DataSource | str, *arguments: object) -> Li
         return cached
     reading = Reading(source.encoding, source.columns, source.is_legacy)
     reading.folders |= {str(Path(__file__).parent), str(found if found.is_dir() else found.parent)}
+
+    def check_kind() -> None:
+        holds = recognising.kind_in_place_of_media(found, suffixes, reading)
+        if holds:
+            raise WrongKindError(source, needs=needs, holds=holds)
+
     began_ns = time.time_ns()
-    listing = _run(read, found, reading, arguments)
-    _write_entry(entry, listing, sorted(reading.folders), began_ns)
+    try:
+        listing = _run(read, found, reading, arguments)
+    except InputError:
+        check_kind()
+        raise
+    if listing.examples:
+        _write_entry(entry, listing, sorted(reading.folders), began_ns)
+    else:
+        check_kind()
     return listing
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from nbmem.data.columns import Row
 from nbmem.data.examples import MOST_FILES, UnusableError
-from nbmem.data.lists import SEPARATORS, TOP_ROWS, Table, filled_width, json_records, read_sheet, split_cells
+from nbmem.data.old_lists import SEPARATORS, TOP_ROWS, Table, filled_width, json_records, read_sheet, split_cells
 from nbmem.data.text import MOST_LIST_BYTES, read_text
 
 TABLES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".psv", ".parquet", ".xlsx")

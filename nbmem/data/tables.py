@@ -73,12 +73,14 @@ class Table:
         names: Iterable[str] = (),
         *,
         has_header: bool = True,
+        has_objects: bool = False,
         separator: str = "",
         padding: int = 0,
     ) -> None:
         self.file = file
         self.records = records  # Gives the rows, each time that it is called.
         self.has_header = has_header
+        self.has_objects = has_objects  # Whether its rows are objects with keys of their own, as in JSON or Parquet.
         self.separator = separator  # Empty unless it is delimited text.
         self.padding = padding  # How many empty cells end the header, as where a spreadsheet has filled up the rows.
         self.columns = {name: Column(name) for name in names}
@@ -138,7 +140,7 @@ def _table_of_objects(
             else:
                 yield Record(number, row)
 
-    return Table(file, records)
+    return Table(file, records, has_objects=True)
 
 
 def expanded(row: dict[str, Any], expand: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:

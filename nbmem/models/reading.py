@@ -1,30 +1,67 @@
 """Reads the data that a recipe names, with the reader of its model's family."""
 
+from typing import Any
+
 from nbmem import places, settings
+from nbmem.data.clips import Clip
 from nbmem.data.examples import Listing
+from nbmem.data.kinds import Kind, WrongKindError
+from nbmem.data.layouts import EVERY_OTHER
 from nbmem.data.source import DataSource
-from nbmem.data.text import ENCODING
+from nbmem.errors import InputError
 from nbmem.models import catalog
 from nbmem.recipe import Recipe
 
+# For each kind of data, models to begin with, and what each learns from it.
+SUITED_MODELS = {
+    Kind.SPEECH: {"whisper-small": "to transcribe it", "f5tts-v1-base": "to speak in its voice"},
+    Kind.PICTURES: {"sd-1.5": "to draw small pictures like them", "sdxl": "to draw large ones"},
+    Kind.VIDEOS: {"wan2.1-1.3b": "to make such videos from a text", "svd-xt": "to make them from a picture"},
+    Kind.TEXT: {"smollm2-360m": "a small language model", "qwen3-1.7b": "a larger one"},
+}
 
-def read_data(recipe: Recipe) -> tuple[Listing, Listing | None]:
-    """What `data` holds, and `validation_data` if there is any."""
+
+def read_data(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing | None]:
+    """Return what `data` holds, and what `validation_data` holds if there is any.
+
+    `is_legacy` is for a run that nbmem 0.1 began, whose data is read by the rules of then.
+    """
     places.mount_for(recipe.data, recipe.validation_data)
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     options = family.read_options(recipe.options)
+    columns = settings.as_mapping(recipe.columns)
 
     def read(path: str) -> Listing:
-        listing = family.read_data(DataSource(path, recipe.encoding, settings.as_mapping(recipe.columns)), options)  # type: ignore[arg-type]
-        if "language" not in options and any(one.language or one.task for one in listing.examples):
-            listing.notices.append(
-                f"{family.title} is told no language or task, so that column only keeps clips apart."
-            )
-        return listing
+        return _read(family, DataSource(path, recipe.encoding, columns, is_legacy), options)
 
-    token = ENCODING.set(recipe.encoding or "cp1252")
+    listing = read(recipe.data) if recipe.data else Listing()
+    held = read(recipe.validation_data) if recipe.validation_data else None
+    if recipe.data:
+        _check_columns_were_found(columns, listing, held)
+    return listing, held
+
+
+def _read(family: catalog.FamilySpec, source: DataSource, options: dict[str, Any]) -> Listing:
     try:
-        listing = read(recipe.data) if recipe.data else Listing()
-        return listing, read(recipe.validation_data) if recipe.validation_data else None
-    finally:
-        ENCODING.reset(token)
+        listing = family.read_data(source, options)
+    except WrongKindError as error:
+        suited = SUITED_MODELS[error.holds]
+        offers = " or ".join(f"`model={name}` ({use})" for name, use in suited.items())
+        message = f"{error} For such data, choose {offers}. For this model: {family.data_help}"
+        raise InputError(message, setting="model", choices=suited) from error
+    names_languages = any(isinstance(one, Clip) and (one.language or one.task) for one in listing.examples)
+    if names_languages and "language" not in options:
+        listing.notices.append(f"{family.title} is told no language or task, so that column only keeps clips apart.")
+    return listing
+
+
+def _check_columns_were_found(columns: dict[str, str], listing: Listing, held: Listing | None) -> None:
+    """Raise if the setting `columns` names a column that no table had, since that part of it would do nothing."""
+    found = {EVERY_OTHER, *listing.named_columns}
+    if held:
+        found.update(held.named_columns)
+    missing = [name for name in columns if name not in found]
+    if missing:
+        read_as = [notice for notice in listing.notices if "columns used:" in notice]
+        message = f"`columns` names {', '.join(missing)}, but no table of the data has such a column."
+        raise InputError(" ".join([message, *read_as[:1], "Correct the name, or remove it."]), setting="columns")

@@ -7,7 +7,7 @@ import soundfile
 
 from nbmem.data import ffmpeg as decoder
 from nbmem.data.audio import audio_example, load_audio, read_audio
-from nbmem.data.examples import Example
+from nbmem.data.clips import Clip
 from nbmem.data.ffmpeg import LONGEST_S
 from nbmem.errors import InputError
 
@@ -243,10 +243,10 @@ def test_a_late_cut_of_an_mp3_is_read_through_an_index(tmp_path, ffmpeg, monkeyp
     sound[66 * 16000 : 66 * 16000 + 1600] = 0.5 * np.sin(np.arange(1600) / 4)
     soundfile.write(tmp_path / "source.wav", sound, 16000)
     ffmpeg("-i", tmp_path / "source.wav", "-q:a", 4, *options, file := tmp_path / "talk.mp3")
-    whole, read, run = load_audio(Example(str(file)), 16000), [], decoder.run
+    whole, read, run = load_audio(Clip(str(file)), 16000), [], decoder.run
     monkeypatch.setattr(decoder, "run", lambda file, *rest, **more: read.append(file) or run(file, *rest, **more))
     for start_s in (65, 65.5):
-        cut = load_audio(Example(str(file), start_s=start_s, duration_s=2), 16000)
+        cut = load_audio(Clip(str(file), start_s=start_s, duration_s=2), 16000)
         onset, expected = (np.argmax(abs(one) > 0.2) for one in (cut, whole))
         assert (len(cut), onset + start_s * 16000) == (32000, pytest.approx(expected, abs=32))
     assert [Path(one).suffix for one in read] == [".mp3", ".mov", ".mov"]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 
-from nbmem.data import archives, audio, sources
+from nbmem.data import archives, listings, sound
 from nbmem.data.audio import read_audio
+from nbmem.data.decoding import MOST_TEXT_BYTES
 from nbmem.data.images import read_images
-from nbmem.data.text import MOST_LIST_BYTES
 from nbmem.data.video import read_videos
 from nbmem.errors import InputError
 
@@ -51,7 +51,8 @@ def test_a_test_folder_beside_train_is_not_trained_on(tmp_path, write_tone):
     for name in ["train", "test"]:
         write_tone(f"{name}/a.wav").with_suffix(".txt").write_text(name)
     assert texts(tmp_path) == ["train"]
-    assert "validation_data" in read(tmp_path).skipped[0].reason
+    assert not read(tmp_path).skipped
+    assert read(tmp_path).notices[0].startswith("test: kept out of training")
     assert texts(tmp_path / "test") == ["test"]
 
 
@@ -63,7 +64,8 @@ def test_a_missing_file_gives_its_text_to_no_namesake(tmp_path, write_tone, pref
 
 
 def test_a_name_that_fits_two_files_is_not_guessed(tmp_path, write_tone):
-    write_tone("ann/1.wav"), write_tone("bo/1.wav")
+    write_tone("ann/1.wav")
+    write_tone("bo/1.wav")
     (tmp_path / "metadata.csv").write_text("file,text\n1.wav,one\n")
     with pytest.raises(InputError, match=r"could be .*ann/1.wav or .*bo/1.wav"):
         read(tmp_path)
@@ -116,8 +118,8 @@ def test_zips_that_are_cut_off_or_expand_too_far(tmp_path, monkeypatch):
 
 def test_a_huge_list_is_refused_unread(tmp_path):
     with (tmp_path / "metadata.csv").open("wb") as file:
-        file.truncate(MOST_LIST_BYTES + 1)
-    with pytest.raises(InputError, match="limit of 512 MiB"):
+        file.truncate(MOST_TEXT_BYTES + 1)
+    with pytest.raises(InputError, match="limit of 2"):
         read(tmp_path)
 
 
@@ -140,9 +142,16 @@ def test_the_readers_load_no_torch():
 
 
 def test_data_is_listed_again_only_when_it_has_changed(tmp_path, write_tone, monkeypatch):
-    opened, duration_s = [], audio._duration_s
-    monkeypatch.setattr(audio, "_duration_s", lambda file: opened.append(file) or duration_s(file))
-    write_tone("far/a.wav", 2), write_tone("set/b.wav", 2)
+    opened = []
+    measure = sound.measure_duration_s
+
+    def measure_and_record(file):
+        opened.append(file)
+        return measure(file)
+
+    monkeypatch.setattr(sound, "measure_duration_s", measure_and_record)
+    write_tone("far/a.wav", 2)
+    write_tone("set/b.wav", 2)
     rows = f"file,start,end,text\n{tmp_path}/far/a.wav,0,1,one\nb,0,1,two\nc,0,1,six\n"
     changes = [
         lambda: (tmp_path / "set/metadata.csv").write_text(rows),
@@ -154,16 +163,23 @@ def test_data_is_listed_again_only_when_it_has_changed(tmp_path, write_tone, mon
     before = None
     for change in changes:
         change()
-        time.sleep(2 * sources.CLOCK_TICK_NS / 1e9)
+        time.sleep(2 * listings.CLOCK_TICK_NS / 1e9)
         listing = read(tmp_path / "set")
         assert opened and listing != before
         opened.clear()
-        assert (before := read(tmp_path / "set")) == listing
+        before = read(tmp_path / "set")
+        assert before == listing
         assert not opened
 
 
 def test_a_file_that_changes_while_it_is_listed_is_read_again(tmp_path, write_tone, monkeypatch):
-    (caption := write_tone("a.wav").with_suffix(".txt")).write_text("half")
-    time.sleep(2 * sources.CLOCK_TICK_NS / 1e9)
-    monkeypatch.setattr(audio, "_is_silent", lambda _: not caption.write_text("whole"))
+    caption = write_tone("a.wav").with_suffix(".txt")
+    caption.write_text("half")
+
+    def finish_the_caption(file):
+        caption.write_text("whole")
+        return False
+
+    time.sleep(2 * listings.CLOCK_TICK_NS / 1e9)
+    monkeypatch.setattr(sound, "is_silent", finish_the_caption)
     assert [texts(tmp_path), texts(tmp_path)] == [["half"], ["whole"]]

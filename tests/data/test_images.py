@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from PIL import Image, ImageCms
 
-from nbmem.data import images
+from nbmem.data import pixels
 from nbmem.data.images import image_example, load_image, read_captioned, read_images
 from nbmem.errors import InputError
 
@@ -41,9 +41,9 @@ def clear_palette():
 def test_every_mode_keeps_its_colour(tmp_path, name, image, colour):
     image.save(tmp_path / name)
     [example] = read_images(str(tmp_path), captions=False).examples
-    pixels = load_image(example, 4, 6)
-    assert (pixels.shape, pixels.dtype) == ((4, 6, 3), np.uint8)
-    assert pixels[2, 3].tolist() == pytest.approx(colour, abs=3)
+    loaded = load_image(example, 4, 6)
+    assert (loaded.shape, loaded.dtype) == ((4, 6, 3), np.uint8)
+    assert loaded[2, 3].tolist() == pytest.approx(colour, abs=3)
 
 
 @pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif", ".heic"])
@@ -86,7 +86,7 @@ def test_skipping_a_file_shifts_no_caption(tmp_path, listed):
 
 
 def test_too_many_pixels(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MOST_PIXELS", 2000)
+    monkeypatch.setattr(pixels, "MOST_PIXELS", 2000)
     red_then_blue().save(tmp_path / "a.png")
     with pytest.raises(InputError, match="limit of 2,000 pixels"):
         read_images(str(tmp_path), captions=False)
@@ -135,7 +135,8 @@ def test_masks_and_conditioning_pictures_are_named_and_not_trained(tmp_path):
     pictures = {"a.jpg": "", "images/b.png": "", "a_mask.jpg": "a mask", "gas_mask.png": "", "masks/venetian.png": ""}
     listing = read_captioned(draw(tmp_path, dict.fromkeys(masks) | pictures), prompt="zork")
     assert {str(Path(one.file).relative_to(tmp_path)) for one in listing.examples} == set(pictures)
-    assert ["is a mask" in one.reason for one in listing.skipped] == [True] * len(masks)
+    assert not listing.skipped
+    assert f"and {len(masks) - 1} more: left out as a mask" in listing.notices[0]
 
 
 def test_kohyas_folders(tmp_path):
@@ -152,7 +153,7 @@ def test_kohyas_folders(tmp_path):
     assert [one.text for one in read_captioned(str(tmp_path), prompt="zork").prior] == ["dog", "a pug"]
     assert len(read_captioned(str(tmp_path), prior_data=str(tmp_path / "img/4_meadow")).prior) == 1
     assert len(read_captioned(str(tmp_path / "reg")).examples) == 2
-    with pytest.raises(InputError, match="no effect without prior_data"):
+    with pytest.raises(InputError, match="no effect without `prior_data`"):
         read_captioned(str(tmp_path / "img"), prior_prompt="a dog")
 
 
@@ -177,6 +178,6 @@ def test_each_line_is_a_caption_and_each_gets_the_trigger(tmp_path):
     first, second = read_captioned(folder, trigger="zork").examples
     assert (first.text, first.captions) == ("zork at dusk", ("zork at dusk", "zork barn, red, outdoors"))
     assert (second.text, second.captions) == ("zork asleep", ())
-    lines, trigger = read_captioned(folder).notices
-    assert "lines" in lines
-    assert "Set trigger" in trigger
+    with pytest.raises(InputError, match="Set `trigger`") as raised:
+        read_captioned(folder)
+    assert raised.value.setting == "trigger"

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 import nbmem
 from nbmem.data.audio import read_audio
-from nbmem.data.lists import split_cells
+from nbmem.data.delimited import split_cells
 from nbmem.errors import InputError
 from nbmem.models.reading import read_data
 
@@ -180,7 +180,7 @@ def test_the_columns_that_were_used_and_those_that_were_not_are_named(folder):
     [clip] = read_audio(str(folder), min_s=0.1, max_s=30).examples
     assert (clip.text, clip.language, clip.task) == ("one", "pt-BR", "translate")
     used = "path as file, sentence as text, Locale as language, task"
-    assert notices(folder) == f"metadata.csv: columns used: {used}. Not used: IPA, duration, column 8."
+    assert notices(folder) == f"metadata.csv: columns used: {used}. Not used: IPA, duration."
 
 
 def test_a_spreadsheets_padding_and_side_notes_are_no_text(folder):
@@ -200,8 +200,10 @@ def test_librispeech(tmp_path, write_tone):
     listing = read_audio(str(tmp_path), min_s=0.1, max_s=30)
     expected = [(text, speaker) for speaker in ("19", "26") for text in ("ITS NAME, I THINK", "TEXT")]
     assert [(clip.text, clip.speaker) for clip in listing.examples] == expected
-    assert [Path(skip.file).name for skip in listing.skipped] == ["dev-clean"]
-    assert listing.notices == ["19-198.trans.txt and 1 more: columns used: column 1 as file, column 2 as text."]
+    assert not listing.skipped
+    held_out, columns = listing.notices
+    assert held_out.startswith("dev-clean: kept out of training")
+    assert columns == "19-198.trans.txt and 1 more: columns used: column 1 as file, column 2 as text."
 
 
 @pytest.mark.parametrize(
@@ -215,7 +217,7 @@ def test_librispeech(tmp_path, write_tone):
 )
 def test_a_list_that_cannot_be_read_is_named_with_the_cure(folder, name, content):
     (folder / name).write_text(content)
-    with pytest.raises(InputError, match=rf"can be used. \S+{name} .*(header|name one|save it as)"):
+    with pytest.raises(InputError, match=rf"{name} .*(header|save it as)"):
         read(folder)
 
 
@@ -283,15 +285,15 @@ def test_a_million_of_one_character_is_read(tmp_path, write_tone, name, start, r
     [
         (b"", "is empty"),
         (b"file_name,text\n", "no rows"),
-        (b"file_name,label\na.wav,x\n", "no text column among file_name, label"),
+        (b"file_name,label\na.wav,x\n", "which column is the text: it has file_name, label"),
         (b"file_name,text,Text\na.wav,x,y\n", "two columns named text"),
         (b"a.wav,one,george\nb.wav,two,george\n", "which column is the text"),
         (b"a.wav|one|george\nb.wav|two|george\n", "which column is the text"),
         (b"file,text\na.wav,one,x\nb.wav,two,x\nc.wav,six,x\n", "name every column"),
         ("file,text\na.wav,déjà\n".encode() + "b.wav,où\n".encode("cp1252"), "save it as UTF-8"),
-        ("file,text\na.wav,one\n".encode("utf-16-le"), "set encoding"),
+        ("file,text\na.wav,one\n".encode("utf-16-le"), "set `encoding`"),
         (b"audio_file|text\na.wav|one|ann\nb.wav|two\nc.wav|six|bo\n", "name every column"),
-        (b'{"wav": "a.wav", "said": "one"}', "no text column among wav, said"),
+        (b'{"wav": "a.wav", "said": "one"}', "which column is the text: it has wav, said"),
         (b"file,text\nmissing.wav,one\n", "missing.wav is in metadata.csv, but was not found"),
     ],
 )
@@ -351,7 +353,7 @@ def test_kaldi_joins_by_key_and_runs_no_command(folder):
     st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
 )
 def test_whatever_the_csv_module_writes_is_read_back(rows, separator, quoting):
-    assert split_cells(written(rows, delimiter=separator, quoting=quoting), separator)[:-1] == rows
+    assert split_cells(written(rows, delimiter=separator, quoting=quoting).split("\n"), separator)[:-1] == rows
 
 
 def test_real_layouts(shared):

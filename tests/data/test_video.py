@@ -133,7 +133,7 @@ def test_a_late_window_of_an_old_container_is_sought_and_exact(tmp_path, ffmpeg,
     monkeypatch.setattr(decoder, "run", lambda *some, start_s: starts_s.append(start_s) or run(*some, start_s=start_s))
     sought = [load_frames(window, 4, 3, 32, 64) for window in windows]
     assert min(starts_s) > 10
-    monkeypatch.setattr("nbmem.data.video.SEEK_LEADS_S", [99])
+    monkeypatch.setattr("nbmem.data.frames.SEEK_LEADS_S", [99])
     assert np.array_equal(sought, [load_frames(window, 4, 3, 32, 64) for window in windows])
 
 

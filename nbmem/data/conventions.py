@@ -1,0 +1,108 @@
+"""What other trainers' folders mean: kohya's repeats and reg folder, a trigger word, and masks beside the pictures."""
+
+import math
+import os
+import re
+from collections.abc import Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from nbmem.data.examples import Listing
+from nbmem.data.pictures import Picture
+from nbmem.data.rows import Row
+from nbmem.data.sidecars import Sidecars
+from nbmem.data.source import Reading
+
+TRIGGER = "[trigger]"
+_MASK = r"(?:mask|depth|canny|control|cond|conditioning|seg|segmentation|matte)(?:s|label|[-_]images?|[-_]maps?)?"
+_PRIOR_FOLDER = re.compile(r"(reg|regulari[sz]ation)([-_ ](images|imgs?|data))?", re.IGNORECASE)
+# Such as 20_dog. A camera's folder, such as 100_FUJI, is none.
+KOHYA_FOLDER = re.compile(r"(?!\d{3}_[\dA-Z_]{4}$)(?P<repeats>[1-9]\d{0,2})_(?P<caption>.+)")
+# Scripts that put no spaces between words (Thai, Lao, Myanmar, Khmer, kana, Han), and Hangul, whose particles join one.
+_UNSPACED = (
+    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff\uff66-\uff9f"
+    "\U00020000-\U0003ffff"
+)
+_SPACED_LETTER = f"[^\\W{_UNSPACED}]"
+
+
+def prior_folders(files: Iterable[str]) -> list[Path]:
+    """Return the folders among these files that hold pictures of the class, by their name."""
+    folders = {Path(file).parent for file in files}
+    top = Path(os.path.commonpath(list(folders)))
+    below = {top / part for folder in folders for part in (folder / "file").relative_to(top).parents}
+    return sorted(folder for folder in below - {top} if _PRIOR_FOLDER.fullmatch(folder.name))
+
+
+def with_trigger(picture: Picture, trigger: str, *, is_legacy: bool = False) -> Picture:
+    """Return the picture with the trigger in place of `[trigger]`, or before each caption that lacks it."""
+
+    def filled(caption: str) -> str:
+        if TRIGGER in caption:
+            return caption.replace(TRIGGER, trigger)
+        has_trigger = trigger in caption if is_legacy else _has_word(caption, trigger)
+        return caption if has_trigger else f"{trigger} {caption}"
+
+    return replace(picture, text=filled(picture.text), captions=tuple(map(filled, picture.captions)))
+
+
+def _has_word(text: str, word: str) -> bool:
+    """Return whether `word` stands in `text` as a word: "sks" is not in "masks", but is in "一只sks狗"."""
+    before = f"(?<!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, word[0]) else ""
+    after = f"(?!{_SPACED_LETTER})" if re.match(_SPACED_LETTER, word[-1]) else ""
+    return re.search(before + re.escape(word) + after, text) is not None
+
+
+def apply_repeats(listing: Listing) -> None:
+    """Set the examples' repeats from folders such as 20_dog. Only proportions count, as `steps` sets the length."""
+    folders = dict.fromkeys(Path(example.file).parent for example in listing.examples)
+    counts = {}
+    for folder in folders:
+        named = KOHYA_FOLDER.fullmatch(folder.name)
+        if named:
+            counts[folder] = int(named["repeats"])
+    if not counts:
+        return
+    is_numbering = len(counts) > 2 and sorted(counts.values()) == list(range(1, len(counts) + 1))
+    if is_numbering or len(counts) < len(folders):
+        why = "they only count the folders" if is_numbering else "some folders have none"
+        listing.notices.append(f"The folders' numbers are not taken as repeats: {why}.")
+        return
+    unit = math.gcd(*counts.values())
+    listing.examples = [replace(one, repeats=counts[Path(one.file).parent] // unit) for one in listing.examples]
+    shares = ", ".join(f"{folder.name} {count // unit}x" for folder, count in list(counts.items())[:10])
+    listing.notices.append(
+        f"An epoch repeats the folders in proportion to their numbers: {shares}. `steps` sets the run's length."
+    )
+
+
+def without_masks(rows: list[Row], reading: Reading) -> list[Row]:
+    """Return the rows without those of masks and conditioning pictures.
+
+    Such a picture has no caption, and is named after another: as cat_mask.png or masks/cat.png is after cat.png.
+    """
+    sidecars = Sidecars(reading)
+    paths = [Path(row.file) for row in rows]
+    stems = {(path.parent, path.stem) for path in paths}
+    stems_outside_mask_folders = {path.stem for path in paths if not _is_in_mask_folder(path)}
+
+    def is_named_after_another(path: Path) -> bool:
+        suffixed = re.fullmatch(f"(.+)[-_.]{_MASK}", path.stem, re.IGNORECASE)
+        other_stem = suffixed[1] if suffixed else path.stem
+        if _is_in_mask_folder(path) and other_stem in stems_outside_mask_folders:
+            return True
+        # OneTrainer's names, such as cat-masklabel.png, need no other picture to be told.
+        return bool(suffixed) and ((path.parent, other_stem) in stems or path.stem.endswith("label"))
+
+    kept = []
+    for row, path in zip(rows, paths, strict=True):
+        is_candidate = not row.text and is_named_after_another(path) and path.is_file()
+        if is_candidate and not sidecars.has_text(row.file):
+            reading.note(row.file, "left out as a mask or a conditioning picture. Training uses whole pictures.")
+        else:
+            kept.append(row)
+    return kept
+
+
+def _is_in_mask_folder(path: Path) -> bool:
+    return bool(re.fullmatch(_MASK, path.parent.name, re.IGNORECASE))

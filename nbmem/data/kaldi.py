@@ -1,0 +1,48 @@
+"""Reads Kaldi's data folder: `wav.scp` and `text`, and `segments` and `utt2spk` if it has them, joined by key."""
+
+from pathlib import Path
+
+from nbmem.data.decoding import TextFile
+from nbmem.data.examples import UnusableError
+from nbmem.data.rows import Row, make_row
+from nbmem.data.source import Reading
+
+
+def is_kaldi(file: Path) -> bool:
+    """Return whether a file stands for such a folder."""
+    return file.name in ("wav.scp", "text") and file.with_name("wav.scp").exists()
+
+
+def read_rows(folder: Path, reading: Reading) -> list[Row]:
+    """Return a row for each utterance. A command in `wav.scp` is never run."""
+    files = _read_pairs(folder / "wav.scp", reading)
+    texts = _read_pairs(folder / "text", reading)
+    segments = _read_pairs(folder / "segments", reading) if (folder / "segments").is_file() else {}
+    speakers = _read_pairs(folder / "utt2spk", reading) if (folder / "utt2spk").is_file() else {}
+    rows = []
+    for key in (segments or files) | texts:
+        recording, *span = segments.get(key, "").split() or [key]
+        cells = {"file": files.get(recording, key).strip('"'), "speaker": speakers.get(key, "")}
+        cells |= dict(zip(("start", "end"), span, strict=False))
+        if key in texts:
+            cells["text"] = texts[key]
+        row = make_row(cells)
+        if recording not in files:
+            row.problem = "is not in wav.scp"
+        elif row.file.endswith("|"):
+            row = Row(key, problem="is a command in wav.scp, and nbmem runs none: give the audio file's path")
+        rows.append(row)
+    return rows
+
+
+def _read_pairs(file: Path, reading: Reading) -> dict[str, str]:
+    """Return the rest of each line, by its first word."""
+    values: dict[str, str] = {}
+    for line in TextFile(file, reading).lines():
+        if not line.strip():
+            continue
+        key, *rest = line.split(maxsplit=1)
+        value = "".join(rest).strip()
+        if values.setdefault(key, value) != value:
+            raise UnusableError(file, f"has two different lines for {key}: keep one")
+    return values

@@ -1,0 +1,157 @@
+"""Judges the columns of a list of media files by what they hold, where their names do not say.
+
+A role is only ever given on evidence in the cells: the column of file names, a start that always comes before its end,
+the only column of words. Where the evidence leaves two readings, `layouts` asks the user.
+"""
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import PureWindowsPath
+from typing import Any
+
+from nbmem.data import times
+from nbmem.data.delimited import IsFile, filled_width
+from nbmem.data.layouts import Layout, is_bookkeeping, plain
+from nbmem.data.media_layouts import holds_files, spell
+from nbmem.data.tables import SAMPLED_VALUES, Column, Table
+
+FILES_TRIED = 20  # How many of a column's values are looked for on the disk.
+SPELLED_OUT_SHARE = 0.6  # Of a text's words, those that stay when its numbers are spelled out.
+_IPA = re.compile("[\u0250-\u02b8\u02c8\u02cc\u02d0\u03b8]")
+_WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\d_]+")  # Of a script without spaces, each character.
+_UNSPACED_WORDS = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{2}")
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)?%?")
+# A number under such a name says which part of a file to use, or how much it counts.
+_MEANINGFUL_NUMBER = re.compile("start|begin|^end|end$|endf|stop|offset|^from|^to$|crop|weight|repeat|^channel$")
+_COUNT = re.compile("^(n_|num)|(count|len|length|size|score|bytes)$", re.IGNORECASE)
+
+
+def names_files(column: Column, is_file: IsFile) -> bool:
+    """Return whether a column names media files: by their endings, or as ids of files that are there."""
+    if holds_files(column):
+        return True
+    return any(is_file(str(value).strip()) for value in column.values[:FILES_TRIED] if isinstance(value, str | int))
+
+
+def find_file_column(columns: Sequence[Column], is_file: IsFile) -> str | None:
+    """Return the name of the one column that names files."""
+    found = [column for column in columns if holds_files(column)]
+    if not found:
+        # A word to be spoken may be its file's name too, so of several columns of ids none is taken.
+        found = [column for column in columns if names_files(column, is_file)]
+    return found[0].name if len(found) == 1 else None
+
+
+def find_times(columns: Sequence[Column], *, whole_numbers: bool = False) -> tuple[str, str] | None:
+    """Return the names of two neighbours that hold a start and a later end. Whole numbers alone may be anything."""
+    for starts, ends in itertools.pairwise(columns):
+        if not starts.values or len(starts.values) != len(ends.values):
+            continue
+        try:
+            pairs = zip(starts.values, ends.values, strict=True)
+            are_ordered = all(times.seconds(str(start)) < times.seconds(str(end)) for start, end in pairs)
+        except ValueError:
+            continue
+        have_decimals = all(re.search("[.,:]", "".join(map(str, column.values))) for column in (starts, ends))
+        if are_ordered and (have_decimals or whole_numbers):
+            return starts.name, ends.name
+    return None
+
+
+def is_like_ljspeech(table: Table) -> bool:
+    """Return whether most rows have three cells, and the third is the second with its numbers in words."""
+    rows = [list(record.cells.values()) for record in itertools.islice(table.records(), SAMPLED_VALUES)]
+    triples = [cells for cells in rows if filled_width(cells) == 3]
+    if len(table.columns) != 3 or len(triples) <= len(rows) / 2:
+        return False
+    if all(written == spoken for _, written, spoken in triples):
+        return True
+    written_ipa = set(_IPA.findall("".join(cells[1] for cells in triples)))
+    if set(_IPA.findall("".join(cells[2] for cells in triples))) - written_ipa:
+        return False
+    words = 0
+    kept_words = 0
+    for _, written, spoken in triples:
+        before = set(_WORD.findall(written.casefold()))
+        words += len(before)
+        kept_words += len(before & set(_WORD.findall(spoken.casefold())))
+    return kept_words > SPELLED_OUT_SHARE * words
+
+
+def find_text_column(table: Table, columns: Sequence[Column]) -> str | None:
+    """Return the name of the one column that can be the text."""
+    if len(columns) == 1:
+        return columns[0].name
+    if table.separator not in (",", ";"):
+        return _only_sentences(columns)
+    # A comma may as well be the text's own, unless every row is equally wide and only numbers follow.
+    is_even = all(column.filled == table.row_count for column in columns)
+    if table.row_count <= 2 or not is_even or any(record.problem for record in table.records()):
+        return None
+    worded = [column.name for column in columns if not "".join(column.values).isdigit()]
+    return worded[0] if len(worded) == 1 else None
+
+
+def _only_sentences(columns: Sequence[Column]) -> str | None:
+    """Return the one column of words among numbers and phonemes, or of sentences among single labels."""
+    worded = [column for column in columns if _WORD.search("".join(column.values))]
+    if len(worded) > 1 and _share(worded[-1].values, _IPA) > 1 / 2:
+        worded.pop()
+    if len(worded) > 1:
+        worded = [column for column in worded if _holds_sentences(column.values)]
+    if len(worded) > 1:  # A speaker's full name comes again and again, and a sentence does not.
+        most = max(len(set(column.values)) for column in worded)
+        worded = [column for column in worded if len(set(column.values)) > most / 2]
+    return worded[0].name if len(worded) == 1 else None
+
+
+def _share(values: Sequence[str], pattern: re.Pattern[str]) -> float:
+    return sum(1 for value in values if pattern.search(value)) / len(values)
+
+
+def _holds_sentences(values: Sequence[str]) -> bool:
+    return sum(1 for value in values if " " in value.strip() or _UNSPACED_WORDS.search(value)) > len(values) / 4
+
+
+class Leftovers:
+    """Tells which of the columns without a role cannot change what a row means."""
+
+    def __init__(self, table: Table, layout: Layout, roles: Mapping[str, str]) -> None:
+        self._needs_text = "text" in layout.names or "pieces" in layout.names
+        self._files = next((table.columns[name] for name, role in roles.items() if role == "file"), Column(""))
+        self._other_spellings = {name for role in roles.values() for name in layout.names.get(role, [])}
+        metadata = {plain(name) for name in layout.metadata.split()}
+        unexplained = [
+            column
+            for name, column in table.columns.items()
+            if spell(name) not in metadata and not is_bookkeeping(name) and not _COUNT.search(name)
+            if roles.get(name) in (None, "start", "end")
+        ]
+        self._times = find_times(unexplained, whole_numbers=True) or ()
+
+    def is_harmless(self, column: Column) -> bool:
+        if holds_files(column):
+            return _stems(column.values) == _stems(self._files.values)
+        if spell(column.name) in self._other_spellings:  # Such as `normalized_text` beside `text`.
+            return True
+        are_numbers = all(_NUMBER.fullmatch(str(value).strip()) for value in column.values)
+        if column.name in self._times or (are_numbers and _MEANINGFUL_NUMBER.search(spell(column.name))):
+            return False
+        if not self._needs_text:  # This model was to take no notice of what is said of a file.
+            return True
+        if are_numbers:  # A measurement, unless it is a flag that may mark a row as bad.
+            return not {str(value).strip() for value in column.values} <= {"0", "1", "-1"}
+        is_in_metadata = column.name.lower().startswith(("meta.", "metadata.", "speaker."))
+        return is_in_metadata or all(_is_like_an_id(value) for value in column.values)
+
+
+def _stems(names: Sequence[Any]) -> list[str]:
+    return [PureWindowsPath(str(name).strip()).stem for name in names]
+
+
+def _is_like_an_id(value: Any) -> bool:
+    """Return whether it is one word with a digit, such as LJ001-0042. A span of time, such as 1.5-3, is none."""
+    if not isinstance(value, str) or not re.fullmatch(r"[\w./#-]+", value.strip(), re.ASCII):
+        return False
+    return bool(re.search(r"\d", value) and re.search("[a-zA-Z_]", value))
