@@ -1,0 +1,9 @@
+version: 1
+model: example/llama
+data: /content/data
+lora: 2
+lora_alpha: 4.0
+batch_size: 4
+steps: 4
+lr: 0.01
+sample_share: 0.0
