@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from nbmem.errors import InputError, suggest
@@ -54,19 +55,21 @@ def family_to_merge(recipe: Recipe, trained: Path) -> Family:
     On the Hub that means the same commit and the same weight files, unless the recipe names a revision of its own.
     """
     metadata = TensorFile(weights_file_of(trained)).metadata
-    trained_on = BasePin.from_header(metadata)
-    name, revision = catalog.split_revision(recipe.model)
-    listed = catalog.look_up(name)
-    hub_id = listed[1].hub_id if listed else name
-    pin = BasePin()
-    if Path(name).expanduser().is_file():  # Its text encoders may come from the Hub.
-        pin = BasePin(commits=trained_on.commits)
-    elif trained_on.hub_id and trained_on.hub_id.lower() == str(hub_id).lower():
-        commits = {str(hub_id): trained_on.commit} if trained_on.commit and not revision else {}
-        pin = BasePin(commits=commits, hub_files=dict.fromkeys(trained_on.hub_files, ""))
-    family = load_family(recipe, pin=pin)
+    family = load_family(recipe, pin=_pin_to_merge_on(recipe.model, BasePin.from_header(metadata)))
     family.task.from_data = json.loads(metadata.get(FROM_DATA_KEY, "null"))
     return family
+
+
+def _pin_to_merge_on(model: str, trained_on: BasePin) -> BasePin:
+    """Return a pin that steers the downloads, and refuses nothing: `SavedWeights` compares the weights themselves."""
+    name, revision = catalog.split_revision(model)
+    listed = catalog.look_up(name)
+    hub_id = listed[1].hub_id if listed else name
+    commits = catalog.newest_pin(model).commits if revision else trained_on.commits
+    if not hub_id or hub_id.lower() != (trained_on.hub_id or "").lower():
+        return BasePin(commits=commits)  # A single file still has its text encoders from the Hub.
+    variants = dict.fromkeys(trained_on.hub_files, "")
+    return replace(trained_on, revision=revision, commits=commits, hub_files=variants, local_files={})
 
 
 def _find_format(family: Family, name: str) -> ExportFormat:

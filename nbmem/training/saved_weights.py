@@ -81,7 +81,10 @@ class SavedWeights:
 
     def header(self) -> dict[str, str]:
         """Return what a file that holds less than the whole model must state, to be merged on any machine."""
-        pin = self._trained_on if self._trained_on.name else self._family.pin()
+        pin = self._family.pin()
+        is_same_commit = pin.commit and pin.commit == self._trained_on.commit and not self._trained_on.local_files
+        if self._trained_on.name and not is_same_commit:  # Of one commit, the family's pin may know more digests.
+            pin = self._trained_on
         return self._step_header() | pin.to_header() | {FROM_DATA_KEY: json.dumps(self._family.task.from_data)}
 
     @functools.cached_property

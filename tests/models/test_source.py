@@ -12,12 +12,16 @@ from nbmem import InputError
 from nbmem.models.source import Source
 
 pytest_plugins = ["tests.services"]
-MODEL = Source("owner/model", "owner/model")
+
+
+def model():
+    return Source("owner/model", "owner/model")
 
 
 @pytest.fixture(autouse=True)
 def published(hub, tmp_path):
-    (folder := tmp_path / "published").mkdir()
+    folder = tmp_path / "published"
+    folder.mkdir()
     (folder / "config.json").write_text('{"width": 8}')
     (folder / "model.safetensors").write_bytes(b"weights")
     hub.models["owner/model"] = folder
@@ -26,9 +30,9 @@ def published(hub, tmp_path):
 def test_a_secret_that_is_added_as_the_message_says_opens_the_gate(hub, colab):
     hub.gate = "hf_read"
     with pytest.raises(InputError, match=r"owner/model is gated.*secret called HF_TOKEN"):
-        MODEL.config("config.json")
+        model().config("config.json")
     colab.secrets["HF_TOKEN"] = "hf_read"
-    assert MODEL.config("config.json") == {"width": 8} and MODEL.config("absent.json") == {}
+    assert model().config("config.json") == {"width": 8} and model().config("absent.json") == {}
 
 
 @pytest.mark.parametrize(
@@ -42,10 +46,11 @@ def test_a_secret_that_is_added_as_the_message_says_opens_the_gate(hub, colab):
 )
 def test_a_refusal_is_passed_on_in_the_hubs_words(hub, monkeypatch, status, message, cure):
     monkeypatch.setattr(time, "sleep", lambda _: None)  # Between its retries.
-    monkeypatch.setenv("HF_TOKEN", token := "hf_private")
+    token = "hf_private"
+    monkeypatch.setenv("HF_TOKEN", token)
     hub.refusal = status, {"X-Error-Message": message}
     with pytest.raises(InputError, match=f"answered {status}, “{message}”.*{cure}") as raised:
-        MODEL.fetch("config.json")
+        model().fetch("config.json")
     assert not any(word in str(raised.value) for word in (token, "connection", "name"))
 
 

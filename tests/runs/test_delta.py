@@ -7,6 +7,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nbmem import InputError
+from nbmem.memory import tensor_files
 from nbmem.models import catalog
 from nbmem.training import delta
 from nbmem.worker import jobs
@@ -14,6 +15,8 @@ from nbmem.worker import jobs
 
 @pytest.fixture
 def through_a_delta(train_here, tmp_path):
+    """Train a recipe, export it as `delta`, and merge that into `merged`."""
+
     def run(recipe):
         trained = train_here(recipe.replace(sample_share=0))
         jobs.export(trained.folder, str(tmp_path / "delta"), "last", "delta")
@@ -25,7 +28,8 @@ def through_a_delta(train_here, tmp_path):
 
 @pytest.mark.parametrize("family", catalog.families())
 def test_the_merged_model_keeps_the_gain(tiny, train_here, through_a_delta, tmp_path, family):
-    run = through_a_delta(recipe := tiny(family).replace(steps=2))
+    recipe = tiny(family).replace(steps=2)
+    run = through_a_delta(recipe)
     merged, exported = (
         train_here(recipe.replace(model=model, steps=1, sample_share=0)).before["loss"]
         for model in (tmp_path / "merged", run.model)
@@ -39,13 +43,15 @@ def test_each_weight_is_within_a_step_of_nf4_and_the_others_are_untouched(
     tiny, through_a_delta, tmp_path, monkeypatch, changes
 ):
     monkeypatch.setattr(delta, "CHUNK_ELEMENTS", 640)
-    run = through_a_delta(recipe := tiny("language").replace(**changes))
+    monkeypatch.setattr(tensor_files, "SLICE_BYTES", 2**12)
+    recipe = tiny("language").replace(**changes)
+    run = through_a_delta(recipe)
     folders = recipe.model, run.model, tmp_path / "merged"
     base, tuned, merged = (load_file(f"{folder}/model.safetensors") for folder in folders)
     assert {name: one.dtype for name, one in merged.items()} == {name: one.dtype for name, one in tuned.items()}
     for name, weight in tuned.items():
         # Half of nf4's widest gap is 0.152 of a block's largest change, and rounding to 16 bits may double that.
-        most = 0.31 * (weight - base[name]).abs().max() * (weight.ndim > 1)
+        most = 0.31 * (weight - base[name]).abs().max() if weight.ndim > 1 else 0
         assert (merged[name] - weight).abs().max() <= most
     stored = load_file(tmp_path / "delta")
     matrices = [name for name in stored if tuned[name].ndim > 1]
@@ -53,7 +59,8 @@ def test_each_weight_is_within_a_step_of_nf4_and_the_others_are_untouched(
 
 
 def test_another_base_is_refused_even_where_only_a_frozen_weight_differs(tiny, through_a_delta, tmp_path):
-    through_a_delta(recipe := tiny("language").replace(train="last:1"))
+    recipe = tiny("language").replace(train="last:1")
+    through_a_delta(recipe)
     file = shutil.copytree(recipe.model, tmp_path / "other") / "model.safetensors"
     weights = load_file(file)
     weights["model.layers.0.mlp.up_proj.weight"][3, 3] += 1e-3

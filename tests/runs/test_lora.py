@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from pathlib import Path
 
 import peft
 import pytest
@@ -14,7 +15,8 @@ from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.runs.folder import Extraction, read_record
-from nbmem.training.adapter_files import COMFYUI_FILE, DIFFUSERS_FILE, PEFT_CONFIG, PEFT_FILE, read_adapter
+from nbmem.training.adapter import round_stochastically
+from nbmem.training.adapter_files import COMFYUI_FILE, DIFFUSERS_FILE, KOHYA_FILE, PEFT_CONFIG, PEFT_FILE, read_adapter
 from nbmem.training.loop import open_trainer
 from nbmem.worker import jobs
 from nbmem.worker.doctor import plain_plan
@@ -34,7 +36,8 @@ def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(t
         with open_trainer(family, plan, device, examples, lambda *_: None, saved, trains=False) as trainer:
             adapt(trainer.model)
             trainer.model.eval()
-            (loss := trainer.loss(trainer.batch(examples))[0]).backward()
+            loss, _ = trainer.loss(trainer.batch(examples))
+            loss.backward()
             named = trainer.model.named_parameters()
             return loss.item(), {key.split(".default")[0]: one.grad.clone() for key, one in named if "lora_" in key}
 
@@ -59,7 +62,9 @@ def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(t
 
 def test_it_starts_as_the_base_model_in_fewer_bytes_and_resumes_exactly(tiny, train_here, tmp_path):
     recipe = tiny("language").replace(steps=4, sample_share=0, precision="fp16-mixed", ema=True)
-    full, lora = train_here(recipe), train_here(recipe := recipe.replace(lora=2))
+    full = train_here(recipe)
+    recipe = recipe.replace(lora=2)
+    lora = train_here(recipe)
     assert lora.before["loss"] == pytest.approx(full.before["loss"], rel=1e-3) and lora.peak_bytes < full.peak_bytes
     assert lora.forecast_bytes == pytest.approx(lora.peak_bytes, rel=0.03)
     stopped = train_here(recipe, tmp_path, should_stop=lambda: b'"step": 2' in (tmp_path / "events.jsonl").read_bytes())
@@ -81,6 +86,110 @@ def test_the_stock_flux_pipeline_loads_an_adapter_that_was_trained_over_nf4(tiny
     assert changed and all(".attn." in name for name in changed)
     for name, fused in pipeline.transformer.state_dict().items():
         torch.testing.assert_close(fused.bfloat16(), merged[name], rtol=2**-7, atol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_keeps_a_change_of_a_tenth_of_a_step_on_average(dtype):
+    base = torch.tensor([[1.0], [-1.0]]).repeat(1, 2**16)
+    change = 0.1 * torch.finfo(dtype).eps * base
+    rounded = round_stochastically(base + change, dtype, seed=0)
+    assert torch.equal((base + change).to(dtype).float(), base)
+    torch.testing.assert_close((rounded - base).mean(1), change.mean(1), rtol=0.05, atol=0)
+    assert torch.equal(round_stochastically(rounded.float(), dtype, seed=1), rounded)
+
+
+def test_a_small_change_survives_the_merge_into_a_bf16_base(tiny, train_here, tmp_path):
+    file = shutil.copytree(tiny("language").model, tmp_path / "base") / "model.safetensors"
+    base = {name: weight.bfloat16() for name, weight in load_file(file).items()}
+    save_file(base, file)
+    run = train_here(tiny("language").replace(model=file.parent, **LORA, lr=1e-5))
+    adapter, merged = read_adapter(run.folder / "lora"), load_file(run.model / "model.safetensors")
+
+    def kept_share(rounded):
+        """Project the change of the rounded weights onto the adapter's exact change."""
+        along = squared = 0
+        for layer, (down, up) in adapter.factors.items():
+            name, exact = f"{layer}.weight", adapter.scale * up @ down
+            along += ((rounded(name, exact).float() - base[name]) * exact).sum()
+            squared += exact.square().sum()
+        return along / squared
+
+    assert {weight.dtype for weight in merged.values()} == {torch.bfloat16}
+    assert kept_share(lambda name, exact: (base[name] + exact).bfloat16()) < 0.5
+    assert kept_share(lambda name, _: merged[name]) == pytest.approx(1, abs=0.05)
+
+
+def logits_of(folder, adapter=None):
+    from transformers import AutoModelForCausalLM
+
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    if adapter:
+        model = peft.PeftModel.from_pretrained(model, adapter)
+    return model.eval()(torch.arange(236, 261)[None]).logits
+
+
+@pytest.mark.parametrize("settings", [LORA, {"train": "*.c_*.weight", "steps": 2, "sample_share": 0}], ids=["lora", "full"])
+def test_gpt2s_transposed_layers_train_extract_and_merge(tiny, train_here, tmp_path, settings):
+    from transformers import AutoModelForCausalLM, GPT2Config
+
+    base = shutil.copytree(tiny("language").model, tmp_path / "base")
+    config = GPT2Config(vocab_size=261, n_embd=32, n_layer=2, n_head=2, bos_token_id=256, eos_token_id=256)
+    AutoModelForCausalLM.from_config(config).save_pretrained(base)
+    recipe = tiny("language").replace(model=base, lr=1e-2)
+    run = train_here(recipe.replace(**settings))
+    adapter = jobs.export(run.folder, str(tmp_path / "adapter"), "last", "lora")  # Of the full run, at its full rank.
+    merged = jobs.merge(recipe, adapter, str(tmp_path / "merged"), "model")
+
+    assert (logits_of(run.model) - logits_of(base)).abs().max() > 0.01
+    torch.testing.assert_close(logits_of(base, adapter), logits_of(run.model), rtol=0, atol=1e-4)
+    torch.testing.assert_close(logits_of(merged), logits_of(run.model), rtol=0, atol=1e-4)
+    validated = train_here(recipe.replace(model=merged, steps=1, sample_share=0)).before["loss"]
+    assert validated == pytest.approx(run.after["loss"], rel=1e-4)
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+def test_trained_rows_of_tokens_reach_peft_and_the_merged_model(tiny, train_here, tmp_path, is_tied):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    base = shutil.copytree(tiny("language").model, tmp_path / "base")
+    model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base, tie_word_embeddings=is_tied))
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[257:] = layer.weight.data[257].clone()  # The template's tokens were never trained.
+    model.save_pretrained(base)
+    recipe = tiny("language").replace(model=base, lr=1e-2)
+    run = train_here(recipe.replace(**LORA))
+    merged = jobs.merge(recipe, str(run.folder / "lora"), str(tmp_path / "merged"), "model")
+
+    logits = logits_of(run.model)
+    assert read_adapter(run.folder / "lora").rows and not torch.allclose(logits[..., 257], logits[..., 258])
+    torch.testing.assert_close(logits_of(base, run.folder / "lora"), logits, rtol=0, atol=1e-4)
+    torch.testing.assert_close(logits_of(merged), logits, rtol=0, atol=1e-4)
+    validated = train_here(recipe.replace(model=merged, steps=1, sample_share=0)).before["loss"]
+    assert validated == pytest.approx(run.after["loss"], rel=1e-4)
+
+
+def test_a_merged_adapter_keeps_the_template_that_it_was_trained_on(tiny, train_here, tmp_path):
+    base = shutil.copytree(tiny("language").model, tmp_path / "base")
+    (base / "chat_template.jinja").unlink()
+    run = train_here(tiny("language").replace(model=base, **LORA))
+    merged = jobs.merge(Recipe(base), str(run.folder / "lora"), str(tmp_path / "merged"), "model")
+    templates = {Path(one, "chat_template.jinja").read_text() for one in (run.model, run.folder / "lora", merged)}
+    assert len(templates) == 1
+
+
+def test_diffusers_makes_the_same_model_of_the_file_with_kohyas_names(tiny, train_here):
+    from diffusers import StableDiffusionXLPipeline
+
+    run = train_here(tiny("sdxl").replace(**LORA, lr=1e-2))
+    fused = {}
+    for name in (DIFFUSERS_FILE, KOHYA_FILE):
+        pipeline = StableDiffusionXLPipeline.from_pretrained(run.recipe.model)
+        pipeline.load_lora_weights(run.folder / "lora", weight_name=name)
+        pipeline.fuse_lora()
+        pipeline.unload_lora_weights()
+        fused[name] = pipeline.unet.state_dict()
+    assert all(key.startswith("lora_unet_") for key in load_file(run.folder / "lora" / KOHYA_FILE))
+    torch.testing.assert_close(fused[KOHYA_FILE], fused[DIFFUSERS_FILE])
 
 
 def test_fused_layers_make_one_adapter_for_comfyui(tiny, train_here):
@@ -110,11 +219,13 @@ def test_comfyuis_names_for_stable_video_diffusion(ours, original):
 
 
 def test_an_extracted_adapter_is_the_nearest_and_says_what_it_keeps(tiny, train_here, tmp_path):
-    run = train_here(recipe := tiny("language").replace(train="*_proj", steps=8, sample_share=0))
+    recipe = tiny("language").replace(train="*_proj", steps=8, sample_share=0)
+    run = train_here(recipe)
     base, tuned = (load_file(f"{folder}/model.safetensors") for folder in (recipe.model, run.model))
     kept = {}
     for rank in (1, 256):  # The second is more than any layer is wide.
-        jobs.export(run.folder, str(folder := tmp_path / str(rank)), "last", "lora", rank, hardware.this_cpu())
+        folder = tmp_path / str(rank)
+        jobs.export(run.folder, str(folder), "last", "lora", rank, hardware.this_cpu())
         kept[rank] = read_record(Extraction, folder / Extraction.NAME)
         for layer, (down, up) in read_adapter(folder).factors.items():
             change = tuned[f"{layer}.weight"] - base[f"{layer}.weight"]
