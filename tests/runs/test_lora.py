@@ -128,7 +128,9 @@ def logits_of(folder, adapter=None):
     return model.eval()(torch.arange(236, 261)[None]).logits
 
 
-@pytest.mark.parametrize("settings", [LORA, {"train": "*.c_*.weight", "steps": 2, "sample_share": 0}], ids=["lora", "full"])
+@pytest.mark.parametrize(
+    "settings", [LORA, {"train": "*.c_*.weight", "steps": 2, "sample_share": 0}], ids=["lora", "full"]
+)
 def test_gpt2s_transposed_layers_train_extract_and_merge(tiny, train_here, tmp_path, settings):
     from transformers import AutoModelForCausalLM, GPT2Config
 

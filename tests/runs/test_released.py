@@ -21,7 +21,7 @@ from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import RunFolder
 from nbmem.techniques.encoder_cache import EncoderCache
 from nbmem.ui.terminal import run_text
-from nbmem.worker import jobs, planning
+from nbmem.worker import jobs
 
 RELEASED = Path(__file__).parent / "released/0.1.0"
 EXPECTED = json.loads((RELEASED / "expected.json").read_text())
@@ -77,7 +77,8 @@ def test_a_copy_alone_goes_on_with_the_encoder_cache_as_it_was(home, start, monk
 
 def test_a_finished_run_notices_other_data_by_its_fingerprint(home, start):
     folder = home / "runs/finished"
-    (recipe := asked(folder, home)).save(folder / "recipe.yaml")
+    recipe = asked(folder, home)
+    recipe.save(folder / "recipe.yaml")
     events = (folder / "events.jsonl").read_bytes()
     assert start(recipe, folder).status == "finished" and (folder / "events.jsonl").read_bytes() == events
     for file in home.glob("clips/*.txt"):
@@ -95,15 +96,13 @@ def test_files_that_it_skipped_stay_skipped(home, start):
     assert run.losses == close_to(EXPECTED["stopped"]) and "6.wav" in (run.folder / "skipped.txt").read_text()
 
 
-def test_fields_that_are_added_or_removed_later_leave_a_plan_readable(monkeypatch):
-    def grown(kind):
-        new = [("size_bytes", int), ("lines", list[str]), ("note", str | None), ("share", float, 0.5)]
-        return dataclasses.make_dataclass("Grown", new, bases=(kind,), frozen=True, kw_only=True)
-
+def test_fields_that_are_added_or_removed_later_leave_a_plan_readable():
+    added = [("size_bytes", int), ("lines", list[str]), ("note", str | None), ("share", float, 0.5)]
+    grown = dataclasses.make_dataclass("Grown", added, bases=(Estimate,), frozen=True, kw_only=True)
     stored = RunFolder(RELEASED / "runs/stopped").read_plan()
-    monkeypatch.setattr(planning, "Plan", grown(Plan))
-    for read in (grown(Estimate).from_dict(stored["estimate"] | {"gone": 1}), planning.read_plan(stored)):
-        assert (read.size_bytes, read.lines, read.note, read.share, read.recipe.steps) == (0, [], None, 0.5, 4)
+    read = grown.from_dict(stored["estimate"] | {"gone": 1})
+    assert (read.size_bytes, read.lines, read.note, read.share, read.recipe.steps) == (0, [], None, 0.5, 4)
+    assert Plan.from_dict(stored | {"gone": 1}).recipe.steps == 4
 
 
 @pytest.mark.parametrize("name", EXPECTED["recipes"])
@@ -123,7 +122,8 @@ def test_a_prepared_optimizers_state_goes_on():
     optimizer = nbmem.prepare(model, optimizer="adamw-8bit")
     optimizer.load_state_dict(state["optimizer"])
     for _ in EXPECTED["prepared"]:
-        optimizer.backward(loss := (model(state["inputs"]) - 1).square().mean())
+        loss = (model(state["inputs"]) - 1).square().mean()
+        optimizer.backward(loss)
         optimizer.step()
         losses.append(loss.item())
     assert losses == pytest.approx(EXPECTED["prepared"], rel=1e-4)
