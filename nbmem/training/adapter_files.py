@@ -130,7 +130,7 @@ def _with_peft_names(factors: Mapping[str, Factors], prefix: str, scale: float) 
 
 def _peft_config(adapter: Adapter, model: nn.Module, exporter: Exporter) -> dict[str, Any]:
     source = exporter.source
-    config = {
+    config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": exporter.peft_task,
         "base_model_name_or_path": source.hub_id or source.name,
