@@ -23,6 +23,7 @@ from nbmem.units import GIB, MIB
 FORWARD_ATTENTION_SHARE = 0.5
 BACKWARD_ATTENTION_SHARE = 0.35
 CPU_FLOPS_PER_CORE_S = 5e10
+FAST_FLOPS_PER_S = 1e12  # Any real GPU is faster than this in fp32. A simulated one, and a notebook's CPU, are slower.
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,11 @@ class Hardware:
     def has_bf16(self) -> bool:
         # torch.cuda.is_bf16_supported() counts emulation, and says yes on a T4.
         return not self.is_gpu or self.capability >= (8, 0)
+
+    @property
+    def is_fast_gpu(self) -> bool:
+        """Return whether this is a GPU that is quick enough for doctor to give it work of full size."""
+        return self.is_gpu and self.flops_32_per_s > FAST_FLOPS_PER_S
 
     def attention_rate(self, backward: bool) -> float:
         """Return the FLOP/s of fused attention in 16 bits: as measured, or else derived from the matrix rate."""

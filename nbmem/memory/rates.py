@@ -9,6 +9,7 @@ from contextlib import closing
 import torch
 import torch.nn.functional as F
 
+from nbmem.hardware import FAST_FLOPS_PER_S
 from nbmem.memory import cuda
 from nbmem.memory.device import Device
 from nbmem.memory.kernel_times import HEAD_TILE, attention_flops
@@ -18,7 +19,6 @@ from nbmem.units import MIB
 
 TIMED_S = 0.5  # Long enough for a T4 to fall back to the clock that its power limit sustains.
 MOVED_BYTES = 128 * MIB  # More than a processor's cache holds.
-FAST_FLOPS_PER_S = 1e12  # Any real GPU is faster than this in fp32, and a notebook's CPU is slower.
 
 
 def measure_rates(device: Device) -> dict[str, float]:

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import nbmem
-from nbmem import InputError, RunError, cli, hardware
+from nbmem import InputError, RunError, cli, hardware, libraries
 from nbmem.api import client
 from nbmem.forecast.trace import Tracer
 from nbmem.memory import rates
@@ -79,7 +79,7 @@ def test_the_report_has_it_all_and_nothing_personal_and_later_forecasts_use_it(q
     assert str(Path.home()) not in text and str(tmp_path) not in text
 
     measured, here = report["measured"], hardware.find("here")
-    assert len(measured) >= 5 and ("context_bytes" in measured) == (device == "gpu")
+    assert len(measured) >= 7 and ("context_bytes" in measured) == (device == "gpu")
     assert all(getattr(here, name) == value > 0 for name, value in measured.items())
     assert hardware.find("t4") == hardware.PRESETS["t4"]
     if simulated_gpu.is_installed():
@@ -103,6 +103,30 @@ def test_a_forecast_follows_the_rates_and_sizes_that_were_measured(tiny, tmp_pat
     assert measured.host_bytes > assumed.host_bytes + 2 * GIB
     monkeypatch.setattr(platform, "node", lambda: "another machine with the same home folder")
     assert hardware.find("here") == gpu
+
+
+def test_measurements_of_other_releases_open_and_attention_follows_their_matrix_rate(monkeypatch):
+    gpu = dataclasses.replace(hardware.find("t4"), title="a GPU that was measured")
+    monkeypatch.setattr(hardware, "_this_gpu", lambda _: gpu)
+    as_first_released = {"flops_16_per_s": 20e12, "flops_32_per_s": 4e12, "memory_bytes_per_s": 2.4e11}
+    as_first_released |= {"link_bytes_per_s": 9e9, "disk_bytes_per_s": 1e8, "context_bytes": 130 * MIB}
+    for stored in (as_first_released, as_first_released | {"from_a_later_release": 1}):
+        hardware.remember(gpu, stored)
+        here = hardware.find("here")
+        assert here == dataclasses.replace(gpu, **as_first_released)
+        assert (here.attention_rate(backward=False), here.attention_rate(backward=True)) == (10e12, 7e12)
+
+
+@pytest.mark.parametrize(
+    ("version", "is_named"), [("5.27.9", False), ("5.3.0", False), ("5.28.0.dev0", True), ("6.0", True), (None, False)]
+)
+def test_a_library_newer_than_those_tested_is_named(monkeypatch, version, is_named):
+    monkeypatch.setattr(libraries, "NEWEST_TESTED", {"transformers": (5, 27)})
+    monkeypatch.setattr(libraries, "installed_version", {"transformers": version}.get)
+    monkeypatch.setattr(client.Worker, "ask", lambda *_, **__: {})
+    report = repr(nbmem.doctor())
+    assert (f"tested with: transformers {version}" in report) == is_named
+    assert ("pip install 'transformers<5.28'" in report) == is_named
 
 
 @ON_BOTH
