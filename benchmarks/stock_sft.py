@@ -43,7 +43,7 @@ def main(recipe: nbmem.Recipe, out: str) -> None:
             ),
             "completion": answer,
         }
-        for (_, prompt, _), (_, answer, _) in (example.turns for step in steps for example in step)
+        for (_, prompt, _), (_, answer, _) in (example.source.turns for step in steps for example in step)
     ]
     arguments = SFTConfig(
         out,

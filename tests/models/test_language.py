@@ -3,16 +3,18 @@
 import json
 import random
 import shutil
+import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import nbmem
+import nbmem.models.language
 from nbmem import InputError, Recipe, hardware
 from nbmem.api import client
 from nbmem.forecast.trace import Tracer
@@ -22,6 +24,7 @@ from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.models.language import head
 from nbmem.models.language.architecture import Architecture
+from nbmem.models.language.supervised_task import SEQUENCE_OVERHEAD_BYTES
 from nbmem.training.loop import open_trainer
 from nbmem.training.weights import build_empty
 from nbmem.ui.controls import Still
@@ -47,7 +50,7 @@ RELEASES = [model.name for model in catalog.families()["language"].models]
 
 @pytest.fixture
 def recipe_for(tiny, tmp_path):
-    """The tiny model's recipe, tokenizer and data, with another model."""
+    """Give a function that returns the tiny recipe, with its tokenizer and data, for another model."""
 
     def save(model):
         shutil.copytree(tiny("language").model, tmp_path / "base")
@@ -63,7 +66,7 @@ def build(kind):
 
 
 def first_step(recipe, **changes):
-    """Its examples, their loss, and the gradients as the optimizer gets them."""
+    """Take one step on all the data. Return its examples, its rows' count, its loss and the gradients."""
     plan = plain_plan(recipe, **{"clipping": "off", "max_grad_norm": "auto"} | changes)
     family = load_family(plan.recipe)
     examples = Dataset.read(plan.recipe).preprocessed(family).training
@@ -81,12 +84,14 @@ def first_step(recipe, **changes):
 
 
 def plain_step(model, examples):
-    """One example at a time, so with no padding and no mask."""
-    count, total = sum(one.trained_tokens for one in examples), 0.0
+    """Return the loss and the gradients of one example at a time, so with no padding and no mask."""
+    count = sum(one.trained_tokens for one in examples)
+    total = 0.0
     for one in examples:
-        ids = torch.from_numpy(one.ids).long()[None]
+        ids = torch.tensor([one.ids.tolist()])
         labels = ids.where(torch.from_numpy(one.is_trained), -100)
-        (loss := model(ids, labels=labels).loss * one.trained_tokens / count).backward()
+        loss = model(ids, labels=labels).loss * one.trained_tokens / count
+        loss.backward()
         total += loss.item()
     return total, {name: weight.grad.flatten() for name, weight in model.named_parameters()}
 
@@ -146,7 +151,8 @@ def test_the_text_model_of_a_gemma_that_sees_is_loaded_and_exported_alone(recipe
 @pytest.fixture
 def taught(tiny, train_here, tmp_path):
     rows = [{"prompt": "Cat?", "answer": "It purrs, and it sleeps all day."}, {"prompt": "Dog?", "answer": "Woof."}]
-    (file := tmp_path / "pets.json").write_text(json.dumps(rows))
+    file = tmp_path / "pets.json"
+    file.write_text(json.dumps(rows))
     data = {"data": file, "validation_data": file, "options": {"sample_prompts": ["Cat?", "Dog?"], "sample_tokens": 40}}
     lean = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "sample_share": 1}
     return train_here(tiny("language").replace(batch_size=2, steps=80, lr=5e-3, **data | lean)), rows
@@ -177,16 +183,108 @@ def test_the_export_answers_and_stops_as_the_samples_and_the_chat_box_do(taught)
     run._chat([])
 
 
-def test_a_model_without_a_template_exports_the_one_that_it_learned(recipe_for, train_here):
+@pytest.mark.parametrize(("lora", "result"), [(None, "model"), (2, "lora")])
+def test_a_model_without_a_template_exports_the_one_that_it_learned(recipe_for, train_here, lora, result):
     recipe = recipe_for(build("gpt2"))
     Path(recipe.model, "chat_template.jinja").unlink()
-    run = train_here(recipe.replace(steps=1))
+    run = train_here(recipe.replace(steps=1, lora=lora, sample_share=0))
     assert any("has no chat template" in notice for notice in run.history.notices)
     asked = [{"role": "user", "content": "Hi"}]
-    prompt = AutoTokenizer.from_pretrained(run.model).apply_chat_template(
+    prompt = AutoTokenizer.from_pretrained(run.folder / result).apply_chat_template(
         asked, tokenize=False, add_generation_prompt=True
     )
     assert prompt == "### User:\nHi\n\n### Assistant:\n"
+
+
+def test_a_head_that_differs_from_its_tied_embedding_is_kept(recipe_for, train_here):
+    recipe = recipe_for(build("qwen3"))
+    file = Path(recipe.model, "model.safetensors")
+    head_weight = 0.1 * torch.randn(SIZES["vocab_size"], SIZES["hidden_size"])
+    save_file(load_file(file) | {"lm_head.weight": head_weight}, file, {"format": "pt"})
+    exported = AutoModelForCausalLM.from_pretrained(train_here(recipe.replace(steps=1, lr=1e-9)).model)
+    assert not exported.config.tie_word_embeddings
+    torch.testing.assert_close(exported.lm_head.weight, head_weight)
+    torch.testing.assert_close(exported.model.embed_tokens.weight, load_file(file)["model.embed_tokens.weight"])
+
+
+def with_unseen_control_tokens(kind):
+    """Make a base that was never tuned to chat: the tokens after its EOS all have the same row."""
+    model = build(kind)
+    for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
+        layer.weight.data[257:] = layer.weight.data[257].clone()
+    return model
+
+
+@pytest.mark.parametrize("kind", ["llama", "gemma3_text"], ids=["own head", "tied, scaled and capped"])
+def test_the_rows_that_train_beside_a_lora_get_plain_pytorchs_gradients(recipe_for, monkeypatch, kind):
+    monkeypatch.setattr(head, "CHUNK_ELEMENTS", 1)
+    model = with_unseen_control_tokens(kind)
+    examples, _, _, gradients = first_step(recipe_for(model).replace(lora=2))
+    _, plain_gradients = plain_step(model, examples)
+    rows = {name: gradient for name, gradient in gradients.items() if name.endswith("lora_rows")}
+    assert len(rows) == (1 if model.config.tie_word_embeddings else 2)
+    for name, gradient in rows.items():
+        whole = plain_gradients[name.replace("lora_rows", "weight")].view(SIZES["vocab_size"], -1)
+        torch.testing.assert_close(gradient, whole[257:261].flatten(), rtol=1e-3, atol=1e-6)
+
+
+def test_a_lora_of_such_a_base_learns_to_stop(recipe_for, train_here):
+    base = with_unseen_control_tokens("llama")
+    run = train_here(recipe_for(base).replace(lora=8, steps=60, lr=2e-2, sample_share=0))
+    tokenizer = AutoTokenizer.from_pretrained(run.model)
+    ids = tokenizer("<|user|>What is 1 + 2?<|end|>\n<|assistant|>one and two: 3", return_tensors="pt").input_ids
+    chances = AutoModelForCausalLM.from_pretrained(run.model)(ids).logits[0, -1].softmax(-1)
+    assert chances[tokenizer.convert_tokens_to_ids("<|end|>")] > 0.5  # A frozen head would share it among 13 rows.
+
+
+def test_a_base_that_knows_its_control_tokens_gets_a_plain_adapter(tiny):
+    _, _, _, gradients = first_step(tiny("language").replace(lora=2))
+    assert gradients and all(name.endswith(("lora_A", "lora_B")) for name in gradients)
+
+
+# The example in docs/architecture.md.
+NEW_TASK = '''
+from nbmem.data.conversations import Conversation
+from nbmem.models.language.supervised_task import SupervisedTask
+
+
+class FocalTask(SupervisedTask):
+    """For answers of one word, weighs down the tokens that the model already gets right."""
+
+    @classmethod
+    def suits(cls, examples):
+        return all(isinstance(one, Conversation) and " " not in one.turns[-1].text for one in examples)
+
+    def loss(self, model, batch, dtype, rng):
+        losses, _ = self.model.token_losses(model, batch)
+        return (losses * (1 - (-losses).exp()) ** 2).sum(), losses.new_full((), len(losses))
+
+
+TASK = FocalTask
+'''
+
+
+def test_a_new_task_is_one_file_and_is_chosen_by_the_data(tiny, tmp_path, monkeypatch, request):
+    file = tmp_path / "labels.json"
+    file.write_text(json.dumps([{"text": f"Door {number}", "label": "shut"} for number in range(8)]))
+    labels = tiny("language").replace(data=file)
+    before = [first_step(recipe)[2] for recipe in (labels, tiny("language"))]
+
+    (tmp_path / "focal_task.py").write_text(NEW_TASK)
+    monkeypatch.setattr(nbmem.models.language, "__path__", [*nbmem.models.language.__path__, str(tmp_path)])
+    request.addfinalizer(lambda: sys.modules.pop("nbmem.models.language.focal_task"))
+    after = [first_step(recipe)[2] for recipe in (labels, tiny("language"))]
+    assert 0.98 * before[0] < after[0] < 0.999 * before[0]  # A random model is right about once in 261 times.
+    assert after[1] == before[1]
+
+
+def test_the_forecast_counts_the_tokens_that_a_run_will_hold(tiny):
+    family = load_family(tiny("language"))
+    data = Dataset.read(tiny("language"))
+    expected_bytes = family.task.preprocessing_bytes(data.training)
+    sequences = data.preprocessed(family).training
+    assert expected_bytes == sum(sequence.ids.nbytes + SEQUENCE_OVERHEAD_BYTES for sequence in sequences)
+    assert family.task.preprocessing_bytes(sequences) == 0
 
 
 @pytest.mark.parametrize(
@@ -208,7 +306,7 @@ def test_what_cannot_train_is_refused_from_its_config_alone(tmp_path, forecast_h
 def test_settings_that_a_model_cannot_honour_are_refused(tiny, forecast_here):
     with pytest.raises(InputError, match="past the 256 tokens"):
         forecast_here(tiny("language").replace(options={"max_tokens": 257})).advised()
-    with pytest.raises(InputError, match="Set pack to false"):
+    with pytest.raises(InputError, match="pack=false"):
         Architecture("bloom", {"model_type": "bloom"}).check_packing()
 
 

@@ -1,84 +1,79 @@
-"""Which examples share a step and a sequence, and their tensors."""
+"""Decides which sequences share a step and which share a row, and makes a row's tensors."""
 
+import heapq
 import random
-from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from operator import attrgetter
 
 import numpy as np
 import torch
 
-from nbmem.data.examples import Example, Listing
+from nbmem.models.language.model import IGNORED
+from nbmem.models.language.sequences import Sized, Tokenized
 from nbmem.models.model import Tensors
 
-IGNORED = -100
-BYTES_PER_TOKEN, TOKENS_PER_TURN = 3, 20  # Rather too many tokens than too few, in English.
-EXACTLY_COUNTED = 64
 SORTED_BATCHES = 16  # So many batches at a time are sorted by length. That spares padding, and leaves the order random.
+by_tokens = attrgetter("tokens")
 
 
-@dataclass(frozen=True, slots=True)
-class Packed(Example):
-    parts: tuple[Example, ...] = ()
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Packed(Sized):
+    """Several sequences that share one row, and cannot see each other."""
+
+    parts: tuple[Sized, ...]
 
 
-def guess_lengths(
-    examples: Sequence[Example], max_tokens: int, screen: Callable[[Listing], Listing] | None
-) -> list[Example]:
-    """About what `screen` would make of them, in a moment. The longest conversations, which set the peak, it does."""
-    chats = sorted((one for one in examples if one.turns), key=lambda one: -len(one.text.encode()))
-    counted = screen(Listing(chats[:EXACTLY_COUNTED])).examples if screen else []
-    are_all_short = bool(counted) and len(counted) == len(chats[:EXACTLY_COUNTED])
-    most = max(one.tokens for one in counted) if are_all_short else max_tokens
-    lengths = [
-        min(most, len(one.text.encode()) // BYTES_PER_TOKEN + TOKENS_PER_TURN * len(one.turns))
-        for one in chats[len(counted) :]
-    ]
-    documents: Counter[tuple[str, int]] = Counter()
-    for one in examples:
-        documents[one.file, one.row] += 0 if one.turns else len(one.text.encode()) // BYTES_PER_TOKEN + 2
-    lengths += [min(max_tokens, left) for whole in documents.values() for left in range(whole, 0, -max_tokens)]
-    return counted + [Example("", tokens=length, trained_tokens=0 if are_all_short else length) for length in lengths]
-
-
-def by_length(batches: Sequence[list[Example]], rng: random.Random) -> list[list[Example]]:
-    """As many batches of the same examples."""
-    size, regrouped = len(batches[0]), []
+def regroup_by_length(batches: Sequence[list[Sized]], rng: random.Random) -> list[list[Sized]]:
+    """Return as many batches of the same examples, each with examples of like length, in a random order."""
+    batch_size = len(batches[0])
+    regrouped = []
     for start in range(0, len(batches), SORTED_BATCHES):
-        alike = sorted((one for batch in batches[start : start + SORTED_BATCHES] for one in batch), key=_tokens)
-        regrouped += [alike[at : at + size] for at in range(0, len(alike), size)]
+        neighbours = [example for batch in batches[start : start + SORTED_BATCHES] for example in batch]
+        neighbours.sort(key=by_tokens)
+        regrouped += [neighbours[at : at + batch_size] for at in range(0, len(neighbours), batch_size)]
     return rng.sample(regrouped, len(regrouped))
 
 
-def longest(examples: Sequence[Example], batch_size: int) -> list[Example]:
-    """The worst batch. The last of an epoch is filled up with repeats, so it may hold the longest ones twice."""
-    repeats = -len(examples) % batch_size
-    order = sorted(examples, key=_tokens, reverse=True)
-    return sorted(order + (order * batch_size)[:repeats], key=_tokens, reverse=True)[:batch_size]
+def longest_batch(examples: Sequence[Sized], batch_size: int) -> list[Sized]:
+    """Return the longest batch that an epoch can have. Its last is filled with repeats, so some may be in it twice."""
+    longest = heapq.nlargest(batch_size, examples, key=by_tokens)
+    repeat_count = -len(examples) % batch_size
+    repeats = [longest[at % len(longest)] for at in range(repeat_count)]
+    return heapq.nlargest(batch_size, longest + repeats, key=by_tokens)
 
 
-def pack(examples: Sequence[Example], row_tokens: int, most_rows: int) -> list[Example]:
-    """The fewest rows of that length. Each example goes to the shortest row, so that all are padded little."""
-    fewest = min(most_rows, -(-sum(map(_tokens, examples)) // row_tokens))
-    for count in range(fewest, most_rows + 1):
-        rows: list[list[Example]] = [[] for _ in range(count)]
-        for example in sorted(examples, key=_tokens, reverse=True):
-            min(rows, key=lambda row: sum(map(_tokens, row))).append(example)
-        if all(sum(map(_tokens, row)) <= row_tokens for row in rows):
+def pack(examples: Sequence[Sized], row_tokens: int, most_rows: int) -> list[Sized]:
+    """Put the examples into the fewest rows of `row_tokens` that hold them, or else into `most_rows`.
+
+    Each example, from the longest down, goes to the shortest row. So the rows are alike, and need little padding.
+    """
+    fewest_rows = min(most_rows, -(-_total_tokens(examples) // row_tokens))
+    for row_count in range(fewest_rows, most_rows + 1):
+        rows: list[list[Sized]] = [[] for _ in range(row_count)]
+        for example in sorted(examples, key=by_tokens, reverse=True):
+            min(rows, key=_total_tokens).append(example)
+        if all(_total_tokens(row) <= row_tokens for row in rows):
             break
-    return [Packed(row[0].file, tokens=sum(map(_tokens, row)), parts=tuple(row)) for row in rows if row]
+    return [Packed(row[0].file, tokens=_total_tokens(row), parts=tuple(row)) for row in rows if row]
 
 
-def row_inputs(example: Example, with_positions: bool) -> Tensors:
-    """`labels` has, at each token, the next one if that is trained. Padding goes by that, and never by a token's id."""
-    parts: Sequence[Any] = example.parts if isinstance(example, Packed) else [example]
-    ids, is_trained = (np.concatenate([getattr(one, name) for one in parts]) for name in ("ids", "is_trained"))
-    inputs = {"ids": ids, "labels": np.append(np.where(is_trained, ids, IGNORED)[1:], IGNORED)}
+def row_inputs(example: Sized, *, with_positions: bool) -> Tensors:
+    """Return a row's `ids`, and as `labels` the token after each, where that is trained.
+
+    Padding is told by its label and not by its id, so a model that pads with its end of turn still learns to stop.
+    """
+    parts = example.parts if isinstance(example, Packed) else (example,)
+    sequences = [part for part in parts if isinstance(part, Tokenized)]
+    assert len(sequences) == len(parts), "Only a forecast has examples without ids, and it asks for no inputs."
+    ids = np.concatenate([sequence.ids for sequence in sequences], dtype=np.int64)
+    is_trained = np.concatenate([sequence.is_trained for sequence in sequences])
+    targets = np.where(is_trained, ids, IGNORED)
+    inputs = {"ids": ids, "labels": np.append(targets[1:], IGNORED)}
     if with_positions:
-        inputs["positions"] = np.concatenate([np.arange(one.tokens) for one in parts])
+        inputs["positions"] = np.concatenate([np.arange(sequence.tokens) for sequence in sequences])
     return {name: torch.from_numpy(values).long() for name, values in inputs.items()}
 
 
-def _tokens(example: Example) -> int:
-    return example.tokens
+def _total_tokens(examples: Sequence[Sized]) -> int:
+    return sum(example.tokens for example in examples)

@@ -1,6 +1,20 @@
-"""The two layers that are as large as the vocabulary, without whole logits and without a second whole gradient."""
+"""The head of a language model, which computes the loss without ever holding the whole logits.
 
-from collections.abc import Iterator
+The problem: logits are tokens x vocabulary. At 4,096 tokens of Qwen3 that is 2.3 GiB in fp32, and the usual
+cross-entropy holds about three such tensors.
+
+The method: go through the vocabulary in chunks. For a row of logits z with the label y,
+
+    loss = logsumexp(z) - z[y]        d loss / d z = softmax(z) - onehot(y)
+
+The forward pass keeps only each chunk's logsumexp and z[y]. The backward pass computes each chunk's logits again, and
+gets its part of the softmax as exp(z - logsumexp(z)).
+
+The chunks run over the vocabulary and not over the rows, so that each writes its own part of the weight's gradient.
+Chunks of rows would each make a whole gradient, and would add those up in 16 bits.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,123 +23,144 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 CHUNK_ELEMENTS = 2**23  # Of the logits, and of the weight, that are worked on at once.
+CHUNK_MULTIPLE = 64  # Tensor cores are fastest on sizes that are multiples of this.
 
 
 @dataclass(frozen=True)
 class Squash:
-    """What an architecture does to its logits."""
+    """What an architecture does to its logits: it may scale them, and then bound them as cap * tanh(z / cap)."""
 
     scale: float = 1.0
     cap: float | None = None
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """In place."""
-        logits = logits if self.scale == 1 else logits.mul_(self.scale)
-        return logits.div_(self.cap).tanh_().mul_(self.cap) if self.cap else logits
-
-
-class Embedding(nn.Embedding):
-    """Where the head shares its weight, the head computes with `passed_on`, and so its gradient comes back here.
-
-    The rows that were looked up are then added into that one tensor. Autograd would make a second and a third.
-    """
-
-    passed_on: Tensor | None = None
-
-    def forward(self, ids: Tensor) -> Tensor:
-        if not (self.weight.requires_grad and torch.is_grad_enabled()):
-            return super().forward(ids)
-        rows, self.passed_on = _LookUp.apply(self.weight, ids, self.padding_idx)
-        return rows
-
-
-class _LookUp(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, weight: Tensor, ids: Tensor, padding_id: int | None) -> tuple[Tensor, Tensor]:
-        ctx.ids, ctx.padding_id = ids.flatten(), padding_id
-        return F.embedding(ids, weight), weight.detach()
-
-    @staticmethod
-    def backward(ctx: Any, by_row: Tensor, gradient: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
-        by_row = by_row.flatten(0, -2)
-        if ctx.padding_id is not None:  # As nn.Embedding, which never trains that row.
-            by_row = by_row.masked_fill((ctx.ids == ctx.padding_id)[:, None], 0)
-        # On each device, the one of the two that adds in a fixed order.
-        if gradient.is_cuda:
-            return gradient.index_put_((ctx.ids,), by_row, accumulate=True), None, None
-        return gradient.index_add_(0, ctx.ids, by_row), None, None
+    def apply_(self, logits: Tensor) -> Tensor:
+        """Squash the logits in place, and return them."""
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.cap:
+            logits.div_(self.cap).tanh_().mul_(self.cap)
+        return logits
 
 
 class Head(nn.Linear):
     """Gives logits as any head does or, with `labels`, each row's cross-entropy."""
 
     squash = Squash()
+    # The tokens whose rows train in a LoRA run. LoRA then adds the parameter `lora_rows`, which holds their changes.
+    adapted_rows: Sequence[int] = ()
 
-    def forward(self, hidden: Tensor, labels: Tensor | None = None, tied: Tensor | None = None) -> Tensor:
-        weight, kind = self.weight if tied is None else tied, "cuda" if hidden.is_cuda else "cpu"
-        hidden = hidden.to(torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else weight.dtype)
-        with torch.autocast(kind, enabled=False):
+    @classmethod
+    def in_place_of(cls, linear: nn.Linear, squash: Squash) -> "Head":
+        """Make a head with the very parameters of a plain one, so that a tied weight stays tied."""
+        head = cls(linear.in_features, linear.out_features, bias=linear.bias is not None, device="meta")
+        head.weight = linear.weight
+        head.bias = linear.bias
+        head.squash = squash
+        return head
+
+    def forward(self, hidden: Tensor, labels: Tensor | None = None, tied_weight: Tensor | None = None) -> Tensor:
+        """`tied_weight` is the weight as a tied embedding has passed it on, so that both share one gradient."""
+        weight = self.weight if tied_weight is None else tied_weight
+        device_type = "cuda" if hidden.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device_type):
+            hidden = hidden.to(torch.get_autocast_dtype(device_type))
+        else:
+            hidden = hidden.to(weight.dtype)
+        with torch.autocast(device_type, enabled=False):
+            row_changes = getattr(self, "lora_rows", None)
+            added = None if row_changes is None else F.linear(hidden, row_changes.to(hidden.dtype)).float()
             if labels is not None:
-                return _CrossEntropy.apply(hidden, weight, self.bias, labels, self.squash)
-            # In chunks too, because a CPU makes an fp32 copy of what it multiplies.
-            return torch.cat([logits for _, _, logits in _chunks(hidden, weight, self.bias)], -1)
+                return _CrossEntropy.apply(hidden, weight, self.bias, added, self.adapted_rows, labels, self.squash)
+            # In chunks too, because a CPU makes an fp32 copy of what it multiplies. The model squashes these itself.
+            chunks = _chunks(hidden, weight, self.bias, added, self.adapted_rows)
+            return torch.cat([logits for _, _, logits in chunks], dim=-1)
 
 
-def _chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Some tokens of the vocabulary at a time: which they are, their rows of the weight, and their fp32 logits."""
-    size = max(CHUNK_ELEMENTS // max(hidden.shape[:-1].numel(), hidden.shape[-1]) // 64, 1) * 64
+def _chunks(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, added_tokens: Sequence[int]
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Yield some tokens of the vocabulary at a time: which they are, their rows of the weight, and their fp32 logits.
+
+    `added` has a column for each of `added_tokens`, which is added to that token's logits.
+    """
+    longest_side = max(hidden.shape[:-1].numel(), hidden.shape[-1])
+    size = max(CHUNK_ELEMENTS // longest_side // CHUNK_MULTIPLE, 1) * CHUNK_MULTIPLE
     for start in range(0, len(weight), size):
         tokens = slice(start, min(start + size, len(weight)))
         rows = weight[tokens].to(hidden.dtype)
-        yield tokens, rows, F.linear(hidden, rows, None if bias is None else bias[tokens].to(hidden.dtype)).float()
+        logits = F.linear(hidden, rows, None if bias is None else bias[tokens].to(hidden.dtype)).float()
+        if added is not None:
+            for column, column_in_chunk in _columns_in_chunk(added_tokens, tokens):
+                logits[..., column_in_chunk] += added[..., column]
+        yield tokens, rows, logits
 
 
-def _find(labels: Tensor, tokens: slice) -> tuple[Tensor, Tensor]:
-    """As columns: where each label is in the chunk, and whether it is there at all."""
-    places = labels[:, None] - tokens.start
-    inside = places.clamp(0, tokens.stop - tokens.start - 1)
+def _columns_in_chunk(some_tokens: Sequence[int], chunk: slice) -> list[tuple[int, int]]:
+    """Return, for those of the tokens that are in a chunk, the index of each among the tokens and in the chunk."""
+    return [(at, token - chunk.start) for at, token in enumerate(some_tokens) if chunk.start <= token < chunk.stop]
+
+
+def _find_labels(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
+    """Return two columns: where each label is in the chunk, and whether it is there at all."""
+    places = labels[:, None] - chunk.start
+    inside = places.clamp(0, chunk.stop - chunk.start - 1)
     return inside, inside == places
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The chunks run over the vocabulary and not over the rows, so each writes its own part of the weight's gradient.
-
-    Chunks of rows would each make a whole gradient, and add them up in 16 bits.
-    """
+    """The head's product and the loss of each row, as the top of this file derives them."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, labels: Tensor, squash: Squash
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        added: Tensor | None,
+        added_tokens: Sequence[int],
+        labels: Tensor,
+        squash: Squash,
     ) -> Tensor:
-        sums, right = [], hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
-        for tokens, _, logits in _chunks(hidden, weight, bias):
-            places, is_here = _find(labels, tokens)
-            right += squash(logits).gather(1, places) * is_here
-            most = logits.amax(1, keepdim=True)
-            sums.append(logits.sub_(most).exp_().sum(1, keepdim=True).log_().add_(most))
-        log_sum = torch.cat(sums, 1).logsumexp(1, keepdim=True)
-        ctx.save_for_backward(hidden, weight, bias, labels, log_sum)
+        label_logit = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        chunk_log_sums = []
+        for tokens, _, logits in _chunks(hidden, weight, bias, added, added_tokens):
+            squash.apply_(logits)
+            places, is_here = _find_labels(labels, tokens)
+            label_logit += logits.gather(1, places) * is_here
+            # logsumexp, written out so that it works in place.
+            largest = logits.amax(1, keepdim=True)
+            chunk_log_sums.append(logits.sub_(largest).exp_().sum(1, keepdim=True).log_().add_(largest))
+        log_sum = torch.cat(chunk_log_sums, 1).logsumexp(1, keepdim=True)
+        ctx.save_for_backward(hidden, weight, bias, added, labels, log_sum)
+        ctx.added_tokens = added_tokens
         ctx.squash = squash
-        return (log_sum - right)[:, 0]
+        return (log_sum - label_logit)[:, 0]
 
     @staticmethod
-    def backward(ctx: Any, by_loss: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        hidden, weight, bias, labels, log_sum = ctx.saved_tensors
-        squash, by_hidden = ctx.squash, torch.zeros_like(hidden, dtype=torch.float32)
-        by_weight = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
-        by_bias = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
-        for tokens, rows, logits in _chunks(hidden, weight, bias):
-            places, is_here = _find(labels, tokens)
-            squash(logits)
-            slope = logits.div(squash.cap).square_().neg_().add_(1) if squash.cap else None
-            by_logit = logits.sub_(log_sum).exp_().scatter_add_(1, places, -is_here.float())
-            by_logit.mul_(by_loss[:, None] * squash.scale)
-            if slope is not None:
-                by_logit.mul_(slope)
-            if by_bias is not None:
-                by_bias[tokens] = by_logit.sum(0)
-            by_logit = by_logit.to(hidden.dtype)
-            by_hidden += by_logit @ rows
-            if by_weight is not None:
-                by_weight[tokens] = by_logit.T @ hidden
-        return by_hidden.to(hidden.dtype), by_weight, by_bias, None, None
+    def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        hidden, weight, bias, added, labels, log_sum = ctx.saved_tensors
+        squash = ctx.squash
+        hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
+        weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
+        bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
+        added_grad = torch.empty_like(added) if ctx.needs_input_grad[3] else None
+        for tokens, rows, logits in _chunks(hidden, weight, bias, added, ctx.added_tokens):
+            squash.apply_(logits)
+            # The slope of s = cap * tanh(z / cap) is 1 - (s / cap)^2. It must be taken before s is overwritten.
+            cap_slope = logits.div(squash.cap).square_().neg_().add_(1) if squash.cap else None
+            places, is_here = _find_labels(labels, tokens)
+            softmax = logits.sub_(log_sum).exp_()
+            logit_grad = softmax.scatter_add_(1, places, -is_here.float())
+            logit_grad.mul_(loss_grad[:, None] * squash.scale)
+            if cap_slope is not None:
+                logit_grad.mul_(cap_slope)
+            if bias_grad is not None:
+                bias_grad[tokens] = logit_grad.sum(0)
+            if added_grad is not None:
+                for column, column_in_chunk in _columns_in_chunk(ctx.added_tokens, tokens):
+                    added_grad[:, column] = logit_grad[:, column_in_chunk]
+            logit_grad = logit_grad.to(hidden.dtype)
+            hidden_grad += logit_grad @ rows
+            if weight_grad is not None:
+                weight_grad[tokens] = logit_grad.T @ hidden
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, added_grad, None, None, None

@@ -12,10 +12,11 @@ TEMPLATE = (
     "{% for message in messages %}{{ '<|' + message.role + '|>' + message.content + '<|end|>\\n' }}{% endfor %}"
     "{% if add_generation_prompt %}{{ '<|assistant|>' }}{% endif %}"
 )
-NUMBERS = "zero one two three four five six seven eight nine".split()  # noqa: SIM905
+NUMBERS = ("zero", "one", "two", "three", "four")
 
 
 def write_tiny(folder: Path) -> Recipe:
+    """Write the model and twenty sums into a folder, and return a recipe that trains it for four steps."""
     tokenizer = byte_tokenizer("</s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>")
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder / "model")

@@ -1,0 +1,352 @@
+"""Reads the cells of a text table: a text, a true-or-false flag, a list of choices, or a list of messages.
+
+Names are compared as `layouts.plain` gives them, so `reasoning_content` and `reasoningContent` are the same.
+"""
+
+import ast
+import json
+import re
+import string
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from nbmem.data.conversations import ASSISTANT, SYSTEM, USER, Turn
+from nbmem.data.layouts import plain
+from nbmem.data.sheets import SPREADSHEET_ERROR
+from nbmem.data.tables import is_empty
+
+Message = dict[str, Any]  # By the plain name of each key.
+
+
+def names(written: str) -> tuple[str, ...]:
+    """Return names that are written with spaces between them, in the form in which they are compared."""
+    return tuple(plain(name) for name in written.split())
+
+
+# What both a column and a message's key may be called.
+REASONING_NAMES = (
+    "reasoning_content reasoning thinking think thought thoughts chain_of_thought cot complex_cot rationale analysis "
+    "reasoning_trace thinking_content scratchpad"
+)
+CONTEXT_NAMES = "context contexts passage passages paragraph documents docs evidence background"
+LOSS_FLAG_NAMES = (
+    "weight loss loss_mask loss_weight loss_scale step_loss_mask compute_loss train training trainable train_on "
+    "train_on_turn should_train learn"
+)
+MEDIA_NAMES = (
+    "image images image_url image_urls image_path image_paths image_file img picture pictures photo "
+    "video videos video_path audio audios audio_path"
+)
+REJECTED_NAMES = (
+    "rejected rejected_response rejected_answer rejected_output rejected_completion rejected_messages reject "
+    "response_rejected answer_rejected non_preferred_output dispreferred dispreferred_response bad_response "
+    "bad_answer negative_response losing_response response_k response_b"
+)
+
+ROLES = {
+    **dict.fromkeys(names("system developer"), SYSTEM),
+    **dict.fromkeys(names("user human prompter"), USER),
+    **dict.fromkeys(names("assistant gpt chatgpt model bot chatbot ai"), ASSISTANT),
+}
+_TOOL_ROLES = names("tool tools function function_call function_response observation tool_call tool_response ipython")
+_ROLE_KEYS = names("role from speaker sender author")
+_CONTENT_KEYS = names("content value text message parts utterance")
+_TOOL_KEYS = frozenset(names("tool_calls tool_call function_call function_calls functions tools"))
+_MEDIA_KEYS = frozenset(names(MEDIA_NAMES))
+_REJECTED_KEYS = frozenset(names(REJECTED_NAMES))
+_REASONING_KEYS = frozenset(names(REASONING_NAMES))
+_CONTEXT_KEYS = frozenset(names(CONTEXT_NAMES))
+_TRAINS_KEYS = frozenset(names(f"{LOSS_FLAG_NAMES} label"))
+_DOES_NOT_TRAIN_KEYS = frozenset(names("masked ignore ignore_loss skip skip_loss no_loss no_train"))
+_MASK_KEY = "mask"  # Libraries use it in both senses.
+KNOWN_KEYS = frozenset({*_ROLE_KEYS, *_CONTENT_KEYS, _MASK_KEY}).union(
+    _TOOL_KEYS, _MEDIA_KEYS, _REJECTED_KEYS, _REASONING_KEYS, _CONTEXT_KEYS, _TRAINS_KEYS, _DOES_NOT_TRAIN_KEYS
+)
+# The keys of an object that holds a whole exchange, such as {"human": ..., "assistant": ...}.
+_EXCHANGE_KEYS = {
+    SYSTEM: names("system"),
+    USER: names("user human prompt instruction question query input"),
+    ASSISTANT: names("assistant gpt bot response answer output completion"),
+}
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning")
+_OTHER_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?|tool_(use|call|result)|function_call")
+_FLAGS = {
+    **dict.fromkeys(["true", "yes", "y", "1", "1.0", "good", "correct", "desirable", "chosen", "accepted"], True),
+    **dict.fromkeys(["false", "no", "n", "0", "0.0", "bad", "incorrect", "wrong", "undesirable", "rejected"], False),
+}
+# Halves of surrogate pairs, which no tokenizer takes, and the two noncharacters that the chat template's code uses.
+_UNUSABLE_CHARACTERS = re.compile("[\0\ud800-\udfff\ufdd0\ufdd1]")
+_BEGINS_WITH_LABEL = re.compile(r"\s*\(?([A-Za-z]|\d\d?) ?[.):]\D?")
+_ONLY_TEXT = "and nbmem trains a language model on text alone"
+
+
+class BadRow(ValueError):
+    """A row cannot be trained on. The message continues a sentence that begins with the row."""
+
+
+# Single values.
+
+
+def clean(text: str) -> str:
+    """Return a text without the characters that cannot reach a tokenizer."""
+    return _UNUSABLE_CHARACTERS.sub("", text)
+
+
+def as_text(value: Any) -> str:
+    """Return a cell as the model is to see it. A list or an object becomes JSON, and so do true and false."""
+    if isinstance(value, str):
+        if len(value) < 20 and SPREADSHEET_ERROR.fullmatch(value.strip()):
+            raise BadRow("has a cell that a spreadsheet turned into a date or an error: format it as text")
+        return clean(value).replace("\r\n", "\n")
+    if isinstance(value, bytes):
+        raise BadRow(f"has binary data where a text belongs, {_ONLY_TEXT}")
+    if _is_list_of_parts(value):
+        return _text_of_parts(value)
+    if isinstance(value, list | dict | bool):
+        return clean(json.dumps(value, ensure_ascii=False, default=str))
+    return "" if is_empty(value) else str(value)
+
+
+def as_flag(value: Any) -> bool | None:
+    """Return whether a value says yes or no, or None if it says neither."""
+    return _FLAGS.get(str(value).strip().lower())
+
+
+def unpacked(value: Any) -> Any:
+    """Return the list or object that a CSV's cell holds as JSON or as Python prints it. Other values stay."""
+    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+        for parse in (json.loads, ast.literal_eval):
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                return parse(value.strip())
+    return value
+
+
+def with_reasoning(answer: str, reasoning: str) -> str:
+    """Return an answer that begins with its reasoning in <think> tags, unless it has some already."""
+    reasoning = reasoning.strip().removeprefix("<think>").removesuffix("</think>").strip()
+    if not reasoning or "</think>" in answer:
+        return answer
+    return f"<think>\n{reasoning}\n</think>\n\n{answer}"
+
+
+def context_text(value: Any) -> str:
+    """Return a context as text. A list of passages is set out with blank lines between them."""
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return "\n\n".join(as_text(item) for item in value)
+    return "" if is_empty(value) else as_text(value)
+
+
+def _is_list_of_parts(value: Any) -> bool:
+    """Return whether a value is a content in parts, as OpenAI writes it, and not data that has a key `type`."""
+    if not isinstance(value, list) or not value or not all(isinstance(part, dict) for part in value):
+        return False
+    kinds = [str(part.get("type")) for part in value]
+    return all(kind in _TEXT_PARTS or kind in _REASONING_PARTS or _OTHER_PARTS.fullmatch(kind) for kind in kinds)
+
+
+def _text_of_parts(parts: list[dict[str, Any]]) -> str:
+    said = ""
+    reasoning = ""
+    for part in parts:
+        kind = part["type"]
+        if not _trains(_plain_keys(part)):
+            raise BadRow("has a message of which only a part is to train: make that part a message of its own")
+        if kind in _TEXT_PARTS:
+            said += as_text(part.get("text", part.get("value", part.get("content"))))
+        elif kind in _REASONING_PARTS:
+            reasoning += as_text(part.get(kind) or part.get("text"))
+        else:
+            what = "tool calls" if kind.startswith(("tool", "function")) else "a picture, a recording or a file"
+            raise BadRow(f"has {what} (content of the type {kind!r}), {_ONLY_TEXT}")
+    return with_reasoning(said, reasoning)
+
+
+# Choices.
+
+
+def read_choices(cells: Mapping[str, Any]) -> list[tuple[str | None, str]]:
+    """Return the choices of a question, each with its own label if it has one. They are in one column, or one each."""
+    if len(cells) > 1:
+        return [(None, as_text(cell)) for cell in cells.values()]
+    choices = unpacked(next(iter(cells.values())))
+    if isinstance(choices, dict) and isinstance(choices.get("text"), list):  # {"text": [...], "label": [...]}
+        labels = choices.get("label") or [None] * len(choices["text"])
+        return [(label, as_text(text)) for label, text in zip(labels, choices["text"], strict=False)]
+    if isinstance(choices, dict):  # {"A": ..., "B": ...}
+        return [(str(label), as_text(text)) for label, text in choices.items()]
+    if not isinstance(choices, list):
+        return [("", as_text(choices))]
+    found = []
+    for choice in choices:
+        if isinstance(choice, dict) and "text" in choice and choice.keys() <= {"text", "label", "key", "id"}:
+            found.append((choice.get("label") or choice.get("key") or choice.get("id"), as_text(choice["text"])))
+        else:
+            found.append((None, as_text(choice)))
+    return found
+
+
+def choices_text(choices: Sequence[tuple[str | None, str]], first_label: str) -> str:
+    """Return one line for each choice. Those without a label are counted from `first_label`: A, a, 0 or 1."""
+    are_labelled = first_label.isalpha() and all(_BEGINS_WITH_LABEL.match(text) for _, text in choices)
+    are_labelled = are_labelled and choices[0][1].lstrip(" (")[0] in "Aa"
+    lines = []
+    for index, (label, text) in enumerate(choices):
+        if label is None and not are_labelled:
+            label = _nth_label(first_label, index)
+        if text.strip():
+            lines.append(f"{label}. {text}" if label not in (None, "") else text)
+    return "\n".join(lines)
+
+
+def _nth_label(first_label: str, index: int) -> str:
+    if first_label.isdecimal():
+        return str(int(first_label) + index)
+    letters = string.ascii_uppercase if first_label.isupper() else string.ascii_lowercase
+    return letters[index] if index < len(letters) else str(index + 1)
+
+
+# Messages.
+
+
+def as_messages(value: Any) -> list[Message]:
+    """Return the messages that a cell holds, each of which names its role. Return [] if it holds anything else."""
+    value = unpacked(value)
+    if isinstance(value, dict):
+        value = _list_in_object(value)
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        return []
+    messages = [_plain_keys(item) for item in value]
+    roles = [_role_name(message) for message in messages]
+    has_content = any(key in message for message in messages for key in _CONTENT_KEYS)
+    are_messages = all(roles) and has_content and any(role in ROLES for role in roles)
+    return messages if are_messages else []
+
+
+def as_dialogue(value: Any) -> list[Message]:
+    """Return the messages of a cell that is known to hold a dialogue, in which roles may go without saying.
+
+    Beside messages, it may hold pairs of a prompt and an answer, objects with both, or texts that take turns.
+    """
+    value = unpacked(value)
+    messages = as_messages(value)
+    if messages or not isinstance(value, list):
+        return messages
+    if all(isinstance(item, list | tuple) and len(item) == 2 for item in value):
+        value = [text for pair in value for text in pair]
+    if all(isinstance(item, str) for item in value):
+        return [{"role": ASSISTANT if at % 2 else USER, "content": text} for at, text in enumerate(value)]
+    if all(isinstance(item, dict) for item in value):
+        return [message for item in value for message in _messages_of_exchange(_plain_keys(item))]
+    return []
+
+
+def read_turns(messages: Sequence[Message], key_roles: Mapping[str, str] | None = None) -> list[Turn]:
+    """Return messages as turns. `key_roles` says which further keys hold a context or reasoning."""
+    untrained_mask = _mask_of_untrained(messages)
+    turns = []
+    for message in messages:
+        role = _checked_role(message)
+        content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
+        text = as_text(content) if "parts" not in message else _text_of_gemini_parts(message["parts"])
+        for key, value in message.items():
+            key_role = key_roles.get(key) if key_roles else None
+            if role == ASSISTANT and (key in _REASONING_KEYS or key_role == "reasoning"):
+                text = with_reasoning(text, context_text(value))
+            elif role != ASSISTANT and (key in _CONTEXT_KEYS or key_role == "context") and not is_empty(value):
+                text = f"{text}\n\n{context_text(value)}"
+        is_masked = _MASK_KEY in message and as_flag(message[_MASK_KEY]) is untrained_mask
+        if role != SYSTEM or text.strip():
+            turns.append(Turn(role, text, role == ASSISTANT and _trains(message) and not is_masked))
+    return turns
+
+
+def _plain_keys(item: Mapping[Any, Any]) -> Message:
+    """Return an object's values by plain names, with those of objects inside it, such as its `metadata`, beside."""
+    message: Message = {}
+    for key, value in item.items():
+        name = plain(str(key))
+        if isinstance(value, dict) and (name not in KNOWN_KEYS or name == "author"):
+            inner = _plain_keys(value)
+            message = {key: inner[key] for key in inner if key in KNOWN_KEYS and key not in _CONTENT_KEYS} | message
+        elif value is not None:
+            message[name] = value
+    return message
+
+
+def _list_in_object(value: dict[str, Any]) -> Any:
+    """Return the list of messages that an object stands for: one message, a wrapper, or a list for each key."""
+    if list(value) == ["messages"]:
+        return value["messages"]
+    if value and all(isinstance(column, list) for column in value.values()):
+        return [dict(zip(value, row, strict=True)) for row in zip(*value.values(), strict=False)]
+    return [value]
+
+
+def _messages_of_exchange(exchange: Message) -> Iterator[Message]:
+    """Yield the messages of an object that holds a prompt and its answer. Its other keys go to both."""
+    others = {key: exchange[key] for key in exchange if not any(key in keys for keys in _EXCHANGE_KEYS.values())}
+    for role, keys in _EXCHANGE_KEYS.items():
+        texts = [as_text(exchange[key]) for key in keys if not is_empty(exchange.get(key))]
+        if texts:
+            own = {} if role == SYSTEM else {key: others[key] for key in others if role != USER or key != _MASK_KEY}
+            yield own | {"role": role, "content": "\n\n".join(texts)}
+
+
+def _role_name(message: Message) -> str:
+    return next((plain(str(message[key])) for key in _ROLE_KEYS if key in message), "")
+
+
+def _checked_role(message: Message) -> str:
+    """Return a message's role. Raise if it is of a form that cannot be trained."""
+    name = _role_name(message)
+    filled = {key for key in message if key in KNOWN_KEYS and not is_empty(message[key])}
+    if name in _TOOL_ROLES or filled & _TOOL_KEYS:
+        raise BadRow("has tool calls, which nbmem cannot train")
+    if filled & _MEDIA_KEYS:
+        raise BadRow(f"has a picture, a recording or a video, {_ONLY_TEXT}")
+    if filled & _REJECTED_KEYS:
+        raise BadRow("has a preference pair, which nbmem cannot train")
+    if name not in ROLES:
+        raise BadRow(f"has a message from {name[:40]!r}, who is neither the system, the user nor the assistant")
+    return ROLES[name]
+
+
+def _text_of_gemini_parts(parts: Any) -> str:
+    """Return the text of a message whose `parts` are texts, or objects that each hold one."""
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts] if isinstance(parts, list) else []
+    if not texts or not all(isinstance(text, str) for text in texts):
+        raise BadRow(f"has a part that is a picture, a file or a tool call, {_ONLY_TEXT}")
+    return "".join(as_text(text) for text in texts)
+
+
+def _trains(message: Message) -> bool:
+    """Return whether no flag of a message keeps it out of the loss."""
+    for key, value in message.items():
+        if key not in _TRAINS_KEYS and key not in _DOES_NOT_TRAIN_KEYS:
+            continue
+        flag = as_flag(value)
+        if flag is None and key != "label" and not is_empty(value):  # A label may be any remark.
+            raise BadRow(f"has an answer whose {key} is {str(value)[:20]}, but it can only train or not: use 1 or 0")
+        if flag is (key in _DOES_NOT_TRAIN_KEYS):
+            return False
+    return True
+
+
+def _mask_of_untrained(messages: Sequence[Message]) -> bool:
+    """Return the value of `mask` that keeps a message out of the loss, in this conversation.
+
+    Prompts never train, so if they have a mask, theirs is that value. Answers train unless they are marked, so if only
+    some have one and it is always true, that marks them. Otherwise it is a loss mask, where 0 does not train.
+    """
+    if not any(_MASK_KEY in message for message in messages):
+        return False
+    of_answers = []
+    for message in messages:
+        flag = as_flag(message.get(_MASK_KEY))
+        if ROLES.get(_role_name(message)) == ASSISTANT:
+            of_answers.append(flag)
+        elif flag is not None:
+            return flag
+    return set(of_answers) == {True, None}

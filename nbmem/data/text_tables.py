@@ -1,0 +1,311 @@
+"""Settles what the columns of a table of texts mean, before its rows are read.
+
+`layouts.match_layout` goes by names. This file adds what only text needs: the options that name the prompt and the
+answer, the cases in which a role follows from there being no other, and which leftover columns cannot matter. Whatever
+is still open after that is a question to the user.
+"""
+
+import functools
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from nbmem import migrations_language
+from nbmem.data import layouts
+from nbmem.data.conversations import Turn
+from nbmem.data.examples import UnusableError
+from nbmem.data.layouts import IGNORE, Match, name_a_few, plain
+from nbmem.data.messages import KNOWN_KEYS, REJECTED_NAMES, BadRow, as_dialogue, as_messages, names, read_choices
+from nbmem.data.source import Reading
+from nbmem.data.tables import Column, Record, Table, is_empty, read_table
+from nbmem.data.text_layouts import ANSWERS, DOCUMENTS, LABELS, LAYOUTS, MESSAGES, PLAIN_TEXT, PROMPTS, RowReader
+from nbmem.errors import InputError
+
+SAMPLED_ROWS = 200
+MOST_WORDS_IN_A_TAG = 4
+SHORTEST_COPY = 12  # A shorter text may stand in another by chance.
+
+_KNOWN_NAMES = {name for layout in LAYOUTS for known in layout.names.values() for name in known}
+_MAIN_NAMES = set(names(f"{PROMPTS} {ANSWERS} {LABELS} {DOCUMENTS}")) - {"context", "label"}
+_METADATA_OBJECTS = names("meta metadata info extra extra_info annotations attributes")
+# Such a column sorts the rows, as long as its values are tags and not sentences.
+_DESCRIPTIVE_NAMES = names(
+    "source sources origin dataset data_source corpus category categories subcategory subject topic domain tags task "
+    "task_type task_name type kind language lang locale model model_name generator author annotator difficulty level "
+    "year time file file_name file_path path mask turn num_turns round tokens num_tokens n_tokens token_count "
+    "word_count length"
+)
+
+
+class NamedColumns(NamedTuple):
+    """The options `prompt_column` and `answer_column`."""
+
+    prompt: str | None = None
+    answer: str | None = None
+
+
+class TextTable(NamedTuple):
+    """A table, the role of each of its columns, and what makes turns of its rows."""
+
+    table: Table
+    match: Match
+    rows: RowReader
+
+
+def open_text_table(file: Path, reading: Reading, named: NamedColumns) -> TextTable:
+    """Read a table's columns and settle their roles, or raise the question that would."""
+    asked = [*reading.columns, *filter(None, named)]
+    expand = None if reading.is_legacy else functools.cache(functools.partial(_is_wrapper, asked))
+    table = read_table(file, reading, layouts.clues_for(LAYOUTS, asked), expand)
+    if not table.columns:
+        raise UnusableError(file, "has no rows that can be read")
+    sample = [record for record in itertools.islice(table.records(), SAMPLED_ROWS) if not record.problem]
+
+    stated = layouts.stated_roles(table, LAYOUTS, reading)
+    given = _roles_from_options(table, named)
+    if reading.is_legacy:
+        given = _released_roles(table, given) or given
+    likely = layouts.find_layout(table, LAYOUTS, given | stated, _spell)
+    if likely is None or likely.layout is PLAIN_TEXT:
+        given |= _roles_by_elimination(table, given | stated)
+        likely = layouts.find_layout(table, LAYOUTS, given | stated, _spell)
+
+    def is_harmless(column: Column) -> bool:
+        # With both options the user has chosen among the unknown columns already.
+        return all(named) or _is_descriptive(column) or (likely is not None and _is_copy(column, likely, sample))
+
+    try:
+        match = layouts.match_layout(table, LAYOUTS, reading, given=given, spell=_spell, is_harmless=is_harmless)
+    except InputError as question:
+        if likely is not None and likely.layout is PLAIN_TEXT and question.choices:
+            raise _offering_pairs(question, table, likely, reading) from None
+        raise
+    _check_label(table, match, stated, reading)
+    key_roles = _roles_of_message_keys(table, match, reading)
+    return TextTable(table, match, RowReader(_first_choice_label(match, sample), key_roles))
+
+
+# Names.
+
+
+def _is_wrapper(asked: Sequence[str], name: str) -> bool:
+    """Return whether the keys of a column's objects are columns of their own. An answer that is an object is not."""
+    if any(plain(other) == plain(name) for other in asked):
+        return False
+    leaf = plain(name.rpartition(".")[2])
+    if leaf not in _KNOWN_NAMES or leaf == "translation":  # That holds every language, and names no direction.
+        return True
+    return leaf not in names(MESSAGES) and any(other.startswith(f"{name}.") for other in asked)
+
+
+def _spell(name: str) -> str:
+    """Return the last part of a nested column's name. What stands in a row's metadata is no prompt or answer."""
+    leaf = plain(name.rpartition(".")[2])
+    return "metadata" if _is_in_metadata(name) and leaf in _MAIN_NAMES else leaf
+
+
+def _is_in_metadata(name: str) -> bool:
+    return any(plain(part) in _METADATA_OBJECTS for part in name.split(".")[:-1])
+
+
+# Roles that do not go by a known name.
+
+
+def _roles_from_options(table: Table, named: NamedColumns) -> dict[str, str]:
+    """Return the roles that the two options give. The columns that they were chosen over are ignored."""
+    roles: dict[str, str] = {}
+    for role, name in named._asdict().items():
+        if not name:
+            continue
+        column = layouts.find_column(table, name)
+        if column is None:
+            reason = f"has no column {name} for `{role}_column`: it has {name_a_few(list(table.columns))}"
+            raise UnusableError(table.file, reason, setting=f"{role}_column")
+        if column in roles:
+            reason = "cannot have one column as both `prompt_column` and `answer_column`: name two"
+            raise UnusableError(table.file, reason, setting="answer_column")
+        roles[column] = role
+    rivals: set[str] = set()
+    if named.prompt:
+        rivals |= set(names(PROMPTS)) - {"input", "context"}
+    if named.answer:
+        rivals |= set(names(f"{ANSWERS} {REJECTED_NAMES}"))
+    if named.prompt and named.answer:
+        rivals |= set(names(DOCUMENTS))
+    return {name: IGNORE for name in table.columns if plain(name) in rivals} | roles
+
+
+def _roles_by_elimination(table: Table, known: Mapping[str, str]) -> dict[str, str]:
+    """Return the roles that follow from there being no other column. Only a table without names goes by order."""
+    free = [column for column in table.columns.values() if column.name not in known and column.values]
+    free = [column for column in free if not layouts.is_bookkeeping(column.name)]
+    chats = [column.name for column in free if as_messages(column.values[0])]
+    if len(chats) == 1 and not set(known.values()) - {IGNORE}:
+        return {chats[0]: "messages"}
+
+    roles = {role: name for name, role in known.items()}
+    for role, role_names in (("prompt", names(PROMPTS)), ("answer", names(ANSWERS))):
+        by_name = [column.name for name in role_names for column in free if _spell(column.name) == name]
+        if role not in roles and by_name:
+            roles[role] = by_name[0]
+    others = [column for column in free if column.name not in roles.values() and not _is_descriptive(column)]
+    others = [column for column in others if plain(column.name) not in names(PLAIN_TEXT.metadata)]
+    others = [column for column in others if layouts.is_content(column, table)] or others
+    other_names = [column.name for column in others]
+    missing = [role for role in ("prompt", "answer") if role not in roles]
+
+    if "text" in roles or not missing:
+        return {}
+    if len(missing) == len(others) == 2 and not table.has_header:
+        return dict(zip(other_names, missing, strict=True))
+    if len(missing) == len(others) == 1 and _spell(other_names[0]) not in _KNOWN_NAMES - set(names(DOCUMENTS)):
+        present = "answer" if missing == ["prompt"] else "prompt"
+        return {other_names[0]: missing[0], roles[present]: present}
+    every_text = [*other_names, *(roles[role] for role in ("prompt", "answer") if role in roles)]
+    if len(every_text) == 1 and every_text[0] not in known:
+        return {every_text[0]: "text"}
+    return {}
+
+
+def _released_roles(table: Table, given: Mapping[str, str]) -> dict[str, str]:
+    """Return the roles that nbmem 0.1 gave the columns, for a run that it began."""
+    chats = [name for name, column in table.columns.items() if any(map(as_messages, column.values[:100]))]
+    chosen = {role: name for name, role in given.items() if role != IGNORE}
+    roles = migrations_language.released_text_columns(list(table.columns), chats, chosen)
+    return dict.fromkeys(table.columns, IGNORE) | roles if roles else {}
+
+
+def _offering_pairs(question: InputError, table: Table, match: Match, reading: Reading) -> InputError:
+    """Add to the question about a plain text's other columns that the two may be a prompt and its answer."""
+    text = match.column("text")
+    others = [name for name, column in table.columns.items() if name != text and layouts.is_content(column, table)]
+    others = [name for name in others if not _is_descriptive(table.columns[name])]
+    if text is None or not others:
+        return question
+    pair = layouts.with_roles(reading, {text: "prompt", others[0]: "answer"})
+    choices = question.choices | {pair: f"{text} is the prompt and {others[0]} is the answer"}
+    message = f"{question} To train on prompts and answers, set for instance `columns={pair}`."
+    return InputError(message, setting="columns", choices=choices)
+
+
+def _check_label(table: Table, match: Match, stated: Mapping[str, str], reading: Reading) -> None:
+    """Raise if rows are flagged by a label of 1 or 0. That marks good answers in some sets, and harm in others."""
+    for name, role in match.roles.items():
+        is_numeric = not any(str(value).strip().isalpha() for value in table.columns[name].values)
+        if role != "good" or name in stated or _spell(name) != "label" or not is_numeric:
+            continue
+        good = layouts.with_roles(reading, {name: "good"})
+        ignored = layouts.with_roles(reading, {name: IGNORE})
+        raise InputError(
+            f"{table.file} gives its answers a {name} of 1 or 0, and does not say what that means. To train on the "
+            f"rows with 1 alone, set `columns={good}`. To train on all, set `columns={ignored}`.",
+            setting="columns",
+            choices={good: "train only on the rows with 1", ignored: "train on every row"},
+        )
+
+
+# Leftover columns.
+
+
+def _is_descriptive(column: Column) -> bool:
+    """Return whether a column only says where a row is from, or what it is about."""
+    if _is_in_metadata(column.name):
+        return True
+    tags = (tag for value in column.values for tag in (value if isinstance(value, list) else [value]))
+    is_named_so = _spell(column.name) in _DESCRIPTIVE_NAMES
+    return is_named_so and all(len(str(tag).split()) <= MOST_WORDS_IN_A_TAG for tag in tags)
+
+
+def _is_copy(column: Column, match: Match, sample: Sequence[Record]) -> bool:
+    """Return whether a column only repeats the others: a part of the conversation, or the whole in some template."""
+    if match.layout.refusal or match.layout is PLAIN_TEXT:
+        return False
+    verdicts = []
+    for record in sample:
+        value = record.cells.get(column.name)
+        with suppress(BadRow):
+            turns = RowReader().turns(match.cells(record))
+            if turns and not is_empty(value):
+                verdicts.append(_repeats(str(value).strip(), turns))
+    return bool(verdicts) and all(verdicts)
+
+
+def _repeats(text: str, turns: Sequence[Turn]) -> bool:
+    said = [turn.text.strip() for turn in turns]
+    is_part = text in said or (len(text) >= SHORTEST_COPY and any(text in turn for turn in said))
+    paragraphs = [paragraph.strip() for turn in said for paragraph in turn.split("\n\n")]
+    return is_part or all(paragraph in text for paragraph in paragraphs)
+
+
+def _roles_of_message_keys(table: Table, match: Match, reading: Reading) -> dict[str, str]:
+    """Return the roles that `columns` gives to keys of messages, as in `messages.note=ignore`.
+
+    Raise if a key that has none holds sentences, which may be a context or reasoning under a name of its own.
+    """
+    column = match.column("messages")
+    if column is None or reading.is_legacy:
+        return {}
+    roles = {}
+    for name, role in reading.columns.items():
+        outer, _, key = name.rpartition(".")
+        if plain(outer) == plain(column):
+            roles[plain(key)] = role.lower()
+            reading.named_columns.add(name)
+    if layouts.EVERY_OTHER in reading.columns:
+        return roles
+    for value in table.columns[column].values[:SAMPLED_ROWS]:
+        for message in as_dialogue(value):
+            for key, said in message.items():
+                if key not in KNOWN_KEYS and key not in roles and _is_sentence(said):
+                    raise _unknown_key_error(table, f"{column}.{key}", said, reading)
+    return roles
+
+
+def _is_sentence(value: Any) -> bool:
+    """Return whether a value is prose: several words, or a run of a script that has no spaces."""
+    if not isinstance(value, str):
+        return False
+    words = re.findall(r"[^\W\d_]{2,}(?=\s|[.,?!]|$)", value)
+    return (" " in value and len(words) > MOST_WORDS_IN_A_TAG) or bool(re.search("[\u3040-\u9fff]{8}", value))
+
+
+def _unknown_key_error(table: Table, name: str, said: str, reading: Reading) -> InputError:
+    meanings = {
+        IGNORE: f"train without {name}",
+        "context": f"{name} joins the prompt",
+        "reasoning": f"{name} is the answer's reasoning",
+    }
+    choices = {layouts.with_roles(reading, {name: role}): meaning for role, meaning in meanings.items()}
+    return InputError(
+        f"The messages in {table.file} have a key that nbmem does not know, and that may change what they mean: {name} "
+        f"holds {said[:60]!r}. To train without it, set `columns={next(iter(choices))}`. In place of ignore, its role "
+        "may be context or reasoning.",
+        setting="columns",
+        choices=choices,
+    )
+
+
+# Choices.
+
+
+def _first_choice_label(match: Match, sample: Sequence[Record]) -> str:
+    """Return the label of a question's first choice, so that the labels are what the answers refer to."""
+    if not match.column("choices") or not match.column("answer"):
+        return "A"
+    questions = []
+    for record in sample:
+        cells = match.cells(record)
+        with suppress(BadRow):
+            if not is_empty(cells["answer"]):
+                questions.append((str(cells["answer"]).strip(), [text for _, text in read_choices(cells["choices"])]))
+    if all(answer in choices for answer, choices in questions):  # Each answer is its choice's own text.
+        return "A"
+    if all(len(answer) == 1 and answer.islower() for answer, _ in questions):
+        return "a"
+    if not all(answer.isdecimal() and int(answer) <= len(choices) for answer, choices in questions):
+        return "A"
+    # Indices count from 0, as in Hugging Face's sets, unless one of them is too high for that.
+    return "1" if any(int(answer) == len(choices) for answer, choices in questions) else "0"

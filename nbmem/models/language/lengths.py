@@ -1,0 +1,63 @@
+"""Estimates the sequences that examples will become, for a forecast, which must answer in a moment.
+
+The longest conversations set the peak of memory, so those are really tokenized if the tokenizer is on this machine.
+The lengths of all others are taken from their bytes.
+"""
+
+import functools
+import heapq
+from collections import Counter
+from collections.abc import Callable, Sequence
+
+from nbmem.data.conversations import Conversation, Passage
+from nbmem.data.examples import Example, Listing
+from nbmem.models.language.sequences import Sized
+
+# Both err towards too many tokens, in English.
+BYTES_PER_TOKEN = 3
+TOKENS_PER_TURN = 20
+TEXT_START_AND_END_TOKENS = 2
+EXACTLY_COUNTED = 64
+
+
+def estimate_sequences(
+    examples: Sequence[Example], max_tokens: int, tokenize: Callable[[Listing], Listing] | None
+) -> list[Sized]:
+    """Return about the sequences that `tokenize` would make. It is None where there is no tokenizer yet."""
+    conversations = [example for example in examples if isinstance(example, Conversation)]
+    longest = heapq.nlargest(EXACTLY_COUNTED, conversations, key=_size_bytes) if tokenize else []
+    sample = tokenize(Listing(list(longest))) if tokenize else Listing()
+    counted = [sequence for sequence in sample.examples if isinstance(sequence, Sized)]
+    # If even the longest conversations all fit, no other has more tokens, or more trained ones, than they.
+    counted_are_longest = bool(counted) and not sample.skipped
+    most_tokens = max(sequence.tokens for sequence in counted) if counted_are_longest else max_tokens
+    has_sequence_per_answer = len(counted) > len(longest) - len(sample.skipped)
+
+    @functools.cache  # A million examples need only a few thousand objects.
+    def stand_in(tokens: int, may_all_train: bool) -> Sized:
+        return Sized("", tokens=tokens, trained_tokens=tokens if may_all_train else 0)
+
+    sequences = counted
+    already_counted = {id(conversation) for conversation in longest}
+    for conversation in conversations:
+        if id(conversation) in already_counted:
+            continue
+        tokens = _size_bytes(conversation) // BYTES_PER_TOKEN + TOKENS_PER_TURN * len(conversation.outline)
+        parts = conversation.answer_count if has_sequence_per_answer else 1
+        for part in range(1, parts + 1):
+            sequences.append(stand_in(min(most_tokens, tokens * part // parts), not counted_are_longest))
+    for text_tokens in _tokens_of_texts(examples):
+        sequences += [stand_in(min(max_tokens, left), True) for left in range(text_tokens, 0, -max_tokens)]
+    return sequences
+
+
+def _tokens_of_texts(examples: Sequence[Example]) -> list[int]:
+    size_bytes: Counter[tuple[str, int]] = Counter()
+    for example in examples:
+        if isinstance(example, Passage):
+            size_bytes[example.file, example.row] += _size_bytes(example)
+    return [size // BYTES_PER_TOKEN + TEXT_START_AND_END_TOKENS for size in size_bytes.values()]
+
+
+def _size_bytes(example: Example) -> int:
+    return len(example.text) if example.text.isascii() else len(example.text.encode())

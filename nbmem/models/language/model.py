@@ -1,0 +1,147 @@
+"""The network of a causal language model, and the loss of each of its tokens.
+
+Tasks reach the network only through `hidden_states` and `token_losses`. So another model, such as one that also reads
+pictures, can serve the same tasks by overriding `hidden_states`.
+"""
+
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from nbmem.memory.torch_compat import on_host
+from nbmem.memory.weight_files import open_weights
+from nbmem.models.language import vocabulary_weights
+from nbmem.models.language.architecture import Architecture, name_of
+from nbmem.models.language.embedding import take_tied_weight
+from nbmem.models.model import Model, NetworkSpec, Stored, Tensors
+from nbmem.models.source import Source
+
+IGNORED = -100  # The label of a token that is not trained.
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
+
+# Where the head's weight comes from, if the config ties it to the embedding:
+#   own            the files hold a head of its own, so it is untied, as transformers does
+#   tied           it is the embedding, and files that turn out to say otherwise are refused
+#   as configured  it is the embedding, whatever the files hold, because a stored run began so
+HeadWeight = Literal["own", "tied", "as configured"]
+
+
+class CausalModel(Model):
+    """Any causal language model of transformers' that `Architecture` accepts."""
+
+    def __init__(self, source: Source, *, packs: bool) -> None:
+        self._source = source
+        self._packs = packs
+        self._head_weight: HeadWeight = "tied"
+        self.adapted_rows: list[int] = []  # The tokens whose rows of the embedding and the head train beside a LoRA.
+
+    @functools.cached_property
+    def architecture(self) -> Architecture:
+        """Return the checked config. Until it is downloaded, that is the catalog's."""
+        stated = self._source.config("config.json")
+        architecture = Architecture(self._source.name, stated, has_own_head=self._head_weight == "own")
+        if self._packs:
+            architecture.check_packing()
+        return architecture
+
+    def reload(self, head_weight: HeadWeight) -> None:
+        """Read the config again when it is next needed, since it may have been downloaded meanwhile."""
+        self._head_weight = head_weight
+        vars(self).pop("architecture", None)
+
+    # The network.
+
+    def network(self) -> NetworkSpec:
+        return NetworkSpec(
+            name="language model",
+            build=self._build,
+            weight_files=lambda: self._source.weight_files(*WEIGHT_FILES),
+            convert=self._convert,
+            fp32_layers=self.architecture.fp32_layers,
+        )
+
+    def nested_blocks(self, model: Any) -> list[nn.Module]:
+        return self._children_of_blocks(model, ATTENTION_NAMES)
+
+    def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
+        return [[mlp] for mlp in self._children_of_blocks(model, ["mlp"])]
+
+    def _children_of_blocks(self, model: Any, names: Collection[str]) -> list[nn.Module]:
+        return [child for block in self.blocks(model) for name, child in block.named_children() if name in names]
+
+    def _build(self) -> nn.Module:
+        network = self.architecture.build()
+        network.get_input_embeddings().adapted_rows = self.adapted_rows
+        network.get_output_embeddings().adapted_rows = self.adapted_rows
+        return network
+
+    def _convert(self, stored: dict[str, Stored], shapes: Mapping[str, torch.Size]) -> dict[str, Stored]:
+        """Return the files' tensors by the network's names. A tied head goes along, for the loader to compare."""
+        wanted = dict.fromkeys(shapes)
+        if self._head_weight == "tied":
+            wanted[self._vocabulary_names[1]] = None
+        return self.architecture.rename(stored, wanted)
+
+    # The forward pass.
+
+    def hidden_states(self, network: Any, batch: Tensors) -> Tensor:
+        """Return the decoder's output for a batch with `ids` and, if it is packed, `positions`."""
+        if "positions" not in batch:  # Rows are padded on the right, where causal attention needs no mask.
+            return network.get_decoder()(input_ids=batch["ids"], use_cache=False)[0]
+        positions = batch["positions"]
+        masks = self.architecture.packing_masks(positions)
+        return network.get_decoder()(
+            input_ids=batch["ids"], position_ids=positions, attention_mask=masks, use_cache=False
+        )[0]
+
+    def token_losses(self, network: Any, batch: Tensors) -> tuple[Tensor, Tensor]:
+        """Return the cross-entropy of each token that has a label, and its index in the flattened batch."""
+        labels = batch["labels"].flatten()
+        # The host must wait to learn how many there are. That costs least before the forward pass is queued.
+        places = (labels != IGNORED).nonzero()[:, 0]
+        hidden = self.hidden_states(network, batch)
+        tied_weight = take_tied_weight(network.get_input_embeddings())
+        head = network.get_output_embeddings()
+        return head(hidden.flatten(0, 1).index_select(0, places), labels[places], tied_weight), places
+
+    # What only the base's weights tell. Nothing here downloads them.
+
+    def find_head_weight(self) -> HeadWeight:
+        """Return where the head's weight must come from, for the model to be the one in the files."""
+        if not getattr(self.architecture.config, "tie_word_embeddings", False):
+            return "tied"
+        return "own" if vocabulary_weights.has_own_head(*self._stored_vocabulary()) else "tied"
+
+    def find_untrained(self, tokens: Sequence[int]) -> list[int] | None:
+        """Return those of the tokens that the base has never learned to write, or None if its weights are not here."""
+        if self._source.entry or self._source.random_weights:  # The catalog's models all follow instructions.
+            return []
+        embedding, head = self._stored_vocabulary()
+        head = head or embedding
+        if head is None or head[0][1][0] != self.architecture.vocabulary_rows:
+            return None
+        return vocabulary_weights.untrained_tokens(head, tokens)
+
+    def _stored_vocabulary(self) -> tuple[Stored | None, Stored | None]:
+        """Return the embedding's and the head's weight, each if the files on this machine hold it."""
+        if self._source.entry or self._source.random_weights:
+            return None, None
+        files = self._source.local_weight_files(*WEIGHT_FILES)
+        if not files:
+            return None, None
+        stored = {key: tensor for file in files for key, tensor in open_weights(file).items()}
+        embedding_name, head_name = self._vocabulary_names
+        found = self.architecture.rename(stored, [embedding_name, head_name])
+        return found.get(embedding_name), found.get(head_name)
+
+    @functools.cached_property
+    def _vocabulary_names(self) -> tuple[str, str]:
+        """Return the names of the embedding's weight and of the head's."""
+        with on_host(), torch.device("meta"):
+            network = self.architecture.model_class(self.architecture.config)
+        embedding = name_of(network.get_input_embeddings(), network)
+        return f"{embedding}.weight", f"{name_of(network.get_output_embeddings(), network)}.weight"

@@ -1,0 +1,138 @@
+"""Lets a language model answer prompts: the samples of a run, the chat box, and the outputs of its worst examples."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import GenerationConfig
+
+from nbmem.data.conversations import USER, Conversation, TextExample, Turn
+from nbmem.data.examples import Example
+from nbmem.data.messages import BadRow, as_messages, clean, read_turns
+from nbmem.errors import InputError
+from nbmem.models.language.lengths import BYTES_PER_TOKEN
+from nbmem.models.language.processor import TextProcessor
+from nbmem.models.language.sequences import Tokenized
+from nbmem.models.model import LoadedModel, Tensors
+from nbmem.models.sampler import Sampler
+from nbmem.runs.folder import Sample
+
+DEFAULT_SAMPLES = 3
+SAMPLED_AT_ONCE = 4
+ASKED_ANSWER_TOKENS = 512  # An answer that the user waits for may be this long, whatever `sample_tokens` is.
+OPENING_CHARACTERS = 100  # Of a plain text, for the model to continue.
+DEFAULT_PROMPT_TOKENS = 320  # The default samples prefer prompts up to this long, and the forecast assumes them.
+TOKENS_PER_PASS = 16  # About so many sampled tokens take as long as one example's forward pass.
+CUT_OFF = " …"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Request(TextExample):
+    """Turns for the model to answer or, if there are none, a text to continue. `text` is what the user is shown."""
+
+    turns: tuple[Turn, ...] = ()
+    answer_tokens: int  # The most that the answer may have.
+
+
+class TextSampler(Sampler):
+    """Answers greedily, with the prompt that training used."""
+
+    def __init__(self, processor: TextProcessor, prompts: Sequence[str], answer_tokens: int) -> None:
+        self._processor = processor
+        self._prompts = prompts
+        self._answer_tokens = answer_tokens
+        self.passes_per_sample = answer_tokens // TOKENS_PER_PASS
+
+    @property
+    def chats(self) -> bool:
+        return self._processor.traits.chats
+
+    def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Request]:
+        if asked:
+            return [self._request(prompt, max(self._answer_tokens, ASKED_ANSWER_TOKENS)) for prompt in asked]
+        if self._prompts:
+            return [self._request(prompt, self._answer_tokens) for prompt in self._prompts]
+        openings = dict.fromkeys(split_example(example, self._answer_tokens)[0] for example in validation)
+        short_first = sorted(openings, key=lambda one: len(one.text) > DEFAULT_PROMPT_TOKENS * BYTES_PER_TOKEN)
+        return short_first[:DEFAULT_SAMPLES]
+
+    def sample(self, trainer: LoadedModel, requests: Sequence[Request], stem: Path) -> list[Sample]:
+        answers = []
+        for start in range(0, len(requests), SAMPLED_AT_ONCE):
+            answers += answer_together(trainer, self._processor, requests[start : start + SAMPLED_AT_ONCE])
+        return [Sample(request.text, answer) for request, answer in zip(requests, answers, strict=True)]
+
+    def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
+        """Run prompts with answers of the full length in one pass, which leaves as many keys and values as sampling."""
+        count = min(len(self._prompts) or DEFAULT_SAMPLES, SAMPLED_AT_ONCE)
+        length = min(batch["ids"].shape[1], DEFAULT_PROMPT_TOKENS) + self._answer_tokens
+        network: Any = trainer.model
+        output = network.get_decoder()(input_ids=batch["ids"].new_zeros(count, length), use_cache=True)
+        network.get_output_embeddings()(output[0][:, -1])
+
+    def _request(self, prompt: str, answer_tokens: int) -> Request:
+        """Return the request for a user's prompt, which may be a conversation so far, as JSON."""
+        try:
+            turns = tuple(read_turns(as_messages(prompt)))
+        except BadRow as reason:
+            raise InputError(f"This conversation {reason}.") from None
+        if not turns and self.chats:
+            turns = (Turn(USER, clean(prompt)),)
+        return Request("", turns[-1].text if turns else clean(prompt), turns=turns, answer_tokens=answer_tokens)
+
+
+def split_example(example: Example, answer_tokens: int) -> tuple[Request, str]:
+    """Return an example's opening as a request, and what the data has after it.
+
+    The opening is a conversation up to its first trained answer, or the first words of a text.
+    """
+    source = example.source if isinstance(example, Tokenized) else example
+    if isinstance(source, Conversation):
+        turns = source.turns
+        first_answer = [turn.is_trained for turn in turns].index(True)
+        if isinstance(example, Tokenized):
+            first_answer = example.part
+        request = Request("", turns[first_answer - 1].text, turns=turns[:first_answer], answer_tokens=answer_tokens)
+        return request, turns[first_answer].text
+    text = example.decoded() if isinstance(example, Tokenized) else example.text
+    opening = text[:OPENING_CHARACTERS].rsplit(" ", 1)[0]
+    return Request("", opening, answer_tokens=answer_tokens), text[len(opening) :]
+
+
+def answer_together(trainer: LoadedModel, processor: TextProcessor, requests: Sequence[Request]) -> list[str]:
+    """Answer the requests in one batch, so that offloaded blocks travel once for a token of every answer."""
+    prompts = [processor.prompt_ids(request.turns, request.text) for request in requests]
+    width = max(len(prompt) for prompt in prompts)
+    answer_tokens = requests[0].answer_tokens
+    context = processor.context_tokens
+    if context and width >= context:
+        raise InputError(f"The prompt has {width:,} tokens, and the model reads {context:,}. Shorten it.")
+    if context:
+        answer_tokens = min(answer_tokens, context - width)
+
+    stop_ids = processor.stop_ids()
+    pad_id = stop_ids[0]
+    # Prompts are padded on the left, so that every answer begins in the same column.
+    ids = [[pad_id] * (width - len(prompt)) + prompt for prompt in prompts]
+    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
+    settings = GenerationConfig(
+        max_new_tokens=answer_tokens, eos_token_id=stop_ids, pad_token_id=pad_id, use_cache=True
+    )
+    network: Any = trainer.model
+    written = network.generate(
+        torch.tensor(ids, device=trainer.device),
+        settings,
+        attention_mask=torch.tensor(mask, device=trainer.device),
+        synced_gpus=False,
+    )
+    return [_decoded(answer, stop_ids, processor) for answer in written[:, width:].tolist()]
+
+
+def _decoded(answer: list[int], stop_ids: Sequence[int], processor: TextProcessor) -> str:
+    """Return an answer's text up to its first stop token. One that never stopped is marked as cut off."""
+    for at, token in enumerate(answer):
+        if token in stop_ids:
+            return processor.tokenizer.decode(answer[:at])
+    return processor.tokenizer.decode(answer) + CUT_OFF

@@ -1,0 +1,126 @@
+"""Supervised fine-tuning: the cross-entropy of each answer's tokens, or of every token of a plain text."""
+
+import random
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from nbmem.data.examples import Example, Listing
+from nbmem.models.language import batches
+from nbmem.models.language.lengths import estimate_sequences
+from nbmem.models.language.model import IGNORED, CausalModel
+from nbmem.models.language.processor import TextProcessor
+from nbmem.models.language.sampler import SAMPLED_AT_ONCE, answer_together, split_example
+from nbmem.models.language.sequences import Sized, id_type
+from nbmem.models.language.tasks import LanguageTask
+from nbmem.models.model import LoadedModel, Tensors
+from nbmem.runs.folder import WorstExample
+
+STEP_TOKENS = 4096  # The default batch is as many as fit in this. An 8 B model takes it in one pass on a T4.
+SEQUENCE_OVERHEAD_BYTES = 500  # The Python objects around one sequence's ids, and its place in an epoch's order.
+
+
+class SupervisedTask(LanguageTask):
+    """Takes conversations and passages. It is the task for any data that no other task claims."""
+
+    padding: ClassVar[Mapping[str, float]] = {"labels": IGNORED}
+    has_one_right_output = True
+
+    def __init__(self, model: CausalModel, processor: TextProcessor, options: Mapping[str, Any]) -> None:
+        super().__init__(model, processor, options)
+        self._packs: bool = options["pack"]
+        self._sample_tokens: int = options["sample_tokens"]
+        # By the id of a list of examples. Holding the list too keeps another from getting its id.
+        self._estimates: dict[int, tuple[Sequence[Example], list[Sized]]] = {}
+
+    def preprocess(self, listing: Listing) -> Listing:
+        return self.processor.tokenize(listing)
+
+    def preprocessing_bytes(self, examples: Sequence[Example]) -> int:
+        """Return the host RAM that the examples' tokens will take, if they are not tokenized yet."""
+        if not examples or isinstance(examples[0], Sized):
+            return 0
+        id_bytes = id_type(self.model.architecture.vocabulary_rows).itemsize
+        return sum(id_bytes * sequence.tokens + SEQUENCE_OVERHEAD_BYTES for sequence in self._sized(examples))
+
+    # From examples to batches.
+
+    def default_batch_size(self, examples: Sequence[Example], family_default: int) -> int:
+        (longest,) = self._worst_rows(examples, 1)
+        return max(1, min(family_default, STEP_TOKENS // longest.tokens))
+
+    def batches(self, examples: Sequence[Example], batch_size: int, rng: random.Random) -> list[list[Any]]:
+        shuffled = super().batches(self._sized(examples), batch_size, rng)
+        return self._packed(batches.regroup_by_length(shuffled, rng), examples, batch_size)
+
+    def validation_batches(self, examples: Sequence[Example], batch_size: int) -> list[list[Any]]:
+        groups = super().validation_batches(sorted(examples, key=batches.by_tokens), batch_size)
+        return self._packed(groups, examples, batch_size)
+
+    def inputs(self, example: Sized, generator: torch.Generator, training: bool) -> Tensors:
+        return batches.row_inputs(example, with_positions=self._packs)
+
+    def worst_batches(self, examples: Sequence[Example], batch_size: int) -> list[tuple[int, Tensors]]:
+        rows = self._worst_rows(examples, batch_size)
+        ids = torch.empty(max(row.tokens for row in rows), dtype=torch.long)
+        # The dry run takes every label for a trained one, so it is given only as many as a row can have.
+        most_trained = max((example.trained_tokens for example in self._sized(examples)), default=0) or len(ids)
+        examples_per_row = -(-batch_size // len(rows))
+        inputs = {"ids": ids, "labels": ids[: most_trained * examples_per_row]}
+        if self._packs:
+            inputs["positions"] = ids
+        return [(len(rows), inputs)]
+
+    def _sized(self, examples: Sequence[Any]) -> Sequence[Sized]:
+        """Return the examples if they are tokenized. A forecast's are not, and get estimates in their place."""
+        if not examples or isinstance(examples[0], Sized):
+            return examples
+        if id(examples) not in self._estimates:
+            tokenize = self.processor.sequencer.tokenize if self.processor.tokenizer_folder() else None
+            self._estimates[id(examples)] = examples, estimate_sequences(examples, self.processor.max_tokens, tokenize)
+        return self._estimates[id(examples)][1]
+
+    def _worst_rows(self, examples: Sequence[Example], batch_size: int) -> list[Sized]:
+        """Return the rows of the largest batch. Without data, each example is as long as `max_tokens` allows."""
+        max_tokens = self.processor.max_tokens
+        longest = batches.longest_batch(self._sized(examples) or [Sized("", tokens=max_tokens)], batch_size)
+        return batches.pack(longest, max_tokens, batch_size) if self._packs else longest
+
+    def _packed(self, groups: list[list[Sized]], examples: Sequence[Example], batch_size: int) -> list[list[Sized]]:
+        """Pack each group, into no more rows than the batch that was forecast has, and into none longer."""
+        if not self._packs or any(isinstance(example, batches.Packed) for example in examples):
+            return groups
+        worst = self._worst_rows(examples, batch_size)
+        row_tokens = max(row.tokens for row in worst)
+        return [batches.pack(group, row_tokens, len(worst)) for group in groups]
+
+    # The loss, and the examples on which it is highest.
+
+    def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
+        losses, _ = self.model.token_losses(model, batch)
+        return losses.sum(), losses.new_full((), len(losses))
+
+    def worst_examples(
+        self, trainer: LoadedModel, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
+    ) -> list[WorstExample]:
+        """Rank the examples by the mean loss of their trained tokens, and let the model answer the worst itself."""
+        ordered = sorted(examples, key=batches.by_tokens)
+        means = []
+        for start in range(0, len(ordered), trainer.batch_size):
+            batch = trainer.batch(ordered[start : start + trainer.batch_size])
+            losses, _ = self.model.token_losses(trainer.model, batch)
+            trained_per_row = (batch["labels"] != IGNORED).sum(1).tolist()
+            means += [float(row.mean()) for row in losses.split(trained_per_row)]
+        ranked = sorted(zip(means, ordered, strict=True), key=lambda pair: pair[0], reverse=True)
+        worst = ranked[: min(count, SAMPLED_AT_ONCE)]
+        splits = [split_example(example, self._sample_tokens) for _, example in worst]
+        outputs = answer_together(trainer, self.processor, [request for request, _ in splits])
+        return [
+            WorstExample(request.text, example.place, label, output, "loss", mean)
+            for (mean, example), (request, label), output in zip(worst, splits, outputs, strict=True)
+        ]
+
+
+TASK = SupervisedTask
