@@ -1,4 +1,4 @@
-"""The Hugging Face Hub's transfers, each in a process of its own, and what to say when it refuses a write."""
+"""Talking to the Hugging Face Hub: large transfers in a process of their own, and clear errors for refused writes."""
 
 import contextlib
 import importlib
@@ -9,56 +9,77 @@ import subprocess
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from nbmem import places
-from nbmem.errors import InputError, RunError
-from nbmem.files import disk_problem
+from nbmem.errors import InputError, RunError, error_from
+from nbmem.files import NoRoom, disk_problem
+
+if TYPE_CHECKING:
+    from huggingface_hub import HfApi
 
 T = TypeVar("T")
-REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*")  # OWNER/NAME.
+# A full quota has no status of its own. It comes as 403 or 400, with such words as "storage limit reached".
+_FULL_QUOTA = re.compile(r"storage (limit|quota|space)|quota (is )?(exceeded|reached)|exceed\w* .*quota", re.IGNORECASE)
 
 
 def call_in_subprocess(what: str, function: Callable[..., T], *arguments: Any) -> T:
-    """Xet's buffers reach gigabytes, and would count as the run's peak of host RAM. Arguments travel as JSON."""
+    """Call a module's function in a new process, and return its answer. The arguments and the answer travel as JSON.
+
+    The Hub's transfer library, Xet, takes gigabytes for buffers, which would count as the run's peak of host RAM.
+    `what` names the transfer in the error that is raised if the process is killed.
+    """
     call = json.dumps([function.__module__, function.__name__, arguments], default=str)
     command = [sys.executable, "-Pc", f"from {__name__} import _serve; _serve()", call]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    environment |= {"HF_TOKEN": token} if (token := places.secret_token()) else {}
+    token = places.secret_token()
+    if token:  # Only the notebook's own process can read its secrets.
+        environment["HF_TOKEN"] = token
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
         assert child.stdout
         lines = child.stdout.readlines()
     if child.returncode:
         raise RunError(f"The {what} was killed, perhaps for want of RAM. HF_HUB_DISABLE_XET=1 needs less.")
-    reply = json.loads(lines[-1])
+    reply = json.loads(lines[-1])  # Libraries may have printed before it.
+    if reply.get("is_full"):
+        raise NoRoom(reply["error"])
     if "error" in reply:
-        raise (InputError if reply["is_input_error"] else RunError)(reply["error"])
+        raise error_from(reply)
     return reply["answer"]
 
 
 def _serve() -> None:
-    """The other end of `call_in_subprocess`. Its input ends when the parent does, and so it never outlives that."""
+    """Make the call that `call_in_subprocess` asked for, and print the reply."""
 
-    def end_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)
+    def exit_with_parent() -> None:
+        os.read(sys.stdin.fileno(), 1)  # The parent writes nothing, so this returns when the parent has ended.
         os._exit(1)
 
-    threading.Thread(target=end_with_parent, daemon=True).start()
+    threading.Thread(target=exit_with_parent, daemon=True).start()
     module, name, arguments = json.loads(sys.argv[1])
+    function = getattr(importlib.import_module(module), name)
     try:
-        reply = {"answer": getattr(importlib.import_module(module), name)(*arguments)}
-    except (InputError, RunError) as error:
-        reply = {"error": str(error), "is_input_error": isinstance(error, InputError)}
+        reply = {"answer": function(*arguments)}
+    except InputError as error:
+        reply = {"error": str(error), "is_input_error": True, **error.question()}
+    except RunError as error:
+        reply = {"error": str(error), "is_full": isinstance(error, NoRoom)}
     print(json.dumps(reply), flush=True)
     os._exit(0)
 
 
 @contextlib.contextmanager
-def writing_to_hub(repository: str, doing: str) -> Iterator[Any]:
-    """Gives an `HfApi` with the user's token. `doing` is the subject of a sentence."""
-    from huggingface_hub import HfApi, errors
+def writing_to_hub(repository: str, doing: str) -> Iterator["HfApi"]:
+    """Yield a client with the user's token, and turn whatever it raises into an error that names the cause.
 
-    if not (token := places.hub_token()):
+    `doing` is the subject of that error's sentence, such as "Uploading". A full quota raises `NoRoom`.
+    """
+    from huggingface_hub import HfApi
+
+    token = places.hub_token()
+    if not token:
         raise InputError(
             f"{doing} needs a token with write access, from https://huggingface.co/settings/tokens: "
             f"{places.HOW_TO_LOG_IN}."
@@ -67,12 +88,58 @@ def writing_to_hub(repository: str, doing: str) -> Iterator[Any]:
         yield HfApi(token=token)
     except (InputError, RunError):
         raise
-    except errors.HfHubHTTPError as error:
-        if (status := error.response.status_code) in (401, 403):
-            raise InputError(
-                f"The hub does not let your token write to {repository}. Check the owner, the token and your storage."
-            ) from None
-        raise RunError(f"The hub answered with status {status}. Try again later.") from None
-    except Exception as error:  # Whatever its HTTP library raises, which has changed between its releases.
-        cure = disk_problem(error) or "Check the connection, and try again."
-        raise RunError(f"{doing} failed ({type(error).__name__}). {cure}") from None
+    except Exception as error:  # Also whatever its HTTP library and Xet raise, which changes between releases.
+        raise _explain(error, repository, doing) from None
+
+
+def _explain(error: BaseException, repository: str, doing: str) -> InputError | RunError:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    # The client wraps a refused upload in errors of its own, so the server's answer may be among the causes.
+    cause: BaseException | None = error
+    while cause and not isinstance(cause, HfHubHTTPError):
+        cause = cause.__cause__
+    if isinstance(cause, HfHubHTTPError):
+        status = cause.response.status_code
+        message = cause.server_message or ""
+    else:
+        status = None
+        message = str(error)
+    message = " ".join(message.split()).rstrip(".")
+
+    if status != 429 and _FULL_QUOTA.search(message) and not disk_problem(error):
+        return NoRoom(
+            f"There is no room in {repository}. The Hub says: “{message}”. All of an account's repositories share its "
+            "storage, so delete large files from one of them, or use another account."
+        )
+    if status is None:
+        advice = disk_problem(error) or "Check the connection, and try again."
+        return RunError(f"{doing} failed ({type(error).__name__}). {advice}")
+    quoted = f" (“{message}”)" if message else ""
+    if status in (401, 403):
+        return InputError(f"The Hub does not let your token write to {repository}{quoted}. Check the owner and token.")
+    return RunError(f"The Hub answered with status {status}{quoted}. Try again later.")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A repository's files at one commit."""
+
+    commit: str | None
+    is_private: bool
+    # Each file's name, with its SHA-256 if it is stored as a large file (LFS).
+    files: dict[str, str | None]
+
+    @classmethod
+    def of(cls, api: "HfApi", repository: str, revision: str | None = None) -> "Snapshot | None":
+        """List a repository, by default at the head of its main branch. Return None if there is no such repository."""
+        from huggingface_hub.errors import RepositoryNotFoundError
+
+        try:
+            info = api.model_info(repository, revision=revision, files_metadata=True)
+        except RepositoryNotFoundError:
+            return None
+        # The Hub puts .gitattributes into every repository.
+        siblings = [sibling for sibling in info.siblings or () if sibling.rfilename != ".gitattributes"]
+        files = {sibling.rfilename: sibling.lfs.sha256 if sibling.lfs else None for sibling in siblings}
+        return cls(info.sha, bool(info.private), files)

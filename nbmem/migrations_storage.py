@@ -20,3 +20,13 @@ def storage_plan_fields(plan: Mapping[str, Any]) -> dict[str, bool]:
         "prunes_before_export": gives_way is not None,
         "exports_model": gives_way != "model",
     }
+
+
+def result_names_in_claim(claim: Mapping[str, Any]) -> list[str]:
+    """Return the exported files that nbmem has written to a backup, from a backup.json of any release.
+
+    Without a `results` key, all that is known are the files of the latest export, under `model`.
+    """
+    if "results" in claim:
+        return list(claim["results"])
+    return [f"model/{name}" for name in claim["model"]]

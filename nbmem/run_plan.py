@@ -68,17 +68,9 @@ class Plan:
     # With `max_hours`: the steps that were asked for, or as many as there is time to encode the data for.
     most_steps: int | None = None
 
-    # TEMPORARY: until forecast/forecast.py passes `storage`.
-    keeps_best: bool = False
-    gives_way: str | None = None
-    backs_up_deltas: bool = False
-
-    def __post_init__(self) -> None:  # TEMPORARY
+    def __post_init__(self) -> None:  # TEMPORARY: until worker/planning.py uses `from_dict`.
         if isinstance(self.storage, dict):
             object.__setattr__(self, "storage", StoragePlan(**self.storage))
-        if self.storage == StoragePlan():
-            old = {name: getattr(self, name) for name in ("keeps_best", "gives_way", "backs_up_deltas")}
-            object.__setattr__(self, "storage", StoragePlan.from_stored_plan(old))
 
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as values that JSON can hold."""

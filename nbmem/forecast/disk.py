@@ -25,7 +25,7 @@ from nbmem import places
 from nbmem.errors import InputError
 from nbmem.forecast.cost_model import MARGIN, CostModel
 from nbmem.forecast.trace import Trace
-from nbmem.models.source import WEIGHT_SUFFIXES
+from nbmem.models.downloads import WEIGHT_SUFFIXES, repository_cache
 from nbmem.recipe import Recipe
 from nbmem.run_plan import Plan, StoragePlan
 from nbmem.units import format_bytes
@@ -124,12 +124,8 @@ class DiskModel:
         if not coming_bytes or self._family.source.file:
             return False
         # Configs and tokenizers arrive before the plan is made, and must not count as weights that are here already.
-        cached = self._in_hub_cache("snapshots/**/*")
-        small_files = {file.resolve() for file in cached if file.suffix not in WEIGHT_SUFFIXES}
+        small_files = {file.resolve() for file in self._downloaded_files() if file.suffix not in WEIGHT_SUFFIXES}
         return self._trained_base_bytes <= coming_bytes + sum(file.stat().st_size for file in small_files)
-
-    def keeps_best(self, plan: Plan, trace: Trace) -> bool:  # TEMPORARY
-        return self.storage_plan(plan, trace).keeps_best
 
     def gives_way(self, plan: Plan, trace: Trace) -> str | None:  # TEMPORARY
         storage = self.storage_plan(plan, trace)
@@ -211,8 +207,13 @@ class DiskModel:
     @functools.cached_property
     def download_bytes(self) -> int:
         """What is still to be downloaded. A killed download starts again from zero, so it counts for nothing."""
-        arrived = [blob for blob in self._in_hub_cache("blobs/*") if blob.suffix != ".incomplete"]
-        return max(0, self._total_download_bytes - sum(blob.stat().st_size for blob in arrived))
+        arrived = {file.resolve() for file in self._downloaded_files()}  # Two names may share one file.
+        return max(0, self._total_download_bytes - sum(file.stat().st_size for file in arrived))
+
+    def _downloaded_files(self) -> list[Path]:
+        """Return the files of the run's commit that the Hub's cache has. Those of other commits are of no use."""
+        commit = self._family.source.commit
+        return self._in_hub_cache(f"snapshots/{commit}/**/*") if commit else []
 
     @property
     def _total_download_bytes(self) -> int:
@@ -228,8 +229,7 @@ class DiskModel:
         hub_id = self._family.source.hub_id
         if not hub_id or self._hardware.name != "here":
             return []
-        repository = Path(constants.HF_HUB_CACHE, f"models--{hub_id.replace('/', '--')}")
-        return [file for file in repository.glob(pattern) if file.is_file()]
+        return [file for file in repository_cache(hub_id).glob(pattern) if file.is_file()]
 
     # The export.
 
@@ -323,7 +323,11 @@ class DiskModel:
         bytes_per_s = self._hardware.disk_bytes_per_s
         seconds: float = CLOSING_S
         if storage.exports_model:
-            seconds += 2 * self._export_bytes(recipe) / bytes_per_s  # Each byte is read and written.
+            # Each byte is read and written. An export shares the checkpoint's file only where the disk is short.
+            exported_bytes = self.model_bytes(recipe) + self._encoder_bytes
+            if storage.prunes_before_export:
+                exported_bytes = self._export_bytes(recipe)
+            seconds += 2 * exported_bytes / bytes_per_s
         place = recipe.backup_place
         if not place:
             return seconds
@@ -340,7 +344,7 @@ class DiskModel:
     def notices(self, plan: Plan) -> list[str]:
         """Return what the user may want to see to before the run, though none of it stops the run."""
         notices = []
-        leftovers = [blob for blob in self._in_hub_cache("blobs/*") if blob.suffix == ".incomplete"]
+        leftovers = self._in_hub_cache("blobs/*.incomplete")
         if leftovers:
             notices.append(
                 f"Unfinished downloads take {format_bytes(sum(blob.stat().st_size for blob in leftovers))}, and are "

@@ -1,160 +1,189 @@
-"""A run's copy in a private repository of the Hugging Face Hub, laid out as a copy in a folder is.
+"""A run's backup in a private repository on the Hugging Face Hub.
 
-A commit arrives whole or not at all, so one checkpoint there is enough. The history is squashed after each, because the
-files of older commits would count against the user's storage.
+A commit arrives complete or not at all, so one checkpoint there is enough: each commit adds the new one and removes the
+old. This module chooses the files for each commit. `hub_commits.py` makes the commit, and frees the old files' room.
+
+The account's quota cannot be asked for, so the way to learn that it is full is to be refused. Then the best checkpoint
+and an outdated export are given up, and the commit is tried once more. The only checkpoint is never given up.
 """
 
-import contextlib
+import math
 import shutil
-import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
 
 from nbmem import places
-from nbmem.errors import InputError, RunError
-from nbmem.files import link_or_copy, remove
-from nbmem.hub import REPOSITORY, call_in_subprocess, writing_to_hub
-from nbmem.runs import checkpoints
-from nbmem.runs.backup import Claim, Copier, owner_of, result_folder
-from nbmem.runs.folder import RunFolder, write_record
+from nbmem.cache_ledger import files_under
+from nbmem.errors import InputError
+from nbmem.files import NoRoom, link_or_copy, remove, remove_files
+from nbmem.hub import REPOSITORY, call_in_subprocess
+from nbmem.runs import checkpoints, hub_commits, own_files
+from nbmem.runs.folder import RunFolder
+from nbmem.runs.own_files import Part
+from nbmem.runs.remote import BackupState, Claim, Owner, Remote
+from nbmem.seeds import seed_for
 
-NOTE = "backup.json"
-_OWN_FOLDERS = "saves/", "model/", "lora/", "samples/"
+DOWNLOAD_PREFIX = "nbmem-"  # With a hash, so that no folder of the user's in the cache has the name.
 
 
-@dataclass(frozen=True)
-class HubCopy:
-    repository: str
+class HubRemote(Remote):
+    """A backup at hf://OWNER/NAME. The run that was started last owns it."""
+
+    def __init__(self, repository: str) -> None:
+        self.repository = repository
+        self.address = places.HUB_SCHEME + repository
+        self.view = RunFolder(places.cache_home() / "hub" / f"{DOWNLOAD_PREFIX}{seed_for(repository):014x}")
+        self._best_loss: float | None = None  # Of the best checkpoint there. Infinite for none, and None if unknown.
+        self._has_room_for_best = True
 
     @classmethod
-    def at(cls, address: str) -> "HubCopy":
-        if not REPOSITORY.fullmatch(name := address.strip()[len(places.HUB_SCHEME) :].rstrip("/")):
-            raise InputError(f"{address} names no repository. Give hf://OWNER/NAME, such as hf://my-name/whisper-run.")
-        return cls(name)
+    def at(cls, address: str) -> "HubRemote":
+        """Return the backup at an address that the user has typed."""
+        repository = _repository_in(address)
+        if not REPOSITORY.fullmatch(repository):
+            raise InputError(
+                f"{address} names no repository. Give hf://OWNER/NAME, such as hf://my-name/whisper-run.",
+                setting="backup",
+            )
+        return cls(repository)
 
-    def __str__(self) -> str:
-        return places.HUB_SCHEME + self.repository
+    def is_at(self, address: str) -> bool:
+        return places.is_on_hub(address) and _repository_in(address).lower() == self.repository.lower()
 
-    @property
-    def mirror(self) -> RunFolder:
-        """What has been fetched of it."""
-        return RunFolder(places.cache_folder("hub") / self.repository.replace("/", "--"))
+    # Before a run starts.
 
     def fetch_records(self) -> None:
-        """Enough to tell which run it holds and how far that is. It refuses a repository that is not for this."""
-        remove(self.mirror.path)
-        with self._api() as api:
-            names, revision = self._listing(api)
-            for name in names:
-                if not name.startswith(_OWN_FOLDERS) or name.endswith(checkpoints.MANIFEST):
-                    api.hf_hub_download(self.repository, name, revision=revision, local_dir=self.mirror.path)
-
-    def create(self) -> None:
-        """Which also shows that the token may write."""
-        with self._api() as api:
-            api.create_repo(self.repository, private=True, exist_ok=True)
+        self.discard_downloads()
+        hub_commits.download_records(self.repository, self.view)
 
     def fetch_checkpoints(self) -> None:
-        call_in_subprocess(f"download from {self}", _download, self.repository, self.mirror.path)
+        call_in_subprocess(f"download from {self}", hub_commits.download_checkpoints, self.repository, self.view.path)
 
-    def claim(self, files: RunFolder) -> None:
-        """The latest start has it. A machine that is still training the same run finds that out at its next commit."""
-        from huggingface_hub import CommitOperationAdd
+    def discard_downloads(self) -> None:
+        remove_files(downloaded_files(self.view), within=self.view.path)
 
-        with self._api() as api, tempfile.TemporaryDirectory() as folder:
-            write_record(Claim(*owner_of(files), 0, {}), note := Path(folder, NOTE))
-            api.create_commit(self.repository, [CommitOperationAdd(NOTE, note.read_bytes())], commit_message="Start")
+    def create(self) -> None:
+        hub_commits.create(self.repository)
 
-    @contextlib.contextmanager
-    def _api(self) -> Iterator[Any]:
-        with writing_to_hub(self.repository, f"The backup in {self}") as api:
-            yield api
+    def has_result(self) -> bool:
+        claim = Claim.read(self.view)
+        return bool(claim and claim.model)
 
-    def _listing(self, api: Any) -> tuple[list[str], str | None]:
-        """Its files and its revision. It has none before it is made."""
-        from huggingface_hub.errors import RepositoryNotFoundError
+    def claim(self, run: RunFolder) -> None:
+        hub_commits.claim(self.repository, run)
 
-        try:
-            info = api.model_info(self.repository)
-        except RepositoryNotFoundError:
-            return [], None
-        names = [one.rfilename for one in info.siblings or () if one.rfilename != ".gitattributes"]
-        if not info.private:
-            raise InputError(
-                f"{self} is public, and a backup holds your samples and settings. Name a private or a new one."
-            )
-        if names and NOTE not in names:
-            raise InputError(
-                f"{self} holds other files, and a backup would erase their history. Name a new repository."
-            )
-        return names, info.sha
+    # While it trains.
 
+    def state_at_start(self, earlier: BackupState | None, saved_step: int) -> BackupState:
+        state = earlier or BackupState(self.address)
+        if not state.step:
+            self._best_loss = math.inf
+        return state
 
-class HubCopier(Copier):
-    def __init__(self, files: RunFolder, copy: HubCopy) -> None:
-        super().__init__(files, str(copy))
-        self._copy, self._staged = copy, RunFolder(files.upload)
-        if (earlier := self._history.backup).get("folder") == str(copy):
-            self._state |= {key: earlier[key] for key in ("step", "confirmed_step")}
+    def send_checkpoint(self, run: RunFolder, checkpoint: Path, state: BackupState) -> bool:
+        names = [checkpoints.MANIFEST, *checkpoints.Checkpoint.open(checkpoint).hashes]
+        files = {f"saves/{checkpoint.name}/{name}": checkpoint / name for name in names}
+        files |= _by_name(run, own_files.records(run) + own_files.views(run))
+        # An export there is of the older checkpoint, and goes with it.
+        self._commit_making_room(run, files, [Part.CHECKPOINT, Part.RESULT], model={})
+        return True
 
-    def _catch_up(self, is_last: bool) -> None:
-        history = self._history.refresh()
-        step, newest = history.saved_step, self._newest()
-        if not (history.is_planned and newest.exists() and (is_last or step != self._state["step"])):
+    def send_best(self, run: RunFolder, state: BackupState, is_last: bool) -> None:
+        loss = checkpoints.best_loss(run.saves)
+        if loss == self._best_loss or not (self._has_room_for_best or is_last):
             return
+        best = run.saves / checkpoints.BEST
+        files = {}
+        if checkpoints.exists(best):
+            files = _by_name(run, [best / checkpoints.MANIFEST, best / checkpoints.WEIGHTS])
         try:
-            has_result = self._stage(newest, is_last)
-            call_in_subprocess(
-                f"upload to {self._copy}", _upload, self._copy.repository, self._staged.path, f"Step {step}"
-            )
+            self._commit(run, files, [Part.BEST])
+            self._best_loss = loss
+        except NoRoom:
+            self._give_up(run, [Part.BEST])  # The one that is there is no longer the best.
+
+    def send_records(self, run: RunFolder) -> None:
+        self._commit_making_room(run, _by_name(run, own_files.records(run) + own_files.views(run)), [])
+
+    def send_result(self, run: RunFolder, sizes: dict[str, int], state: BackupState) -> None:
+        files = _by_name(run, [own_files.result_folder(run) / name for name in sizes])
+        try:
+            self._commit_making_room(run, files, [Part.RESULT], model=sizes)
+        except NoRoom as error:
+            advice = f"The checkpoint holds all that was trained, and `nbmem resume {self}` makes the model"
+            raise NoRoom(f"{error} {advice}") from None
+
+    def _commit_making_room(
+        self, run: RunFolder, files: dict[str, Path], replaces: Collection[Part], model: dict[str, int] | None = None
+    ) -> None:
+        try:
+            self._commit(run, files, replaces, model)
+        except NoRoom:
+            self._give_up(run, [Part.BEST, Part.RESULT] if Part.RESULT in replaces else [Part.BEST])
+            self._commit(run, files, replaces, model)
+
+    def _give_up(self, run: RunFolder, parts: Collection[Part]) -> None:
+        """Delete the best checkpoint, and maybe the export, and send no other best one before the run ends."""
+        self._commit(run, {}, parts, model={} if Part.RESULT in parts else None)
+        self._best_loss = math.inf
+        self._has_room_for_best = False
+
+    def _commit(
+        self, run: RunFolder, files: dict[str, Path], replaces: Collection[Part], model: dict[str, int] | None = None
+    ) -> None:
+        """Commit `files` by their names, in place of all that belongs to the parts in `replaces`."""
+        staged = RunFolder(run.upload)
+        try:
+            _stage(files, staged)
+            arguments = [self.repository, str(staged.path), Owner.of(run), list(replaces), model]
+            call_in_subprocess(f"upload to {self}", hub_commits.commit, *arguments)
         finally:
-            remove(self._staged.path)
-        self._report(step=step, confirmed_step=step, model=has_result, problem="")
+            remove(staged.path)
 
-    def _stage(self, newest: Path, is_last: bool) -> bool:
-        """As hard links, which outlast the pruning of the run's own checkpoints. Says whether the result is there."""
-        files, staged = self._files, self._staged
-        remove(staged.path)
-        shutil.copytree(newest, staged.saves / newest.name, copy_function=link_or_copy)
-        checkpoint = checkpoints.Checkpoint.open(staged.saves / newest.name)
-        if not all((checkpoint.folder / name).exists() for name in checkpoint.manifest["sha256"]):
-            raise OSError("The checkpoint was replaced before it could be sent")
-        if (best := files.saves / checkpoints.BEST).exists():
-            shutil.copytree(best, staged.saves / best.name, copy_function=link_or_copy)
-            if not checkpoints.verified(staged.saves / best.name):
-                raise OSError("The best checkpoint was replaced before it could be sent")
-        sizes, records = self._result_sizes() if is_last else {}, self._records()
-        for file in [*records, *self._views(), *(result_folder(files) / name for name in sizes)]:
-            (target := staged.path / file.relative_to(files.path)).parent.mkdir(parents=True, exist_ok=True)
-            (shutil.copyfile if file in records else link_or_copy)(file, target)  # The events are still growing.
-        write_record(Claim(*owner_of(files), 0, sizes), staged.backup_note)
-        return bool(sizes)
+    @property
+    def mirror(self) -> RunFolder:  # TEMPORARY
+        return self.view
+
+    def __eq__(self, other: object) -> bool:  # TEMPORARY
+        return self.is_at(str(other))
 
 
-def _upload(repository: str, folder: str, message: str) -> None:
-    from huggingface_hub import CommitOperationAdd, CommitOperationDelete
-
-    copy, staged = HubCopy(repository), RunFolder(folder)
-    files = {file.relative_to(folder).as_posix(): file for file in staged.path.rglob("*") if file.is_file()}
-    with copy._api() as api, tempfile.TemporaryDirectory() as scratch:
-        names, revision = copy._listing(api)
-        if NOTE not in names:
-            raise RunError(f"The copy in {copy} is gone. Stop the run and resume it, to make a new one")
-        api.hf_hub_download(repository, NOTE, revision=revision, local_dir=scratch)
-        theirs, ours = Claim.read(RunFolder(scratch)), Claim.read(staged)
-        if not (theirs and ours and theirs.owner == ours.owner):
-            raise RunError(f"Another start of a run has taken {copy}. Set another backup")
-        gone = [CommitOperationDelete(name) for name in names if name.startswith(_OWN_FOLDERS) and name not in files]
-        added = [CommitOperationAdd(name, file) for name, file in files.items()]
-        api.create_commit(repository, [*gone, *added], commit_message=message, parent_commit=revision)
-        api.super_squash_history(repository, commit_message=message)
+def downloaded_files(view: RunFolder) -> list[Path]:
+    """Return the files that downloads from a backup have left in `view`, with the Hub library's own bookkeeping."""
+    files = []
+    for file in files_under(view.path):
+        name = own_files.name_of(file, view)
+        if own_files.part_of(name, ()) or name.startswith(".cache/huggingface/"):
+            files.append(file)
+    return files
 
 
-def _download(repository: str, folder: str) -> None:
-    with (copy := HubCopy(repository))._api() as api:
-        names, revision = copy._listing(api)
-        for name in names:
-            if name.startswith(("saves/", "samples/")):
-                api.hf_hub_download(repository, name, revision=revision, local_dir=folder)
+def _repository_in(address: str) -> str:
+    return address.strip()[len(places.HUB_SCHEME) :].rstrip("/")
+
+
+def _by_name(run: RunFolder, files: Iterable[Path]) -> dict[str, Path]:
+    return {own_files.name_of(file, run): file for file in files}
+
+
+def _stage(files: dict[str, Path], staged: RunFolder) -> None:
+    """Gather the files of one commit where training cannot change or prune them during the upload."""
+    remove(staged.path)
+    for name, file in files.items():
+        target = staged.path / name
+        target.parent.mkdir(parents=True, exist_ok=True)
+        if name in checkpoints.RECORDS:
+            shutil.copyfile(file, target)  # The events are still growing, and a link would grow with them.
+        else:
+            link_or_copy(file, target)
+    best = staged.saves / checkpoints.BEST
+    if best.exists() and not checkpoints.verified(best):
+        raise OSError("The best checkpoint was replaced before it could be sent")
+
+
+HubCopy = HubRemote  # TEMPORARY
+
+
+def HubCopier(run: RunFolder, remote: HubRemote) -> Any:  # TEMPORARY
+    return __import__("nbmem.runs.backup", fromlist=["Copier"]).Copier(run, remote)

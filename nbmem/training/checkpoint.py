@@ -20,6 +20,7 @@ from nbmem.models.family import Family
 from nbmem.recipe import Recipe
 from nbmem.run_plan import Plan, StoragePlan
 from nbmem.runs import checkpoints
+from nbmem.runs.base_pin import BasePin
 from nbmem.runs.checkpoints import AVERAGE, BEST, OPTIMIZER, WEIGHTS, Checkpoint
 from nbmem.techniques.ema import Ema
 from nbmem.training import delta, resuming
@@ -73,6 +74,7 @@ class CheckpointWriter:
         engine: Engine,
         average: Ema | None,
         open_base: Callable[[], delta.Base],
+        pin: BasePin,
         storage: StoragePlan,
         reporter: Reporter,
         last: Checkpoint | None,
@@ -82,6 +84,7 @@ class CheckpointWriter:
         self._engine = engine
         self._average = average
         self._open_base = open_base
+        self._base_header = pin.to_header()  # So that a checkpoint that is given to `nbmem merge` names its base.
         self._storage = storage
         self._reporter = reporter
         self._run = reporter.folder
@@ -141,13 +144,14 @@ class CheckpointWriter:
             self._hand_over_shards(files)
             return None
         step = counters["steps"]
+        metadata = {"step": str(step)} | self._base_header
         folder.parent.mkdir(parents=True, exist_ok=True)
         with atomic_write(folder) as partial, on_host():
             partial.mkdir()
             hashes = {}
             for name, contents in files.items():
                 write_file = self._open_base().write_delta if contents.as_delta else write_tensors
-                hashes[name] = write_file(partial / name, contents.specs, contents.read, metadata={"step": str(step)})
+                hashes[name] = write_file(partial / name, contents.specs, contents.read, metadata=metadata)
             manifest = {
                 "version": checkpoints.FORMAT_VERSION,
                 "step": step,
@@ -176,13 +180,15 @@ class Saver:  # TEMPORARY: until training/loop.py uses the parts.
         self.step = self.last.step if self.last else 0
 
     def files_to_load(self) -> list[Path]:
-        return resuming.weights_to_load(self.last, self._plan.recipe, self._plan.storage, self._reporter)
+        return resuming.weights_to_load(self.last, self._family, self._plan.recipe, self._plan.storage, self._reporter)
 
     def take_up(self, engine: Engine, average: Ema | None) -> None:
         base, self._engine = lazy_base(self._family, self._plan.recipe), engine
         if self.last:
             resuming.restore_state(self.last, engine, average, base, self._reporter)
-        self._writer = CheckpointWriter(engine, average, base, self._plan.storage, self._reporter, self.last)
+        self._writer = CheckpointWriter(
+            engine, average, base, self._family.pin(), self._plan.storage, self._reporter, self.last
+        )
         self.is_overdue, self.keep_if_best = self._writer.is_overdue, self._writer.keep_if_best
 
     def write(self, step: int) -> None:

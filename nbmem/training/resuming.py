@@ -6,7 +6,7 @@ from pathlib import Path
 from nbmem.errors import InputError
 from nbmem.memory.tensor_files import TensorFile
 from nbmem.memory.torch_compat import on_host
-from nbmem.models.family import load_family
+from nbmem.models.family import Family, load_family
 from nbmem.recipe import Recipe
 from nbmem.run_plan import StoragePlan
 from nbmem.runs import checkpoints
@@ -39,7 +39,7 @@ def find_checkpoint(reporter: Reporter) -> Checkpoint | None:
 
 
 def weights_to_load(
-    checkpoint: Checkpoint | None, recipe: Recipe, storage: StoragePlan, reporter: Reporter
+    checkpoint: Checkpoint | None, family: Family, recipe: Recipe, storage: StoragePlan, reporter: Reporter
 ) -> list[Path]:
     """Return the files whose tensors take the place of the base model's. An empty list means the base as it is."""
     if checkpoint:
@@ -48,7 +48,7 @@ def weights_to_load(
         return []
     # These weights will be deleted, so they go into the run's folder: nbmem never deletes from the user's Hub cache.
     reporter.progress("Getting the model")
-    return load_family(recipe, reporter.folder.downloads).model.network().weight_files()
+    return load_family(recipe, reporter.folder.downloads, pin=family.pin()).model.network().weight_files()
 
 
 def restore_state(

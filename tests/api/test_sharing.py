@@ -1,6 +1,9 @@
 """What leaves the run's folder when asked: the model for the hub, trained tensors, and the trackers' logs."""
 
+import dataclasses
 import json
+import shutil
+from importlib.metadata import version
 
 import pytest
 import yaml
@@ -8,36 +11,130 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import nbmem
-from nbmem import InputError, cli
-from nbmem.api.upload import model_card
+from nbmem import InputError, RunError, cli
+from nbmem.api.model_card import model_card
+from nbmem.api.upload import upload
 from nbmem.runs import checkpoints
+from nbmem.runs.base_pin import BasePin
+from nbmem.runs.folder import Export
 from nbmem.worker import jobs
-from tests.services import TOKEN
+from tests.services import FULL_QUOTA, TOKEN, Repository
 
 pytest_plugins = ["tests.services"]
 
 
-def test_the_model_goes_to_the_hub_with_its_card_only_when_asked(tiny, train_here, hub, capsys, monkeypatch):
+@pytest.fixture(scope="module")
+def finished_runs():
+    """Holds one finished run for all the tests of uploads."""
+    return []
+
+
+@pytest.fixture
+def run(finished_runs, tiny, train_here, hub, tmp_path, monkeypatch):
+    """A finished run of the test's own, and a token that may write to the Hub."""
     monkeypatch.setenv("HF_TOKEN", TOKEN)
-    run = train_here(tiny("whisper"))
+    if not finished_runs:
+        finished_runs.append(train_here(tiny("whisper")))
+    return nbmem.Run(shutil.copytree(finished_runs[0].folder, tmp_path / "run"))
+
+
+def front_matter(card):
+    return yaml.safe_load(card.split("---")[1])
+
+
+def test_the_model_goes_to_the_hub_with_its_card_only_when_asked(run, hub, capsys, monkeypatch):
     assert not hub.requests
+    exported = {file.name: file.read_bytes() for file in run.model.iterdir()}
+    (run.model / ".git").mkdir()
+    for name in (".env", "notes.txt", "README.md", ".git/config"):
+        (run.model / name).write_text("mine")
     assert cli.main(["upload", str(run.folder), "--to", "me/tuned"]) == 0
     assert capsys.readouterr().out.strip().endswith("/me/tuned")
     assert hub.repositories["me/tuned"].private
-    card = (files := hub.repositories["me/tuned"].history[-1]).pop("README.md").decode()
-    assert files == {".gitattributes": b""} | {file.name: file.read_bytes() for file in run.model.iterdir()}
-    assert yaml.safe_load(card.partition("## Recipe")[2])["lr"] == run.recipe.lr and "| wer |" in card
-    assert str(run.folder.parent) not in card and TOKEN not in card
+    files = hub.repositories["me/tuned"].history[-1]
+    card = files.pop("README.md").decode()
+    assert files == {".gitattributes": b""} | exported
+    assert f"lr: {run.recipe.lr}" in card and "| wer |" in card and f"- torch {version('torch')}" in card
+    assert front_matter(card)["library_name"] == "transformers"
+    assert str(run.folder.parent.parent) not in card and TOKEN not in card
 
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     assert cli.main(["upload", str(run.folder), "--to", "me/tuned"]) == 2
-    assert "does not let your token write" in (errors := capsys.readouterr().err) and "hf_wrong" not in errors
+    errors = capsys.readouterr().err
+    assert "does not let your token write" in errors and "hf_wrong" not in errors
 
-    plan = json.loads((run.folder / "plan.json").read_text())
-    plan["estimate"]["recipe"]["model"] = "flux.1-dev"
-    (run.folder / "plan.json").write_text(json.dumps(plan))
-    card = model_card(run, "me/tuned")
-    assert "base_model: black-forest-labs/FLUX.1-dev" in card and "non-commercial" in card.lower()
+
+def test_a_public_repository_needs_public_and_a_private_one_stays_private(run, hub):
+    public = hub.repositories["me/public"] = Repository(private=False)
+    with pytest.raises(InputError, match="is public"):
+        run.upload("me/public")
+    assert public.commits == 0
+    run.upload("me/public", public=True)
+    assert "model.safetensors" in public.history[-1]
+
+    private = hub.repositories["me/private"] = Repository(private=True)
+    run.upload("me/private", public=True)
+    assert private.private and "model.safetensors" in private.history[-1]
+
+
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "adapter_config.json"])
+def test_another_model_in_the_repository_is_replaced_only_with_force(run, hub, name):
+    repository = hub.repositories["me/own"] = Repository(private=True)
+    repository.put({name: b"mine", "README.md": b"my card", "notes.txt": b"my notes"})
+    with pytest.raises(InputError, match=f"would replace them: {name}"):
+        run.upload("me/own")
+    assert repository.commits == 1
+    upload(run, "me/own", public=False, force=True)
+    files = repository.history[-1]
+    assert files.get(name) != b"mine"
+    assert (files["README.md"], files["notes.txt"]) == (b"my card", b"my notes")
+    assert b"## Recipe" in files["README.nbmem.md"]
+
+
+def test_a_second_upload_replaces_the_first_and_keeps_the_users_edits(run, hub):
+    export = Export.read(run.model)
+    manifest = (run.model / Export.NAME).read_bytes()
+    stale_names = ["model.safetensors.index.json", "old.txt"]
+    for name in stale_names:
+        (run.model / name).write_text("stale")
+    dataclasses.replace(export, files=export.files + stale_names).write(run.model)
+    run.upload("me/tuned")
+    repository = hub.repositories["me/tuned"]
+    (run.model / Export.NAME).write_bytes(manifest)
+    (run.model / "model.safetensors").write_bytes(b"trained further")
+    run.upload("me/tuned")
+    assert repository.history[-1].keys() == {".gitattributes", "README.md", Export.NAME, *export.files}
+    assert repository.history[-1]["model.safetensors"] == b"trained further"
+
+    edited_card = repository.history[-1]["README.md"] + b"\nMy remarks."
+    repository.put({"README.md": edited_card})
+    (run.model / "model.safetensors").write_bytes(b"and further")
+    run.upload("me/tuned")
+    run.upload("me/tuned")
+    assert repository.history[-1]["README.md"] == edited_card
+    repository.put({"generation_config.json": b"{}"})
+    with pytest.raises(InputError, match=r"would replace them: generation_config\.json\."):
+        run.upload("me/tuned")
+
+
+def test_an_upload_to_a_full_account_quotes_the_hub(run, hub):
+    hub.quota_bytes = 100
+    with pytest.raises(RunError, match=f"no room in me/tuned.*{FULL_QUOTA}"):
+        run.upload("me/tuned")
+
+
+def test_the_card_names_the_published_base_even_through_another_runs_export(run, train_here, tiny):
+    manifest = json.loads((run.model / Export.NAME).read_text())
+    hub_id = "black-forest-labs/FLUX.1-dev"
+    pin = BasePin(name=hub_id, hub_id=hub_id, commits={hub_id: "a" * 40}, root=hub_id, licence="Non-Commercial")
+    (run.model / Export.NAME).write_text(json.dumps(manifest | {"base": pin.to_dict()}))
+    card = model_card(run, "me/first")
+    assert front_matter(card)["base_model_revision"] == "a" * 40 and f"{hub_id}@{'a' * 40}" in card
+
+    second = train_here(tiny("whisper").replace(model=run.model, steps=1, sample_share=0))
+    card = model_card(second, "me/second")
+    assert (front_matter(card)["base_model"], front_matter(card)["license"]) == (hub_id, "other")
+    assert "Non-Commercial" in card and str(run.folder) not in card
 
 
 def test_trained_tensors_merge_later_into_the_same_model(tiny, train_here, tmp_path):

@@ -67,7 +67,10 @@ def test_a_killed_download_is_not_counted_as_done_and_is_named(on_the_hub, hub):
     disk = forecast(on_the_hub, hardware.this_cpu()).disk
     assert disk.download_bytes == expected_bytes > 0
     assert f"delete {blobs}/*.incomplete" in disk.notices(first.plan)[0]
-    leftover.rename(blobs / "ab12")
+    leftover.rename(blobs / "ab12")  # As a file of another commit would be.
+    assert forecast(on_the_hub, hardware.this_cpu()).disk.download_bytes == expected_bytes
+    (snapshot,) = blobs.parent.glob("snapshots/*")
+    (snapshot / "model.safetensors").symlink_to(blobs / "ab12")
     assert forecast(on_the_hub, hardware.this_cpu()).disk.download_bytes == 0
 
 

@@ -10,7 +10,6 @@ from nbmem.api import client, launch
 from nbmem.api.run import workers
 from nbmem.forecast.trace import Tracer
 from nbmem.runs import backup
-from nbmem.training import loop
 from nbmem.ui import plots
 from nbmem.worker import planning
 from nbmem.worker.training import train_and_report
@@ -25,50 +24,88 @@ def small():
     return nbmem.Recipe(model, data=RELEASED / "clips", batch_size=2, steps=4, lr=1e-3, sample_share=0)
 
 
-def tracer_for(family, data, machine, tracers={}):  # noqa: B006
-    """The dry runs are most of a small run's time, and the same for the same model and data."""
+_tracers = {}
+
+
+def tracer_for(family, data, machine):
+    """Reuse tracers, because the dry runs are most of a small run's time, and the same for the same model and data."""
     key = repr((family.source.name, family.task.from_data, data))
-    return tracers.get(key) or tracers.setdefault(key, Tracer(family, data, machine))
+    if key not in _tracers:
+        _tracers[key] = Tracer(family, data, machine)
+    return _tracers[key]
+
+
+def wait_until(condition):
+    """Wait for another thread. If it never gets there the test fails, rather than going on as if it had."""
+    deadline = time.monotonic() + 60
+    while not condition():
+        if time.monotonic() > deadline:
+            pytest.fail("The other thread never got there.")
+        time.sleep(0.003)
+
+
+class CopierWatch:
+    """Notes how each of the copier's tries ends, so that a test can wait for one."""
+
+    FAILED_TRIES = 4  # After so many in a row, the backup is taken to be out of reach.
+
+    def __init__(self, monkeypatch):
+        self._tries = []  # When each began, and whether it succeeded.
+        catch_up = backup.Copier.catch_up
+
+        def watched(copier, is_last):
+            began_s = time.monotonic()
+            succeeded = False
+            try:
+                catch_up(copier, is_last)
+                succeeded = True
+            finally:
+                self._tries.append((began_s, succeeded))
+
+        monkeypatch.setattr(backup.Copier, "catch_up", watched)
+
+    def wait(self):
+        """Wait until the copier has dealt with all that has been written so far."""
+        now_s = time.monotonic()
+
+        def has_caught_up():
+            outcomes = [succeeded for began_s, succeeded in self._tries if began_s > now_s]
+            return any(outcomes) or len(outcomes) >= self.FAILED_TRIES
+
+        wait_until(has_caught_up)
 
 
 @pytest.fixture
 def start(monkeypatch):
-    """nbmem.start, with its worker's job done in this process. After each checkpoint the copier may catch up."""
+    """`nbmem.start`, with the worker's job done in this process.
+
+    The backup's thread races with training, as it does in use. A test that needs every checkpoint to reach the backup
+    says `backup_keeps_up`, and training then waits for it. `meanwhile` is called between steps.
+    """
     monkeypatch.setattr(plots, "save_plots", lambda _: None)
     monkeypatch.setattr(backup, "POLL_EVERY_S", 0.01)
+    monkeypatch.setattr(backup, "LONGEST_PAUSE_S", 0.02)
     monkeypatch.setattr(planning, "Tracer", tracer_for)
-    write_checkpoint, catch_up, copying = loop.Loop._write_checkpoint, backup.FolderCopier._catch_up, set()
+    watch = CopierWatch(monkeypatch)
 
-    def catch_up_in_sight(self, is_last):
-        copying.add(self)
-        try:
-            catch_up(self, is_last)
-        finally:
-            copying.remove(self)
+    def start_run(recipe, out, stop_after=None, force=False, meanwhile=lambda run: None, backup_keeps_up=False):
+        def work(_stdout, _stderr, _descriptors, job, _ranks):
+            asked = nbmem.Recipe(**json.loads(job)["recipe"])
+            run = nbmem.Run(json.loads(job)["folder"])
+            awaited_steps = {0}
 
-    def write_and_wait(self):
-        write_checkpoint(self)
-        deadline, history = time.monotonic() + 2, nbmem.Run(self.folder.path).history
-        while history.refresh().backup.get("step", self._step) < self._step and time.monotonic() < deadline:
-            time.sleep(0.01)
-        while copying and time.monotonic() < deadline:  # The records are copied after the step is reported.
-            time.sleep(0.003)
-
-    monkeypatch.setattr(loop.Loop, "_write_checkpoint", write_and_wait)
-    monkeypatch.setattr(backup.FolderCopier, "_catch_up", catch_up_in_sight)
-
-    def run(recipe, out, stop_after=None, force=False, meanwhile=lambda run: None):
-        def work(_, __, ___, job, ranks):
             def should_stop():
+                if backup_keeps_up and run.history.saved_step not in awaited_steps:
+                    awaited_steps.add(run.history.saved_step)
+                    watch.wait()
                 meanwhile(run)
                 return run.steps == stop_after
 
-            asked, run = nbmem.Recipe(**json.loads(job)["recipe"]), nbmem.Run(json.loads(job)["folder"])
             train_and_report(asked, run.folder, hardware.this_cpu(), force, should_stop)
 
         monkeypatch.setattr(client, "spawn", work)
         return nbmem.start(recipe or launch.asked_of(out), out, force=force)
 
-    yield run
+    yield start_run
     for folder in [folder for folder, worker in workers.items() if worker is None]:
         del workers[folder]

@@ -15,7 +15,7 @@ from safetensors import safe_open
 
 import nbmem
 from nbmem import InputError, RunError, files, places
-from nbmem.api.upload import model_card
+from nbmem.api.model_card import model_card
 from nbmem.forecast.forecast import Forecast
 from nbmem.runs import checkpoints, history
 from nbmem.runs.folder import RunFolder
