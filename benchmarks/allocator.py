@@ -1,4 +1,4 @@
-"""A step's peak as torch's CPU allocator reports it, which owes nothing to nbmem's ledger."""
+"""A step's peak as torch's CPU allocator reports it, which owes nothing to nbmem's memory tracker."""
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
@@ -16,11 +16,12 @@ from nbmem.units import total_bytes
 
 
 def count_allocations() -> profile:
+    """Return a profiler that records every allocation and release on the CPU."""
     return profile(activities=[ProfilerActivity.CPU], profile_memory=True)
 
 
 def peak_bytes(profiler: profile, since: str | None = None) -> int:
-    """The most that was allocated at once, since the start or since the span of that name began."""
+    """Return the most that was allocated at once, since the start or since the span of that name began."""
     events = profiler.profiler.kineto_results.events()
     start_ns = next(event.start_ns() for event in events if event.name() == since) if since else 0
     changes = sorted((event.start_ns(), event.nbytes()) for event in events if event.name() == "[memory]")
@@ -29,8 +30,9 @@ def peak_bytes(profiler: profile, since: str | None = None) -> int:
 
 
 def step_peaks(plan: Plan) -> tuple[int, int]:
-    """The allocator's peak and the ledger's, over one step on the first batch."""
-    family, device = load_family(plan.recipe), Device(hardware.this_cpu())
+    """Return the allocator's peak and the memory tracker's, over one step on the first batch."""
+    family = load_family(plan.recipe)
+    device = Device(hardware.this_cpu())
     data = Dataset.read(plan.recipe).preprocessed(family)
     examples = Schedule(family, data.training, plan.recipe).examples(1)
     with count_allocations() as profiler, open_trainer(family, plan, device, examples, lambda *_: None) as trainer:
@@ -39,5 +41,5 @@ def step_peaks(plan: Plan) -> tuple[int, int]:
         device.meter.take_peak()
         with record_function("step"):
             trainer.train_step(1, batch, lr=1e-5)
-        ledger_bytes = total_bytes(device.meter.peak())
-    return peak_bytes(profiler, since="step"), ledger_bytes
+        tracker_bytes = total_bytes(device.meter.peak())
+    return peak_bytes(profiler, since="step"), tracker_bytes

@@ -33,7 +33,7 @@ TECHNIQUES = [
 
 
 def released(folder: Path) -> Iterator[Recipe]:
-    """With one clip, so that the batch that is run is the worst batch that is forecast."""
+    """Yield recipes of full-sized models. With one clip, the batch that runs is the worst one that is forecast."""
     write_keypad_clips(folder / "clip", clips=1, seed=0)
     clip = {"data": folder / "clip", "batch_size": 1, "lr": 1e-5}
     yield Recipe("whisper-tiny", **clip)
@@ -42,9 +42,10 @@ def released(folder: Path) -> Iterator[Recipe]:
 
 
 def tiny_models(folder: Path) -> Iterator[tuple[str, Recipe]]:
-    """For the families too large to run five times. Inputs are enlarged, or kernels' fixed buffers would dominate."""
+    """Yield tiny models of the larger families. Inputs are enlarged, or kernels' fixed buffers would dominate."""
     write_keypad_clips(folder / "long", clips=1, seed=0)
-    sound, rate = soundfile.read(clip := folder / "long/press-000.wav")
+    clip = folder / "long/press-000.wav"
+    sound, rate = soundfile.read(clip)
     soundfile.write(clip, sound.repeat(6), rate)
     f5 = write_tiny("f5", folder / "f5")
     yield "tiny f5", f5.replace(data=folder / "long", batch_size=1, options={**f5.options, "batch_frames": 1000})
@@ -54,10 +55,11 @@ def tiny_models(folder: Path) -> Iterator[tuple[str, Recipe]]:
 
 
 def tensors(folder: Path) -> None:
+    """Print the forecast of one step against the allocator's peak, for each model with each mix of techniques."""
     errors = []
 
     def row(name: str, recipe: Recipe, changes: dict) -> list[str]:
-        plan = plain_plan(recipe, **{"encoders": "cache"} if recipe.encoders == "cache" else {}, **changes)
+        plan = plain_plan(recipe, **changes)
         family = load_family(plan.recipe)
         trace = Tracer(family, Dataset.read(plan.recipe).preprocessed(family), hardware.this_cpu()).step(plan)
         allocator_bytes, _ = step_peaks(plan)
@@ -72,7 +74,7 @@ def tensors(folder: Path) -> None:
 
 
 def host(folder: Path) -> None:
-    """Whole runs, each in a fresh process."""
+    """Print the forecast of host RAM against the peak of whole runs, each in a fresh process."""
     lean = {"precision": "fp16-true", "checkpointing": "blocks"} | LEAN
     runs = [
         (recipe.replace(steps=2, **changes), name)
@@ -84,6 +86,7 @@ def host(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:] or ["tensors", "host"]:
+    benchmarks = {"tensors": tensors, "host": host}
+    for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as scratch:
-            {"tensors": tensors, "host": host}[name](Path(scratch))
+            benchmarks[name](Path(scratch))

@@ -17,7 +17,9 @@ DECIDED = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward
 
 
 def from_cold(*arguments: str) -> list[str]:
-    started_s, peak_bytes = time.monotonic(), 0
+    """Run a command in a new process. Return it, its time, and the most RAM that it and its worker held."""
+    started_s = time.monotonic()
+    peak_bytes = 0
     command = [sys.executable, "-m", "nbmem", *arguments, "--model", MODEL, "--hardware", "t4"]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
@@ -31,6 +33,7 @@ def from_cold(*arguments: str) -> list[str]:
 
 
 def rows() -> Iterator[list[str]]:
+    """Yield the table's rows: first the commands from cold, and then the panel's questions to a warm worker."""
     yield from_cold("estimate")
     yield from_cold("estimate", *(f"--{name.replace('_', '-')}={value}" for name, value in DECIDED.items()))
     yield from_cold("plan")

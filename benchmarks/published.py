@@ -36,10 +36,12 @@ CUBLAS_BYTES = 2 * (8 * MIB + 128 * 1024)
 
 
 def is_exact(row: Row) -> bool:
+    """Return whether a row gives every setting, and counts only tensors as `peak_bytes` does."""
     return row["grade"] == "exact" and row["metric"] == "max_memory_allocated"
 
 
 def install(packages: list[str]) -> Path:
+    """Install these releases into a folder of their own in nbmem's cache, once, and return the folder."""
     folder = cache_folder("releases") / packages[0].replace("==", "-")
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
@@ -50,13 +52,16 @@ def install(packages: list[str]) -> Path:
 
 
 def read_forecasts(results: Path) -> Forecasts:
+    """Return the forecasts that the file of results holds so far."""
     forecasts: Forecasts = defaultdict(dict)
-    for line in map(json.loads, results.read_text().splitlines() if results.exists() else []):
-        forecasts[line["method"]][line["id"]] = line["bytes"]
+    if results.exists():
+        for line in map(json.loads, results.read_text().splitlines()):
+            forecasts[line["method"]][line["id"]] = line["bytes"]
     return forecasts
 
 
 def forecast(rows: list[Row], results: Path) -> Forecasts:
+    """Make the forecasts that are missing, in one process for each release of transformers, and return them all."""
     known = read_forecasts(results)
     for release, packages in PACKAGES.items():
         jobs = [
@@ -75,6 +80,7 @@ def forecast(rows: list[Row], results: Path) -> Forecasts:
 
 
 def summary(rows: list[Row], forecasts: dict[str, int], added_bytes: int = 0) -> list[str]:
+    """Return the number of rows, the median error, how many are within 8%, and the worst error."""
     errors = [(forecasts[row["id"]] + added_bytes) / row["bytes"] - 1 for row in rows]
     sizes = [abs(error) for error in errors]
     within = sum(size <= 0.08 for size in sizes)
@@ -82,6 +88,7 @@ def summary(rows: list[Row], forecasts: dict[str, int], added_bytes: int = 0) ->
 
 
 def exact_table(rows: list[Row], forecasts: Forecasts) -> Iterator[list[str]]:
+    """Yield a summary for each method. MemTracker cannot trace every row, so nbmem is also given on its rows."""
     exact = list(filter(is_exact, rows))
     tracked = [row for row in exact if forecasts["MemTracker"][row["id"]]]
     for group, methods in ((exact, ("nbmem", "parameters x 16", "accelerate")), (tracked, ("MemTracker", "nbmem"))):
@@ -92,6 +99,7 @@ def exact_table(rows: list[Row], forecasts: Forecasts) -> Iterator[list[str]]:
 
 
 def model_table(rows: list[Row], forecasts: Forecasts) -> Iterator[list[str]]:
+    """Yield a summary of nbmem's errors for each model and grade."""
     groups = defaultdict(list)
     for row in rows:
         if row["metric"] == "max_memory_allocated":
@@ -101,14 +109,19 @@ def model_table(rows: list[Row], forecasts: Forecasts) -> Iterator[list[str]]:
 
 
 def needed_bytes(row: Row, peak_bytes: int) -> int:
+    """Return a peak of tensors with the overhead that nbmem adds on this row's GPU."""
     return peak_bytes + Budget(hardware.find(preset(row))).overhead_bytes(peak_bytes)
 
 
 def overhead_table(rows: list[Row], peaks: dict[str, int]) -> Iterator[list[str]]:
-    """Reserved memory leaves out the context. Where a source measured its own context, that replaces ours."""
+    """Yield the rows that also count overhead.
+
+    Reserved memory leaves out the context. Where a source measured its own context, that replaces nbmem's.
+    """
     for row in rows:
         if row["metric"] in ("max_memory_reserved", "nvidia-smi"):
-            peak_bytes, context_bytes = peaks[row["id"]], Budget(hardware.find(preset(row))).context_bytes
+            peak_bytes = peaks[row["id"]]
+            context_bytes = Budget(hardware.find(preset(row))).context_bytes
             counted_bytes = row.get("context_bytes", context_bytes) if row["metric"] == "nvidia-smi" else 0
             total_bytes = needed_bytes(row, peak_bytes) - context_bytes + counted_bytes
             sizes = map(format_bytes, (row["bytes"], peak_bytes, total_bytes))
@@ -116,13 +129,11 @@ def overhead_table(rows: list[Row], peaks: dict[str, int]) -> Iterator[list[str]
 
 
 def out_of_memory_table(rows: list[Row], peaks: dict[str, int]) -> Iterator[list[str]]:
-    """Against the card's whole nominal size, which errs towards a wrong "fits"."""
+    """Yield a verdict on each out-of-memory report. It takes the card's nominal size, and so errs towards "fits"."""
     for row in rows:
         if row["metric"] == "oom":
-            card_bytes, total_bytes = (
-                int(re.findall(r"(\d+)GB", row["gpu"])[0]) * GIB,
-                needed_bytes(row, peaks[row["id"]]),
-            )
+            card_bytes = int(re.findall(r"(\d+)GB", row["gpu"])[0]) * GIB
+            total_bytes = needed_bytes(row, peaks[row["id"]])
             verdict = "FITS" if total_bytes <= card_bytes else "does not fit"
             yield [row["id"], row["grade"], row["gpu"], format_bytes(total_bytes), verdict]
 
@@ -130,7 +141,8 @@ def out_of_memory_table(rows: list[Row], peaks: dict[str, int]) -> Iterator[list
 def main(results: Path) -> None:
     everything = read_rows()
     rows = [row for row in everything if not why_not_run(row)]
-    forecasts, errors = forecast(rows, results), ("rows", "median error", "within 8%", "worst")
+    forecasts = forecast(rows, results)
+    errors = ("rows", "median error", "within 8%", "worst")
     print_table(("exact max_memory_allocated", *errors), exact_table(rows, forecasts))
     print_table(("model", "grade", "part", *errors, "median with cuBLAS's workspace"), model_table(rows, forecasts))
     columns = "row", "grade", "counter", "published", "tensors", "with overhead", "off by"

@@ -14,7 +14,7 @@ _MIXED = {"weight_dtype": "float32", "autocast_dtype": "float16"}
 _LIGHTEST = {"batch_size": 1, "optimizer": "adafactor", "checkpointing": True}
 
 # By the start of a row's id. These fill gaps and never overrule a source. An out-of-memory report gets the lightest
-# usual setting, so that a gap cannot help the forecast to agree with it.
+# common setting, so that a gap cannot help the forecast to agree with it.
 _ASSUMED: dict[str, Row] = {
     "llama3b-torchtune": {"attention": "sdpa"},
     "cogvideox2b": _BF16,
@@ -43,7 +43,10 @@ _NOT_RUN = {
 
 
 def read_rows() -> list[Row]:
-    """Every second model of the file is kept aside, with all its rows: rows of one model would give each other away."""
+    """Return the rows, each with its model's config as `spec`.
+
+    Every second model is kept `aside` with all its rows, because rows of one model would give each other away.
+    """
     data = json.loads(shared("measurements/gpu.json").read_text())
     aside = list(data["configs"])[1::2]
     return [
@@ -53,21 +56,26 @@ def read_rows() -> list[Row]:
 
 
 def why_not_run(row: Row) -> str | None:
-    reasons = (reason for start, reason in _NOT_RUN.items() if row["id"].startswith(start))
-    return None if row["metric"] == "oom" else next(reasons, None)
+    """Return why a row cannot be reproduced, or None if it can. Every out-of-memory report is tried."""
+    if row["metric"] == "oom":
+        return None
+    return next((reason for start, reason in _NOT_RUN.items() if row["id"].startswith(start)), None)
 
 
 def preset(row: Row) -> str:
-    """One with the same attention kernels. Cards that are not named ran bf16 or flash attention."""
+    """Return a preset with the row's attention kernels. Cards that are not named ran bf16 or flash attention."""
     older = {"V100": "v100", "2060": "2080ti", "Colab": "t4"}
     return next((name for word, name in older.items() if word in (row["gpu"] or "")), "a100")
 
 
 def _filled(row: Row) -> Row:
-    assumed = {
-        key: value for start, gaps in _ASSUMED.items() if row["id"].startswith(start) for key, value in gaps.items()
-    }
-    if frames := row["input"].get("mel_frames_per_batch"):
+    """Return the row with an assumption in each of its gaps."""
+    assumed: Row = {}
+    for start, gaps in _ASSUMED.items():
+        if row["id"].startswith(start):
+            assumed |= gaps
+    frames = row["input"].get("mel_frames_per_batch")
+    if frames:
         assumed["batch_size"] = math.ceil(frames / _F5_CLIP_FRAMES)
     stated = {key: value for key, value in row.items() if value is not None}
     sizes = {key: value for key, value in row["input"].items() if value is not None}

@@ -1,4 +1,4 @@
-"""What each source of a published measurement ran, restated in plain PyTorch. Nothing here knows of nbmem's ledger."""
+"""What each source of a published measurement ran, restated in plain PyTorch. Nothing here counts memory."""
 
 import contextlib
 import copy
@@ -29,7 +29,7 @@ _TRAINED_NAMES = {
 
 
 def build(row: Row, dtype: str | None = None) -> nn.Module:
-    """As `from_pretrained` builds it: in the stated dtype from the start, so that fp32 buffers stay fp32."""
+    """Build a row's model as `from_pretrained` does: in its dtype from the start, so that fp32 buffers stay fp32."""
     spec = row["spec"]
     torch.set_default_dtype(getattr(torch, dtype or row["weight_dtype"]))
     try:
@@ -48,12 +48,15 @@ def build(row: Row, dtype: str | None = None) -> nn.Module:
 
 
 def steps(model: nn.Module, row: Row) -> Iterator[None]:
-    """Two steps, with a pause after each."""
-    return (_passes_only if row["optimizer"] == "none" else _training)(model.train(), row)
+    """Take two steps as the row's source did, and yield after each."""
+    model.train()
+    if row["optimizer"] == "none":
+        return _passes_only(model, row)
+    return _training(model, row)
 
 
 def _passes_only(model: nn.Module, row: Row) -> Iterator[None]:
-    """transformers' attention tables. The last output stays alive through the next forward pass."""
+    """Run the script of transformers' attention tables. Its last output stays alive through the next forward pass."""
     ids = torch.ones(row["batch_size"], row["input"]["seq_len"], dtype=torch.long)
     mask = torch.ones_like(ids)
     for _ in range(2):
@@ -65,11 +68,15 @@ def _passes_only(model: nn.Module, row: Row) -> Iterator[None]:
 
 
 def _training(model: Any, row: Row) -> Iterator[None]:
+    """Run a training loop with the row's optimizer, autocast, gradient checkpointing and gradient accumulation."""
     _beside = torch.empty(_FROZEN_BYTES.get(row["model"], 0), dtype=torch.uint8)
     _average = copy.deepcopy(model) if row["spec"] is None else None  # F5-TTS's trainer keeps one on the card.
     trained = _choose_trained(model, row)
     if row["checkpointing"]:
-        (getattr(model, "enable_gradient_checkpointing", None) or model.gradient_checkpointing_enable)()
+        if hasattr(model, "enable_gradient_checkpointing"):  # diffusers' name for it.
+            model.enable_gradient_checkpointing()
+        else:
+            model.gradient_checkpointing_enable()
     optimizer = _optimizer(trained, row["optimizer"])
     dtype = getattr(torch, row["autocast_dtype"]) if row["autocast_dtype"] else None
     scaler = torch.amp.GradScaler(enabled=dtype == torch.float16)
@@ -91,6 +98,7 @@ def _training(model: Any, row: Row) -> Iterator[None]:
 
 
 def _choose_trained(model: nn.Module, row: Row) -> list[nn.Parameter]:
+    """Add the row's adapters, freeze what it did not train, and return the weights that train."""
     lora = row.get("lora")
     if lora:
         import peft
@@ -101,12 +109,14 @@ def _choose_trained(model: nn.Module, row: Row) -> list[nn.Parameter]:
         if lora and weight.requires_grad:
             weight.data = weight.data.to(getattr(torch, lora["dtype"]))
     trained = [weight for weight in model.parameters() if weight.requires_grad]
-    if (count := sum(map(Tensor.numel, trained))) != row.get("trainable_parameters", count):
+    count = sum(weight.numel() for weight in trained)
+    if count != row.get("trainable_parameters", count):
         raise ValueError(f"{row['id']} trained {row['trainable_parameters']} parameters, and this trains {count}.")
     return trained
 
 
 def _optimizer(weights: list[nn.Parameter], name: str) -> torch.optim.Optimizer | None:
+    """Return the optimizer that a row names, or None for one that hooks itself into the backward pass."""
     if "stepped in backward" in name:
         optimizers = {weight: torch.optim.Adam([weight], foreach=False) for weight in weights}
 
@@ -126,7 +136,13 @@ def _optimizer(weights: list[nn.Parameter], name: str) -> torch.optim.Optimizer 
         return transformers.Adafactor(weights, lr=1e-5, relative_step=False, scale_parameter=False)
     if name.startswith("sgd"):
         return torch.optim.SGD(weights)
-    return torch.optim.AdamW(weights, fused="fused" in name or None, foreach=False if "loop" in name else None)
+    # With None, torch makes its own choice.
+    fused = True if "fused" in name else None
+    foreach = False if "loop" in name else None
+    return torch.optim.AdamW(weights, fused=fused, foreach=foreach)
+
+
+# Each model's loss, on inputs of the row's sizes.
 
 
 def _ids(row: Row, length: int | None = None) -> Tensor:
@@ -167,27 +183,35 @@ def _whisper(model: Any, row: Row) -> Tensor:
 
 
 def _flux(model: Any, row: Row) -> Tensor:
-    config, (height, width), words = model.config, _latent_size(row, 16), row["input"]["text_tokens"]
-    axes, first = len(config.axes_dims_rope), row["model"] == "flux1-dev"
+    config = model.config
+    height, width = _latent_size(row, 16)
+    words = row["input"]["text_tokens"]
+    axes = len(config.axes_dims_rope)
+    for_flux_1 = {}
+    if row["model"] == "flux1-dev":
+        for_flux_1 = {"guidance": _floats(row), "pooled_projections": _floats(row, 768)}
     output = model(
         hidden_states=_floats(row, height * width, config.in_channels),
         encoder_hidden_states=_floats(row, words, config.joint_attention_dim),
         timestep=_floats(row),
         img_ids=torch.ones(height * width, axes),
         txt_ids=torch.ones(words, axes),
-        **({"guidance": _floats(row), "pooled_projections": _floats(row, 768)} if first else {}),
+        **for_flux_1,
     )
     return _denoising_loss(output)
 
 
 def _ltx(model: Any, row: Row) -> Tensor:
-    frames, (height, width), words = row["input"]["frames"] // 8 + 1, _latent_size(row, 32), row["input"]["text_tokens"]
+    frames = row["input"]["frames"] // 8 + 1
+    height, width = _latent_size(row, 32)
+    words = row["input"]["text_tokens"]
     video, text = _floats(row, frames * height * width, 128), _floats(row, words, 4096)
     return _denoising_loss(model(video, text, _ids(row, 1), _floats(row, words), frames, height, width))
 
 
 def _cogvideo(model: Any, row: Row) -> Tensor:
-    frames, (height, width) = row["input"]["frames"] // 4 + 1, _latent_size(row, 8)
+    frames = row["input"]["frames"] // 4 + 1
+    height, width = _latent_size(row, 8)
     video, text = _floats(row, frames, 16, height, width), _floats(row, row["input"]["text_tokens"], 4096)
     turns = torch.ones(2, frames * height * width // 4, 64).unbind()
     rotary = turns if model.config.use_rotary_positional_embeddings else None
@@ -195,7 +219,8 @@ def _cogvideo(model: Any, row: Row) -> Tensor:
 
 
 def _hunyuan_video(model: Any, row: Row) -> Tensor:
-    video, words = _floats(row, 16, row["input"]["frames"] // 4 + 1, *_latent_size(row, 8)), row["input"]["text_tokens"]
+    video = _floats(row, 16, row["input"]["frames"] // 4 + 1, *_latent_size(row, 8))
+    words = row["input"]["text_tokens"]
     text = _floats(row, words, 4096), _ids(row, words), _floats(row, 768)
     return _denoising_loss(model(video, _floats(row), *text, guidance=_floats(row)))
 

@@ -17,16 +17,18 @@ _models: dict[tuple, torch.nn.Module] = {}
 
 
 def _model(method: str, row: Row) -> torch.nn.Module:
-    """Rows without an optimizer leave their model as they found it, so one serves a whole table."""
+    """Return a row's model. Rows without an optimizer leave it as they found it, so one serves them all."""
     if row["optimizer"] != "none":
         return build(row)
-    if (key := (method, row["model"], row["attention"], row["weight_dtype"])) not in _models:
+    key = method, row["model"], row["attention"], row["weight_dtype"]
+    if key not in _models:
         _models[key] = build(row)
     _models[key].zero_grad()
     return _models[key]
 
 
 def dry_run(row: Row) -> int:
+    """Return the peak that `nbmem.dry_run` forecasts for the row's script."""
     with nbmem.dry_run(preset(row)) as memory:
         for _ in steps(_model("dry", row), row):
             pass
@@ -34,11 +36,12 @@ def dry_run(row: Row) -> int:
 
 
 def sixteen_bytes(row: Row) -> int:
+    """Return the rule of thumb for Adam: a weight, a gradient and two moments, each in fp32."""
     return 16 * row["spec"]["parameters"]
 
 
 def accelerate_rule(row: Row) -> int:
-    """What `accelerate estimate-memory` prints under "Training using Adam" for the row's dtype."""
+    """Return what `accelerate estimate-memory` prints under "Training using Adam" for the row's dtype."""
     from accelerate.commands.estimate import estimate_training_usage
 
     return max(estimate_training_usage(_fp32_bytes(row), row["weight_dtype"]).values())
@@ -62,14 +65,15 @@ def _fake_mode() -> torch._subclasses.FakeTensorMode:
 
 
 def mem_tracker(row: Row) -> int:
-    """The same script on fake CPU tensors, as fake CUDA tensors cannot run backward without a card.
+    """Return the peak by torch's MemTracker, on fake CPU tensors: fake CUDA ones cannot run backward without a GPU.
 
-    It gives 0 where the model reads a tensor's value, which fake tensors refuse.
+    It returns 0 where the model reads a tensor's value, which fake tensors refuse.
     """
     from torch.distributed._tools.mem_tracker import MemTracker
 
     with _fake_mode():
-        model, tracker = _model("fake", row), MemTracker()
+        model = _model("fake", row)
+        tracker = MemTracker()
         tracker.track_external(model)
         try:
             with tracker:

@@ -17,8 +17,11 @@ from nbmem.units import format_bytes
 
 
 def examples(tiny: nbmem.Recipe, folder: Path) -> None:
+    """Print the time to the first step, and the memory, of runs on 10,000 and 100,000 clips."""
+
     def row(count: int) -> list:
-        (data := folder / f"{count}-clips").mkdir()
+        data = folder / f"{count}-clips"
+        data.mkdir()
         clips = sorted(Path(tiny.data).glob("*.wav"))
         for index in range(count):
             (data / f"{index}.wav").hardlink_to(clips[index % len(clips)])
@@ -36,15 +39,18 @@ def examples(tiny: nbmem.Recipe, folder: Path) -> None:
 
 
 def steps(tiny: nbmem.Recipe, folder: Path) -> None:
-    """This process stands for the notebook's kernel, and draws the live view."""
+    """Print memory and the time to redraw as a long run goes on. This process draws, as a notebook's kernel does."""
     run = nbmem.start(tiny.replace(steps=2000, batch_size=1), folder / "long")
-    view, marks, rows = LiveView(run, run._sample, run._chat, Still()), [200, 1000, 2000], []
+    view = LiveView(run, run._sample, run._chat, Still())
+    marks = [200, 1000, 2000]  # The steps that are still to be measured at.
+    rows = []
     while marks:
         view.refresh()
         time.sleep(0.2)
         assert run.status != "failed", run.error
         if run.steps >= marks[0]:
-            step, draws_s = run.history.steps[marks.pop(0) - 1], []
+            step = run.history.steps[marks.pop(0) - 1]
+            draws_s = []
             for _ in range(5):
                 started_s = time.process_time()
                 view._draw_plots(run.history)
@@ -58,5 +64,6 @@ def steps(tiny: nbmem.Recipe, folder: Path) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         recipe = nbmem.Recipe(**client.ask_once("tiny", family="whisper", folder=Path(name, "tiny")))
-        for benchmark in sys.argv[1:] or ["examples", "steps"]:
-            {"examples": examples, "steps": steps}[benchmark](recipe, Path(name))
+        benchmarks = {"examples": examples, "steps": steps}
+        for benchmark in sys.argv[1:] or benchmarks:
+            benchmarks[benchmark](recipe, Path(name))
