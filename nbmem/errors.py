@@ -29,7 +29,8 @@ class InputError(ValueError):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, which would bury the message."""
-        return _printable_lines(self)
+        choices = [f"  {self.setting}={value!r}  {meaning}" for value, meaning in self.choices.items()]
+        return _printable([str(self), *choices])
 
 
 class RunError(RuntimeError):
@@ -37,7 +38,7 @@ class RunError(RuntimeError):
 
     def _render_traceback_(self) -> list[str]:
         """IPython shows this in place of a traceback, which would bury the message."""
-        return _printable_lines(self)
+        return _printable([str(self)])
 
 
 class Diverged(RunError):
@@ -51,8 +52,10 @@ def error_from(failure: Mapping[str, Any]) -> InputError | RunError:
     return RunError(failure["error"])
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], synonyms: Mapping[str, str] | None = None) -> str:
     """Return a sentence that offers the known word nearest to a mistyped one, or else lists them all."""
+    if synonyms and word in synonyms:
+        return f"Did you mean {synonyms[word]}?"
     known = list(known)
     nearest = difflib.get_close_matches(word, known, n=1)
     if nearest:
@@ -60,6 +63,6 @@ def suggest(word: str, known: Iterable[str]) -> str:
     return f"Choose from: {', '.join(known)}."
 
 
-def _printable_lines(error: BaseException) -> list[str]:
-    # The message may hold a file's name that is not UTF-8, which the notebook could not send.
-    return [str(error).encode(errors="backslashreplace").decode()]
+def _printable(lines: list[str]) -> list[str]:
+    # A message may hold a file's name that is not UTF-8, which the notebook could not send.
+    return [line.encode(errors="backslashreplace").decode() for line in lines]

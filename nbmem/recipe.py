@@ -1,31 +1,35 @@
-"""Every setting of a run, each declared once. The widgets, the command line and the YAML file are views of this."""
+"""The recipe: every setting of a run, each declared once.
+
+The panel's widgets, the command line's flags and the YAML file are all made from these declarations. A `Recipe` is what
+the user asked for, and may say `auto`. The planner turns it into a `Decided`, in which every value is concrete.
+"""
 
 import dataclasses
+import math
 import os
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
-import yaml
-
+from nbmem import migrations, recipe_file, recipe_rules
 from nbmem import settings as parse
 from nbmem.errors import InputError, suggest
 from nbmem.hardware import Hardware
 from nbmem.settings import Setting, Trait
 
 T = TypeVar("T")
-FORMAT_VERSION = 1
 AUTO = ("auto",)
+# Parts of the reasons that the planner gives for its choices.
 _CHANGES = "This changes the numbers:"
 _ROUNDED = f"fp32 weights do not fit. {_CHANGES} updates are rounded stochastically"
+# The traits that memory-saving techniques share.
 _TECHNIQUE = Trait.TRACED | Trait.PREPARE
 _MAIN_TECHNIQUE = _TECHNIQUE | Trait.PLANNED | Trait.COMMON
 
 
 class Auto(Generic[T]):
-    """Annotates a setting that may be `auto` in a `Recipe`, and is exactly a T once that is `Decided`."""
+    """The type of a setting that is a T or "auto" in a `Recipe`, and always a T in a `Decided`. Only mypy uses it."""
 
     if TYPE_CHECKING:
 
@@ -39,7 +43,7 @@ class Auto(Generic[T]):
 def _setting(
     default: Any, help: str, parser: Any = None, choices: tuple[str, ...] = (), *, traits: Trait, **more: Any
 ) -> Any:
-    """`traits` has no default, so that none is forgotten in silence."""
+    """Declare a field of `Recipe`. `traits` has no default, so that a new setting cannot forget them."""
     return field(default=default, metadata={"setting": Setting(default, help, parser, choices, traits=traits, **more)})
 
 
@@ -49,7 +53,7 @@ class Recipe:
 
     model: str = _setting(
         "whisper-tiny",
-        "One from the list, a name on the Hub, a folder or a weight file.",
+        "One from the list, a name on the Hub (with @REVISION for one commit), a folder or a weight file.",
         parse.text,
         traits=Trait.FROZEN | Trait.PATH,
         hint="A hub id, a folder or a file",
@@ -85,7 +89,7 @@ class Recipe:
     )
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     random_weights: bool = _setting(
-        False, "Download no weights: rehearse at full size, or train from scratch.", parse.boolean, traits=Trait.FROZEN
+        False, "Download no weights: try a run at full size, or train from scratch.", parse.boolean, traits=Trait.FROZEN
     )
     train: str = _setting(
         "all",
@@ -223,11 +227,11 @@ class Recipe:
     )
     offload: str = _setting(
         "auto",
-        "The slowest tier allowed. Only what exceeds the budget leaves the device.",
+        "The slowest tier allowed. Only what exceeds the budget leaves the GPU.",
         choices=("auto", "off", "cpu", "disk"),
         traits=_MAIN_TECHNIQUE & ~Trait.TRACED,  # A trace depends on how much leaves, and not on where to.
         plain="off",
-        why={"off": "nothing has to leave the device"},
+        why={"off": "nothing has to leave the GPU"},
     )
     steps: Auto[int] = _setting(
         "auto",
@@ -237,7 +241,9 @@ class Recipe:
         traits=Trait.COMMON,
         plain=1000,
     )
-    epochs: float | None = _setting(None, "Passes over the data, in place of steps.", parse.positive, traits=Trait.NONE)
+    epochs: float | None = _setting(
+        None, "How often training goes through the data, in place of steps.", parse.positive, traits=Trait.NONE
+    )
     max_hours: float | None = _setting(
         None,
         "The time that you have. The run ends within it, exported and backed up.",
@@ -297,7 +303,7 @@ class Recipe:
     )
     gpu_memory: str | None = _setting(
         None,
-        "A budget for the device, such as 6GiB. It is enforced.",
+        "A budget for GPU memory, such as 6GiB. It is enforced.",
         parse.size,
         traits=Trait.NONE,
         label="GPU memory",
@@ -328,7 +334,7 @@ class Recipe:
     )
     backup: str | None = _setting(
         None,
-        "Keeps a copy of the run: a folder, such as one on Google Drive, or hf://OWNER/NAME on the Hugging Face Hub.",
+        "Keeps a copy of the run: a folder, such as one on Google Drive, hf://OWNER/NAME on the Hub, or off for none.",
         parse.text,
         ("off",),
         traits=Trait.PATH | Trait.COMMON,
@@ -343,47 +349,26 @@ class Recipe:
     def __init__(self, /, model: str | os.PathLike | None = None, **values: Any) -> None:
         options = values.pop("options", None) or {}
         if not isinstance(options, Mapping):
-            raise InputError(f"options cannot be {options!r}. Use a mapping, such as {{'language': 'sw'}}.")
-        options = dict(options)
-        if "ema" in options:  # Recipes of format 1 may hold it as an option of F5-TTS.
-            values["ema"] = options.pop("ema")
-        for name in values.keys() - SETTINGS.keys():
+            raise InputError(f"`options` cannot be {options!r}. Use a mapping, such as {{'language': 'sw'}}.")
+        unknown = [name for name in values if name not in SETTINGS]
+        if unknown:
             raise InputError(
-                f"There is no setting called {name}. {suggest(name, SETTINGS)} "
-                f"If it is an option of the model, write options={{{name!r}: ...}}."
+                f"There is no setting called {unknown[0]}. {suggest(unknown[0], SETTINGS, _OTHER_TOOLS_NAMES)} "
+                f"If it is an option of the model, write options={{{unknown[0]!r}: ...}}."
             )
+        values["model"] = model
+        # The class is frozen, so even its own constructor cannot assign to its fields in the plain way.
         for name, setting in SETTINGS.items():
-            object.__setattr__(self, name, setting.read(name, model if name == "model" else values.get(name)))
-        object.__setattr__(self, "options", options)
-        self._check_combinations()
-
-    def _check_combinations(self) -> None:
-        if self.epochs is not None and self.steps != "auto":
-            raise InputError("Both steps and epochs are set. Keep one of them.")
-        if self.step_in_backward is True and self.clipping == "global":
-            raise InputError(
-                "clipping=global needs all gradients at once, which step_in_backward never has. "
-                "Use clipping=previous or per-tensor."
-            )
-        if self.clipping == "off" and self.max_grad_norm != "auto":
-            raise InputError("max_grad_norm has no effect with clipping=off. Remove one of them.")
-        if self.lora_alpha and not self.lora:
-            raise InputError("lora_alpha has no effect without lora. Set a rank, such as lora=16, or remove it.")
-        if self.fp32_layers and self.precision == "fp32":
-            raise InputError("fp32_layers has no effect with precision=fp32. Remove one of them.")
-        for part, whole in (("micro_batch_size", "batch_size"), ("warmup_steps", "steps")):
-            small, large = getattr(self, part), getattr(self, whole)
-            is_cut_short = whole == "steps" and self.max_hours  # The clock may end a run inside its warm-up.
-            if "auto" not in (small, large) and small > large and not is_cut_short:
-                raise InputError(f"{part} ({small}) is more than {whole} ({large}). Lower {part}.")
-        check_engine(self)
+            object.__setattr__(self, name, setting.read(name, values.get(name)))
+        object.__setattr__(self, "options", dict(options))
+        recipe_rules.check_combinations(vars(self))
 
     def __repr__(self) -> str:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._stated().items())})"
 
     @property
     def compute_precision(self) -> str:
-        """The precision that the model computes in."""
+        """The precision that the model computes in. It differs from `precision` where weights are stored in 12 bits."""
         return "fp16-true" if self.precision == "int12" else self.precision
 
     @property
@@ -391,173 +376,129 @@ class Recipe:
         """Where the backup goes. None if there is none, whether `backup` is unset or `off`."""
         return None if self.backup == "off" else self.backup
 
-    def _stated(self) -> dict[str, Any]:
-        """The model, and whatever differs from the defaults."""
-        defaults = Recipe().to_dict()
-        return {name: value for name, value in self.to_dict().items() if name == "model" or value != defaults[name]}
-
     def replace(self, **changes: Any) -> "Recipe":
+        """Return a copy with some settings changed."""
         return Recipe(**self.to_dict() | changes)
 
     def decided(self) -> "Decided":
-        """With whatever is still `auto` as in a plain PyTorch loop."""
+        """Return a copy in which whatever is still `auto` has the value of a plain PyTorch loop."""
         plain = {name: setting.plain for name, setting in SETTINGS.items()}
-        plain |= {"clipping": "previous"} if self.step_in_backward is True else {}
-        plain |= {"max_grad_norm": "auto"} if self.clipping == "off" else {}
+        if self.step_in_backward is True:
+            plain["clipping"] = "previous"
+        if self.clipping == "off":
+            plain["max_grad_norm"] = "auto"
         values = {name: plain[name] if value == "auto" else value for name, value in vars(self).items()}
         if values["micro_batch_size"] == "auto":
-            values["micro_batch_size"] = -(-values["batch_size"] // self.gpus)
-        return Decided(**values | {"epochs": None})
+            values["micro_batch_size"] = math.ceil(values["batch_size"] / self.gpus)
+        values["epochs"] = None  # A decided recipe counts its length in steps.
+        return Decided(**values)
 
     def to_dict(self) -> dict[str, Any]:
+        """Return every setting by its name."""
         return dataclasses.asdict(self)
 
-    def to_yaml(self) -> str:
-        return yaml.safe_dump({"version": FORMAT_VERSION} | self._stated(), sort_keys=False, allow_unicode=True)
+    def to_yaml(self, folder: Path | None = None) -> str:
+        """Return the settings that differ from their defaults as YAML, for a file in `folder` if that is given."""
+        return recipe_file.to_yaml(self._stated(), folder, settings_with(Trait.PATH))
 
     def save(self, path: str | os.PathLike) -> None:
-        Path(path).write_text(self.to_yaml(), encoding="utf-8")
+        """Write the recipe as a YAML file, which `load` reads."""
+        file = Path(path).expanduser()
+        file.write_text(self.to_yaml(file.parent), encoding="utf-8")
 
     @classmethod
     def load(cls, path: str | os.PathLike) -> "Recipe":
-        """Read a YAML file. Paths in it are relative to the working directory, as on the command line."""
-        try:
-            values = yaml.load(Path(path).read_bytes(), _TextLoader)
-        except OSError as error:
-            raise InputError(f"The recipe {path} cannot be read: {error.strerror}. Check the path.") from None
-        except yaml.YAMLError as error:
-            raise InputError(f"The recipe {path} is not valid YAML: {' '.join(str(error).split())}") from None
-        if not isinstance(values, dict):
-            raise InputError(f"The recipe {path} should hold lines such as `model: whisper-tiny`.")
-        if values.pop("version", "1") != str(FORMAT_VERSION):
-            raise InputError(f"The recipe {path} was written by a newer nbmem. Upgrade nbmem to read it.")
-        return cls(**values)
+        """Read a YAML file. Its paths are looked for beside it, so that a project works wherever it is put."""
+        return cls.from_stored(recipe_file.read(Path(path).expanduser(), settings_with(Trait.PATH)))
+
+    @classmethod
+    def from_stored(cls, values: Mapping[str, Any]) -> "Recipe":
+        """Build a recipe from the values in a file, which any release of nbmem may have written."""
+        return cls(**migrations.upgrade_recipe(values))
+
+    def _stated(self) -> dict[str, Any]:
+        """Return the model, and whatever differs from the defaults."""
+        defaults = Recipe().to_dict()
+        return {name: value for name, value in self.to_dict().items() if name == "model" or value != defaults[name]}
 
 
 class Decided(Recipe):
-    """What a run is handed. `auto` is left only where it means none: no quantizing, or no norm without clipping."""
+    """The recipe that a run is handed. `auto` is left only where it means none: no quantization, or no clipping."""
 
 
 SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in dataclasses.fields(Recipe) if f.metadata}
 
+# What transformers, TRL and kohya's scripts call the same settings, to tell their users ours.
+_OTHER_TOOLS_NAMES = {
+    "learning_rate": "lr",
+    "max_steps": "steps",
+    "max_train_steps": "steps",
+    "num_train_epochs": "epochs",
+    "per_device_train_batch_size": "micro_batch_size",
+    "gradient_checkpointing": "checkpointing",
+    "lr_scheduler_type": "schedule",
+    "model_name_or_path": "model",
+}
+
 
 def settings_with(trait: Trait, declared: Mapping[str, Setting] = SETTINGS) -> tuple[str, ...]:
-    """The names of the settings, or of a family's options, with this trait."""
+    """Return the names of the settings, or of a family's options, that have this trait."""
     return tuple(name for name, setting in declared.items() if trait in setting.traits)
 
 
-MEMORY_SETTINGS, FROZEN = settings_with(Trait.PLANNED), settings_with(Trait.FROZEN)
+MEMORY_SETTINGS = settings_with(Trait.PLANNED)
+FROZEN_SETTINGS = settings_with(Trait.FROZEN)
 
 
 def allows(recipe: Recipe, **changes: Any) -> bool:
+    """Return whether these changes go together with the recipe's other settings."""
     try:
-        return bool(recipe.replace(**changes))
+        recipe.replace(**changes)
     except InputError:
         return False
-
-
-_SHARDED_CANNOT: dict[str, tuple[tuple, str]] = {
-    "offload": (("cpu", "disk"), "it moves the blocks itself"),
-    "frozen_precision": (("nf4", "int8"), "quantized layers cannot be cut into shards"),
-    "precision": (("int12",), "packed layers cannot be cut into shards"),
-}
-_ZERO_CANNOT = _SHARDED_CANNOT | {
-    "optimizer": (("adamw-8bit", "adafactor"), "it lays all weights end to end, which only AdamW can update"),
-    "precision": (("fp16-true", "bf16-true", "int12"), "it does not round stochastically"),
-    "step_in_backward": ((True,), "it updates all weights at once"),
-    "clipping": (("previous", "per-tensor"), "it clips by the joint norm alone"),
-}
-_CANNOT = dict.fromkeys(("zero1", "zero2", "zero3"), _ZERO_CANNOT) | {
-    "fsdp": _SHARDED_CANNOT | {"optimizer": (("adamw-8bit",), "its blocks of 256 would straddle the shards")}
-}
-
-
-def check_engine(recipe: Recipe) -> None:
-    for name, (values, reason) in _CANNOT.get(recipe.engine, {}).items():
-        if (value := getattr(recipe, name)) in values:
-            raise InputError(
-                f"engine={recipe.engine} cannot do {name}={str(value).lower()}: {reason}. "
-                f"Leave {name} at auto, or use engine=ddp."
-            )
-    if recipe.deepspeed_config and recipe.engine in ("ddp", "fsdp"):
-        raise InputError(f"deepspeed_config has no effect with engine={recipe.engine}. Remove one of them.")
-    if recipe.batch_size != "auto":
-        if recipe.gpus > int(recipe.batch_size):
-            raise InputError(
-                f"batch_size ({recipe.batch_size}) is the total over all ranks, so gpus={recipe.gpus} would leave some "
-                "idle. Raise batch_size, or lower gpus."
-            )
-        if (
-            recipe.gpus > 1
-            and recipe.micro_batch_size != "auto"
-            and int(recipe.micro_batch_size) > examples_per_rank(recipe)
-        ):
-            raise InputError(
-                f"micro_batch_size ({recipe.micro_batch_size}) is more than a rank's share of the batch "
-                f"({examples_per_rank(recipe)}). Lower micro_batch_size."
-            )
+    return True
 
 
 def examples_per_rank(recipe: Recipe) -> int:
-    """The most examples of a batch that fall to one rank."""
-    return -(-int(recipe.batch_size) // recipe.gpus)
+    """Return the most examples of a batch that fall to one rank."""
+    return math.ceil(int(recipe.batch_size) / recipe.gpus)
 
 
 def uses_deepspeed(recipe: Recipe) -> bool:
+    """Return whether the engine is one of DeepSpeed's ZeRO stages."""
     return recipe.engine.startswith("zero")
 
 
 def needs_process_group(recipe: Recipe) -> bool:
+    """Return whether the run needs torch.distributed. FSDP and DeepSpeed do, even on one GPU."""
     return recipe.gpus > 1 or recipe.engine not in ("auto", "ddp") or bool(recipe.deepspeed_config)
 
 
 def with_frozen_settings(asked: Recipe, decided: Recipe) -> Recipe:
-    """`asked`, with what an earlier start decided for its `auto`s."""
-    names = [*FROZEN, "steps"] if asked.epochs is None else FROZEN
+    """Return `asked` with the values that an earlier start decided for those of its `auto`s that cannot change."""
+    names = list(FROZEN_SETTINGS)
+    if asked.epochs is None:
+        names.append("steps")
     return asked.replace(**{name: getattr(decided, name) for name in names if getattr(asked, name) == "auto"})
 
 
 def asks_same_length(asked: Recipe, before: Recipe, decided: Recipe) -> bool:
-    """Whether a later start leaves the length as an earlier one asked for it, or decided it."""
-    steps = "auto", decided.steps, *([before.steps] if before.max_hours else [])
+    """Return whether a later start leaves the run's length as an earlier start asked for it or decided it."""
+    same_steps = ["auto", decided.steps]
+    if before.max_hours:  # The clock may have cut the steps that were asked for short.
+        same_steps.append(before.steps)
     return (
-        asked.steps in steps and asked.epochs in (None, before.epochs) and asked.max_hours in (None, before.max_hours)
+        asked.steps in same_steps
+        and asked.epochs in (None, before.epochs)
+        and asked.max_hours in (None, before.max_hours)
     )
 
 
 def check_precision(recipe: Recipe, hardware: Hardware) -> None:
+    """Raise if the recipe asks for bf16 on a GPU that has none, such as a T4."""
     if recipe.precision.startswith("bf16") and not hardware.has_bf16:
         raise InputError(
             f"There is no bf16 on {hardware.title}: it would be emulated, slowly, and attention would fall to a "
-            f"kernel that needs far more memory. Use precision={recipe.precision.replace('bf16', 'fp16')}."
+            f"kernel that needs far more memory. Use `precision={recipe.precision.replace('bf16', 'fp16')}`.",
+            setting="precision",
         )
-
-
-class _TextLoader(yaml.BaseLoader):
-    """Leaves scalars as text for each setting to parse: YAML takes `off` and `no` for false, and `1e-5` for text."""
-
-    DEEPEST = 4  # An item of a list that is an option.
-    _depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        """A few lines of nested aliases can stand for billions of values, and nesting can overflow the stack."""
-        is_alias, self._depth = self.check_event(yaml.AliasEvent), self._depth + 1
-        if self._depth > self.DEEPEST:
-            raise yaml.YAMLError("it is nested more deeply than any setting. Use plain values, and lists of them.")
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        if is_alias and not isinstance(node, yaml.ScalarNode):
-            raise yaml.YAMLError("an alias stands for a list or a mapping. Write it out.")
-        return node
-
-    def construct_scalar(self, node: Any) -> Any:
-        return None if node.style is None and node.value in ("null", "~") else node.value
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        values = super().construct_mapping(node, deep)
-        if None in values:
-            raise yaml.YAMLError("null is not the name of a setting. Remove that line.")
-        for name, count in Counter(key.value for key, _ in node.value).items():
-            if count > 1:
-                raise yaml.YAMLError(f"{name} is set twice. Keep one.")
-        return values

@@ -1,38 +1,65 @@
-"""Bytes, counts, seconds and metrics as people read them."""
+"""Sizes, counts, times and metrics, written as people read them."""
 
-KIB, MIB, GIB = 2**10, 2**20, 2**30
+KIB = 2**10
+MIB = 2**20
+GIB = 2**30
+HOUR_S = 3600
 
+# What the tensors in GPU memory are for.
 CATEGORIES = ("weights", "gradients", "optimizer", "activations")
-Breakdown = dict[str, int]  # Bytes by category.
+# Bytes by category.
+Breakdown = dict[str, int]
 
 
 def total_bytes(breakdown: Breakdown) -> int:
+    """Return the bytes of all categories together."""
     return sum(breakdown.values())
 
 
 def format_bytes(size_bytes: float) -> str:
+    """Write a size in the unit that suits it: 1.25 GiB, 300 MiB, 2.5 MiB, 12 KiB."""
     if abs(size_bytes) >= GIB:
         return f"{size_bytes / GIB:.2f} GiB"
+    if abs(size_bytes) >= 10 * MIB:
+        return f"{size_bytes / MIB:.0f} MiB"
     if abs(size_bytes) >= MIB:
-        return f"{size_bytes / MIB:.{0 if abs(size_bytes) >= 10 * MIB else 1}f} MiB"
+        return f"{size_bytes / MIB:.1f} MiB"
     return f"{size_bytes / KIB:.0f} KiB"
 
 
 def format_count(count: int) -> str:
+    """Write a number of parameters: 8.19 B, 134.5 M, 6,000."""
     if count >= 1e9:
         return f"{count / 1e9:.2f} B"
-    return f"{count / 1e6:.1f} M" if count >= 1e6 else f"{count:,}"
+    if count >= 1e6:
+        return f"{count / 1e6:.1f} M"
+    return f"{count:,}"
 
 
 def format_seconds(seconds: float) -> str:
-    if seconds >= 5400:
-        return f"{seconds / 3600:.1f} h"
+    """Write a time in the unit that suits it: 2.5 h, 12 min, 45 s, 0.3 s."""
+    if seconds >= 1.5 * HOUR_S:
+        return f"{seconds / HOUR_S:.1f} h"
     if seconds >= 100:
         return f"{seconds / 60:.0f} min"
-    return f"{seconds:.{0 if seconds >= 10 else 1 if seconds >= 0.1 else 2}f} s"
+    if seconds >= 10:
+        return f"{seconds:.0f} s"
+    if seconds >= 0.1:
+        return f"{seconds:.1f} s"
+    return f"{seconds:.2f} s"
 
 
 def format_score(name: str, value: float | None) -> str:
+    """Write a metric: an error rate as a percentage, and any other as a number. None stands for NaN or infinity."""
     if value is None:
         return "not finite"
-    return f"{value:.1%}" if name in ("wer", "cer") else f"{value:.4g}"
+    if name in ("wer", "cer"):
+        return f"{value:.1%}"
+    return f"{value:.4g}"
+
+
+def counted(count: int, noun: str) -> str:
+    """Write a count with its noun, whose plural ends in s: 1 file, 1,200 files."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"

@@ -76,7 +76,7 @@ def forecast_here():
 @pytest.fixture(scope="session")
 def mirror(shared, tmp_path_factory):
     """The tutorials fetch their data from this folder, which has files of the same sources under the same addresses."""
-    from nbmem.tutorials.datasets import DATASETS, MIRROR
+    from nbmem.public_data import DATASETS, MIRROR
 
     home = tmp_path_factory.mktemp("mirror")
     folders = {"digits": "fsdd/train", "voice": "ljspeech", "photos": "photos"}

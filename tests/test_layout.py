@@ -26,6 +26,8 @@ def imports_of(file):
             found |= {one.name for one in node.names}
         elif isinstance(node, ast.ImportFrom):
             found |= {whole if (whole := f"{node.module}.{one.name}") in FILES else node.module for one in node.names}
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith("import_module"):
+            found |= {one.value for one in node.args[:1] if isinstance(one, ast.Constant)}
     return found & FILES.keys()
 
 
@@ -57,3 +59,27 @@ def test_the_notebooks_side_never_imports_torch():
     ]
     script = f"import sys, {', '.join(light)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", script], cwd=ROOT, text=True) == "False\n"
+
+
+def test_the_source_is_plain_python():
+    """No list or string is multiplied by a truth value, and walruses stay rare."""
+
+    def is_truth_value(node):
+        is_negation = isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not)
+        is_cast = isinstance(node, ast.Call) and ast.unparse(node.func) == "bool"
+        is_named_so = ast.unparse(node).rpartition(".")[2].lstrip("_").startswith(("is_", "has_"))
+        return isinstance(node, ast.Compare | ast.BoolOp) or is_negation or is_cast or is_named_so
+
+    def is_text_or_list(node):
+        is_text = isinstance(node, ast.JoinedStr) or (isinstance(node, ast.Constant) and isinstance(node.value, str))
+        return is_text or isinstance(node, ast.List | ast.Tuple)
+
+    def multiplies_by_truth(node):
+        if not (isinstance(node, ast.BinOp) and isinstance(node.op, ast.Mult)):
+            return False
+        return is_text_or_list(node.left) and is_truth_value(node.right)
+
+    assert multiplies_by_truth(ast.parse("['a'] * (b > 1)", mode="eval").body)
+    nodes = [(module, node) for module, file in FILES.items() for node in ast.walk(ast.parse(file.read_text()))]
+    assert [(module, node.lineno) for module, node in nodes if multiplies_by_truth(node)] == []
+    assert sum(isinstance(node, ast.NamedExpr) for _, node in nodes) < 120

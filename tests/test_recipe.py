@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nbmem import InputError, Recipe
+from nbmem.settings import as_mapping
 
 
 def test_yaml_words_are_read_by_field(tmp_path):
@@ -36,8 +37,10 @@ def test_a_saved_recipe_loads_equal(tmp_path_factory, **values):
         ({"lr": "nan"}, "a number above 0"),
         ({"gpu_memory": 6}, "6GiB"),
         ({"steps": 5, "epochs": 1}, "Keep one"),
-        ({"step_in_backward": True, "clipping": "global"}, "clipping=previous"),
-        ({"batch_size": 2, "micro_batch_size": 4}, "Lower micro_batch_size"),
+        ({"step_in_backward": True, "clipping": "global"}, "`clipping=previous`"),
+        ({"batch_size": 2, "micro_batch_size": 4}, "Lower `micro_batch_size`"),
+        ({"learning_rate": 1e-4}, "Did you mean lr"),
+        ({"columns": "frage"}, "pairs such as"),
     ],
 )
 def test_a_bad_setting_is_named_with_its_fix(values, message):
@@ -59,7 +62,7 @@ def test_a_bad_setting_is_named_with_its_fix(values, message):
         ("lr: 1\nlr: 2", "set twice"),
         ("- a", "should hold lines"),
         ("a: [", "not valid YAML"),
-        ("version: 2", "newer"),
+        ("version: 3", "newer"),
     ],
     ids=lambda value: value[:20],
 )
@@ -75,8 +78,10 @@ def test_an_alias_of_a_plain_value_and_an_options_list_are_read(tmp_path):
     assert (recipe.validation_data, recipe.options) == ("clips", {"sample_prompts": ["a", "b"]})
 
 
-def test_ema_as_an_option_is_the_setting():
-    assert Recipe(options={"ema": "true"}) == Recipe(ema=True)
+def test_columns_are_read_from_text_a_list_or_a_mapping():
+    forms = "Frage, kurz = prompt, antwort=answer", ["Frage, kurz=prompt", "antwort=answer"]
+    for form in (*forms, {"Frage, kurz": "prompt", "antwort": "answer"}):
+        assert as_mapping(Recipe(columns=form).columns) == {"Frage, kurz": "prompt", "antwort": "answer"}
 
 
 def test_a_decided_recipe_has_exact_values_and_keeps_what_was_asked():

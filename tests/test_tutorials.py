@@ -6,11 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from nbmem import InputError, Recipe, tutorials
+from nbmem import InputError, Recipe, public_data, tutorials
 from nbmem.api import client
 from nbmem.demo import demo_recipe
 from nbmem.models.reading import read_data
-from nbmem.tutorials import datasets
 from nbmem.tutorials.packing import write_self_contained
 
 
@@ -27,28 +26,19 @@ def test_the_demo_leaves_a_folder_of_the_users_alone(tmp_path):
     assert sorted(one.name for one in tmp_path.iterdir()) == ["test", "train", "train-2"]
 
 
-@pytest.mark.parametrize(
-    ("kind", "model"),
-    [("clips", "whisper-tiny"), ("pictures", "flux.1-dev"), ("videos", "svd-xt"), ("chats", "smollm2-135m")],
-)
-def test_the_practice_data_of_released_notebooks_is_still_written(tmp_path, kind, model):
-    listing, _ = read_data(Recipe(model, data=tutorials.practice_data(kind, tmp_path)))
-    assert listing.examples and not listing.skipped
-
-
 def test_real_data_is_fetched_once_and_keeps_the_users_edits(tmp_path, mirror, monkeypatch, capsys):
     folder = Path(tutorials.real_data("digits", tmp_path))
     assert len(read_data(Recipe(data=folder))[0].examples) == 150 and "CC BY-SA" in capsys.readouterr().out
     (folder / "metadata.csv").write_text("edited")
     (folder / "mine.wav").write_text("added")
     before = contents(tmp_path)
-    monkeypatch.setenv(datasets.MIRROR, (tmp_path / "gone").as_uri())
+    monkeypatch.setenv(public_data.MIRROR, (tmp_path / "gone").as_uri())
     assert tutorials.real_data("digits", tmp_path) == str(folder) and contents(tmp_path) == before
 
 
 def test_data_that_cannot_be_fetched_names_its_address_and_leaves_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setenv(datasets.MIRROR, (tmp_path / "gone").as_uri())
+    monkeypatch.setenv(public_data.MIRROR, (tmp_path / "gone").as_uri())
     with pytest.raises(InputError, match=r"devset\.csv could not be fetched.*Check the connection"):
         tutorials.real_data("restaurants", tmp_path)
     assert not contents(tmp_path)

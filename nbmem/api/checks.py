@@ -1,18 +1,19 @@
-"""What can be refused in a moment, before torch is imported or anything is downloaded or written."""
+"""What can be refused in a moment: before torch is imported, and before anything is downloaded or written."""
 
 import importlib.util
 from pathlib import Path
-from typing import Any
 
+from nbmem import migrations
 from nbmem.data.examples import Example
 from nbmem.deepspeed_config import with_deepspeed_config
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
 from nbmem.models import catalog
+from nbmem.models.catalog import FamilySpec
 from nbmem.models.dataset import Dataset
 from nbmem.models.reading import read_data
 from nbmem.recipe import (
-    FROZEN,
+    FROZEN_SETTINGS,
     Recipe,
     asks_same_length,
     check_precision,
@@ -22,98 +23,178 @@ from nbmem.recipe import (
 )
 from nbmem.runs import checkpoints, digests
 from nbmem.runs.folder import RunFolder
+from nbmem.runs.ownership import records_of
 from nbmem.runs.record import RunRecord
-from nbmem.runs.restoring import records_of
+from nbmem.runs.stored_plan import StoredPlan, asked_recipe
 from nbmem.settings import Trait, check_patterns
 
-ABSURD_LR = 1.0  # Each step would move every parameter by more than most of them are.
+ABSURD_LR = 1.0  # Each step would move every parameter by more than the size of most.
+
+# Any run.
 
 
 def check_settings(recipe: Recipe, hardware: Hardware) -> None:
-    family, source = catalog.find(recipe.model, recipe.random_weights)
-    family.check_options(family.read_options(recipe.options))
-    if family.parameter_names and recipe.train != "all":
-        check_patterns(recipe.train, family.parameter_names(source), family.splits)
+    """Raise if the model is unknown, or if an option, `train` or the precision does not suit it or the machine."""
+    spec, source = catalog.find(recipe.model, recipe.random_weights)
+    spec.check_options(spec.read_options(recipe.options))
+    if spec.parameter_names and recipe.train != "all":
+        check_patterns(recipe.train, spec.parameter_names(source), spec.splits)
     check_precision(with_deepspeed_config(recipe), hardware)
 
 
 def require_packages(recipe: Recipe) -> None:
-    """Those that only training needs, and only with these settings."""
+    """Raise if a setting needs an optional package that is not installed."""
     recipe = with_deepspeed_config(recipe)
-    needs = {"deepspeed": f"engine={recipe.engine}"} if uses_deepspeed(recipe) else {}
-    needs |= {recipe.tracker: f"tracker={recipe.tracker}"} if recipe.tracker != "off" else {}
-    for package, setting in needs.items():
-        if not importlib.util.find_spec(package):
-            raise InputError(f"{setting} needs a package that is not installed. Run `pip install {package}`.")
+    if uses_deepspeed(recipe):
+        _require_package("deepspeed", "engine", recipe.engine)
+    if recipe.tracker != "off":
+        _require_package(recipe.tracker, "tracker", recipe.tracker)
+
+
+def _require_package(package: str, setting: str, value: str) -> None:
+    if not importlib.util.find_spec(package):
+        raise InputError(
+            f"`{setting}={value}` needs a package that is not installed. Run `pip install {package}`.", setting=setting
+        )
 
 
 def require_data(recipe: Recipe) -> None:
+    """Raise if the recipe names no data."""
     if not recipe.data:
-        family, _ = catalog.find(recipe.model, recipe.random_weights)
-        raise InputError(f"There is no data to train on. Set `data`. {family.data_help}")
+        raise InputError(f"There is no data to train on. Set `data`. {_spec_of(recipe).data_help}", setting="data")
 
 
 def check_learning_rate(recipe: Recipe) -> None:
-    if recipe.lr != "auto" and (lr := float(recipe.lr)) >= ABSURD_LR:
-        digits, exponent = f"{lr:e}".split("e")
-        guess = f" Did you mean {float(digits):g}e-{int(exponent)}?" if 3 <= int(exponent) <= 7 else ""
-        usual = catalog.find(recipe.model, recipe.random_weights)[0].lr
-        raise InputError(
-            f"lr={lr:g} would ruin the model in its first step: about {usual:g} is usual.{guess} "
-            "To train with it anyway, use force."
-        )
+    """Raise if the learning rate can only be a slip, such as 3e4 for 3e-4."""
+    if recipe.lr == "auto" or recipe.lr < ABSURD_LR:
+        return
+    message = f"`lr={recipe.lr:g}` would ruin the model in its first step: the default is {_spec_of(recipe).lr:g}."
+    digits, exponent = f"{recipe.lr:e}".split("e")
+    if 3 <= int(exponent) <= 7:
+        message += f" Did you mean {float(digits):g}e-{int(exponent)}?"
+    raise InputError(f"{message} To train with it anyway, use `force`.", setting="lr")
+
+
+def _spec_of(recipe: Recipe) -> FamilySpec:
+    spec, _ = catalog.find(recipe.model, recipe.random_weights)
+    return spec
+
+
+# A run that has begun.
 
 
 def check_resumable(asked: Recipe, folder: RunFolder) -> bool:
-    """Whether there is anything left to train. It raises if a setting that froze at the first step has changed."""
+    """Raise if `asked` changes what froze at the run's first step. Return whether there is anything left to do."""
     records = records_of(folder)
     run = RunRecord(records.path)
     decided = run.recipe
-    if asked.steps != "auto" and int(asked.steps) < (least := max(run.history.saved_step, int(decided.warmup_steps))):
+    fewest_steps = max(run.history.saved_step, int(decided.warmup_steps))
+    if asked.steps != "auto" and asked.steps < fewest_steps:
         raise InputError(
-            f"The run in {folder.path} needs {least} steps for its checkpoints and warm-up. Set steps no lower."
+            f"The run in {folder.path} needs {fewest_steps} steps for its checkpoints and warm-up. "
+            "Set `steps` no lower.",
+            setting="steps",
         )
-    now, then = (_frozen(recipe) for recipe in (with_frozen_settings(with_deepspeed_config(asked), decided), decided))
-    for name in now:
-        if now[name] != then.get(name):
-            raise InputError(
-                f"The run in {folder.path} has {name}={then.get(name)}, which cannot change to {now[name]} midway. "
-                + digests.offer_new_run(folder)
-            )
-    before = Recipe.load(records.recipe)
+    stored = StoredPlan.read(records)
+    _require_same_base(asked, decided, stored, folder)
+    _require_same_frozen_settings(asked, decided, folder)
+
+    before = asked_recipe(records, folder)
+    if stored and migrations.has_other_validation_data(stored.values, before.validation_data, asked.validation_data):
+        raise _cannot_change("validation_data", before.validation_data, asked.validation_data, folder)
     same_length = asks_same_length(asked, before, decided) and asked.patience == before.patience
     same_data = all(getattr(asked, name) == getattr(before, name) for name in settings_with(Trait.DATA))
     return not (run.status == "finished" and same_length and same_data)
 
 
-def _frozen(recipe: Recipe) -> dict[str, Any]:
-    family, source = catalog.find(recipe.model, recipe.random_weights)
-    options = family.read_options(recipe.options)
-    frozen = {name: options[name] for name in settings_with(Trait.FROZEN, family.options)}
-    return {name: getattr(recipe, name) for name in FROZEN} | {"model": source.name} | frozen
+def _require_same_base(asked: Recipe, decided: Recipe, stored: StoredPlan | None, folder: RunFolder) -> None:
+    """Raise unless `asked` names the model that the run began from, wherever that is now."""
+    if _canonical_name(asked.model) == _canonical_name(decided.model):
+        return
+    if stored is None or not stored.has_pin:
+        # Without a pin, a folder that is still at its old place too may be another model of the same name.
+        if Path(decided.model).exists() or not _has_moved(decided.model, asked.model):
+            raise _cannot_change("model", decided.model, asked.model, folder)
+        return
+    try:
+        _, source = catalog.find(asked.model, asked.random_weights, stored.pin)
+        source.check_files()
+    except InputError as error:
+        raise InputError(f"{error} {digests.offer_new_run(folder)}", setting="model") from None
+
+
+def _canonical_name(model: str) -> str:
+    """Return one name for all the spellings of a catalog model, such as its Hub id."""
+    name, revision = catalog.split_revision(model)
+    listed = catalog.look_up(name)
+    return f"{listed[1].name}@{revision or ''}" if listed else model
+
+
+def _require_same_frozen_settings(asked: Recipe, decided: Recipe, folder: RunFolder) -> None:
+    now = with_frozen_settings(with_deepspeed_config(asked), decided)
+    for name in FROZEN_SETTINGS:
+        if name != "model" and getattr(now, name) != getattr(decided, name):
+            raise _cannot_change(name, getattr(decided, name), getattr(now, name), folder)
+
+    spec = _spec_of(asked)
+    options_then = spec.read_options(decided.options)
+    options_now = spec.read_options(asked.options)
+    paths = settings_with(Trait.PATH, spec.options)
+    for name in settings_with(Trait.FROZEN, spec.options):
+        has_moved = name in paths and _has_moved(options_then[name], options_now[name])
+        if options_now[name] != options_then[name] and not has_moved:
+            raise _cannot_change(name, options_then[name], options_now[name], folder)
+
+
+def _has_moved(then: str | None, now: str | None) -> bool:
+    """Return whether two paths look like one file or folder before and after a move."""
+    if not (then and now):
+        return False
+    return Path(then).is_absolute() and Path(now).exists() and Path(then).name == Path(now).name
+
+
+def _cannot_change(name: str, then: object, now: object, folder: RunFolder) -> InputError:
+    return InputError(
+        f"The run in {folder.path} has `{name}={then}`, which cannot change to {now} midway. "
+        + digests.offer_new_run(folder),
+        setting=name,
+    )
+
+
+def read_for_run(recipe: Recipe, folder: RunFolder) -> list[Example]:
+    """Read the data as the run in `folder` reads it, and raise if that has changed since the run began."""
+    records = records_of(folder)
+    stored = StoredPlan.read(records)
+    is_legacy = stored is not None and stored.is_legacy
+    listing, _ = read_data(recipe, is_legacy)
+    # An older release made other labels of the same texts. The digest of their file's content covers them.
+    is_legacy_text = is_legacy and _spec_of(recipe).has_tokens
+    change = digests.describe_change(records, listing.examples, compare_labels=not is_legacy_text)
+    if change:
+        raise digests.changed_data_error(folder, change)
+    return listing.examples
 
 
 def check_data_of_finished(asked: Recipe, folder: RunFolder) -> bool:
-    """Raises if it has changed. False where only the worker can tell, which drops what the model cannot take."""
+    """Raise if a finished run's data has changed. Return False where only the worker can tell."""
     records = records_of(folder)
-    if not Path(asked.data or "").exists():  # A trained model should not need its data.
+    if not Path(asked.data or "").exists():  # A trained model must not need its data.
         return True
     if records.examples.exists():
-        check_same_data(read_data(asked)[0].examples, folder)
+        read_for_run(asked, folder)
         return True
-    return (records.read_plan() or {}).get("examples") == Dataset.read(asked).fingerprint()
-
-
-def check_same_data(examples: list[Example], folder: RunFolder) -> None:
-    if change := digests.describe_change(records_of(folder), examples):
-        raise digests.changed_data_error(folder, change)
+    # The fingerprint is of what the model could take, so one that differs here proves nothing.
+    stored = StoredPlan.read(records)
+    return stored is not None and stored.fingerprint == Dataset.read(asked, stored.is_legacy).fingerprint()
 
 
 def check_can_go_on(folder: RunFolder, hardware: Hardware, force: bool) -> None:
+    """Raise if the run has lost its checkpoints, or would go from a GPU to a CPU by mistake."""
     if not checkpoints.kept(folder.saves):
         raise InputError(f"The run in {folder.path} has no checkpoints left. {digests.offer_new_run(folder)}")
-    if (records_of(folder).read_plan() or {}).get("on_gpu") and not hardware.is_gpu and not force:
+    stored = StoredPlan.read(records_of(folder))
+    if stored and stored.on_gpu and not hardware.is_gpu and not force:
         raise InputError(
             "This run trained on a GPU, and there is none here. On Colab choose Runtime > Change runtime type. "
-            "To go on with the CPU, which is far slower, use force."
+            "To go on with the CPU, which is far slower, use `force`."
         )

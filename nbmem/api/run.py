@@ -12,9 +12,9 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from nbmem import hardware, places
+from nbmem import hardware, places, questions
 from nbmem.api import client
-from nbmem.errors import InputError, RunError
+from nbmem.errors import InputError, error_from
 from nbmem.places import in_notebook
 from nbmem.recipe import SETTINGS
 from nbmem.runs import checkpoints, estimate
@@ -24,7 +24,9 @@ from nbmem.runs.record import RunRecord
 if TYPE_CHECKING:
     from nbmem.ui.comparison import Comparison
 
-# The workers that this process started, by folder. Dropping one would close its pipe, and so stop it.
+POLL_EVERY_S = 0.2
+
+# The workers that this process started, by folder. Dropping one would close its pipe, and so stop its run.
 workers: dict[Path, subprocess.Popen] = {}
 
 
@@ -47,50 +49,50 @@ class Estimate(estimate.Estimate):
 
 
 class Run(RunRecord):
-    """Every property is read afresh, so the same object follows a run to its end."""
+    """A run, training or ended, and what can be done with it.
+
+    Every property is read afresh from the run's folder, so one object follows a run to its end.
+    """
 
     @property
     def forecast(self) -> Estimate | None:
-        """None until the run is planned."""
-        return Estimate(**vars(stored)) if (stored := super().forecast) else None
+        """The forecast that the run was planned with. None until it is planned."""
+        stored = super().forecast
+        return Estimate(**vars(stored)) if stored else None
 
     @property
     def error(self) -> str | None:
         """Why the run failed."""
         return self._cause() if self.status == "failed" else None
 
-    def confirm_backup(self) -> "Run":
-        """Waits until Google Drive has uploaded everything. That unmounts it, so do it last."""
-        if self.status == "running" or not self.backup:
-            raise InputError("There is nothing to confirm yet. Set `backup`, and let the run stop or finish.")
-        copy, step = RunFolder(self.backup["folder"]), self.backup["step"]
-        if not places.is_on_drive(copy.path) or places.is_on_drive(self.folder):
-            return self
-        if step == self.backup["confirmed_step"] and not places.mounted_drives():  # By an earlier call.
-            return self
-        places.mount_for(copy.path)
-        if step and not checkpoints.step_folder(copy.saves, step).exists():
-            raise InputError(f"The checkpoint of step {step} is no longer in {copy.path}. Resume the run, to copy it.")
-        places.flush_drive()
-        self._files.log("backup", **self.backup | {"confirmed_step": step})
-        return self
-
     def to_dict(self) -> dict[str, Any]:
-        names = "status", "steps", "losses", "peak_bytes", "forecast_bytes", "seconds_per_step", "before", "after"
-        values = {"recipe": self.recipe.to_dict()} | {name: getattr(self, name) for name in names}
-        host_peak_bytes = self.history.host_peak_bytes
-        return values | {
-            "host_peak_bytes": host_peak_bytes,
-            "model": self.model and str(self.model),
+        """Return the run's summary, as `--json` prints it."""
+        return {
+            "recipe": self.recipe.to_dict(),
+            "status": self.status,
+            "steps": self.steps,
+            "losses": self.losses,
+            "peak_bytes": self.peak_bytes,
+            "forecast_bytes": self.forecast_bytes,
+            "seconds_per_step": self.seconds_per_step,
+            "before": self.before,
+            "after": self.after,
+            "host_peak_bytes": self.history.host_peak_bytes,
+            "model": str(self.model) if self.model else None,
             "model_step": self.model_step,
-            "result": self.result and str(self.result),
+            "result": str(self.result) if self.result else None,
             "worst": self.worst,
             "error": self.error,
             "backup": self.backup,
         }
 
+    def __repr__(self) -> str:
+        return f"<Run {self.folder}: {self.status} at step {self.steps}>"
+
+    # While it trains.
+
     def watch(self) -> "Run":
-        """Shows the run until it ends. An interrupt saves and stops it, and a second one kills it."""
+        """Show the run until it ends, and raise if it fails. An interrupt saves and stops it, and a second kills it."""
         with contextlib.ExitStack() as shown:
             refresh: Callable[[], None] = _show_nothing
             try:
@@ -106,41 +108,91 @@ class Run(RunRecord):
                     raise
         last = self.history.status
         # A start that is refused leaves a finished run finished, and is still an error to whoever asked for it.
-        if self.status == "failed" or (self.folder in workers and last["status"] in ("failed", "running")):
-            raise (InputError if last.get("is_input_error") else RunError)(self._cause())
+        our_start_failed = self.folder in workers and last["status"] in ("failed", "running")
+        if self.status == "failed" or our_start_failed:
+            raise error_from(last | {"error": self._cause()})
         return self
 
     def stop(self, wait: bool = True) -> "Run":
-        """The step in progress ends, and is saved."""
+        """Let the step in progress end, write a checkpoint, and stop."""
         if self._files.is_claimed():
             self._files.stop_request.touch()
         if wait:
             self._wait(_show_nothing)
         return self
 
+    def _view(self) -> AbstractContextManager[Callable[[], None]]:
+        """Return a context that shows the run, and gives a function that redraws it."""
+        if not in_notebook():
+            from nbmem.ui.terminal import progress_bar
+
+            return progress_bar(self)
+        from nbmem.ui.live import live_view
+
+        return live_view(self, self._sample, self._chat)
+
+    def _wait(self, refresh: Callable[[], None]) -> None:
+        while self._files.is_claimed():
+            refresh()
+            time.sleep(POLL_EVERY_S)
+        worker = workers.get(self.folder)
+        if worker:
+            worker.wait()
+        refresh()
+
+    def _kill(self) -> None:
+        worker = workers.get(self.folder)
+        pid = worker.pid if worker else self.history.pid
+        if pid and self._files.is_claimed():
+            os.kill(pid, signal.SIGKILL)
+            self._wait(_show_nothing)
+            self._files.log("status", status="stopped")
+
+    def _cause(self) -> str:
+        """Return why the run failed: as the worker logged it, or else as far as can be told from how it ended."""
+        history = self.history
+        worker = workers.get(self.folder)
+        if "error" in history.status:
+            cause = history.status["error"]
+        elif worker and places.is_read_only(self.folder):
+            cause = "The run's disk has become read-only. Fix that, or resume, which goes on in another folder."
+        elif history.pid and self.recipe.gpus > 1:  # Rank 0 would have logged the end of any other.
+            cause = f"Rank 0: {questions.cause_of_death(-signal.SIGKILL)}"
+        else:
+            cause = questions.cause_of_death(worker.wait() if worker else None)
+        if history.saved_step and not history.status.get("has_diverged"):  # A diverged run would only diverge again.
+            cause += f" The checkpoint of step {history.saved_step} is kept, and resuming goes on from it."
+        return cause
+
+    # Trying the result.
+
     def sample(self, *inputs: str | os.PathLike) -> Samples:
-        """Tries the result so far on files or prompts, whichever the model takes, or with none on the usual ones."""
+        """Try the result so far on files or prompts, whichever the model takes. With none, it picks a few itself."""
         return self._sample(inputs, lambda _: None)
 
     def _sample(self, inputs: Sequence[str | os.PathLike], on_progress: Callable[[str], None]) -> Samples:
         client.chatter.close()
-        asked = {"folder": self.folder, "asked": list(map(str, inputs)), "hardware": self._device()}
-        answers = client.ask_once("sample", on_progress=on_progress, **asked)
+        asked = [str(one) for one in inputs]
+        answers = client.ask_once(
+            "sample", on_progress=on_progress, folder=self.folder, asked=asked, hardware=self._free_hardware()
+        )
         return Samples(Sample(**answer) for answer in answers)
 
     def _chat(self, messages: list[dict[str, str]]) -> str:
-        """The next answer. With no messages the chat is over, and the model gives its memory back."""
+        """Return the model's next answer. With no messages the chat is over, and the model's memory is freed."""
         if not messages:
             client.chatter.close()
             return ""
-        return client.chatter.ask(
-            "chat", folder=self.folder, conversation=json.dumps(messages), hardware=self._device()
-        )
+        conversation = json.dumps(messages)
+        return client.chatter.ask("chat", folder=self.folder, conversation=conversation, hardware=self._free_hardware())
 
-    def _device(self) -> hardware.Hardware:
+    def _free_hardware(self) -> hardware.Hardware:
+        """Return this machine, or raise while the run is using it."""
         if self.status == "running":
             raise InputError("The run is using the device. Stop it first, or look in its samples folder.")
         return hardware.find("here", self.folder)
+
+    # Keeping the result.
 
     def export(
         self,
@@ -150,77 +202,60 @@ class Run(RunRecord):
         format: str = "model",
         rank: int | None = None,
     ) -> Path:
-        """Writes a kept checkpoint, by its step or as `last`, `best` or `result`, here or to a new path.
+        """Write a kept checkpoint for other libraries to load, into the run's folder or to the new path `to`.
 
-        The format `lora` gives a full fine-tune's nearest adapter of this `rank`, and prints what that keeps.
+        `save` is the checkpoint's step, or `last`, `best` or `result`. From a full fine-tune, the format `lora`
+        extracts the nearest adapter of this `rank`, and prints how much of the gain it keeps.
         """
-        if to is not None and os.path.lexists(Path(to).expanduser()):
+        target = None if to is None else Path(to).expanduser().absolute()
+        if target and os.path.lexists(target):
             raise InputError(f"{to} exists already. Name a new path, so that nothing is overwritten.")
-        asked = {"save": str(save), "format": format, "rank": SETTINGS["lora"].read("rank", rank)}
-        if extracts := format == "lora" and not self.recipe.lora:
+        arguments = {"save": str(save), "format": format, "rank": SETTINGS["lora"].read("rank", rank)}
+        extracts_adapter = format == "lora" and not self.recipe.lora
+        if extracts_adapter and self.status != "running":  # Validating the adapter needs the device.
             client.chatter.close()
-            asked |= {} if self.status == "running" else {"hardware": self._device()}
-        target = Path(to).expanduser().absolute() if to else None
-        path = Path(client.ask_once("export", folder=self.folder, to=target, **asked))
-        if extracts:
+            arguments["hardware"] = self._free_hardware()
+        path = Path(client.ask_once("export", folder=self.folder, to=target, **arguments))
+        if extracts_adapter:
             unmeasured = "What the adapter keeps is not measured: that needs the run's data, and the run to have ended."
             print(read_record(Extraction, path / Extraction.NAME) or unmeasured, file=sys.stderr)
         return path
 
-    def upload(self, to: str, *, public: bool = False) -> str:
-        """Sends the model, with a model card, to a repository on the Hugging Face Hub. Returns its address."""
+    def upload(self, to: str, *, public: bool = False, force: bool = False) -> str:
+        """Send the result, with a model card, to a repository on the Hugging Face Hub. Return its address.
+
+        `public` makes a new repository public, or allows one that is. `force` replaces files that nbmem did not upload.
+        """
         from nbmem.api.upload import upload
 
-        return upload(self, to, public)
+        return upload(self, to, public, force)
 
-    def __repr__(self) -> str:
-        return f"<Run {self.folder}: {self.status} at step {self.steps}>"
-
-    def _cause(self) -> str:
-        worker, saved_step = workers.get(self.folder), self.history.saved_step
-        if "error" in self.history.status:
-            cause = self.history.status["error"]
-        elif worker and places.is_read_only(self.folder):
-            cause = "The run's disk has become read-only. Mend it, or resume, which goes on in another folder."
-        elif self.history.pid and self.recipe.gpus > 1:
-            cause = f"Rank 0: {client.cause_of_death(-signal.SIGKILL)}"  # Any other rank's end it would have reported.
-        else:
-            cause = client.cause_of_death(worker.wait() if worker else None)
-        if saved_step and not self.history.status.get("has_diverged"):  # Or resuming would lead to the same end.
-            cause += f" The checkpoint of step {saved_step} is kept, and resuming goes on from it."
-        return cause
-
-    def _view(self) -> AbstractContextManager[Callable[[], None]]:
-        if not in_notebook():
-            from nbmem.ui.terminal import progress_bar
-
-            return progress_bar(self)
-        from nbmem.ui.live import live_view
-
-        return live_view(self, self._sample, self._chat)
-
-    def _wait(self, meanwhile: Callable[[], None]) -> None:
-        while self._files.is_claimed():
-            meanwhile()
-            time.sleep(0.2)
-        if worker := workers.get(self.folder):
-            worker.wait()
-        meanwhile()
-
-    def _kill(self) -> None:
-        worker = workers.get(self.folder)
-        if self._files.is_claimed() and (pid := worker.pid if worker else self.history.pid):
-            os.kill(pid, signal.SIGKILL)
-            self._wait(_show_nothing)
-            self._files.log("status", status="stopped")
+    def confirm_backup(self) -> "Run":
+        """Wait until Google Drive has uploaded the backup. That unmounts Drive, so call it last."""
+        backup = self.backup
+        if self.status == "running" or not backup:
+            raise InputError("There is nothing to confirm yet. Set `backup`, and let the run stop or finish.")
+        copy = RunFolder(backup["folder"])
+        step = backup["step"]
+        if not places.is_on_drive(copy.path) or places.is_on_drive(self.folder):
+            return self
+        if step == backup["confirmed_step"] and not places.mounted_drives():  # An earlier call has done it.
+            return self
+        places.mount_for(copy.path)
+        if step and not checkpoints.step_folder(copy.saves, step).exists():
+            raise InputError(f"The checkpoint of step {step} is no longer in {copy.path}. Resume the run, to copy it.")
+        places.flush_drive()
+        self._files.log("backup", **backup | {"confirmed_step": step})
+        return self
 
 
 def compare(*runs: Run | str | os.PathLike) -> "Comparison":
-    """Runs, or their folders, side by side: the settings that differ, curves, metrics, samples, memory and time."""
+    """Show runs, or their folders, side by side: the settings that differ, curves, metrics, samples and costs."""
     from nbmem.ui.comparison import Comparison
 
-    opened = (run if isinstance(run, Run) else Run(run) for run in runs)
-    if len(distinct := list({run.folder.resolve(): run for run in opened}.values())) < 2:
+    opened = [run if isinstance(run, Run) else Run(run) for run in runs]
+    distinct = list({run.folder.resolve(): run for run in opened}.values())
+    if len(distinct) < 2:
         raise InputError("There is nothing to compare. Name two or more different runs.")
     return Comparison(distinct)
 

@@ -1,53 +1,88 @@
-"""Which examples are held out for validation."""
+"""Keeps training and validation apart, so that a validation score says how the model does on what it has not seen.
 
+Two rules hold. No example is on both sides, nor is one that repeats or contains one on the other side. And every
+example that is held out is scored, so none is wasted.
+"""
+
+import filecmp
 import math
 import os
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
 
-from nbmem.data.examples import Example
+from nbmem.data.examples import Example, Listing
 from nbmem.seeds import seed_for
+from nbmem.units import counted
 
 VALIDATION_SHARE = 0.05
-FEWEST_EXAMPLES, MOST_EXAMPLES = 2, 64  # The loss on one example tells more of that example than of the model.
-FEWEST_GROUPS = 3  # Training gives up a third of the examples at most to hold out whole speakers or recordings.
+FEWEST_EXAMPLES = 2  # The loss on one example says more about that example than about the model.
+MOST_EXAMPLES = 64
+LARGEST_SHARE = 1 / 3  # What training gives up at most, so that whole speakers or recordings can be held out.
 
 
 def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
-    """Training and validation examples, in their given order. A single example serves as both."""
+    """Return the training and the validation examples, each in their given order.
+
+    It prefers whole groups, such as speakers, then whole files, and else takes the last examples. There are no
+    validation examples where none can be kept apart from the rest, as with a single one.
+    """
     if len(examples) < 2:
-        return list(examples), list(examples)
-    wanted = min(
-        MOST_EXAMPLES, max(math.ceil(VALIDATION_SHARE * len(examples)), min(FEWEST_EXAMPLES, len(examples) // 4))
+        return list(examples), []
+    wanted = _wanted_count(len(examples))
+    # Files go by their names without the folder that they share, so that a copy of the data elsewhere splits alike.
+    shared_length = len(os.path.commonpath({example.file for example in examples}))
+    files = [example.file[shared_length:] for example in examples]
+    groups = [example.group or file for example, file in zip(examples, files, strict=True)]
+    last = range(len(examples) - wanted, len(examples))  # The end of a recording is the least like the rest of it.
+    chosen = _whole_groups(groups, wanted) or _whole_groups(files, wanted) or last
+
+    held = _with_relatives(examples, set(chosen))
+    validation = [examples[index] for index in sorted(held)]
+    overlapping = _overlapping(examples, validation)
+    training = [example for index, example in enumerate(examples) if index not in held and index not in overlapping]
+    if len(validation) > len(training):
+        return list(examples), []
+    return training, validation
+
+
+def without_leaks(listing: Listing, validation: Listing) -> Listing:
+    """Return `listing` without the examples that the user's own validation data has too.
+
+    If it has them all, the user means to score the training data, as when looking for wrong labels. They then stay.
+    """
+    leaked = _relatives(listing.examples, validation.examples)
+    leaked |= _overlapping(listing.examples, validation.examples)
+    leaked |= _copies(listing.examples, validation.examples)
+    if not leaked:
+        return listing
+    if len(leaked) == len(listing.examples):
+        notice = "All of `data` is in `validation_data`, so the scores show what was memorized, not what was learned."
+        return replace(listing, notices=[*listing.notices, notice])
+    kept = [example for index, example in enumerate(listing.examples) if index not in leaked]
+    notice = (
+        f"Training leaves out {counted(len(leaked), 'example')} that `validation_data` has too, "
+        f"such as {listing.examples[min(leaked)].place}."
     )
-    # Names without the folder that they share, so that a copy of the data elsewhere splits alike.
-    shared = len(os.path.commonpath({example.file for example in examples}))
-    recordings = [example.file[shared:] for example in examples]
-    speakers = [example.speaker or recording for example, recording in zip(examples, recordings, strict=True)]
-    held = _whole_groups(speakers, wanted) or _whole_groups(recordings, wanted)
-    absent = set(held)
-    if not held:  # One or two long recordings: the end of the last is the least like the rest.
-        held = list(range(len(examples) - wanted, len(examples)))
-        absent = set(held) | _overlapping(examples, held[0])
-    # A file may be listed several times, with the same text or with others.
-    places = [(one.file, one.start_s, one.row, one.variant) for one in examples]
-    seen = {places[index] for index in held}
-    repeated = {index for index, place in enumerate(places) if place in seen}
-    if len(absent | repeated) < len(examples):
-        absent |= repeated
-    validated = {held[index * len(held) // MOST_EXAMPLES] for index in range(MOST_EXAMPLES)}
-    training = [example for index, example in enumerate(examples) if index not in absent]
-    return training, [examples[index] for index in sorted(validated)]
+    return replace(listing, examples=kept, notices=[*listing.notices, notice])
+
+
+def _wanted_count(count: int) -> int:
+    fewest = min(FEWEST_EXAMPLES, count // 4)
+    return min(MOST_EXAMPLES, max(math.ceil(VALIDATION_SHARE * count), fewest))
 
 
 def _whole_groups(names: list[str], wanted: int) -> list[int]:
+    """Return the indices of about `wanted` examples that make up whole groups, or none if the groups are too large."""
     groups = defaultdict(list)
     for index, name in enumerate(names):
         groups[name].append(index)
-    order = sorted(groups, key=seed_for)
-    for most in (wanted, max(wanted, len(names) // FEWEST_GROUPS)):
+    shuffled = sorted(groups, key=seed_for)
+    most_for_large_groups = max(wanted, min(MOST_EXAMPLES, int(LARGEST_SHARE * len(names))))
+    for most in (wanted, most_for_large_groups):
         held: list[int] = []
-        for name in order:
+        for name in shuffled:
             if len(held) < wanted and len(held) + len(groups[name]) <= most:
                 held += groups[name]
         if 2 * len(held) >= wanted:
@@ -55,10 +90,52 @@ def _whole_groups(names: list[str], wanted: int) -> list[int]:
     return []
 
 
-def _overlapping(examples: Sequence[Example], first_held: int) -> set[int]:
-    """Earlier windows that share frames with the first one held out. The very first always stays to train on."""
-    held = examples[first_held]
-    earlier = [index for index in range(1, first_held) if examples[index].file == held.file]
+def _with_relatives(examples: Sequence[Example], held: set[int]) -> set[int]:
+    """Add to these indices their relatives, and the relatives of those."""
+    while True:
+        grown = held | _relatives(examples, [examples[index] for index in held])
+        if grown == held:
+            return held
+        held = grown
+
+
+def _relatives(examples: Sequence[Example], others: Sequence[Example]) -> set[int]:
+    """Return the indices of the examples that equal one of `others`, contain one, or are contained in one.
+
+    A conversation that is listed turn by turn is such a case: each of its rows contains the rows before it.
+    """
+    identities = {other.identity for other in others}
+    with_contained = identities | {inner for other in others for inner in other.contained_identities()}
     return {
-        index for index in earlier if 0 < held.start_s - examples[index].start_s < examples[index].duration_s - 1e-3
+        index
+        for index, example in enumerate(examples)
+        if example.identity in with_contained or not identities.isdisjoint(example.contained_identities())
     }
+
+
+def _overlapping(examples: Sequence[Example], others: Sequence[Example]) -> set[int]:
+    """Return the indices of the examples that share a stretch of a recording with one of `others`."""
+    stretches_by_file = defaultdict(list)
+    for other in others:
+        _, duration_s = other.span_s
+        if duration_s:
+            stretches_by_file[other.file].append(other)
+    return {
+        index
+        for index, example in enumerate(examples)
+        if any(example.overlaps(other) for other in stretches_by_file.get(example.file, ()))
+    }
+
+
+def _copies(examples: Sequence[Example], others: Sequence[Example]) -> set[int]:
+    """Return the indices of the examples whose file was copied, with its name and its label, to one of `others`."""
+
+    def key(example: Example) -> tuple:
+        return os.path.basename(example.file), example.label_key  # noqa: PTH119  A Path for each row would be slow.
+
+    def is_copy(example: Example) -> bool:
+        other = files_by_key.get(key(example))
+        return other is not None and Path(other).is_file() and filecmp.cmp(example.file, other, shallow=False)
+
+    files_by_key = {key(other): other.file for other in others}
+    return {index for index, example in enumerate(examples) if is_copy(example)}

@@ -1,107 +1,156 @@
-"""The examples of a run."""
+"""The examples of a run: read from the user's files, split into training and validation, and fitted to the model."""
 
+import functools
 import hashlib
-import shutil
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import tenacity
-
-from nbmem import places
+from nbmem import migrations
 from nbmem.data.examples import Example, Listing, Skipped
-from nbmem.data.split import hold_out
+from nbmem.data.split import hold_out, without_leaks
 from nbmem.errors import InputError
-from nbmem.files import atomic_write
+from nbmem.models import drive_copies
 from nbmem.models.reading import read_data
-from nbmem.places import cache_folder
 from nbmem.recipe import Recipe
 
 if TYPE_CHECKING:
     from nbmem.models.family import Family
 
-FETCH_TRIES = 4
+NOTHING_TO_VALIDATE_ON = (
+    "No example can be held out apart from the rest, so all train and there is no score. Set `validation_data` for one."
+)
+SAMPLED_FROM = 64  # How many training examples stand in, as a source of samples, for missing validation ones.
+
+
+def read_sides(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing | None]:
+    """Read `data`, and `validation_data` if there is any. What both hold is left out of the first."""
+    listing, validation = read_data(recipe, is_legacy)
+    if validation and not is_legacy:
+        listing = without_leaks(listing, validation)
+    return listing, validation
+
+
+def require_mostly_usable(usable_count: int, skipped: Sequence[Skipped], max_skipped: float) -> None:
+    """Raise if more than the share `max_skipped` of the examples cannot be used."""
+    total = usable_count + len(skipped)
+    if len(skipped) <= max_skipped * total:
+        return
+    raise InputError(
+        f"{len(skipped):,} of the {total:,} examples cannot be used. For instance, {skipped[0].file} "
+        f"{skipped[0].reason}. `nbmem data` lists them all. Fix them, or set `max_skipped=1` to train on the rest.",
+        setting="max_skipped",
+        choices={"1": f"Train on the other {usable_count:,}"},
+    )
 
 
 @dataclass(frozen=True)
 class Dataset:
+    """A run's examples. `training` holds an example as often as an epoch meets it. `validation` may be empty."""
+
     training: list[Example] = field(default_factory=list)
     validation: list[Example] = field(default_factory=list)
     skipped: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
+    is_held_out: bool = False  # Whether nbmem chose the validation examples, and not the user.
 
     @classmethod
-    def read(cls, recipe: Recipe) -> "Dataset":
-        """Empty if the recipe names no data."""
-        listing, held = read_data(recipe)
-        if held:
-            training, validation = listing.examples, held.examples
+    def read(cls, recipe: Recipe, is_legacy: bool = False) -> "Dataset":
+        """Read and split the recipe's data. The result is empty if it names none.
+
+        `is_legacy` reads and splits by the first rules, for a stored run that began under those.
+        """
+        listing, given = read_sides(recipe, is_legacy)
+        skipped = list(listing.skipped)
+        notices = list(listing.notices)
+        if given:
+            training, validation = listing.examples, given.examples
+            skipped += given.skipped
+            notices += given.notices
+        elif is_legacy:
+            training, validation = migrations.first_split(listing.examples)
         else:
             training, validation = hold_out(listing.examples)
-            held = Listing()
+        if training and not validation:
+            notices.append(NOTHING_TO_VALIDATE_ON)
         # Repeats come after the split, so that no example is on both sides of it.
-        training = [one for one in training for _ in range(one.repeats)] + listing.prior
-        skipped, notices = dict.fromkeys(listing.skipped + held.skipped), dict.fromkeys(listing.notices + held.notices)
-        return cls(training, validation, list(skipped), list(notices))
+        training = [example for example in training for _ in range(example.repeats)] + listing.prior
+        return cls(training, validation, _distinct(skipped), _distinct(notices), is_held_out=not given)
+
+    @property
+    def to_sample_from(self) -> list[Example]:
+        """The examples that default samples are made from: the validation ones, or without any some that train."""
+        return self.validation or [example for example in self.training[:SAMPLED_FROM] if not example.is_prior]
 
     def fingerprint(self) -> str:
-        """Equal for the same examples in the same order, wherever their folder is."""
-        own = [one for one in self.training if not one.is_prior]
-        seen = [(Path(one.file).name, " ".join(one.captions) or one.text, round(one.start_s, 3)) for one in own]
-        return hashlib.sha256(repr(seen).encode()).hexdigest()
+        """Return a digest that is equal for the same training examples in the same order, wherever their folder is."""
+        return self._training_digest
 
-    def on_local_disk(self, notify: Callable[[str], None]) -> "Dataset":
-        """With copies of whatever is on Google Drive, which is slow, and fails now and then."""
-        if not (far := self.files_on_drive()):
-            return self
-        home, drives = cache_folder("drive"), _drive_prefixes()
-        notify(f"Copying {len(far):,} files from Google Drive to the local disk.")
-        with ThreadPoolExecutor(8) as pool:
-            list(pool.map(lambda file: _fetch(file, Path(f"{home}{file}")), far))
+    @functools.cached_property
+    def _training_digest(self) -> str:
+        return _digest([example for example in self.training if not example.is_prior])
 
-        def moved(examples: list[Example]) -> list[Example]:
-            return [replace(one, file=f"{home}{one.file}") if one.file.startswith(drives) else one for one in examples]
-
-        return replace(self, training=moved(self.training), validation=moved(self.validation))
+    def validation_fingerprint(self) -> str:
+        """Return the same kind of digest of the validation examples."""
+        return _digest(self.validation)
 
     def files(self) -> set[Path]:
-        return set(map(Path, {one.file for one in self.training + self.validation}))
+        """Return the files and folders that the examples are in."""
+        return {Path(file) for file in {example.file for example in self.training + self.validation}}
 
     def files_on_drive(self) -> list[Path]:
-        """An example may be a folder of frames."""
-        drives = _drive_prefixes()
-        far = {Path(one.file) for one in self.training + self.validation if one.file.startswith(drives)}
-        return [file for path in far for file in (path.iterdir() if path.is_dir() else [path]) if file.is_file()]
+        """Return those of the examples' files that are on Google Drive."""
+        return drive_copies.files_on_drive(self.training + self.validation)
+
+    def on_local_disk(self, notify: Callable[[str], None]) -> "Dataset":
+        """Copy whatever is on Google Drive to this machine, and return the same examples with those copies."""
+        files = self.files_on_drive()
+        if not files:
+            return self
+        notify(f"Copying {len(files):,} files from Google Drive to the local disk.")
+        drive_copies.copy_to_cache(files)
+        training = drive_copies.in_cache(self.training)
+        return replace(self, training=training, validation=drive_copies.in_cache(self.validation))
 
     def preprocessed(self, family: "Family") -> "Dataset":
-        """Without what the model cannot take. It may download the model's small files, such as a tokenizer."""
-        family.task.setup(self.training)
-        training, validation = (
-            family.task.preprocess(Listing(list(side))) for side in (self.training, self.validation)
-        )
-        for side, listing in (("training", training), ("validation", validation)):
-            if not listing.examples:
-                first = listing.skipped[0]
-                raise InputError(f"No {side} example suits the model. For instance, {first.file} {first.reason}.")
-        skipped, notices = self.skipped + training.skipped + validation.skipped, self.notices + training.notices
-        return Dataset(training.examples, validation.examples, skipped, notices)
+        """Set the task up, and return the examples as the model will see them, without those that it cannot take.
+
+        That may download the model's small files, such as a tokenizer.
+        """
+        task = family.task
+        task.setup(self.training)
+        training = task.preprocess(Listing(list(self.training)))
+        _require_some("training", training)
+        validation = task.preprocess(Listing(list(self.validation))) if self.validation else Listing()
+        if self.validation and not self.is_held_out:
+            _require_some("validation", validation)
+
+        notices = self.notices + training.notices
+        kept, held = training.examples, validation.examples
+        if self.validation and not held:  # By chance, only unusable ones were held out.
+            kept, held = hold_out(kept)
+            if not held:
+                notices.append(NOTHING_TO_VALIDATE_ON)
+        skipped = _distinct(self.skipped + training.skipped + validation.skipped)
+        return replace(self, training=kept, validation=held, skipped=skipped, notices=notices)
 
 
-def _drive_prefixes() -> tuple[str, ...]:
-    return tuple(f"{drive}/" for drive in places.mounted_drives())
+def _require_some(side: str, listing: Listing) -> None:
+    if not listing.examples:
+        first = listing.skipped[0]
+        raise InputError(f"No {side} example suits the model. For instance, {first.file} {first.reason}.")
 
 
-@tenacity.retry(
-    retry=tenacity.retry_if_exception_type(OSError),
-    stop=tenacity.stop_after_attempt(FETCH_TRIES),
-    wait=tenacity.wait_exponential(),
-    reraise=True,
-)
-def _fetch(file: Path, copy: Path) -> None:
-    facts = [(one.stat().st_size, int(one.stat().st_mtime)) for one in (file, copy) if one.exists()]
-    if len(facts) < 2 or facts[0] != facts[1]:
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_write(copy, shared=True) as partial:
-            shutil.copy2(file, partial)
+def _distinct(values: list) -> list:
+    return list(dict.fromkeys(values))
+
+
+def _digest(examples: Sequence[Example]) -> str:
+    """Return the SHA-256 of the `repr` of a list of the examples' keys, without building that long text."""
+    digest = hashlib.sha256(b"[")
+    for index, example in enumerate(examples):
+        separator = ", " if index else ""
+        digest.update(f"{separator}{example.fingerprint_key!r}".encode())
+    digest.update(b"]")
+    return digest.hexdigest()

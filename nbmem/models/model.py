@@ -16,10 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.data.examples import Example
+from nbmem.memory.weight_files import Stored
 
 Tensors = dict[str, Tensor]
-# A tensor in a weight file that has not been read yet: its dtype and shape, and a function that reads it.
-Stored = tuple[tuple[torch.dtype, Sequence[int]], Callable[[], Tensor]]
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,6 +63,10 @@ class Task(ABC, Generic[E]):
         """Return the examples as the model will see them, with those that it cannot take moved to `skipped`."""
         return listing
 
+    def preprocessing_bytes(self, examples: Sequence[E]) -> int:
+        """Return the host RAM that `preprocess` will add for these examples, for the forecast."""
+        return 0
+
     def encoders(self) -> list[Encoder]:
         """Return the networks that examples pass through before the loss."""
         return []
@@ -71,8 +75,18 @@ class Task(ABC, Generic[E]):
         """Return sentences for the forecast on options that would gain much on this data."""
         return []
 
+    def probe_examples(self, training: Sequence[E]) -> list[E]:
+        """Return the training examples that `probe` is to be given. Frozen encoders cache them too."""
+        return []
+
+    def probe(self, trainer: LoadedModel, examples: Sequence[E]) -> None:
+        """Run the base model before the first step, to settle what only it can tell, such as the language of clips.
+
+        Every rank calls it. It may add to `from_data`, and may refuse the run.
+        """
+
     def notices(self, trainer: LoadedModel, examples: Sequence[E]) -> list[str]:
-        """Return what the user should know before the first step. It may run the model, and may refuse the run."""
+        """Return what the user should know before the first step. It may run the model on these examples."""
         return []
 
     # From examples to batches.

@@ -1,4 +1,4 @@
-"""What a run's data was when it began, so that a change can be named."""
+"""A record of a run's data as it was at the start, file by file, so that a later change can be named."""
 
 import hashlib
 import json
@@ -12,18 +12,24 @@ from nbmem.files import printable, write_text_atomically
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.record import has_whole_model
+from nbmem.units import counted
 
-SAMPLE_BYTES, NAMED_FILES = 2**14, 3
+SAMPLE_BYTES = 2**14
+NAMED_FILES = 3  # How many of the changed files a message names.
+
+# For each file's name: a digest of its content, and one of its labels.
+Digests = dict[str, list[str]]
 
 
 def write_digests(folder: RunFolder, examples: Sequence[Example]) -> None:
+    """Record the data that the run in `folder` begins with."""
     write_text_atomically(folder.examples, json.dumps(_digests(examples)))
 
 
-def describe_change(folder: RunFolder, examples: Sequence[Example]) -> str:
-    """Empty if there is none. A run of nbmem 0.1.0 has no digests, but only the fingerprint in its plan."""
+def describe_change(folder: RunFolder, examples: Sequence[Example], *, compare_labels: bool = True) -> str:
+    """Say which files differ from those that the run began with. Return "" if none does, or if there is no record."""
     try:
-        then = json.loads(folder.examples.read_bytes())
+        then: Digests = json.loads(folder.examples.read_bytes())
     except (FileNotFoundError, ValueError):
         return ""
     now = _digests(examples)
@@ -32,46 +38,56 @@ def describe_change(folder: RunFolder, examples: Sequence[Example]) -> str:
         "added": now.keys() - both,
         "gone or no longer usable": then.keys() - both,
         "with other content": {name for name in both if now[name][0] != then[name][0]},
-        "with other text or times": {name for name in both if now[name][1] != then[name][1]},
     }
-    return "; ".join(
-        f"{len(names):,} file{'s' * (len(names) > 1)} {change} "
-        f"({', '.join(sorted(names)[:NAMED_FILES])}{', ...' * (len(names) > NAMED_FILES)})"
-        for change, names in changes.items()
-        if names
-    )
+    if compare_labels:
+        changes["with other text or times"] = {name for name in both if now[name][1] != then[name][1]}
+    return "; ".join(_name_a_few(sorted(names), change) for change, names in changes.items() if names)
 
 
-def changed_data_error(folder: RunFolder, change: str) -> InputError:
+def changed_data_error(folder: RunFolder, change: str, setting: str = "data") -> InputError:
+    """Return the error for a run whose data has changed in the way that `change` says."""
     return InputError(
-        f"data no longer holds the examples that the run in {folder.path} began with: {printable(change)}. "
-        f"Restore them, to go on with that run. {offer_new_run(folder)}"
+        f"`{setting}` no longer holds the examples that the run in {folder.path} began with: {printable(change)}. "
+        f"Restore them, to go on with that run. {offer_new_run(folder)}",
+        setting=setting,
     )
 
 
 def offer_new_run(folder: RunFolder) -> str:
+    """Return a sentence on how to start a new run from this one's weights."""
     export = Export.read(folder.model)
-    if has_whole_model(folder) and not (export and (export.step or 0) < checkpoints.last_step(folder.saves)):
-        return f"For a new run that starts from the trained model, choose another folder, with model={folder.model}."
+    is_outdated = export is not None and (export.step or 0) < checkpoints.last_step(folder.saves)
+    if has_whole_model(folder) and not is_outdated:
+        return f"For a new run that starts from the trained model, choose another folder, with `model={folder.model}`."
     return f"For a new run choose another folder; `nbmem export {folder.path}` gives a model for it to start from."
 
 
-def _digests(examples: Sequence[Example]) -> dict[str, list[str]]:
-    """Of content and of labels, by the file's name alone, because the data may move."""
-    by_name: dict[str, list[Example]] = {}
+def _name_a_few(names: list[str], change: str) -> str:
+    shown = names[:NAMED_FILES]
+    if len(names) > NAMED_FILES:
+        shown.append("...")
+    return f"{counted(len(names), 'file')} {change} ({', '.join(shown)})"
+
+
+def _digests(examples: Sequence[Example]) -> Digests:
+    """Return the examples' digests. They go by each file's name without its folder, because the data may move."""
+    by_file: dict[str, list[Example]] = {}
     for example in examples:
-        by_name.setdefault(Path(example.file).name, []).append(example)
+        by_file.setdefault(example.file, []).append(example)
+    by_name: dict[str, list[str]] = {}
+    for file in by_file:
+        by_name.setdefault(Path(file).name, []).append(file)
     return {
         name: [
-            _digest(sorted(map(_content_digest, {Path(one.file) for one in alike}))),
-            _digest(sorted((one.text, round(one.start_s, 3), one.language, one.task) for one in alike)),
+            _digest(sorted(_content_digest(Path(file)) for file in files)),
+            _digest(sorted(example.label_key for file in files for example in by_file[file])),
         ]
-        for name, alike in by_name.items()
+        for name, files in by_name.items()
     }
 
 
 def _content_digest(path: Path) -> str:
-    """Of its size, its start, its middle and its end: reading hours of video at every start would take minutes."""
+    """Return a digest of a file's size, start, middle and end. Reading hours of video at every start would be slow."""
     if path.is_dir():
         return _digest([_content_digest(frame) for frame in sorted(path.glob("[!.]*")) if frame.is_file()])
     with path.open("rb") as file:
@@ -81,5 +97,11 @@ def _content_digest(path: Path) -> str:
     return _digest((size_bytes, hashlib.sha256(samples).hexdigest()))
 
 
-def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:12]
+def _digest(items: Sequence[object]) -> str:
+    """Return a digest of a list's JSON. It is hashed item by item, as the whole text may be as long as the data."""
+    digest = hashlib.sha256(b"[")
+    for index, item in enumerate(items):
+        separator = ", " if index else ""
+        digest.update(f"{separator}{json.dumps(item)}".encode())
+    digest.update(b"]")
+    return digest.hexdigest()[:12]

@@ -19,6 +19,8 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sample:
+    """What the model made of one file or prompt."""
+
     input: str  # The file or prompt that it answers.
     text: str = ""  # A transcript, where that is the result.
     file: str | None = None  # An image, a sound or a video, where that is the result.
@@ -47,6 +49,7 @@ class Export:
     steps: int | None  # The length of the schedule at the time.
     files: list[str]  # What nbmem wrote, without this one.
     frozen: list[str]  # Those of them that are the base model's frozen encoders, unchanged.
+    base: dict[str, Any] | None = None  # The model that it was trained from, as a `BasePin`.
 
     NAME = "nbmem.json"
 
@@ -84,20 +87,25 @@ class Extraction:
 
 
 def read_record(kind: type[T], file: Path) -> T | None:
-    """None if the file is missing, damaged or another program's."""
+    """Read a dataclass from a JSON file. Return None if the file is missing, damaged or another program's."""
     try:
         values = json.loads(file.read_bytes())
-        return kind(**{name: values[name] for name in kind.__annotations__})
+        return kind(**{name: values[name] for name in kind.__annotations__ if name in values})
     except (OSError, ValueError, KeyError, TypeError):
         return None
 
 
 def write_record(record: object, file: Path) -> None:
+    """Write a dataclass as a JSON file, with the format's version."""
     write_text_atomically(file, json.dumps({"version": FORMAT_VERSION} | vars(record), indent=1))
 
 
 class RunFolder:
-    """A run takes a folder only where its names are free. The hidden ones say nbmem, so that no user has them."""
+    """The paths of a run's files, its events, its plan and its lock.
+
+    The folder may also hold the user's files, so a run takes it only where the names below are free. The hidden names
+    say nbmem, so that no user has them.
+    """
 
     def __init__(self, path: str | os.PathLike) -> None:
         self.path = Path(path).expanduser().absolute()
@@ -105,13 +113,13 @@ class RunFolder:
         self.plan = self.path / "plan.json"
         self.events = self.path / "events.jsonl"
         self.saves = self.path / "saves"
-        self.deltas = self.saves / "deltas"  # The same checkpoints, for a backup that has no room for whole ones.
+        self.deltas = self.saves / "deltas"  # The same checkpoints, for a backup with no room for full ones.
         self.samples = self.path / "samples"
         self.model = self.path / "model"
         self.plots = [self.path / "memory.png", self.path / "loss.png"]
         self.skipped = self.path / "skipped.txt"
         self.output = self.path / "worker.log"  # Whatever the libraries print, and the traceback of a failure.
-        self.backup_note = self.path / "backup.json"  # Only in a copy.
+        self.backup_note = self.path / "backup.json"  # Only in a backup.
         self.examples = self.path / ".nbmem-examples.json"  # A digest of each file of the data.
         self.downloads = self.path / ".nbmem-downloads"  # On a short disk, the base weights until the first checkpoint.
         self.upload = self.path / ".nbmem-upload"  # What is on its way to the Hub.
@@ -120,46 +128,62 @@ class RunFolder:
         self._lock = self.path / ".lock"
 
     def export_path(self, format: str) -> Path:
+        """Return where an export in this format goes, unless the user names a place."""
         return self.path / (format if format in ("model", "lora") else f"{format}.safetensors")
 
     def require_free(self, *more: Path) -> None:
-        """Of a folder that holds no run yet. These are the names that a run and a copy both write."""
+        """Raise if this folder, which holds no run, has a file that a run or a backup would write, or one of `more`."""
         for path in (self.recipe, self.plan, self.events, self.saves, self.samples, self.model, *self.plots, *more):
             if os.path.lexists(path):
                 raise InputError(
                     f"{self.path} holds no run, and one would overwrite its {path.name}. Choose a new folder."
                 )
 
+    # The events.
+
     def first_event(self) -> dict[str, Any]:
-        """Empty unless a run began here: other programs write an events.jsonl too. Its `time` tells runs apart."""
+        """Return the event with which the run began. Its `time` tells runs apart.
+
+        It is empty unless an nbmem run began here: other programs write an events.jsonl too.
+        """
         try:
             with self.events.open("rb") as file:
                 event = json.loads(file.readline(2**10))
-            return event if event["kind"] == "start" and {"time", "version"} <= event.keys() else {}
+            is_ours = event["kind"] == "start" and "time" in event and "version" in event
         except (OSError, ValueError, KeyError, TypeError):
             return {}
+        return event if is_ours else {}
 
     def log_start(self, anew: bool) -> None:
-        """`marks_exports` tells this run from those of nbmem 0.1.0, whose exports cannot be told from other files."""
+        """Log that the run starts. With `anew`, the events of an attempt that never reached a checkpoint go."""
         if anew:
             write_text_atomically(self.events, _line("start", version=FORMAT_VERSION, marks_exports=True))
         else:
             self.log("start", version=FORMAT_VERSION)
 
     def log(self, kind: str, **fields: Any) -> None:
+        """Append one event."""
+        line = _line(kind, **fields).encode()
         with self.events.open("a+b") as file:
             file.seek(max(0, file.tell() - 1))
-            torn = file.read(1) not in (b"", b"\n")  # By a kill in mid-line.
-            file.write(b"\n" * torn + _line(kind, **fields).encode())
+            if file.read(1) not in (b"", b"\n"):  # A kill tore the last line, and this one must not join it.
+                line = b"\n" + line
+            file.write(line)
 
     def describe(self, sample: Sample) -> dict[str, Any]:
-        """For an event. The file is named from here, because the folder may be moved."""
-        return dataclasses.asdict(sample) | {"file": sample.file and os.path.relpath(sample.file, self.path)}
+        """Return a sample as JSON for an event. Its file is named relative to this folder, which may be moved."""
+        file = os.path.relpath(sample.file, self.path) if sample.file else None
+        return dataclasses.asdict(sample) | {"file": file}
 
     def read_sample(self, described: dict[str, Any]) -> Sample:
-        return Sample(described["input"], described["text"], described["file"] and str(self.path / described["file"]))
+        """Undo `describe`."""
+        file = str(self.path / described["file"]) if described["file"] else None
+        return Sample(described["input"], described["text"], file)
+
+    # The plan.
 
     def read_plan(self) -> dict[str, Any] | None:
+        """Return the content of plan.json, or None if the run is not planned yet."""
         try:
             return json.loads(self.plan.read_bytes())
         except FileNotFoundError:
@@ -167,17 +191,23 @@ class RunFolder:
         except ValueError:
             raise InputError(f"{self.plan} is damaged. Restore it, or train into a new folder.") from None
 
-    def amend_plan(self, settings: dict[str, Any]) -> None:
-        """With what a run has decided since, from its measured speed."""
+    def update_plan(self, **entries: Any) -> None:
+        """Replace some entries of plan.json with what the run has learned since it was planned."""
+        write_text_atomically(self.plan, json.dumps(json.loads(self.plan.read_bytes()) | entries))
+
+    def update_planned_recipe(self, settings: dict[str, Any]) -> None:
+        """Change some settings of the recipe in plan.json, such as `steps` once the speed is measured."""
         plan = json.loads(self.plan.read_bytes())
-        for recipe in (plan["recipe"], plan["estimate"]["recipe"]):
-            recipe |= settings
+        plan["recipe"] |= settings
+        plan["estimate"]["recipe"] |= settings
         write_text_atomically(self.plan, json.dumps(plan))
 
+    # The lock. It is a bare flock and not filelock's, because the worker must inherit the open file and so the lock.
+
     def claim(self) -> IO[bytes]:
-        """The right to train here, for as long as the file stays open. It dies with the process that holds it."""
+        """Take the right to train here, for as long as the returned file is open. It ends with the process."""
         file = self._lock.open("ab")
-        for _ in range(10):  # Someone may be asking `is_claimed` at this very moment.
+        for _ in range(10):  # Someone may be holding it for a moment, in `is_claimed`.
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return file
@@ -187,13 +217,14 @@ class RunFolder:
         raise InputError(f"Another run is training in {self.path}. Stop it first, or choose another folder.")
 
     def is_claimed(self) -> bool:
+        """Return whether a process is training here."""
         try:
             with self._lock.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         except BlockingIOError:
             return True
-        except OSError:
-            pass
+        except OSError:  # No run has ever been here.
+            return False
         return False
 
 
@@ -202,7 +233,7 @@ def _line(kind: str, **fields: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """JSON has no NaN, and no bytes that are not UTF-8."""
+    """Return a value that JSON can hold: with None for NaN and infinity, and escapes for bytes that are not UTF-8."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):

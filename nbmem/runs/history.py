@@ -1,4 +1,9 @@
-"""What a run's events add up to."""
+"""What a run's events add up to.
+
+The worker appends one JSON object a line to `events.jsonl`, and never changes a line. Everything that shows or resumes
+a run reads that file through a `History`. After a kill, the steps past the last checkpoint are taken again, and a
+`from` event says so: it voids the earlier events of later steps.
+"""
 
 import json
 import math
@@ -12,157 +17,203 @@ from nbmem.runs.folder import FORMAT_VERSION
 from nbmem.units import format_score
 
 Event = dict[str, Any]
-WORSE_RATIO = 1.01  # A smaller rise of a metric is no news.
-OVERFIT_RATIO = 1.03
+
+WORSE_RATIO = 1.01  # A metric counts as worse once it is this many times the base model's.
+OVERFIT_RATIO = 1.03  # The validation loss has left its lowest behind once it is this many times that.
+STEPS_FOR_SPEED = 50
 _STEP_LINE = b'{"kind": "step"'
+
+
+def _starting() -> Event:
+    return {"doing": "Starting", "done": 0, "total": 0}
 
 
 @dataclass
 class History:
-    """Reads only what was appended since the last `refresh`, and parses the steps only when they are asked for."""
+    """A run's events so far. `refresh` reads only what was appended since it was last called.
+
+    A long run has many step events and the live view asks often, so those are parsed only when they are asked for.
+    """
 
     file: Path
-    status: Event = field(default_factory=lambda: {"status": "running"})  # Of the last start. With `error` if failed.
-    is_planned: bool = False  # Whether the last start came so far. Until then it has changed nothing.
-    is_finished: bool = False  # It stays so through a start that is refused.
-    phase: Event = field(default_factory=lambda: {"doing": "Starting", "done": 0, "total": 0})
-    scores: dict[int, dict[str, float]] = field(default_factory=dict)  # Validation metrics by step, as are the samples.
-    scored_examples: dict[int, int] = field(
-        default_factory=dict
-    )  # How many are behind the metrics other than the loss.
+
+    # Of the latest start.
+    status: Event = field(default_factory=lambda: {"status": "running"})  # With `error` if it failed.
+    phase: Event = field(default_factory=_starting)
+    notices: list[str] = field(default_factory=list)
+    is_planned: bool = False  # Until a start has got this far, it has changed nothing of the run.
+    started_at: float = 0.0
+    pid: int | None = None
+
+    # Of the whole run.
+    began_at: float = 0.0
+    is_finished: bool = False  # It stays true through a later start that is refused.
+    saved_step: int = 0
+    best_step: int | None = None  # Set where `patience` has made the best checkpoint the result.
+    finished_step: int | None = None  # The step at which it last finished, even if it has gone on since.
+    exported_files: set[str] = field(default_factory=set)  # The one-file exports in the run's folder.
+    backup: Event = field(default_factory=dict)
+
+    # Of its validations, by step where there are several.
+    scores: dict[int, dict[str, float]] = field(default_factory=dict)
+    scored_examples: dict[int, int] = field(default_factory=dict)  # Those behind the metrics other than the loss.
+    samples: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     first_validation: Event = field(default_factory=dict)  # The base model's, with the time that it took.
     worst: list[dict[str, Any]] = field(default_factory=list)  # The examples that the result does worst on.
-    samples: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
-    notices: list[str] = field(default_factory=list)  # Since the run was last started.
-    saved_step: int = 0
-    best_step: int | None = None  # Where `patience` has made that checkpoint the result.
-    finished_step: int | None = None  # Where it last finished, even if it has gone on since.
-    exported_files: set[str] = field(default_factory=set)  # The one-file exports in the run's folder.
-    pid: int | None = None
-    began_at: float = 0.0
-    started_at: float = 0.0  # Of the last start.
-    backup: Event = field(default_factory=dict)
+
     _steps: list[Event] = field(default_factory=list)
-    _unparsed: list[bytes] = field(default_factory=list)  # Steps, and the `from` events between them.
-    _peaks_bytes: tuple[int, int] = (0, 0)  # On the device and on the host.
+    _unparsed: list[bytes] = field(default_factory=list)  # Step events, and the `from` events between them.
+    _device_peak_bytes: int = 0
+    _host_peak_bytes: int = 0
     _first_line: bytes = b""
     _read_bytes: int = 0
 
     def refresh(self) -> "History":
+        """Read the events that are new, and return this history."""
         with self.file.open("rb") as file:
-            if (first_line := file.readline()) != self._first_line:  # A new run in the same folder.
-                vars(self).update(vars(History(self.file)), _first_line=first_line)
+            first_line = file.readline()
+            if first_line != self._first_line:  # A new run has begun in the same folder.
+                vars(self).update(vars(History(self.file)))
+                self._first_line = first_line
             file.seek(self._read_bytes)
             for line in file:
-                if line.endswith(b"\n"):
-                    self._read_bytes += len(line)
-                    self._unparsed.append(line) if line.startswith(_STEP_LINE) else self._take(line)
+                if not line.endswith(b"\n"):  # The worker is still writing it.
+                    break
+                self._read_bytes += len(line)
+                if line.startswith(_STEP_LINE):
+                    self._unparsed.append(line)
+                else:
+                    self._take(line)
         return self
 
     @property
     def steps(self) -> list[Event]:
-        return self._with_steps()._steps
+        """The event of each step, from the first."""
+        self._parse_steps()
+        return self._steps
 
     @property
     def peak_bytes(self) -> int:
-        return self._with_steps()._peaks_bytes[0]
+        """The most that the run's tensors took of the device's memory."""
+        self._parse_steps()
+        return self._device_peak_bytes
 
     @property
     def host_peak_bytes(self) -> int:
-        return self._with_steps()._peaks_bytes[1]
+        """The most host RAM that the run took."""
+        self._parse_steps()
+        return self._host_peak_bytes
 
     @property
     def seconds_per_step(self) -> float | None:
-        """The median of the latest steps, without the first where there are others: it also warms things up."""
-        latest = self.steps[max(1, len(self.steps) - 50) :] or self.steps
+        """The median of the latest steps. The first also warms things up, so it counts only if it is alone."""
+        latest = self.steps[1:][-STEPS_FOR_SPEED:] or self.steps
         return statistics.median(step["seconds"] for step in latest) if latest else None
 
     @property
     def result_step(self) -> int:
+        """The step whose weights are the run's result so far."""
         return self.best_step or self.saved_step
 
     @property
+    def base_loss(self) -> float | None:
+        """The base model's validation loss, or for a run without that the first step's loss."""
+        if 0 in self.scores:
+            return self.scores[0].get("loss")
+        return self.steps[0]["loss"] if self.steps else None
+
+    @property
+    def scored_in_mid_run(self) -> int | None:
+        """How many examples the metrics of the first validation after step 0 were taken on."""
+        return next((count for step, count in self.scored_examples.items() if step), None)
+
+    @property
     def validation_losses(self) -> dict[int, float | None]:
+        """The loss of each validation, by its step. None stands for one that was not finite."""
         return {step: self.scores[step].get("loss") for step in sorted(self.scores)}
 
     @property
     def validations_without_gain(self) -> int:
+        """How many validations have followed the one with the lowest loss."""
         losses = [math.inf if loss is None else loss for loss in self.validation_losses.values()]
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
     @property
     def overfitting(self) -> str | None:
-        """A warning, if the validation loss has left its lowest behind while the training loss has gone on falling."""
+        """A warning, if the validation loss has risen from its lowest while the training loss has gone on falling."""
         losses = {step: loss for step, loss in self.validation_losses.items() if loss is not None}
         if len(losses) < 3 or self.best_step:
             return None
-        best, last = min(losses, key=losses.__getitem__), max(losses)
-        trained = [one["loss"] for one in self.steps[:last] if one["loss"] is not None]
-        window = max(1, min(best, last - best))
-        then, now = trained[max(0, best - window) : best], trained[-window:]
-        if not then or losses[last] <= OVERFIT_RATIO * losses[best] or statistics.fmean(now) >= statistics.fmean(then):
+        best = min(losses, key=losses.__getitem__)
+        last = max(losses)
+        if losses[last] <= OVERFIT_RATIO * losses[best] or not self._training_loss_fell(best, last):
             return None
-        kept = "`nbmem export --save best` gives that step's model. " * (self.file.parent / "saves/best").exists()
-        return (
+        sentences = [
             f"The model is overfitting: its validation loss was {losses[best]:.4g} at step {best:,} and is "
-            f"{losses[last]:.4g} at step {last:,}, while its training loss fell. {kept}"
-            "Next time set patience, or use fewer steps or more data."
-        )
+            f"{losses[last]:.4g} at step {last:,}, while its training loss fell."
+        ]
+        if (self.file.parent / "saves/best").exists():
+            sentences.append("`nbmem export --save best` gives that step's model.")
+        sentences.append("Next time set `patience`, or use fewer steps or more data.")
+        return " ".join(sentences)
 
     @property
     def regression(self) -> str | None:
         """A warning, if the result does worse on the validation data than the base model."""
-        before, after = self.scores.get(0, {}), self.scores.get(self.result_step, {})
+        before = self.scores.get(0, {})
+        after = self.scores.get(self.result_step, {})
         changes = [
             f"{name} went from {format_score(name, before[name])} to {format_score(name, value)}"
             for name, value in after.items()
             if before.get(name) is not None and (value is None or value > WORSE_RATIO * before[name])
         ]
-        if not changes:
-            return None if after.get("loss", 0) is not None else "The validation loss is not finite. Check that data."
-        return (
-            f"The result is worse than the base model on the validation data: {', '.join(changes)}. "
-            "Try a lower lr, fewer steps or more data."
-        )
+        if changes:
+            return (
+                f"The result is worse than the base model on the validation data: {', '.join(changes)}. "
+                "Try a lower `lr`, fewer steps or more data."
+            )
+        if "loss" in after and after["loss"] is None:
+            return "The validation loss is not finite. Check that data."
+        return None
 
-    def _with_steps(self) -> "History":
-        lines, self._unparsed = self._unparsed, []
+    def _training_loss_fell(self, earlier_step: int, later_step: int) -> bool:
+        """Compare the mean training loss of equally long stretches that end at these two steps."""
+        losses = [step["loss"] for step in self.steps[:later_step] if step["loss"] is not None]
+        window = max(1, min(earlier_step, later_step - earlier_step))
+        earlier = losses[max(0, earlier_step - window) : earlier_step]
+        return bool(earlier) and statistics.fmean(losses[-window:]) < statistics.fmean(earlier)
+
+    # Reading events.
+
+    def _parse_steps(self) -> None:
+        lines = self._unparsed
+        self._unparsed = []
         for event in filter(None, map(_parse, lines)):
             if event["kind"] == "from":
                 del self._steps[event["step"] :]
             else:
                 self._steps.append(event)
                 self._take_peaks(event)
-        return self
 
     def _take_peaks(self, event: Event) -> None:
-        device, host = self._peaks_bytes
-        self._peaks_bytes = max(device, event.get("peak_bytes", 0)), max(host, event.get("host_peak_bytes", 0))
+        self._device_peak_bytes = max(self._device_peak_bytes, event.get("peak_bytes", 0))
+        self._host_peak_bytes = max(self._host_peak_bytes, event.get("host_peak_bytes", 0))
 
     def _take(self, line: bytes) -> None:
-        self._take_peaks(event := _parse(line))
+        event = _parse(line)
+        self._take_peaks(event)
         match event.get("kind"):
             case "start":
-                if event["version"] > FORMAT_VERSION:
-                    raise InputError(f"{self.file.parent} was written by a newer nbmem. Upgrade nbmem to read it.")
-                self.status, self.phase, self.notices = {"status": "running"}, History(self.file).phase, []
-                self.began_at, self.started_at, self.is_planned = self.began_at or event["time"], event["time"], False
+                self._take_start(event)
             case "planned":
-                self.is_planned, self.is_finished = True, False
-            case "from":  # Whatever came after the checkpoint is about to happen again.
+                self.is_planned = True
+                self.is_finished = False
+            case "from":
                 self._unparsed.append(line)
-                self.saved_step, self.is_planned, self.is_finished = event["step"], True, False
-                self.scores = {step: one for step, one in self.scores.items() if step <= event["step"]}
-                self.samples = {step: one for step, one in self.samples.items() if step <= event["step"]}
-                self.scored_examples = {step: one for step, one in self.scored_examples.items() if step in self.scores}
-                self.best_step, self.worst = None, []
+                self._go_back_to(event["step"])
             case "status":
-                self.status = event
-                if event["status"] == "finished":
-                    self.is_finished, self.finished_step = True, self.result_step
-                elif self.is_finished and "error" in event:
-                    self.notices.append(f"The run stays as it finished, for it could not go on. {event['error']}")
-            case "step":  # Only if another program has laid the line out anew.
+                self._take_status(event)
+            case "step":  # Only where another program has formatted the line anew.
                 self._unparsed.append(line)
             case "backup":
                 self.backup = {key: value for key, value in event.items() if key not in ("kind", "time")}
@@ -171,10 +222,10 @@ class History:
             case "phase":
                 self.phase = event
             case "score":
-                self.scores[event["step"]] = event["scores"]
-                self.first_validation = self.first_validation if event["step"] else event
-                if "scored_examples" in event:
-                    self.scored_examples[event["step"]] = event["scored_examples"]
+                self._take_score(event)
+            case "new validation":  # Later scores are of other examples, and do not compare with the earlier ones.
+                self.scores = {}
+                self.scored_examples = {}
             case "result":
                 self.best_step = event["step"]
             case "worst":
@@ -188,9 +239,47 @@ class History:
             case "export":
                 self.exported_files.add(event["file"])
 
+    def _take_start(self, event: Event) -> None:
+        if event["version"] > FORMAT_VERSION:
+            raise InputError(f"{self.file.parent} was written by a newer nbmem. Upgrade nbmem to read it.")
+        self.status = {"status": "running"}
+        self.phase = _starting()
+        self.notices = []
+        self.is_planned = False
+        self.started_at = event["time"]
+        self.began_at = self.began_at or event["time"]
+
+    def _go_back_to(self, last_step: int) -> None:
+        """Forget what came after a checkpoint, which is about to happen again."""
+        self.saved_step = last_step
+        self.is_planned = True
+        self.is_finished = False
+        self.best_step = None
+        self.worst = []
+        self.scores = {step: scores for step, scores in self.scores.items() if step <= last_step}
+        self.samples = {step: samples for step, samples in self.samples.items() if step <= last_step}
+        self.scored_examples = {step: count for step, count in self.scored_examples.items() if step <= last_step}
+
+    def _take_status(self, event: Event) -> None:
+        self.status = event
+        if event["status"] == "finished":
+            self.is_finished = True
+            self.finished_step = self.result_step
+        elif self.is_finished and "error" in event:
+            self.notices.append(f"The run stays as it finished, because it could not go on. {event['error']}")
+
+    def _take_score(self, event: Event) -> None:
+        step = event["step"]
+        self.scores[step] = event["scores"]
+        if step == 0:
+            self.first_validation = event
+        if "scored_examples" in event:
+            self.scored_examples[step] = event["scored_examples"]
+
 
 def _parse(line: bytes) -> Event:
+    """Return a line's event, or an empty one for a line that a kill tore."""
     try:
         return dict(json.loads(line))
     except (ValueError, TypeError):
-        return {}  # Torn by a kill.
+        return {}

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from nbmem import places
+from nbmem import migrations, places
 from nbmem.errors import InputError
 from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
@@ -13,7 +13,7 @@ from nbmem.runs.history import History
 
 
 class RunRecord:
-    """Every property is read afresh, so the same object follows a run to its end."""
+    """A run as its folder shows it. Every property is read afresh, so one object follows a run to its end."""
 
     def __init__(self, folder: str | os.PathLike) -> None:
         if places.is_on_hub(folder):
@@ -27,17 +27,18 @@ class RunRecord:
 
     @property
     def history(self) -> History:
+        """All that the run's events say."""
         return self._history.refresh()
 
     @property
     def forecast(self) -> Estimate | None:
-        """None until the run is planned."""
+        """The forecast that the run was planned with. None until it is planned."""
         plan = self._files.read_plan()
         return Estimate.from_dict(plan["estimate"]) if plan else None
 
     @property
     def recipe(self) -> Recipe:
-        """With every `auto` decided, once the run is planned."""
+        """The run's settings. Once it is planned, every `auto` is decided."""
         forecast = self.forecast
         return forecast.recipe if forecast else Recipe.load(self._files.recipe)
 
@@ -47,36 +48,46 @@ class RunRecord:
         if self._files.is_claimed():
             return "running"
         history = self.history
-        status = "finished" if history.is_finished else history.status["status"]
-        return "failed" if status == "running" else status
+        if history.is_finished:
+            return "finished"
+        if history.status["status"] == "running":  # The worker died before it could log anything else.
+            return "failed"
+        return history.status["status"]
 
     @property
     def steps(self) -> int:
+        """How many steps have been taken."""
         return len(self.history.steps)
 
     @property
     def losses(self) -> list[float | None]:
+        """The training loss of each step. None stands for one that was not finite."""
         return [step["loss"] for step in self.history.steps]
 
     @property
     def peak_bytes(self) -> int:
-        """Measured on the device."""
+        """The measured peak of the run's tensors on the device."""
         return self.history.peak_bytes
 
     @property
     def forecast_bytes(self) -> int | None:
-        return forecast.peak_bytes if (forecast := self.forecast) else None
+        """What was forecast for `peak_bytes`."""
+        forecast = self.forecast
+        return forecast.peak_bytes if forecast else None
 
     @property
     def seconds_per_step(self) -> float | None:
+        """The median time of the latest steps."""
         return self.history.seconds_per_step
 
     @property
     def before(self) -> dict[str, float] | None:
+        """The base model's metrics on the validation data."""
         return self.history.scores.get(0)
 
     @property
     def after(self) -> dict[str, float] | None:
+        """The result's metrics on the same examples, once the run has finished."""
         return self.history.scores.get(self.history.result_step) if self.status == "finished" else None
 
     @property
@@ -86,25 +97,33 @@ class RunRecord:
 
     @property
     def model(self) -> Path | None:
-        """The exported folder, once there is one. That in a backup may lack the frozen encoders, and is none then."""
-        is_there = has_whole_model(self._files) if self._files.backup_note.exists() else self._files.model.is_dir()
+        """The exported folder, once there is one. A backup's counts only if it has the frozen encoders too."""
+        is_backup = self._files.backup_note.exists()
+        is_there = has_whole_model(self._files) if is_backup else self._files.model.is_dir()
         return self._files.model if is_there else None
 
     @property
     def result(self) -> Path | None:
         """What to take home: a LoRA run's adapter, the model, or a delta where the disk had no room for that."""
-        adapter, delta = map(self._files.export_path, ("lora", "delta"))
-        return adapter if self.recipe.lora and adapter.exists() else self.model or (delta if delta.exists() else None)
+        adapter = self._files.export_path("lora")
+        if self.recipe.lora and adapter.exists():
+            return adapter
+        if self.model:
+            return self.model
+        delta = self._files.export_path("delta")
+        return delta if delta.exists() else None
 
     @property
     def model_step(self) -> int | None:
         """The step that the weights in `model` are from. The run may have gone on since."""
         export = Export.read(self._files.model)
-        return export.step if export else self.history.finished_step if self.model else None
+        if export:
+            return export.step
+        return self.history.finished_step if self.model else None
 
     @property
     def backup(self) -> dict[str, Any] | None:
-        """The copy's `folder`, its last `step` and `confirmed_step`, whether it has the `model`, and any `problem`."""
+        """The backup's `folder`, last `step` and `confirmed_step`, whether it has the `model`, and any `problem`."""
         return self.history.backup or None
 
     @property
@@ -114,13 +133,25 @@ class RunRecord:
 
 
 def has_whole_model(files: RunFolder) -> bool:
+    """Return whether the run's `model` folder has every file that its export wrote."""
     export = Export.read(files.model)
-    return all((files.model / name).exists() for name in export.files) if export else files.model.is_dir()
+    if export is None:
+        return files.model.is_dir()
+    return all((files.model / name).exists() for name in export.files)
 
 
 def require_own_export(files: RunFolder, target: Path, is_new: bool = False) -> None:
-    """An export replaces an earlier one, but not what the user has put into the run's folder under that name."""
-    if not target.exists() or Export.read(target) or not (is_new or files.first_event().get("marks_exports")):
+    """Raise if `target` is something that the user has put into the run's folder, which an export would replace.
+
+    `is_new` says that the run has not begun, so that nothing there can be its own.
+    """
+    if not target.exists() or Export.read(target):
         return
-    if any(target.iterdir()) if target.is_dir() else target.name not in History(files.events).refresh().exported_files:
+    if not is_new and not migrations.marks_its_exports(files.first_event()):
+        return
+    if target.is_dir():
+        is_the_users = any(target.iterdir())
+    else:
+        is_the_users = target.name not in History(files.events).refresh().exported_files
+    if is_the_users:
         raise InputError(f"{target} was not written by nbmem, and the export would overwrite it. Move it elsewhere.")

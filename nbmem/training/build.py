@@ -1,4 +1,8 @@
-"""From a network's description to the network on the device: the trained one, and the frozen ones around it."""
+"""From a network's description to the network on the device: the one that trains, and the frozen ones around it.
+
+A network is first built without weights. The plan's techniques are applied to that empty network, and only then is it
+filled, one tensor at a time. So no copy of the whole model ever exists in a form that would not fit.
+"""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +26,8 @@ from nbmem.training.weights import Weights, build_empty, stored_tensors
 
 
 def build_model(layout: Layout, plan: Plan, device: Device, read: Callable[[str], Tensor], *, trains: bool) -> Engine:
-    """Applies the plan's techniques, and fills the network from `read`. Sharded engines take seconds to import."""
+    """Apply the plan's techniques to the network, fill it from `read`, and return the engine that runs it."""
+    # The sharded engines take seconds to import, so only a run that uses one does.
     if plan.recipe.engine == "fsdp":
         from nbmem.training.engines.fsdp import FsdpEngine
 
@@ -35,6 +40,7 @@ def build_model(layout: Layout, plan: Plan, device: Device, read: Callable[[str]
 
 
 def build_frozen_as_asked(family: Family, recipe: Recipe) -> nn.Module:
+    """Build the network without weights, with only what `train` selects trainable, and with any LoRA adapters."""
     model = build_empty(family.model.network())
     freeze(model, recipe.train, family.model.blocks(model), family.spec.splits, family.model.never_trained)
     if recipe.lora:
@@ -43,55 +49,73 @@ def build_frozen_as_asked(family: Family, recipe: Recipe) -> nn.Module:
 
 
 def is_frozen(encoder: Encoder, model: nn.Module) -> bool:
-    inside = model.get_submodule(encoder.part).parameters() if isinstance(encoder.part, str) else ()
-    return not any(weight.requires_grad for weight in inside)
+    """Return whether none of an encoder's weights train. One that is a network of its own never does."""
+    if not isinstance(encoder.part, str):
+        return True
+    return not any(weight.requires_grad for weight in model.get_submodule(encoder.part).parameters())
 
 
 def can_be_cached(encoder: Encoder, model: nn.Module) -> bool:
+    """Return whether an encoder gives the same outputs for an example at every step."""
     return is_frozen(encoder, model) and not encoder.never_cached
 
 
 def cached_encoders(family: Family, model: nn.Module, recipe: Recipe) -> list[bool]:
-    """For each of the family's encoders, whether its outputs come from the cache."""
-    cached = [recipe.encoders == "cache" and can_be_cached(encoder, model) for encoder in family.task.encoders()]
-    if recipe.encoders == "cache" and not any(cached):
-        for reason in filter(None, (encoder.never_cached for encoder in family.task.encoders())):
-            raise InputError(f"encoders=cache has nothing to cache: {reason}. Leave encoders at auto.")
-        raise InputError(
-            f"encoders=cache has nothing to cache: with train={recipe.train}, {recipe.model} has no frozen encoder. "
-            "Freeze one with `train`, or leave encoders at auto."
+    """Return, for each of the task's encoders, whether its outputs come from the cache."""
+    encoders = family.task.encoders()
+    if recipe.encoders != "cache":
+        return [False for _ in encoders]
+    cached = [can_be_cached(encoder, model) for encoder in encoders]
+    if any(cached):
+        return cached
+    reasons = [encoder.never_cached for encoder in encoders if encoder.never_cached]
+    if reasons:
+        message = f"{reasons[0]}. Leave `encoders` at auto."
+    else:
+        message = (
+            f"with `train={recipe.train}`, {recipe.model} has no frozen encoder. "
+            "Freeze one with `train`, or leave `encoders` at auto."
         )
-    return cached
+    raise InputError(f"`encoders=cache` has nothing to cache: {message}", setting="encoders")
 
 
 def lay_out(family: Family, model: nn.Module, recipe: Recipe) -> Layout:
-    encoders = zip(family.task.encoders(), cached_encoders(family, model, recipe), strict=True)
-    absent = [model.get_submodule(one.part) for one, cached in encoders if cached and isinstance(one.part, str)]
-    gone = {inner for module in absent for inner in module.modules()}
-    part = family.model.network()
+    """Tell the techniques where the network's blocks and wide layers are, and which of its parts are never loaded."""
+    absent = [
+        model.get_submodule(encoder.part)
+        for encoder, is_cached in zip(family.task.encoders(), cached_encoders(family, model, recipe), strict=True)
+        if is_cached and isinstance(encoder.part, str)
+    ]
+    inside_absent = {inner for module in absent for inner in module.modules()}
+    fp32_layers, fp32_streams = _fp32_needs(family.model.network(), recipe, recipe.fp32_layers)
     return Layout(
         model,
-        [block for block in family.model.blocks(model) if block not in gone],
+        [block for block in family.model.blocks(model) if block not in inside_absent],
         family.model.nested_blocks(model),
         family.model.wide_layers(model),
-        *_fp32_needs(part, recipe, recipe.fp32_layers),
-        absent,
+        fp32_layers=fp32_layers,
+        fp32_streams=fp32_streams,
+        absent=absent,
     )
 
 
-def _fp32_needs(part: NetworkSpec, recipe: Recipe, asked: str | None = None) -> tuple[list[str], bool]:
-    """What overflows fp16 is safe in bf16, whose range is fp32's."""
+def _fp32_needs(network: NetworkSpec, recipe: Recipe, asked: str | None = None) -> tuple[list[str], bool]:
+    """Return the patterns of the layers that compute in fp32, and whether fp32 tensors reach 16-bit layers.
+
+    What overflows fp16 is safe in bf16, whose range is fp32's. Only a network that is wholly in fp32 always stays so.
+    """
     in_fp16 = recipe.compute_precision.startswith("fp16")
-    layers = [pattern for pattern in part.fp32_layers if in_fp16 or pattern == "*"]
-    return layers + words(asked), part.fp32_streams and in_fp16
+    layers = [pattern for pattern in network.fp32_layers if in_fp16 or pattern == "*"]
+    return layers + words(asked), network.fp32_streams and in_fp16
 
 
 def reader(
     part: NetworkSpec, model: nn.Module, recipe: Recipe, device: Device, saved: Sequence[Path] = ()
 ) -> Callable[[str], Tensor]:
+    """Return a function that reads each of the network's tensors by its name. In a dry run they hold no data."""
     if device.dry:
         return {name: tensor.detach() for name, tensor in stored_tensors(model).items()}.__getitem__
-    return Weights(part, model, recipe, saved).read
+    return Weights(part, model, recipe, saved)
 
 
 @contextlib.contextmanager
@@ -102,25 +126,32 @@ def frozen_network(
     device: Device,
     left_empty: Callable[[nn.Module], list[nn.Module]] = lambda _: [],
 ) -> Iterator[tuple[nn.Module, Engine]]:
-    """A network of its own, or one submodule of the trained network, on the device for as long as this lasts."""
-    whole, path = (family.model.network(), part) if isinstance(part, str) else (part, "")
-    model = build_empty(whole).requires_grad_(False).eval()
+    """Hold a frozen network on the device for as long as the context lasts, and give its module and its engine.
+
+    `part` is a network of its own, or the name of one submodule of the trained network, of which nothing else is
+    loaded. `left_empty` names the modules inside it that the caller will load itself.
+    """
+    if isinstance(part, str):
+        network, path, asked_in_fp32 = family.model.network(), part, recipe.fp32_layers
+    else:
+        network, path, asked_in_fp32 = part, "", None
+    model = build_empty(network).requires_grad_(False).eval()
     module = model.get_submodule(path)
     inside = set(module.modules())
     absent = [other for other in model.modules() if other not in inside and module not in other.modules()]
     absent += left_empty(module)
-    fp32_layers, fp32_streams = _fp32_needs(whole, recipe, recipe.fp32_layers if path else None)
+    fp32_layers, fp32_streams = _fp32_needs(network, recipe, asked_in_fp32)
     layout = Layout(model, fp32_layers=fp32_layers, fp32_streams=fp32_streams, absent=absent)
-    plan = Plan(
-        recipe.replace(
-            precision=recipe.compute_precision,
-            checkpointing="off",
-            frozen_precision="auto",
-            engine="ddp",
-            deepspeed_config=None,
-        ).decided()
+
+    # It computes in the run's precision, and needs none of the techniques that are for training.
+    plain = recipe.replace(
+        precision=recipe.compute_precision,
+        checkpointing="off",
+        frozen_precision="auto",
+        engine="ddp",
+        deepspeed_config=None,
     )
-    engine = build_model(layout, plan, device, reader(whole, model, recipe, device), trains=False)
+    engine = build_model(layout, Plan(plain.decided()), device, reader(network, model, recipe, device), trains=False)
     try:
         yield module, engine
     finally:

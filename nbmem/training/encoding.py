@@ -1,4 +1,10 @@
-"""Runs each frozen encoder over the examples that its cache lacks, one encoder at a time."""
+"""Runs each frozen encoder over the examples that its cache lacks, one encoder at a time.
+
+An encoder can be larger than the GPU, as Flux's T5 is. It is then loaded one block at a time, without our knowing
+anything of its forward pass. For each block, every example of a group runs the encoder from its start: the earlier
+blocks only hand back what they gave before, the loaded block computes, and an exception ends the pass there. A last
+pass with every block's output at hand gives the result.
+"""
 
 import contextlib
 import functools
@@ -21,7 +27,7 @@ from nbmem.training.build import frozen_network, reader
 from nbmem.training.loader import applies
 from nbmem.training.weights import build_empty
 
-MOST_OF_DEVICE = 0.75  # For an encoder's weights, if it is to load whole.
+MOST_OF_DEVICE = 0.75  # An encoder whose weights take a larger share of the device's memory runs block by block.
 GROUP_SIZE = 32  # The examples that share one reading of each block.
 Progress = Callable[[str, int, int], None]  # What is being done, how much of it is, and how much there is.
 
@@ -31,25 +37,24 @@ class LoadedEncoder(contextlib.ExitStack):
 
     def __init__(self, family: Family, encoder: Encoder, recipe: Recipe, device: Device) -> None:
         super().__init__()
-        self._encoder, self._device, self._blocks = encoder, device, list[nn.Module]()
+        self._encoder = encoder
+        self._device = device
         left_empty = encoder.blocks if _outgrows(encoder, recipe, device) else lambda _: []
         self.module, self._engine = self.enter_context(frozen_network(family, encoder.part, recipe, device, left_empty))
-        if blocks := left_empty(self.module):
+        self._blocks = left_empty(self.module)  # Empty where the encoder is loaded whole.
+        self.group_size = 1
+        if self._blocks:
             assert isinstance(encoder.part, NetworkSpec)
-            self._blocks, self._read = blocks, reader(encoder.part, build_empty(encoder.part), recipe, device)
-        self.group_size = GROUP_SIZE if self._blocks else 1
+            self._read = reader(encoder.part, build_empty(encoder.part), recipe, device)
+            self.group_size = GROUP_SIZE
 
     def lasting_weights(self) -> list[Tensor]:
-        """Those that are on the device together."""
+        """Return the weights that are on the device together: all but those of the second and later blocks."""
         passing = {weight for block in self._blocks[1:] for weight in block.parameters()}
         return [weight for weight in self.module.parameters() if weight not in passing]
 
     def encode(self, group: Sequence[Tensors]) -> Iterator[Tensors]:
-        """One example at a time, so that an entry does not depend on its neighbours.
-
-        Each block is loaded once for the whole group. For it, every example runs the encoder anew as far as that
-        block, while the blocks before it only hand on what they gave earlier.
-        """
+        """Yield the outputs for each example of a group. Each runs alone, so that none depends on its neighbours."""
         kept: list[dict[int, Any]] = [{} for _ in group]  # On the host: each example's outputs, by their block.
         for index in range(len(self._blocks)):
             with self._loaded(self._blocks[index]):
@@ -62,8 +67,11 @@ class LoadedEncoder(contextlib.ExitStack):
             yield self._run(inputs, outputs, None)
 
     def _run(self, inputs: Tensors, kept: dict[int, Any], loaded: int | None) -> Tensors:
+        """Run the encoder on one example. If a block is `loaded`, keep its output and raise `_BlockDone` after it."""
+
         def run_block(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if index != loaded:
+                # An output that nothing but the next block reads was dropped. Any other can stand in for it.
                 return _each_tensor(self._device.upload, kept.get(index, kept[max(kept)]))
             output = forward(*args, **kwargs)
             with on_host():
@@ -79,7 +87,9 @@ class LoadedEncoder(contextlib.ExitStack):
 
     @contextlib.contextmanager
     def _loaded(self, block: nn.Module) -> Iterator[None]:
-        own, store = set(block.parameters()), self._engine.store
+        """Hold one block's weights on the device for as long as the context lasts."""
+        store = self._engine.store
+        own = set(block.parameters())
         weights = {name: weight for name, weight in self.module.named_parameters() if weight in own}
         with without_emulation():
             for name, weight in weights.items():
@@ -91,39 +101,51 @@ class LoadedEncoder(contextlib.ExitStack):
 
 
 class _BlockDone(Exception):
-    pass
+    """Ends a forward pass once the loaded block has run."""
 
 
 def _each_tensor(move: Callable[[Tensor], Tensor], output: Any) -> Any:
+    """Apply `move` to a block's output, which is a tensor or a tuple that holds some."""
     if isinstance(output, tuple):
         return tuple(_each_tensor(move, one) for one in output)
     return move(output) if isinstance(output, Tensor) else output
 
 
 def _outgrows(encoder: Encoder, recipe: Recipe, device: Device) -> bool:
+    """Return whether an encoder's weights are too large to be on the device all at once."""
     if isinstance(encoder.part, str):
         return False
     count = sum(weight.numel() for weight in build_empty(encoder.part).parameters())
     room_bytes = Budget.of(recipe, device.hardware).device_bytes(0)
-    return count * (4 if recipe.compute_precision == "fp32" else 2) > MOST_OF_DEVICE * room_bytes
+    bytes_per_parameter = 4 if recipe.compute_precision == "fp32" else 2
+    return count * bytes_per_parameter > MOST_OF_DEVICE * room_bytes
 
 
 def fill_cache(
     family: Family, encoder: Encoder, examples: Sequence[Example], recipe: Recipe, device: Device, progress: Progress
 ) -> EncoderCache:
-    """Ranks split the work. Machines that do not share their cache then each make up what they lack."""
-    cache, ranks = EncoderCache(_fingerprint(family, encoder, recipe), encoder.reads), device.ranks
+    """Encode the examples that the encoder's cache lacks, and return that cache."""
+    cache = EncoderCache(_fingerprint(family, encoder, recipe), encoder.reads)
+    ranks = device.ranks
     entries = list({cache.path(example): example for example in examples if applies(encoder, example)}.items())
     report = functools.partial(progress, "Encoding the data")
-    for index, count in dict.fromkeys([(ranks.index, ranks.count), (ranks.local_index, ranks.local_count)]):
+
+    # First all ranks split the work. Then the ranks of each machine split what its own cache still lacks.
+    rounds = [(ranks.index, ranks.count)]
+    if ranks.local_count != ranks.count:
+        rounds.append((ranks.local_index, ranks.local_count))
+    for index, count in rounds:
         missing = [example for path, example in entries[index::count] if not cache.holds(path)]
-        with LoadedEncoder(family, encoder, recipe, device) if missing else contextlib.nullcontext() as loaded:
-            outputs = _outputs(encoder, loaded, missing) if loaded else iter(())
-            for example in ranks.in_rounds(missing, report):
+        with contextlib.ExitStack() as unload:
+            outputs: Iterator[Tensors] = iter(())
+            if missing:
+                loaded = unload.enter_context(LoadedEncoder(family, encoder, recipe, device))
+                outputs = _outputs(encoder, loaded, missing)
+            for example in ranks.in_rounds(missing, report):  # A rank with nothing to do still takes part.
                 tensors = next(outputs)
                 with on_host():
                     cache.write(example, {name: device.download(tensor) for name, tensor in tensors.items()})
-                del tensors
+                del tensors  # Or they would still be on the device beside the next example's.
         ranks.wait()
     return cache
 
@@ -136,11 +158,19 @@ def _outputs(encoder: Encoder, loaded: LoadedEncoder, examples: Sequence[Example
 
 
 def _fingerprint(family: Family, encoder: Encoder, recipe: Recipe) -> tuple:
-    part, path = (family.model.network(), encoder.part) if isinstance(encoder.part, str) else (encoder.part, "")
-    files = [] if recipe.random_weights else [file.resolve() for file in part.weight_files()]
-    # A downloaded file is named by its hash. Any other may have been replaced under the same name.
-    is_users = family.source.folder or (family.source.file and family.source.file.resolve() in files) or None
-    weights = [(file.name, file.stat().st_size, is_users and file.stat().st_mtime_ns) for file in files]
-    model = family.source.hub_id or str(family.source.folder or family.source.name)
+    """Return all that an encoder's outputs depend on, beside the example.
+
+    It names the cache, and must stay as it is.
+    """
+    source = family.source
+    if isinstance(encoder.part, str):
+        network, path = family.model.network(), encoder.part
+    else:
+        network, path = encoder.part, ""
+    files = [] if recipe.random_weights else [file.resolve() for file in network.weight_files()]
+    # A downloaded file is named by its hash. A user's own may have been replaced under the same name.
+    are_the_users = bool(source.folder) or bool(source.file and source.file.resolve() in files)
+    weights = [(file.name, file.stat().st_size, file.stat().st_mtime_ns if are_the_users else None) for file in files]
+    model = source.hub_id or str(source.folder or source.name)
     precision = recipe.compute_precision, recipe.fp32_layers
-    return model, part.name, path, weights or recipe.seed, encoder.settings, precision
+    return model, network.name, path, weights or recipe.seed, encoder.settings, precision

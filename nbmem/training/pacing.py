@@ -1,61 +1,107 @@
-"""How long a run takes, how often it pauses, and how many steps fit into `max_hours`."""
+"""How long a run takes, and how many steps fit into `max_hours`.
+
+The problem: a run must end within a time limit, but its learning rate falls along a schedule that needs the number of
+steps beforehand, and the speed is only known once it runs.
+
+The method: `Durations` adds up the time of the steps, the pauses and the closing work for a given length, and
+`fit_into` searches for the longest run that fits. The forecast does that with forecast durations, and then the `Clock`
+does it again with measured ones. During the warm-up the learning rate does not depend on the length, so the length is
+settled by the end of it. The run is then exactly the one that its decided recipe describes. Later it is sized again
+only if it would otherwise end too late or much too early.
+"""
 
 import bisect
 import itertools
 import math
 import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 from nbmem.recipe import Decided
 from nbmem.run_plan import Plan
+from nbmem.units import HOUR_S
 
-FOLLOW_THE_LENGTH = "warmup_steps", "save_every", "eval_every"
-LONGEST_WARMUP, MOST_STEPS = 500, 10**7
+# The settings whose `auto` depends on the number of steps.
+FOLLOW_THE_LENGTH = ("warmup_steps", "save_every", "eval_every")
+LONGEST_WARMUP = 500
+MOST_STEPS = 10**7
 SAVE_EVERY_S = 10 * 60
-VALIDATIONS = {False: 5, True: 20}  # By whether `patience` counts them.
-EARLY, AIM, LATE = 0.88, 0.93, 0.97  # The end of a run, as a share of `max_hours`.
+VALIDATIONS = 5
+VALIDATIONS_WITH_PATIENCE = 20  # `patience` counts validations, so it needs more of them.
+FEWEST_STEPS_BETWEEN_VALIDATIONS = 10
+TRAINING_PER_PAUSE = 10  # Training goes on for at least this many times as long as a checkpoint or a validation takes.
+
+# When a run ends, as a share of `max_hours`. It is sized for AIM, and sized again if it leaves EARLY to LATE.
+EARLY = 0.88
+AIM = 0.93
+LATE = 0.97
 
 
-@dataclass
+class EvaluationTimes(NamedTuple):
+    """How long the run's evaluation expects to take. The `Evaluator` works that out, and tells the `Clock`."""
+
+    validation_s: float  # One validation, of the loss alone.
+    extras_s: float  # The samples and the other metrics that come with one validation in mid-run.
+    most_extras_s: float  # What all of those together may still take, by `sample_share`.
+    closing_s: float  # The result's metrics, samples and worst examples.
+
+
+@dataclass(frozen=True)
 class Durations:
+    """How long each part of a run takes, as forecast or as measured."""
+
     step_s: float
     validation_s: float  # Of the loss alone.
     save_s: float
     closing_s: float  # All that follows the last checkpoint and validation.
-    extras_s: float = 0.0  # Samples and error rates, at each validation in mid-run,
-    most_extras_s: float = 0.0  # until `sample_share` is used up.
+    extras_s: float = 0.0  # This and the next are as in `EvaluationTimes`.
+    most_extras_s: float = 0.0
 
     @classmethod
     def forecast_by(cls, plan: Plan) -> Self:
+        """Return the durations that the plan's forecast expects."""
         return cls(plan.seconds_per_step, plan.validation_s, plan.save_s, plan.closing_s)
 
     def rest_s(self, recipe: Decided, done: int) -> float:
-        """From the end of step `done` to the end of the run."""
-        saves, validations = (
-            max(0, (recipe.steps - 1) // every - done // every) for every in (recipe.save_every, recipe.eval_every)
-        )
+        """Return the seconds from the end of step `done` to the end of the run."""
+
+        def pauses_in_mid_run(every: int) -> int:
+            return max(0, (recipe.steps - 1) // every - done // every)
+
+        saves = pauses_in_mid_run(recipe.save_every)
+        validations = pauses_in_mid_run(recipe.eval_every)
+        # One more of each comes after the last step.
         pauses_s = (saves + 1) * self.save_s + (validations + 1) * self.validation_s
         extras_s = min(validations * self.extras_s, self.most_extras_s)
         return (recipe.steps - done) * self.step_s + pauses_s + extras_s + self.closing_s
 
     def with_steps(self, recipe: Decided, steps: int, following: Collection[str]) -> Decided:
-        """The settings in `following` change with it. Neither saving nor validation takes over a tenth of the time."""
-        often = max(steps / VALIDATIONS[bool(recipe.patience)], 10)
-        usual = {
+        """Return the recipe with this many steps, and with the default for that length of each setting named."""
+        validations = VALIDATIONS_WITH_PATIENCE if recipe.patience else VALIDATIONS
+        between_validations = max(
+            steps / validations,
+            FEWEST_STEPS_BETWEEN_VALIDATIONS,
+            round(TRAINING_PER_PAUSE * self.validation_s / self.step_s, 6),  # Rounded, or 3.0000001 would become 4.
+        )
+        between_saves = max(SAVE_EVERY_S, TRAINING_PER_PAUSE * self.save_s) / self.step_s
+        defaults = {
             "warmup_steps": min(LONGEST_WARMUP, steps // 10),
-            "save_every": min(steps, math.ceil(max(SAVE_EVERY_S, 10 * self.save_s) / self.step_s)),
-            "eval_every": min(steps, math.ceil(max(often, round(10 * self.validation_s / self.step_s, 6)))),
+            "save_every": min(steps, math.ceil(between_saves)),
+            "eval_every": min(steps, math.ceil(between_validations)),
         }
-        return recipe.replace(steps=steps, **{name: usual[name] for name in usual if name in following}).decided()
+        changes = {name: value for name, value in defaults.items() if name in following}
+        return recipe.replace(steps=steps, **changes).decided()
 
 
 def fit_into(time_s: float, plan: Plan, durations: Durations, recipe: Decided, done: int = 0) -> Decided:
-    """With the most steps that end in time. The pauses follow from the forecast, so that a resume finds the same."""
-    following = [name for name in plan.timed if not (done and name == "warmup_steps")]
+    """Return the recipe with the most steps whose rest, after step `done`, takes at most `time_s`."""
+    following = list(plan.timed)
+    if done and "warmup_steps" in following:  # The steps that were taken rest on it.
+        following.remove("warmup_steps")
 
     def with_steps(steps: int) -> Decided:
+        # How often it pauses follows from the forecast and not from `durations`, so that a resume finds the same.
         return Durations.forecast_by(plan).with_steps(recipe, steps, following)
 
     lengths = range(max(1, done), max(done, plan.most_steps or MOST_STEPS) + 1)
@@ -64,50 +110,89 @@ def fit_into(time_s: float, plan: Plan, durations: Durations, recipe: Decided, d
 
 
 class Clock:
-    """Sizes a run from its measured speed.
+    """Keeps a run's measured durations, and sizes the run from them.
 
-    The learning rate of the warm-up does not depend on the length, so that is when the length is settled. The run is
-    then the very one that its decided recipe describes. Later it is sized again only if it would end late, or early.
+    `earlier_steps_s` has the time of each step that earlier starts of the run took.
     """
 
     def __init__(self, plan: Plan, started_at: float, earlier_steps_s: Sequence[float]) -> None:
-        self.durations, self._plan, self._started_at = Durations.forecast_by(plan), plan, started_at
-        self._budget_s = 3600 * (plan.recipe.max_hours or math.inf)
-        self._ends_s = [0.0, *itertools.accumulate(earlier_steps_s[1:])]  # Of each step, were there no pauses.
-        self._has_stepped, self._is_open = False, "steps" in plan.timed or not earlier_steps_s
+        self._plan = plan
+        self._started_at = started_at
+        self._limit_s = HOUR_S * (plan.recipe.max_hours or math.inf)
+        self._durations = Durations.forecast_by(plan)
+        # When each timed step would have ended, were there no pauses. The first step of a start is never timed.
+        self._step_ends_s = [0.0, *itertools.accumulate(earlier_steps_s[1:])]
+        self._has_stepped = False
+        # A resumed run keeps its length if that is still what the user asks for. It can then only be cut short.
+        self._length_is_open = "steps" in plan.timed or not earlier_steps_s
         self._average_steps()
 
     @property
-    def left_s(self) -> float:
-        return self._budget_s - (time.time() - self._started_at)
+    def step_s(self) -> float:
+        """How long a step takes."""
+        return self._durations.step_s
 
     @property
-    def is_guessing(self) -> bool:
-        return len(self._ends_s) == 1
+    def left_s(self) -> float:
+        """The time until `max_hours` is over. Infinite without a limit."""
+        return self._limit_s - (time.time() - self._started_at)
 
-    def bound_guess(self, seconds: float) -> None:
-        if self.is_guessing:
-            self.durations.step_s = min(self.durations.step_s, seconds)
+    @property
+    def spare_s(self) -> float:
+        """The time that is left once the export and the end of the backup have had theirs."""
+        return self.left_s - self._plan.closing_s
 
-    def count_step(self, seconds: float) -> None:
-        """The first of a start also warms things up, and so is only a bound."""
+    def note_forward_pass(self, seconds: float) -> None:
+        """Take the time of one batch without gradients as a first measure of this machine's speed."""
+        if len(self._step_ends_s) == 1:
+            # The backward pass takes about twice as long as the forward pass.
+            self._durations = replace(self._durations, step_s=3 * seconds)
+        # Each checkpoint begins with such a pass, which checks that the run has not diverged.
+        self._durations = replace(self._durations, save_s=self._durations.save_s + seconds)
+
+    def note_step(self, seconds: float) -> None:
+        """Take the time of one step. The first of a start also warms things up, so it is only an upper bound."""
         if self._has_stepped:
-            self._ends_s.append(self._ends_s[-1] + seconds)
+            self._step_ends_s.append(self._step_ends_s[-1] + seconds)
             self._average_steps()
-        else:
-            self.bound_guess(seconds)
+        elif len(self._step_ends_s) == 1:
+            self._durations = replace(self._durations, step_s=min(self.step_s, seconds))
         self._has_stepped = True
 
+    def note_save(self, seconds: float) -> None:
+        """Take the time of one checkpoint."""
+        self._durations = replace(self._durations, save_s=seconds)
+
+    def note_evaluation(self, times: EvaluationTimes) -> None:
+        """Reserve the time that evaluation expects to need."""
+        self._durations = replace(
+            self._durations,
+            validation_s=times.validation_s,
+            extras_s=times.extras_s,
+            most_extras_s=times.most_extras_s,
+            closing_s=self._plan.closing_s + times.closing_s,
+        )
+
     def sized(self, recipe: Decided, done: int) -> Decided:
-        end = 1 - (self.left_s - self.durations.rest_s(recipe, done)) / self._budget_s
-        is_settling = done == recipe.warmup_steps + 1 or (done <= recipe.warmup_steps and done.bit_count() <= 1)
-        may_grow = self._is_open and recipe.steps != self._plan.most_steps
-        is_due = self._is_open and (is_settling or not self._has_stepped)
-        if not (is_due or end > LATE or (may_grow and end < EARLY)):
-            return recipe
-        return fit_into(self.left_s - (1 - AIM) * self._budget_s, self._plan, self.durations, recipe, done)
+        """Return the recipe with the length that the run should have, now that `done` steps are taken."""
+        ends_at = 1 - (self.left_s - self._durations.rest_s(recipe, done)) / self._limit_s
+        may_grow = self._length_is_open and recipe.steps != self._plan.most_steps
+        if self._is_settling(recipe, done) or ends_at > LATE or (may_grow and ends_at < EARLY):
+            return fit_into(self.left_s - (1 - AIM) * self._limit_s, self._plan, self._durations, recipe, done)
+        return recipe
+
+    def _is_settling(self, recipe: Decided, done: int) -> bool:
+        """Return whether the length is due to be set: at a start, at steps 1, 2, 4, 8... of warm-up, and after it."""
+        if not self._length_is_open:
+            return False
+        if not self._has_stepped or done == recipe.warmup_steps + 1:
+            return True
+        is_power_of_two = done.bit_count() <= 1
+        return done <= recipe.warmup_steps and is_power_of_two
 
     def _average_steps(self) -> None:
-        """Over the later half, so that it follows a GPU that throttles."""
-        if count := len(self._ends_s) // 2:
-            self.durations.step_s = (self._ends_s[-1] - self._ends_s[-1 - count]) / count
+        """Average the later half of the steps, so that the figure follows a GPU that throttles."""
+        count = len(self._step_ends_s) // 2
+        if count:
+            step_s = (self._step_ends_s[-1] - self._step_ends_s[-1 - count]) / count
+            self._durations = replace(self._durations, step_s=step_s)

@@ -1,4 +1,7 @@
-"""The one training step, for every family and on every device, and the model as validation and samples borrow it."""
+"""The model in memory, and the one training step that serves every family on every device.
+
+The forecast runs this same step on tensors that hold no data.
+"""
 
 import contextlib
 import functools
@@ -28,13 +31,32 @@ from nbmem.training.loader import Collator, split
 
 
 class Validation(NamedTuple):
-    scores: dict[str, float]  # The loss, and the family's own metrics if they were asked for.
-    answers: list[tuple[Example, str]]  # That those metrics are made from.
-    answering_s: float
+    """What one pass over the validation examples found."""
+
+    scores: dict[str, float]  # The loss, and the task's other metrics if they were asked for.
+    answers: list[tuple[Example, str]]  # The model's output for each example, which those metrics are made from.
+    answering_s: float  # The time that generating those outputs took.
+
+    @property
+    def has_metrics(self) -> bool:
+        """Whether there is any score beside the loss."""
+        return len(self.scores) > 1
+
+
+class _ResidentEncoder(NamedTuple):
+    """An encoder whose outputs are not cached, and which so stays on the device and runs at every step."""
+
+    encoder: Encoder
+    module: nn.Module
+    engine: Engine
 
 
 class Trainer(ExitStack):
-    """Loads `model`, which is empty so far, and the encoders that stay resident. Leaving it frees them."""
+    """Loads a model and its resident encoders onto the device. Leaving the context frees them.
+
+    `model` has no weights yet. They come from the `saved` files where those have them, and else from the base. Without
+    `trains` there is no optimizer.
+    """
 
     def __init__(
         self,
@@ -48,75 +70,122 @@ class Trainer(ExitStack):
         trains: bool = True,
     ) -> None:
         super().__init__()
-        self.family, self.model, self.recipe, self.collator = family, model, plan.recipe, collator
-        self._device, self.device, self.batch_size = device, device.place, plan.recipe.micro_batch_size
+        self.family = family
+        self.model = model
+        self.recipe = plan.recipe
+        self.collator = collator
+        self.device = device.place
+        self.batch_size = plan.recipe.micro_batch_size
+        self._device = device
+
         read = reader(family.model.network(), model, self.recipe, device, saved)
         self.engine = build_model(lay_out(family, model, self.recipe), plan, device, read, trains=trains)
         self.dtype = self.engine.precision.dtype
         self.callback(self.engine.unload)
         self.callback(self.engine.close)
-        self._encoders: dict[int, tuple[Encoder, nn.Module, Engine]] = {}
-        cached = cached_encoders(family, model, self.recipe)
-        for index, encoder in enumerate(family.task.encoders()):
+        try:
+            self._encoders = self._load_resident_encoders()
+        except BaseException:
+            self.close()  # The context is never entered, and a second try needs the memory back.
+            raise
+
+        norms = [module for module in model.modules() if isinstance(module, BatchNorm) and module.affine]
+        self._norm_statistics = [buffer for norm in norms for buffer in norm.buffers()]
+        # A frozen encoder runs without dropout, as when its outputs are cached. A frozen norm keeps its statistics.
+        self._always_in_eval_mode = [one.module for one in self._encoders.values() if is_frozen(one.encoder, model)]
+        self._always_in_eval_mode += [norm for norm in norms if not norm.weight.requires_grad]
+        self._set_training()
+
+    def _load_resident_encoders(self) -> dict[int, _ResidentEncoder]:
+        """Return the encoders that are not cached, by their index among the task's."""
+        resident = {}
+        cached = cached_encoders(self.family, self.model, self.recipe)
+        for index, encoder in enumerate(self.family.task.encoders()):
             if cached[index]:
                 continue
             if isinstance(encoder.part, str):
-                self._encoders[index] = encoder, model.get_submodule(encoder.part), self.engine
+                module, engine = self.model.get_submodule(encoder.part), self.engine
             else:
-                network = frozen_network(family, encoder.part, self.recipe, device)
-                self._encoders[index] = encoder, *self.enter_context(network)
-        self._frozen = [module for encoder, module, _ in self._encoders.values() if is_frozen(encoder, model)]
-        norms = [module for module in model.modules() if isinstance(module, BatchNorm) and module.affine]
-        self._statistics = [buffer for norm in norms for buffer in norm.buffers()]
-        self._frozen += [norm for norm in norms if not norm.weight.requires_grad]  # Their statistics stay too.
-        self._set_training()
+                network = frozen_network(self.family, encoder.part, self.recipe, self._device)
+                module, engine = self.enter_context(network)
+            resident[index] = _ResidentEncoder(encoder, module, engine)
+        return resident
+
+    # Training.
 
     def train_step(self, step: int, batch: Tensors, lr: float, *, is_filler: bool = False) -> Tensor:
-        """Takes this rank's share of the batch, and returns the mean loss of all of it.
+        """Update the weights on this rank's share of a batch, and return the mean loss of the whole batch.
 
-        Ranks pass through the model together, so one that runs out of examples repeats some that count for nothing.
+        Ranks pass through the model together. One that has fewer micro-batches repeats some, which count for nothing,
+        as does the whole of a share that `is_filler`.
         """
-        updater, ranks, seed = self.engine.updater, self._device.ranks, seed_for(self.recipe.seed, "step", step)
-        torch.manual_seed(seed_for(seed, ranks.index) if ranks.index else seed)  # Each rank has its own dropout masks.
-        if self._device.is_cuda:
-            torch.default_generator.manual_seed(seed)  # LayerDrop draws on the host, and ranks must skip alike.
+        updater = self.engine.updater
+        ranks = self._device.ranks
+        seed = seed_for(self.recipe.seed, "step", step)
+        self._seed_dropout(seed)
         updater.lr = lr
-        pieces = split(self.collator.padded_alike(batch, ranks), self.batch_size)
-        passes, totals = max(ranks.gather(len(pieces))), torch.zeros(2, device=self.device)
+
+        micro_batches = split(self.collator.padded_alike(batch, ranks), self.batch_size)
+        passes = max(ranks.gather(len(micro_batches)))
+        totals = torch.zeros(2, device=self.device)  # The loss's sum and its count, over all ranks so far.
         for index in range(passes):
+            micro_batch = micro_batches[index % len(micro_batches)]
             with self.engine.forward_pass():
-                piece_sum, count = self.engine.run(functools.partial(self._pass, pieces[index % len(pieces)], seed))
-            if is_filler or index >= len(pieces):
-                piece_sum, count = piece_sum * 0, count * 0
-            totals += ranks.sum(torch.stack([piece_sum.detach(), count.to(piece_sum)]))
-            # The batch's count is known only at its last piece. A guess keeps the gradients in range until then.
+                loss_sum, count = self.engine.run(functools.partial(self._loss_of_host_batch, micro_batch, seed))
+            if is_filler or index >= len(micro_batches):
+                loss_sum = loss_sum * 0
+                count = count * 0
+            totals += ranks.sum(torch.stack([loss_sum.detach(), count.to(loss_sum)]))
+
+            # The gradients are those of the sum divided by the whole batch's count, which is known only at the last
+            # micro-batch. Until then a guess keeps them in range, and the updater corrects for it at the end.
             if index == 0:
-                guess = totals[1].clamp(min=1) * passes
-            updater.backward(piece_sum / guess, last=index == passes - 1, correction=guess / totals[1].clamp(min=1))
+                guessed_count = totals[1].clamp(min=1) * passes
+            updater.backward(
+                loss_sum / guessed_count, last=index == passes - 1, correction=guessed_count / totals[1].clamp(min=1)
+            )
         updater.step()
         self.engine.store.settle()
-        for buffer in self._statistics:
+        for buffer in self._norm_statistics:
             ranks.broadcast_tensor(buffer)
         return totals[0] / totals[1].clamp(min=1)
 
-    def _pass(self, host_batch: Tensors, seed: int) -> tuple[Tensor, Tensor]:
+    def _seed_dropout(self, seed: int) -> None:
+        rank = self._device.ranks.index
+        torch.manual_seed(seed_for(seed, rank) if rank else seed)  # Each rank has its own dropout masks.
+        if self._device.is_cuda:
+            torch.default_generator.manual_seed(seed)  # LayerDrop draws on the host, and ranks must skip alike.
+
+    def _loss_of_host_batch(self, host_batch: Tensors, seed: int) -> tuple[Tensor, Tensor]:
         return self.loss(self.on_device(host_batch), seed)
 
     def loss(self, batch: Tensors, seed: int = 0) -> tuple[Tensor, Tensor]:
+        """Return the task's loss on a batch that is on the device, as a sum and a count."""
         return self.family.task.loss(self.model, batch, self.dtype, random.Random(seed))
 
     def on_device(self, host_batch: Tensors) -> Tensors:
-        """The batch on the device, and through the resident encoders."""
-        batch = {name: self._device.upload(tensor) for name, tensor in host_batch.items() if "/" not in name}
+        """Upload a batch, and run the resident encoders on the inputs that `loader.for_encoder` named for them."""
+        upload = self._device.upload
+        batch = {name: upload(tensor) for name, tensor in host_batch.items() if "/" not in name}
         for index, (encoder, module, engine) in self._encoders.items():
-            names = [name for name in host_batch if name.startswith(f"{index}/")]
-            if inputs := {name.partition("/")[2]: self._device.upload(host_batch[name]) for name in names}:
+            prefix = f"{index}/"
+            names = [name for name in host_batch if name.startswith(prefix)]
+            if names:
+                inputs = {name.removeprefix(prefix): upload(host_batch[name]) for name in names}
                 with self._device.autocast(engine.precision.autocast_dtype):
                     batch |= encoder.run(module, inputs, engine.precision.dtype)
         return batch
 
+    def _set_training(self) -> None:
+        self.model.train()
+        for module in self._always_in_eval_mode:
+            module.eval()
+
+    # Validation and samples.
+
     @contextlib.contextmanager
     def evaluating(self) -> Iterator[None]:
+        """Put the model in eval mode, without gradients. Inside, the trainer serves as a `LoadedModel`."""
         self.model.eval()
         try:
             with torch.no_grad(), self.engine.forward_pass(), self.engine.gathered():
@@ -126,38 +195,46 @@ class Trainer(ExitStack):
             self._set_training()
 
     def validate(self, examples: Sequence[Example], *, scored: bool, progress: Progress) -> Validation:
+        """Return the mean loss on these examples, and with `scored` the task's other metrics too."""
+        task = self.family.task
+        # Ranks share the work, unless the engine is sharded: then every rank must take part in every pass.
         ranks = ALONE if self.engine.in_lockstep else self._device.ranks
-        total, count, answering_s, answers = 0.0, 0.0, 0.0, []
-        # Grouped as one process would, because padding leaks into some models' outputs.
-        groups = self.family.task.validation_batches(examples, self.recipe.batch_size)
-        shares = [groups[index :: ranks.count] for index in range(ranks.count)]
+        # The batches are made as one process would make them, because padding leaks into some models' outputs.
+        batches = task.validation_batches(examples, self.recipe.batch_size)
+        batches_by_rank = [batches[index :: ranks.count] for index in range(ranks.count)]
+
+        loss_sum = 0.0
+        count = 0.0
+        answers: list[str] = []
+        answering_s = 0.0
         with self.evaluating():
-            report = functools.partial(progress, "Validating")
-            for group in ranks.in_rounds(shares[ranks.index], report):
-                for piece in split(self.collator.for_validation(group), self.batch_size):
-                    batch = self.on_device(piece)
-                    piece_sum, piece_count = map(float, self.loss(batch))
-                    total, count = total + piece_sum, count + piece_count
-                    started_s = time.monotonic()
-                    answers += self.family.task.predict(self, batch) if scored else []
-                    answering_s += time.monotonic() - started_s
-                    del batch
-        totals, counts, answers_by_rank = zip(*ranks.gather([total, count, answers]), strict=True)
-        met = [example for groups in shares for group in groups for example in group]
-        answers = [one for some in answers_by_rank for one in some]
-        scores = {"loss": sum(totals) / max(sum(counts), 1)} | (self.family.task.scores(answers, met) if scored else {})
-        return Validation(scores, list(zip(met, answers, strict=False)), answering_s)
+            for group in ranks.in_rounds(batches_by_rank[ranks.index], functools.partial(progress, "Validating")):
+                for micro_batch in split(self.collator.for_validation(group), self.batch_size):
+                    batch = self.on_device(micro_batch)
+                    batch_sum, batch_count = map(float, self.loss(batch))
+                    loss_sum += batch_sum
+                    count += batch_count
+                    if scored:
+                        started_s = time.monotonic()
+                        answers += task.predict(self, batch)
+                        answering_s += time.monotonic() - started_s
+                    del batch  # Or it would still be on the device beside the next.
+
+        sums, counts, answers_by_rank = zip(*ranks.gather([loss_sum, count, answers]), strict=True)
+        answers = [answer for some in answers_by_rank for answer in some]
+        in_same_order = [example for groups in batches_by_rank for group in groups for example in group]
+        scores = {"loss": sum(sums) / max(sum(counts), 1)}
+        if scored:
+            scores |= task.scores(answers, in_same_order)
+        return Validation(scores, list(zip(in_same_order, answers, strict=False)), answering_s)
 
     def batch(self, examples: Sequence[Example]) -> Tensors:
+        """Return these examples as a batch on the device, encoded, and with the same noise at every call."""
         return self.on_device(self.collator.for_validation(examples))
 
     @contextlib.contextmanager
-    def load_network(self, part: NetworkSpec) -> Iterator[nn.Module]:
+    def load_network(self, network: NetworkSpec) -> Iterator[nn.Module]:
+        """Hold another network, such as a VAE's decoder, on the device for as long as the context lasts."""
         self.engine.store.settle()
-        with frozen_network(self.family, part, self.recipe, self._device) as (module, engine), engine.forward_pass():
+        with frozen_network(self.family, network, self.recipe, self._device) as (module, engine), engine.forward_pass():
             yield module
-
-    def _set_training(self) -> None:
-        self.model.train()
-        for module in self._frozen:
-            module.eval()  # Without dropout, as when its outputs are cached.

@@ -30,58 +30,80 @@ del wheel'''
 
 
 def tutorials() -> dict[str, Path]:
-    """By name: `01_quickstart.ipynb` is `quickstart`."""
+    """Return the tutorials' files by their names: `01_quickstart.ipynb` is `quickstart`."""
     return {path.stem.partition("_")[2].replace("_", "-"): path for path in sorted(NOTEBOOKS.glob("*.ipynb"))}
 
 
 def write_self_contained(name: str, out: Path) -> Path:
-    known = tutorials()
-    if not (path := known.get(name) or next((one for one in known.values() if name in (one.stem, one.name)), None)):
-        raise InputError(f"There is no tutorial called {name}. {suggest(name, known)}")
+    """Write a tutorial to `out`, with a hidden cell that holds nbmem's wheel. Return `out`."""
+    notebook = json.loads(_find_tutorial(name).read_bytes())
     if os.path.lexists(out):
         raise InputError(f"{out} exists already. Name a new file, so that nothing is overwritten.")
-    notebook = json.loads(path.read_bytes())
-    text = "\n".join(textwrap.wrap(base64.b64encode(wheel := _wheel()).decode(), 4000))
-    build = f"0{hashlib.sha256(wheel).hexdigest()[:8]}"  # In its name, so that it overwrites no wheel of the user's.
-    source = UNPACK.format(text=text, name=f"nbmem-{nbmem.__version__}-{build}-py3-none-any.whl")
-    hidden = {"cellView": "form", "jupyter": {"source_hidden": True}}
-    cell = {"cell_type": "code", "id": "wheel", "metadata": hidden, "source": source}
-    notebook["cells"].insert(1, cell | {"execution_count": None, "outputs": []})
+    wheel = build_wheel()
+    # The wheel's name has its hash as the build tag, so that unpacking it overwrites no wheel of the user's.
+    build_tag = f"0{hashlib.sha256(wheel).hexdigest()[:8]}"
+    source = UNPACK.format(
+        text="\n".join(textwrap.wrap(base64.b64encode(wheel).decode(), 4000)),
+        name=f"nbmem-{nbmem.__version__}-{build_tag}-py3-none-any.whl",
+    )
+    cell = {
+        "cell_type": "code",
+        "id": "wheel",
+        "metadata": {"cellView": "form", "jupyter": {"source_hidden": True}},
+        "source": source,
+        "execution_count": None,
+        "outputs": [],
+    }
+    notebook["cells"].insert(1, cell)
     with writing_to(out):
         write_text_atomically(out, json.dumps(notebook, indent=1))
     return out
 
 
-def _wheel() -> bytes:
-    """Of the package that is running. pip could build one only from a checkout, and only with a network."""
-    info = f"nbmem-{nbmem.__version__}.dist-info"
+def build_wheel() -> bytes:
+    """Return a wheel of the package that is running. pip could build one only from a checkout, and with a network."""
     contents = {path: path.read_bytes() for path in PACKAGE.rglob("*.py") if NOTEBOOKS not in path.parents}
     contents |= {path: _without_outputs(path) for path in tutorials().values()}
     files = {path.relative_to(PACKAGE.parent).as_posix(): content for path, content in contents.items()}
+
+    info = f"nbmem-{nbmem.__version__}.dist-info"
     needs = "".join(f"Requires-Dist: {need}\n" for need in _requirements())
     files[f"{info}/METADATA"] = f"Metadata-Version: 2.1\nName: nbmem\nVersion: {nbmem.__version__}\n{needs}".encode()
     files[f"{info}/WHEEL"] = b"Wheel-Version: 1.0\nGenerator: nbmem\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
     files[f"{info}/entry_points.txt"] = b"[console_scripts]\nnbmem = nbmem.cli:main\n"
     record = "".join(f"{name},sha256={_digest(content)},{len(content)}\n" for name, content in files.items())
     files[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
-    with zipfile.ZipFile(buffer := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
         for name, content in files.items():
             archive.writestr(name, content)
     return buffer.getvalue()
 
 
+def _find_tutorial(name: str) -> Path:
+    known = tutorials()
+    for short_name, path in known.items():
+        if name in (short_name, path.stem, path.name):
+            return path
+    raise InputError(f"There is no tutorial called {name}. {suggest(name, known)}")
+
+
 def _without_outputs(path: Path) -> bytes:
     notebook = json.loads(path.read_bytes())
     for cell in notebook["cells"]:
-        cell |= {"outputs": [], "execution_count": None} if "outputs" in cell else {}
+        if "outputs" in cell:
+            cell.update(outputs=[], execution_count=None)
     return json.dumps(notebook).encode()
 
 
 def _requirements() -> list[str]:
-    if NOTEBOOKS.is_symlink():
+    is_checkout = NOTEBOOKS.is_symlink()
+    if is_checkout:
         return tomllib.loads((PACKAGE.parent / "pyproject.toml").read_text())["project"]["dependencies"]
     return [need for need in importlib.metadata.requires("nbmem") or [] if "extra ==" not in need]
 
 
 def _digest(content: bytes) -> str:
+    """Return a file's hash as a wheel's RECORD writes it."""
     return base64.urlsafe_b64encode(hashlib.sha256(content).digest()).decode().rstrip("=")

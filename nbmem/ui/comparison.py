@@ -11,14 +11,24 @@ from nbmem.runs.record import RunRecord
 from nbmem.ui.elements import heading, legend, note, page, plain, quiet, rank_colour, table
 from nbmem.ui.markup import METRIC_NAMES, samples_table
 from nbmem.ui.plots import Chart, draw_losses
+from nbmem.ui.terminal import table_text
 from nbmem.units import format_bytes, format_score, format_seconds
 
 ABSENT = "-"
+# A title, and a cell for each run.
 Row = tuple[str, list[str]]
+# The rows of measurements: each title, with its key among a run's facts and how that is written.
+_MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {
+    "Measured on": ("hardware", str),
+    "Peak GPU memory": ("peak_bytes", format_bytes),
+    "Peak in host RAM": ("host_peak_bytes", format_bytes),
+    "A step": ("seconds_per_step", format_seconds),
+    "All steps": ("training_seconds", format_seconds),
+}
 
 
 class Comparison:
-    """It reads the runs afresh each time that it is shown."""
+    """Several runs, which it reads afresh each time that it is shown."""
 
     def __init__(self, runs: Sequence[RunRecord]) -> None:
         self._runs = runs
@@ -26,25 +36,24 @@ class Comparison:
         self._names = [str(run.folder.relative_to(home)) for run in runs]
 
     def to_dict(self) -> dict[str, Any]:
-        """`settings` has those that differ, each with a value for each of the `runs`."""
-        return {"settings": self._settings(), "runs": [_facts(run) for run in self._runs]}
+        """Return the `settings` that differ, each with a value for each run, and the facts of the `runs`."""
+        return {"settings": self._differing_settings(), "runs": [_facts(run) for run in self._runs]}
 
     def __repr__(self) -> str:
-        rows = [["", *self._names], *([name, *cells] for name, cells in self._rows())]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows] + self._warnings()
+        rows = [["", *self._names], *([title, *cells] for title, cells in self._rows())]
+        lines = [table_text(rows), *self._warnings()]
         for asked, answers in self._samples_by_input().items():
-            lines += ["", asked, *(f"  {name}: {one.file or one.text}" for name, one in answers.items())]
+            lines += ["", asked, *(f"  {name}: {sample.file or sample.text}" for name, sample in answers.items())]
         return printable("\n".join(lines))
 
     def _repr_html_(self) -> str:
         rows = [["", *(f"<b>{plain(name)}</b>" for name in self._names)]]
-        rows += [[quiet(name), *map(plain, cells)] for name, cells in self._rows()]
+        rows += [[quiet(title), *map(plain, cells)] for title, cells in self._rows()]
         curves = Chart(draw_losses, 9, 2.6).html([run.history for run in self._runs])
         keys = legend((rank_colour(index), name) for index, name in enumerate(self._names))
-        answers, no_answer = self._samples_by_input(), "No sample"
+        answers = self._samples_by_input()
         columns = {
-            name: [by_run.get(name, Sample(asked, no_answer)) for asked, by_run in answers.items()]
+            name: [by_run.get(name, Sample(asked, "No sample")) for asked, by_run in answers.items()]
             for name in self._names
         }
         return page(
@@ -54,69 +63,77 @@ class Comparison:
             samples_table(columns) if answers else "",
         )
 
-    def _settings(self) -> dict[str, list[Any]]:
-        recipes = [run.recipe.to_dict() for run in self._runs]
-        flat = [recipe.pop("options") | recipe for recipe in recipes]
-        values = {name: [one.get(name) for one in flat] for some in flat for name in some}
-        return {name: some for name, some in values.items() if any(one != some[0] for one in some)}
+    def _differing_settings(self) -> dict[str, list[Any]]:
+        """Return the settings and options in which the runs differ, each with a value for each run."""
+        settings_by_run = []
+        for run in self._runs:
+            settings = run.recipe.to_dict()
+            options = settings.pop("options")
+            settings_by_run.append(options | settings)
+        names = dict.fromkeys(name for settings in settings_by_run for name in settings)
+        values = {name: [settings.get(name) for settings in settings_by_run] for name in names}
+        return {name: some for name, some in values.items() if any(value != some[0] for value in some)}
 
     def _rows(self) -> list[Row]:
         facts = [_facts(run) for run in self._runs]
-        rows = [
-            (name, [ABSENT if one is None else str(one) for one in some]) for name, some in self._settings().items()
-        ]
-        rows.append(("Status", [f"{one['status']} at step {one['steps']:,}" for one in facts]))
-        for metric in dict.fromkeys(name for one in facts for name in one["before"]):
-            for moment in ("before", "latest"):
-                cells = [
-                    format_score(metric, one[moment][metric]) if metric in one[moment] else ABSENT for one in facts
-                ]
-                rows.append((f"{METRIC_NAMES.get(metric, metric)}, {moment}", cells))
-        measures: dict[str, tuple[str, Callable[[Any], str]]] = {
-            "Measured on": ("hardware", str),
-            "Peak on the device": ("peak_bytes", format_bytes),
-            "Peak in host RAM": ("host_peak_bytes", format_bytes),
-            "A step": ("seconds_per_step", format_seconds),
-            "All steps": ("training_seconds", format_seconds),
-        }
-        return rows + [
-            (name, [show(one[key]) if one[key] else ABSENT for one in facts]) for name, (key, show) in measures.items()
-        ]
+        rows: list[Row] = []
+        for name, values in self._differing_settings().items():
+            rows.append((name, [ABSENT if value is None else str(value) for value in values]))
+        rows.append(("Status", [f"{run['status']} at step {run['steps']:,}" for run in facts]))
+        for metric in dict.fromkeys(name for run in facts for name in run["before"]):
+            for when in ("before", "latest"):
+                cells = [format_score(metric, run[when][metric]) if metric in run[when] else ABSENT for run in facts]
+                rows.append((f"{METRIC_NAMES.get(metric, metric)}, {when}", cells))
+        for title, (key, write) in _MEASURES.items():
+            rows.append((title, [write(run[key]) if run[key] else ABSENT for run in facts]))
+        return rows
 
     def _warnings(self) -> list[str]:
-        differing = self._settings().keys() & {"data", "validation_data"}
-        is_one_set = "validation_data" not in differing and self._runs[0].recipe.validation_data
-        if is_one_set or not differing:
+        if self._share_their_validation():
             return []
         return ["The runs validate on different data, so their metrics do not compare."]
 
+    def _share_their_validation(self) -> bool:
+        """Go by the digests of the validation examples where every run recorded one, and else by the settings."""
+        digests = [(RunFolder(run.folder).read_plan() or {}).get("validation_examples") for run in self._runs]
+        if all(digests):
+            return len(set(digests)) == 1
+        differing = self._differing_settings()
+        if "validation_data" in differing:
+            return False
+        return "data" not in differing or bool(self._runs[0].recipe.validation_data)
+
     def _samples_by_input(self) -> dict[str, dict[str, Sample]]:
+        """Return, for each file or prompt that was sampled, each run's answer by the run's name."""
         answers: dict[str, dict[str, Sample]] = {}
         for name, run in zip(self._names, self._runs, strict=True):
-            for one in _latest_samples(run):
-                answers.setdefault(one.input, {})[name] = one
+            for sample in _latest_samples(run):
+                answers.setdefault(sample.input, {})[name] = sample
         return answers
 
 
 def _latest_samples(run: RunRecord) -> list[Sample]:
     samples = run.history.samples
-    latest = samples[max(samples)] if any(samples) else []  # Step 0's are the base model's.
-    return list(map(RunFolder(run.folder).read_sample, latest))
+    latest_step = max(samples, default=0)
+    if latest_step == 0:  # Those are the base model's.
+        return []
+    return [RunFolder(run.folder).read_sample(described) for described in samples[latest_step]]
 
 
 def _facts(run: RunRecord) -> dict[str, Any]:
-    history, forecast = run.history, run.forecast
-    scores = history.scores
+    history = run.history
+    forecast = run.forecast
+    latest_step = history.best_step or max(history.scores, default=0)
     return {
         "folder": str(run.folder),
         "status": run.status,
         "steps": run.steps,
-        "before": scores.get(0, {}),
-        "latest": scores.get(history.best_step or max(scores), {}) if any(scores) else {},
-        "hardware": forecast and forecast.hardware,
+        "before": history.scores.get(0, {}),
+        "latest": history.scores.get(latest_step, {}) if latest_step else {},
+        "hardware": forecast.hardware if forecast else None,
         "peak_bytes": history.peak_bytes,
         "host_peak_bytes": history.host_peak_bytes,
         "seconds_per_step": history.seconds_per_step,
         "training_seconds": sum(step["seconds"] for step in history.steps),
-        "samples": [dataclasses.asdict(one) for one in _latest_samples(run)],
+        "samples": [dataclasses.asdict(sample) for sample in _latest_samples(run)],
     }

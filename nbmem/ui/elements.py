@@ -94,43 +94,48 @@ STYLE = """<style>
 
 
 def rank_colour(rank: int) -> str:
+    """Return the colour of a rank, or of a run among several."""
     return RANK_COLOURS[rank % len(RANK_COLOURS)]
 
 
 def plain(text: object) -> str:
-    """A file's name need not be valid UTF-8, but a message to the page must."""
+    """Escape text for HTML. A file's name need not be valid UTF-8, but a message to the page must."""
     return escape(printable(str(text)))
 
 
 def div(kind: str, *html: str) -> str:
+    """Wrap HTML in a div of the class `nbmem-KIND`."""
     return f'<div class="nbmem-{kind}">{"".join(html)}</div>'
 
 
 def page(*html: str) -> str:
-    """For an output of its own: on Colab no style reaches it from another cell."""
+    """Return the HTML of a whole output, with the style sheet: on Colab none reaches it from another cell."""
     return f'{STYLE}<div class="{ROOT_CLASSES}">{div("stack", *html)}</div>'
 
 
 def quiet(text: object) -> str:
+    """Return text in a faded colour."""
     return f'<span class="nbmem-quiet">{plain(text)}</span>'
 
 
 def note(text: object, tone: str = "plain") -> str:
-    """The tone is plain, good, warning or bad."""
+    """Return text in a box, whose tone is plain, good, warning or bad."""
     return f'<div class="nbmem-note nbmem-{tone}">{plain(text)}</div>'
 
 
 def heading(text: str, beside_html: str = "") -> str:
+    """Return a bold title, with something at the right end of its line."""
     return div("spread", f"<b>{plain(text)}</b><span>{beside_html}</span>")
 
 
 def folded(text: str, html: str, tone: str = "") -> str:
+    """Return a title that shows `html` on a click. With a tone it looks like a `note`."""
     kind = f' class="nbmem-note nbmem-{tone}"' if tone else ""
     return f"<details{kind}><summary>{plain(text)}</summary>{html}</details>"
 
 
 def table(rows_html: Sequence[Sequence[str]], scrolls: bool = False) -> str:
-    """A grid, because every notebook has its own idea of how a <table> looks."""
+    """Return a table. It is a CSS grid, because every notebook has its own idea of how a <table> looks."""
     if not rows_html:
         return ""
     cells = "".join(f"<div>{cell}</div>" for row in rows_html for cell in row)
@@ -140,7 +145,7 @@ def table(rows_html: Sequence[Sequence[str]], scrolls: bool = False) -> str:
 
 
 def bar(amounts: Mapping[str, float], limit: float, thin: bool = False) -> str:
-    """Stacks amounts, named by their colours. Where they pass the limit, a red line marks it."""
+    """Return a bar of stacked amounts, each named by its key in `COLOURS`. A red line marks a limit that they pass."""
     total = sum(amounts.values())
     scale = 100 / (max(total, limit) or 1)
     parts = [
@@ -151,15 +156,17 @@ def bar(amounts: Mapping[str, float], limit: float, thin: bool = False) -> str:
 
 
 def legend(entries: Iterable[tuple[str, str]]) -> str:
-    """Each entry is a colour, or the name of one, and a text."""
+    """Return a colour key. Each entry is a colour, or its key in `COLOURS`, and a text."""
     keys = (f'<span><i style="background:{COLOURS.get(name, name)}"></i>{plain(text)}</span>' for name, text in entries)
     return div("legend", *keys)
 
 
 def sizes_legend(sizes_bytes: Mapping[str, int]) -> str:
+    """Return the colour key of a bar of memory, with the size of each category."""
     return legend((name, f"{name} {format_bytes(size)}") for name, size in sizes_bytes.items() if size)
 
 
 def gauge(text: str, sizes_bytes: Mapping[str, int], limit_bytes: int, thin: bool = False) -> str:
+    """Return a titled bar of memory, with its total and its limit in figures."""
     against = f"<b>{format_bytes(sum(sizes_bytes.values()))}</b> {quiet(f'of {format_bytes(limit_bytes)}')}"
     return f"<div>{heading(text, against)}{bar(sizes_bytes, limit_bytes, thin)}</div>"

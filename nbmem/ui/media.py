@@ -1,6 +1,7 @@
 """Pictures, sounds and videos, embedded in the page: on Colab a path to a local file does not load."""
 
 import base64
+import contextlib
 import io
 from pathlib import Path
 
@@ -9,8 +10,9 @@ import soundfile
 from PIL import Image
 
 from nbmem.data.audio import audio_example, load_audio
-from nbmem.data.examples import Example
+from nbmem.data.clips import Clip
 from nbmem.data.images import image_example, load_image
+from nbmem.data.pictures import Picture, Video
 from nbmem.data.video import load_frames
 from nbmem.errors import InputError
 from nbmem.ui.elements import quiet
@@ -18,11 +20,20 @@ from nbmem.units import MIB
 
 LARGEST_BYTES = 20 * MIB
 THUMBNAIL_PIXELS = 96
-PREVIEW_RATE, LONGEST_PREVIEW_S = 16_000, 30
+PREVIEW_RATE = 16_000
+LONGEST_PREVIEW_S = 30
 _TYPES = {
-    **{f".{kind}": f"image/{kind}" for kind in ("png", "jpeg", "gif", "webp")},
-    **{f".{kind}": f"audio/{kind}" for kind in ("wav", "flac", "ogg")},
-    **{".jpg": "image/jpeg", ".mp3": "audio/mpeg", ".m4a": "audio/mp4", ".mp4": "video/mp4"},
+    ".png": "image/png",
+    ".jpg": "image/jpeg",
+    ".jpeg": "image/jpeg",
+    ".gif": "image/gif",
+    ".webp": "image/webp",
+    ".wav": "audio/wav",
+    ".flac": "audio/flac",
+    ".ogg": "audio/ogg",
+    ".mp3": "audio/mpeg",
+    ".m4a": "audio/mp4",
+    ".mp4": "video/mp4",
 }
 _TAGS = {
     "image": '<img alt="" src="{}">',
@@ -32,7 +43,7 @@ _TAGS = {
 
 
 def file_html(file: Path) -> str:
-    """The file as it is, or its path where a page cannot show it."""
+    """Return a file as it is, or its path where a page cannot show it."""
     media_type = _TYPES.get(file.suffix.lower())
     if media_type and file.is_file() and file.stat().st_size <= LARGEST_BYTES:
         return _embedded(file.read_bytes(), media_type)
@@ -40,20 +51,21 @@ def file_html(file: Path) -> str:
 
 
 def input_html(asked: str) -> str:
-    """A preview of what a model was given, or nothing if that was no picture or short sound."""
-    kind = _TYPES.get(Path(asked).suffix.lower(), "").partition("/")[0]
-    read = {"audio": audio_example, "image": image_example}.get(kind)
-    try:
-        return example_html(read(asked)) if read else ""
-    except (InputError, OSError):
-        return ""
+    """Return a preview of what a model was given, or nothing if that was no picture or short sound."""
+    media_type = _TYPES.get(Path(asked).suffix.lower(), "")
+    with contextlib.suppress(InputError, OSError):  # It is gone, or was a prompt that only ends like a file's name.
+        if media_type.startswith("audio"):
+            return example_html(audio_example(asked))
+        if media_type.startswith("image"):
+            return example_html(image_example(asked))
+    return ""
 
 
-def example_html(example: Example) -> str:
-    """A small preview, decoded as training decodes it."""
+def example_html(example: Clip | Picture) -> str:
+    """Return a small preview of an example, decoded as training decodes it."""
     file = io.BytesIO()
     try:
-        if example.height:
+        if isinstance(example, Picture):
             Image.fromarray(_thumbnail(example)).save(file, "JPEG", quality=85)
             return _embedded(file.getvalue(), "image/jpeg")
         if example.duration_s > LONGEST_PREVIEW_S:
@@ -64,11 +76,15 @@ def example_html(example: Example) -> str:
         return quiet(error)
 
 
-def _thumbnail(example: Example) -> np.ndarray:
-    scale = THUMBNAIL_PIXELS / max(example.height, example.width)
-    size = [max(2, round(scale * side)) for side in (example.height, example.width)]
-    return load_frames(example, 1, 1, *size)[0] if example.duration_s else load_image(example, *size)
+def _thumbnail(picture: Picture) -> np.ndarray:
+    scale = THUMBNAIL_PIXELS / max(picture.height, picture.width)
+    height = max(2, round(scale * picture.height))
+    width = max(2, round(scale * picture.width))
+    if isinstance(picture, Video):
+        return load_frames(picture, 1, 1, height, width)[0]
+    return load_image(picture, height, width)
 
 
 def _embedded(content: bytes, media_type: str) -> str:
-    return _TAGS[media_type.partition("/")[0]].format(f"data:{media_type};base64,{base64.b64encode(content).decode()}")
+    kind, _, _ = media_type.partition("/")
+    return _TAGS[kind].format(f"data:{media_type};base64,{base64.b64encode(content).decode()}")

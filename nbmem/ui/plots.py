@@ -9,7 +9,7 @@ from base64 import b64encode
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib
 from matplotlib.axes import Axes
@@ -26,22 +26,28 @@ from nbmem.ui.elements import COLOURS, rank_colour
 from nbmem.units import CATEGORIES, GIB, MIB, Breakdown, total_bytes
 
 STILL_DPI = 130
-MOST_POINTS = 150  # However long the run, so that redrawing does not slow.
+MOST_POINTS = 150  # A longer run is drawn in stretches of several steps, so that redrawing does not slow.
 INK = "#24292f"  # In a notebook, the page's own text colour takes its place.
 LIMIT_IN_VIEW = 3  # A limit this many times the use would flatten the plot, so it is left out.
 _drawing = threading.Lock()  # matplotlib is not thread-safe.
 
 
 class Chart:
-    """One plot for a page. It keeps its axes between drawings, because making them is most of the cost."""
+    """One plot for a page, which `draw(axes, *arguments)` fills. It keeps its axes, as making them is most of the cost.
+
+    A live plot is SVG, which takes the page's text colour. One that `is_still` is a PNG, because sites that show saved
+    notebooks drop inline SVG.
+    """
 
     def __init__(
         self, draw: Callable[..., None], width_in: float = 4.3, height_in: float = 2.3, *, is_still: bool = False
     ) -> None:
-        """A still one is a PNG, because sites that show saved notebooks drop inline SVG."""
+        self._draw = draw
         self._is_still = is_still
-        self._draw, self._figure = draw, Figure((width_in, height_in), frameon=False, layout="none")  # type: ignore[arg-type]
-        left, bottom = 0.72 / width_in, 0.26 / height_in
+        self._figure = Figure((width_in, height_in), frameon=False, layout="none")  # type: ignore[arg-type]
+        # The margins, in inches, leave room for the ticks' labels.
+        left = 0.72 / width_in
+        bottom = 0.26 / height_in
         with _drawing:
             self._axes = _styled(self._figure.add_axes((left, bottom, 0.96 - left, 0.96 - bottom), facecolor="none"))
             # Otherwise each drawing measures every tick, to place a title and labels that are not there.
@@ -50,86 +56,126 @@ class Chart:
                 axis.set_label_coords(0, 0)
 
     def html(self, *arguments: Any) -> str:
-        axes, file = self._axes, io.StringIO()
+        """Draw the plot anew from these arguments, and return it as HTML."""
         with _drawing:
-            for artist in (*axes.lines, *axes.collections, *axes.texts):
+            for artist in (*self._axes.lines, *self._axes.collections, *self._axes.texts):
                 artist.remove()
-            self._draw(axes, *arguments)
-            if self._is_still:
-                return _png_html(self._figure)
-            # Not rc_context: that would also undo what the user's cell sets meanwhile.
-            earlier, matplotlib.rcParams["svg.fonttype"] = matplotlib.rcParams["svg.fonttype"], "none"
-            try:
-                FigureCanvasSVG(self._figure).print_svg(file)
-            finally:
-                matplotlib.rcParams["svg.fonttype"] = earlier
-        svg = file.getvalue()
-        # Its style sheet would apply to the whole page, and its font may not be the page's.
-        svg = re.sub(r"<(style|metadata).*?</\1>|font-family:[^;\"]*;?", "", svg[svg.index("<svg") :], flags=re.S)
-        return svg.replace(INK, "currentColor")
+            self._draw(self._axes, *arguments)
+            return _png_html(self._figure) if self._is_still else _svg_html(self._figure)
+
+
+def _svg_html(figure: Figure) -> str:
+    file = io.StringIO()
+    # Text stays text. This is not rc_context, which would also undo what the user's cell sets meanwhile.
+    users_setting = matplotlib.rcParams["svg.fonttype"]
+    matplotlib.rcParams["svg.fonttype"] = "none"
+    try:
+        FigureCanvasSVG(figure).print_svg(file)
+    finally:
+        matplotlib.rcParams["svg.fonttype"] = users_setting
+    document = file.getvalue()
+    svg = document[document.index("<svg") :]
+    # Its style sheet would apply to the whole page, and its font may not be the page's.
+    svg = re.sub(r"<(style|metadata).*?</\1>|font-family:[^;\"]*;?", "", svg, flags=re.S)
+    return svg.replace(INK, "currentColor")
 
 
 def _png_html(figure: Figure) -> str:
     figure.set_dpi(STILL_DPI)
     pixels, size = FigureCanvasAgg(figure).print_to_buffer()
-    drawn, file = Image.frombytes("RGBA", size, pixels), io.BytesIO()
-    Image.alpha_composite(Image.new("RGBA", size, "white"), drawn).convert("RGB").quantize(64).save(file, "PNG")
+    on_white = Image.alpha_composite(Image.new("RGBA", size, "white"), Image.frombytes("RGBA", size, pixels))
+    file = io.BytesIO()
+    on_white.convert("RGB").quantize(64).save(file, "PNG")  # Few colours keep the saved notebook small.
     return f'<img class="nbmem-plot" alt="A plot" src="data:image/png;base64,{b64encode(file.getvalue()).decode()}">'
 
 
+# Memory.
+
+
+class _Peaks(NamedTuple):
+    """A run's memory, ready to draw as stairs: `steps[i]` is the worst of the stretch that ends at `ends[i]`."""
+
+    ends: list[int]
+    steps: list[Event]
+    unit_bytes: int
+
+
 def draw_memory(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
-    """Each step's peak by category, on the fullest rank, and a line for each rank."""
+    """Draw each step's peak on the GPU by category, for the fullest rank, and a line for each rank."""
     marks = {"forecast": forecast.peak_bytes, "limit": forecast.limit_bytes} if forecast else {}
-    ends, worst, unit_bytes = _frame_bytes(axes, steps, "peak_bytes", marks, forecast)
-    if worst:
-        _stack(axes, ends, [step["breakdown"] for step in worst], unit_bytes, step="pre")
-        by_rank = [step.get("rank_peak_bytes", []) for step in worst]
-        for rank in range(len(by_rank[-1])):
-            sizes = [peaks[rank] / unit_bytes if rank < len(peaks) else math.nan for peaks in by_rank]
-            dashes = 3, 3 * rank or 0.01  # Equal ranks lie on top of each other, and must show through.
-            axes.step(ends, sizes, where="pre", color=rank_colour(rank), lw=2, dashes=dashes, label=f"rank {rank}")
+    peaks = _scale_to_peaks(axes, steps, "peak_bytes", marks, forecast)
+    if not peaks.steps:
+        return
+    _stack(axes, peaks.ends, [step["breakdown"] for step in peaks.steps], peaks.unit_bytes, step="pre")
+    by_rank = [step.get("rank_peak_bytes", []) for step in peaks.steps]
+    for rank in range(len(by_rank[-1])):
+        # A run may have been resumed with more ranks than it began with.
+        sizes = [ranks[rank] / peaks.unit_bytes if rank < len(ranks) else math.nan for ranks in by_rank]
+        gap = 3 * rank or 0.01  # Equal ranks lie on top of each other, and must show through the dashes.
+        axes.step(peaks.ends, sizes, where="pre", color=rank_colour(rank), lw=2, dashes=(3, gap), label=f"rank {rank}")
 
 
 def draw_host(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
+    """Draw the host RAM in use after each step."""
     marks = {"forecast": forecast.host_bytes, "limit": forecast.host_limit_bytes} if forecast else {}
-    ends, worst, unit_bytes = _frame_bytes(axes, steps, "host_bytes", marks, forecast)
-    sizes = [step["host_bytes"] / unit_bytes for step in worst]
-    axes.fill_between(ends, sizes, step="pre", color=COLOURS["overhead"], alpha=0.6, linewidth=0)
+    peaks = _scale_to_peaks(axes, steps, "host_bytes", marks, forecast)
+    sizes = [step["host_bytes"] / peaks.unit_bytes for step in peaks.steps]
+    axes.fill_between(peaks.ends, sizes, step="pre", color=COLOURS["overhead"], alpha=0.6, linewidth=0)
 
 
-def _frame_bytes(
+def draw_timeline(axes: Axes, forecast: Estimate) -> None:
+    """Draw the forecast memory through one step: the forward pass, the backward pass and the update."""
+    moments = forecast.timeline
+    unit_bytes = _scale_bytes(axes, max(map(total_bytes, moments)), {"limit": forecast.limit_bytes})
+    _stack(axes, range(len(moments)), moments, unit_bytes)
+    end = max(1, len(moments) - 1)
+    axes.set_xlim(0, end)
+    axes.set_xticks([0.04 * end, 0.96 * end], ["start", "end"])
+
+
+def _scale_to_peaks(
     axes: Axes, steps: Sequence[Event], key: str, marks_bytes: dict[str, int], forecast: Estimate | None
-) -> tuple[list[int], list[Event], int]:
-    """Scales both axes. Gives the ends of the stretches, the worst step before each end, and the unit."""
+) -> _Peaks:
+    """Scale both axes for the steps' values under `key`, and return the worst step of each stretch."""
     stretches = _stretches(steps)
     worst = [max(stretch, key=itemgetter(key)) for stretch in stretches]
-    ends = [*(step["step"] - 1 for step in steps[:1]), *(stretch[-1]["step"] for stretch in stretches)]
+    ends = [stretch[-1]["step"] for stretch in stretches]
+    if steps:  # The first stair needs a left edge.
+        ends.insert(0, steps[0]["step"] - 1)
+        worst.insert(0, worst[0])
     _scale_steps(axes, steps, forecast)
-    return ends, worst[:1] + worst, _scale_bytes(axes, max((step[key] for step in worst), default=0), marks_bytes)
+    unit_bytes = _scale_bytes(axes, max((step[key] for step in worst), default=0), marks_bytes)
+    return _Peaks(ends, worst, unit_bytes)
+
+
+# The loss.
 
 
 def draw_loss(axes: Axes, steps: Sequence[Event], scores: dict[int, dict], forecast: Estimate | None) -> None:
+    """Draw a run's training loss as a line, and its validation losses as dots."""
     _scale_losses(axes, _plot_loss(axes, steps, scores, COLOURS["weights"], COLOURS["gradients"]))
     _scale_steps(axes, steps, forecast)
 
 
 def draw_losses(axes: Axes, histories: Sequence[History]) -> None:
-    """A colour for each run."""
-    shown = [_plot_loss(axes, one.steps, one.scores, *[rank_colour(at)] * 2) for at, one in enumerate(histories)]
-    _scale_losses(axes, [loss for losses in shown for loss in losses])
-    _scale_steps(axes, max((one.steps for one in histories), key=len), None)
+    """Draw the losses of several runs, each in its own colour."""
+    drawn: list[float] = []
+    for index, history in enumerate(histories):
+        colour = rank_colour(index)
+        drawn += _plot_loss(axes, history.steps, history.scores, colour, colour)
+    _scale_losses(axes, drawn)
+    _scale_steps(axes, max((history.steps for history in histories), key=len), None)
 
 
 def _plot_loss(
     axes: Axes, steps: Sequence[Event], scores: dict[int, dict], line_colour: str, dot_colour: str
 ) -> list[float]:
-    """Gives the losses that it drew. One that is not finite leaves a gap."""
+    """Draw one run's losses, and return those that were drawn. One that is not finite leaves a gap."""
     stretches = _stretches(steps)
-    finite = ([step["loss"] for step in stretch if step["loss"] is not None] for stretch in stretches)
-    losses = [statistics.fmean(some) if some else math.nan for some in finite]
-    validated = {step: one["loss"] for step, one in scores.items() if one.get("loss") is not None}
+    losses = [_mean_loss(stretch) for stretch in stretches]
     ends = [stretch[-1]["step"] for stretch in stretches]
     axes.plot(ends, losses, color=line_colour, linewidth=1.4, label="training")
+    validated = {step: one["loss"] for step, one in scores.items() if one.get("loss") is not None}
     axes.plot(
         list(validated)[-MOST_POINTS:],
         list(validated.values())[-MOST_POINTS:],
@@ -142,34 +188,34 @@ def _plot_loss(
     return [loss for loss in (*losses, *validated.values()) if not math.isnan(loss)]
 
 
+def _mean_loss(steps: Sequence[Event]) -> float:
+    finite = [step["loss"] for step in steps if step["loss"] is not None]
+    return statistics.fmean(finite) if finite else math.nan
+
+
 def _scale_losses(axes: Axes, losses: Sequence[float]) -> None:
     axes.set_ylim(min([0, *losses]), 1.08 * max([0, *losses]) or 1)
     axes.yaxis.set_major_formatter("{x:g}")
 
 
-def draw_timeline(axes: Axes, forecast: Estimate) -> None:
-    """Memory through one step: the forward pass, the backward pass and the update."""
-    moments = forecast.timeline
-    unit_bytes = _scale_bytes(axes, max(map(total_bytes, moments)), {"limit": forecast.limit_bytes})
-    _stack(axes, range(len(moments)), moments, unit_bytes)
-    end = max(1, len(moments) - 1)
-    axes.set_xlim(0, end)
-    axes.set_xticks([0.04 * end, 0.96 * end], ["start", "end"])
+# A run's own pictures, and what all plots share.
 
 
 def save_plots(folder: Path) -> None:
-    """Writes memory.png and loss.png into a run's folder."""
+    """Write memory.png and loss.png into a run's folder."""
     run = RunRecord(folder)
-    history, forecast = run.history, run.forecast
+    history = run.history
+    forecast = run.forecast
     if not (history.steps and forecast):
         return
-    memory, loss = Figure((10, 3.6), layout="constrained"), Figure((6, 3.6), layout="constrained")
+    memory = Figure((10, 3.6), layout="constrained")
+    loss = Figure((6, 3.6), layout="constrained")
     device_axes, host_axes = map(_styled, memory.subplots(1, 2, width_ratios=(3, 2)))
     loss_axes = _styled(loss.subplots())
     draw_memory(device_axes, history.steps, forecast)
     draw_host(host_axes, history.steps, forecast)
     draw_loss(loss_axes, history.steps, history.scores, forecast)
-    titles = {device_axes: f"Device memory, measured on {forecast.hardware}", host_axes: "Host RAM", loss_axes: "Loss"}
+    titles = {device_axes: f"Tensors, measured on {forecast.hardware}", host_axes: "Host RAM", loss_axes: "Loss"}
     for axes, title in titles.items():
         axes.set_title(title, loc="left", fontsize=11, color=INK, parse_math=False)
         axes.set_xlabel("step", color=INK)
@@ -191,6 +237,7 @@ def _styled(axes: Axes) -> Axes:
 
 
 def _stretches(steps: Sequence[Event]) -> list[Sequence[Event]]:
+    """Cut the steps into at most `MOST_POINTS` stretches of equal length."""
     length = math.ceil(len(steps) / MOST_POINTS) or 1
     return [steps[start : start + length] for start in range(0, len(steps), length)]
 
@@ -201,14 +248,14 @@ def _stack(axes: Axes, places: Sequence[int], breakdowns: Sequence[Breakdown], u
 
 
 def _scale_steps(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
-    """The axis of a long run grows with it, or its first steps would be a sliver."""
+    """Set the axis of steps. That of a long run grows with it, or its first steps would be a sliver."""
     done = steps[-1]["step"] if steps else 0
     total = int(forecast.recipe.steps) if forecast else done
     axes.set_xlim(0, max(1, done, min(total, max(MOST_POINTS, 1.5 * done))))
 
 
 def _scale_bytes(axes: Axes, most_bytes: int, marks_bytes: dict[str, int]) -> int:
-    """Draws the forecast and the limit as lines, and returns the unit of the axis."""
+    """Set the axis of memory, draw the forecast and the limit as lines, and return the axis's unit."""
     most_bytes = max(most_bytes, marks_bytes.get("forecast", 0))
     marks_bytes = {name: size for name, size in marks_bytes.items() if size <= LIMIT_IN_VIEW * most_bytes}
     top_bytes = 1.15 * max([most_bytes, *marks_bytes.values()]) or MIB
@@ -216,10 +263,12 @@ def _scale_bytes(axes: Axes, most_bytes: int, marks_bytes: dict[str, int]) -> in
     axes.set_ylim(0, top_bytes / unit_bytes)
     axes.yaxis.set_major_formatter(f"{{x:g}} {unit}")
     placed: dict[str, Any] = {"transform": axes.get_yaxis_transform(), "fontsize": 9}
-    if height := marks_bytes.get("forecast", 0) / unit_bytes:
+    if marks_bytes.get("forecast"):
+        height = marks_bytes["forecast"] / unit_bytes
         axes.axhline(height, color=INK, linestyle="--", linewidth=1)
         axes.text(0.01, height, "forecast", color=INK, va="bottom", **placed)
-    if height := marks_bytes.get("limit", 0) / unit_bytes:
+    if marks_bytes.get("limit"):
+        height = marks_bytes["limit"] / unit_bytes
         axes.axhline(height, color=COLOURS["limit"], linewidth=1.3)
         tag = {"boxstyle": "round,pad=0.2", "color": COLOURS["limit"]}  # It may lie on top of any colour.
         axes.text(1, height, "limit", color="white", ha="right", va="center", bbox=tag, **placed)

@@ -1,174 +1,271 @@
-"""Runs and data as plain text."""
+"""Runs, data and the cache as plain text, and a run's progress in a terminal."""
 
 import contextlib
+import io
 import sys
 import textwrap
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from tqdm import tqdm
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
+from rich.table import Table
+from rich.text import Text
 
-from nbmem.data.examples import Example, Listing
+from nbmem.data.conversations import Preview
+from nbmem.data.examples import Listing
 from nbmem.files import printable
 from nbmem.places import cache_home
 from nbmem.runs import cache
 from nbmem.runs.history import History
 from nbmem.runs.record import RunRecord
-from nbmem.units import format_bytes, format_score, format_seconds
+from nbmem.units import counted, format_bytes, format_score, format_seconds
 
-SHOWN_EXAMPLES, SHOWN_CONVERSATIONS, SHOWN_CHARACTERS = 5, 2, 300
+SHOWN_EXAMPLES = 5
+PREVIEWED_EXAMPLES = 4
+SHOWN_CONVERSATIONS = 2
+SHOWN_CHARACTERS = 300
 WORST_TITLE = "The worst validation examples. Check their labels."
-LOG_EVERY_S = 15  # Where the output is a file, a redrawn bar would fill it.
+LOG_EVERY_S = 15  # Where the output is a file, a bar that is redrawn would fill it, so there is a line now and then.
 
 
-def scores_text(scores: dict[str, float], examples: int | None = None) -> str:
-    """`examples` are those behind the error rates."""
-    named = (f"{name if name == 'loss' else name.upper()} {format_score(name, scores[name])}" for name in scores)
-    return ", ".join(named) + (f" (on {examples:,} examples)" if examples and len(scores) > 1 else "")
-
-
-def worst_text(worst: Sequence[dict[str, Any]]) -> str:
-    lines = [WORST_TITLE]
-    for miss in worst:
-        lines.append(f"  {miss['place']}: {scores_text({miss['metric']: miss['value']})}")
-        shown = ["input"] * (miss["metric"] == "loss") + ["label", "output"]
-        lines += [f"    {name:<8}{shortened(miss[name])}" for name in shown]
-    return printable("\n".join(lines))
+def table_text(rows: Sequence[Sequence[str]]) -> str:
+    """Lay out rows of text in aligned columns, without wrapping any."""
+    grid = Table.grid(padding=(0, 2))
+    for row in rows:
+        grid.add_row(*(Text(printable(cell)) for cell in row))  # As Text, brackets in a user's words are not markup.
+    written = io.StringIO()
+    Console(file=written, width=10_000, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in written.getvalue().splitlines())
 
 
 def shortened(text: str) -> str:
+    """Return a text on one line, cut off if it is long."""
     text = " ".join(text.split())
     return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}…"
 
 
+# A run.
+
+
+def scores_text(scores: dict[str, float], examples: int | None = None) -> str:
+    """Return metrics on one line. `examples` is how many are behind those other than the loss."""
+    parts = []
+    for name, value in scores.items():
+        label = name if name == "loss" else name.upper()
+        parts.append(f"{label} {format_score(name, value)}")
+    text = ", ".join(parts)
+    if examples and len(scores) > 1:
+        text += f" (on {counted(examples, 'example')})"
+    return text
+
+
+def worst_text(worst: Sequence[dict[str, Any]]) -> str:
+    """Return the worst validation examples, each with its label and the model's output."""
+    lines = [WORST_TITLE]
+    for example in worst:
+        lines.append(f"  {example['place']}: {scores_text({example['metric']: example['value']})}")
+        is_text = example["metric"] == "loss"  # Any other input is a file, which the line above names.
+        shown = ("input", "label", "output") if is_text else ("label", "output")
+        lines += [f"    {name:<8}{shortened(example[name])}" for name in shown]
+    return printable("\n".join(lines))
+
+
 def backup_text(history: History) -> str:
-    """Where the last checkpoint is, and whether that is certain."""
-    folder, step, confirmed_step, problem = (
-        history.backup[key] for key in ("folder", "step", "confirmed_step", "problem")
-    )
-    if not step:
-        text = f"No checkpoint has been copied to {folder} yet."
+    """Say how far the backup has come, and whether that is certain."""
+    backup = history.backup
+    sentences = [_copied_text(backup)]
+    if history.saved_step > backup["step"]:
+        sentences.append(f"The checkpoint of step {history.saved_step:,} is only on this machine so far.")
+    if backup["problem"]:
+        sentences.append(f"Copying failed: {backup['problem']}.")
+    return " ".join(sentences)
+
+
+def _copied_text(backup: dict[str, Any]) -> str:
+    if not backup["step"]:
+        return f"No checkpoint has been copied to {backup['folder']} yet."
+    verb = "and the model are" if backup["model"] else "is"
+    copied = f"The checkpoint of step {backup['step']:,} {verb} in {backup['folder']}"
+    if backup["step"] == backup["confirmed_step"]:
+        return f"{copied}, confirmed."
+    earlier = f" (step {backup['confirmed_step']:,} is)" if backup["confirmed_step"] else ""
+    return f"{copied}, but the upload is not confirmed{earlier}. Before you leave, call run.confirm_backup()."
+
+
+def run_text(run: RunRecord) -> str:
+    """Return the summary of a run that has ended."""
+    rows = []
+    if run.before:
+        rows.append(("Before", scores_text(run.before)))
+    if run.after:
+        rows.append(("After", scores_text(run.after)))
+    forecast = run.forecast
+    if forecast and run.peak_bytes:
+        measured = f"{format_bytes(run.peak_bytes)} measured on {forecast.hardware}"
+        rows.append(("Peak", f"{measured}; the forecast was {format_bytes(forecast.peak_bytes)}"))
+
+    if run.status == "finished":
+        rows += _result_rows(run)
+        remarks = [run.history.regression, run.history.overfitting, worst_text(run.worst) if run.worst else None]
     else:
-        verb = "and the model are" if history.backup["model"] else "is"
-        text = f"The checkpoint of step {step:,} {verb} in {folder}"
-        if step == confirmed_step:
-            text += ", confirmed."
-        else:
-            earlier = f" (step {confirmed_step:,} is)" if confirmed_step else ""
-            text += f", but the upload is not confirmed{earlier}. Before you leave, call run.confirm_backup()."
-    if history.saved_step > step:
-        text += f" The checkpoint of step {history.saved_step:,} is only on this machine so far."
-    return text + (f" Copying failed: {problem}." if problem else "")
+        remarks = [f"Go on with: nbmem resume {run.folder}"]
+    if run.backup:
+        remarks.append(backup_text(run.history))
+    lines = [f"The run {run.status} after {counted(run.steps, 'step')}.", table_text(rows), *remarks]
+    return "\n".join(line for line in lines if line)
+
+
+def _result_rows(run: RunRecord) -> list[tuple[str, str]]:
+    rows = []
+    if run.model:
+        earlier_step = "" if run.model_step == run.steps else f", of step {run.model_step}"
+        rows.append(("Model", f"{run.model}{earlier_step}"))
+    if run.result != run.model:
+        rows.append(("Adapter" if run.recipe.lora else "Delta", str(run.result)))
+    return rows
 
 
 @contextlib.contextmanager
 def progress_bar(run: RunRecord) -> Iterator[Callable[[], None]]:
-    said: set[str] = set()
-    logged_at_s = time.monotonic()
+    """Show a run on standard error for as long as the context lasts. It gives the function that redraws."""
+    with Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(20),
+        MofNCompleteColumn(),
+        TextColumn("{task.fields[figures]}", markup=False),
+        console=Console(stderr=True, force_jupyter=False),
+        auto_refresh=False,
+        transient=True,
+        redirect_stdout=False,
+        disable=not sys.stderr.isatty(),
+    ) as progress:
+        yield _TerminalView(run, progress).refresh
 
-    def refresh() -> None:
-        nonlocal logged_at_s
-        history, forecast = run.history, run.forecast
-        lines = [forecast.verdict, *forecast.reasons] if forecast else []
-        counts = history.scored_examples
-        lines += history.notices + [
-            f"Step {at}: {scores_text(one, counts.get(at))}" for at, one in history.scores.items()
-        ]
-        lines += filter(None, [history.overfitting if run.status == "running" else None])
-        for line in lines + ([backup_text(history)] if history.backup else []):
-            if line not in said:
-                said.add(line)
-                tqdm.write(line, sys.stderr)
-        phase, bar.n = history.phase, len(history.steps)
-        bar.total = int(forecast.recipe.steps) if forecast else 1
-        bar.desc = phase["doing"] + (f" ({phase['done']} of {phase['total']})" if phase["total"] else "")
+
+class _TerminalView:
+    """Prints each of a run's messages once, above a bar."""
+
+    def __init__(self, run: RunRecord, progress: Progress) -> None:
+        self._run = run
+        self._progress = progress
+        self._bar = progress.add_task("", total=1, figures="")
+        self._printed: set[str] = set()
+        self._logged_at_s = time.monotonic()
+
+    def refresh(self) -> None:
+        for message in self._messages():
+            if message not in self._printed:
+                self._printed.add(message)
+                print(message, file=sys.stderr)  # While the bar is shown, rich puts this above it.
+
+        history = self._run.history
+        forecast = self._run.forecast
+        done = len(history.steps)
+        total = int(forecast.recipe.steps) if forecast else 1
+        figures = ""
         if history.steps:
-            last, left_s = history.steps[-1], (bar.total - bar.n) * (history.seconds_per_step or 0)
-            loss = scores_text({"loss": last["loss"]})
-            bar.postfix = f"{loss}, peak {format_bytes(last['peak_bytes'])}, {format_seconds(left_s)} left"
-        if sys.stderr.isatty():
-            bar.refresh()
-        elif time.monotonic() - logged_at_s > LOG_EVERY_S:
-            logged_at_s = time.monotonic()
-            print(
-                f"{bar.desc}, step {bar.n} of {bar.total}{f', {bar.postfix}' if bar.postfix else ''}", file=sys.stderr
+            last = history.steps[-1]
+            left = format_seconds((total - done) * (history.seconds_per_step or 0))
+            figures = f"{scores_text({'loss': last['loss']})}, peak {format_bytes(last['peak_bytes'])}, {left} left"
+        doing = phase_text(history)
+        if not self._progress.disable:
+            self._progress.update(
+                self._bar, description=doing, completed=done, total=total, figures=figures, refresh=True
             )
+        elif time.monotonic() - self._logged_at_s > LOG_EVERY_S:
+            self._logged_at_s = time.monotonic()
+            print(", ".join(filter(None, [doing, f"step {done} of {total}", figures])), file=sys.stderr)
 
-    with open_bar() as bar:
-        yield refresh
+    def _messages(self) -> Iterator[str]:
+        history = self._run.history
+        forecast = self._run.forecast
+        if forecast:
+            yield forecast.verdict
+            yield from forecast.reasons
+        yield from history.notices
+        for step, scores in history.scores.items():
+            yield f"Step {step}: {scores_text(scores, history.scored_examples.get(step))}"
+        if self._run.status == "running" and history.overfitting:  # The summary says it at the end.
+            yield history.overfitting
+        if history.backup:
+            yield backup_text(history)
 
 
-def open_bar() -> tqdm:
-    layout = "{desc} |{bar:20}| {n}/{total}{postfix}"
-    bar = tqdm(total=1, bar_format=layout, leave=False, disable=not sys.stderr.isatty())
-    bar.desc = bar.postfix = ""
-    return bar
+def phase_text(history: History) -> str:
+    """Say what a run is doing, and how far it is with that."""
+    phase = history.phase
+    if phase["total"]:
+        return f"{phase['doing']} ({phase['done']:,} of {phase['total']:,})"
+    return phase["doing"]
 
 
-def run_text(run: RunRecord) -> str:
-    forecast = run.forecast
-    lines = [f"The run {run.status} after {run.steps} steps."]
-    lines += [
-        f"{name:<8}{scores_text(scores)}" for name, scores in (("Before", run.before), ("After", run.after)) if scores
-    ]
-    if forecast and run.peak_bytes:
-        measured = f"{format_bytes(run.peak_bytes)} measured on {forecast.hardware}"
-        lines.append(f"{'Peak':<8}{measured}; the forecast was {format_bytes(forecast.peak_bytes)}")
-    if run.status == "finished":
-        if run.model:
-            lines.append(f"{'Model':<8}{run.model}" + f", of step {run.model_step}" * (run.model_step != run.steps))
-        if run.result != run.model:
-            lines.append(f"{'Adapter' if run.recipe.lora else 'Delta':<8}{run.result}")
-        lines += filter(
-            None, [run.history.regression, run.history.overfitting, worst_text(run.worst) if run.worst else ""]
-        )
-    else:
-        lines.append(f"Go on with: nbmem resume {run.folder}")
-    return "\n".join(lines + ([backup_text(run.history)] if run.backup else []))
+# The cache.
 
 
 def cache_text(entries: Sequence[cache.Entry], freed_bytes: int | None) -> str:
+    """Return what the cache holds, by kind, and which runs use it. `freed_bytes` is None unless it was just pruned."""
+
     def size(some: Iterable[cache.Entry]) -> str:
         return format_bytes(sum(entry.size_bytes for entry in some))
 
     lines = [f"{cache_home()} holds {size(entries)}."]
     for kind, title in cache.KINDS.items():
-        if alike := [entry for entry in entries if entry.kind == kind]:
+        alike = [entry for entry in entries if entry.kind == kind]
+        if alike:
             lines.append(f"  {size(alike):>10}  {title}")
-            for run in dict.fromkeys(run for entry in alike for run in entry.used_by):
-                lines.append(f"{'':14}{size(entry for entry in alike if run in entry.used_by)} in use by {run}")
+        for run in dict.fromkeys(run for entry in alike for run in entry.used_by):
+            lines.append(f"{'':14}{size(entry for entry in alike if run in entry.used_by)} in use by {run}")
+
+    unused = [entry for entry in entries if not entry.used_by]
     if freed_bytes is not None:
         lines.append(f"Freed {format_bytes(freed_bytes)}.")
-    elif unused := [entry for entry in entries if not entry.used_by]:
+    elif unused:
         lines.append(f"`nbmem cache --prune` frees {size(unused)}.")
-    return printable("\n".join([*lines, "Downloaded models are in the Hub's own cache, which `hf cache` manages."]))
+    foreign = cache.unrecognized()
+    if foreign:
+        lines.append(f"nbmem never deletes what it did not write: {len(foreign):,} here, such as {foreign[0]}.")
+    lines.append("Downloaded models are in the Hub's own cache, which `hf cache` manages.")
+    return printable("\n".join(lines))
 
 
-def tokens_text(examples: Sequence[Example]) -> str:
-    counts = sorted(one.tokens for one in examples)
+# Data.
+
+
+def shown_indices(count: int) -> range:
+    """Return the indices of the few examples that a preview shows, spread over so many."""
+    return range(0, count, max(1, count // PREVIEWED_EXAMPLES))[:PREVIEWED_EXAMPLES]
+
+
+def tokens_text(examples: Sequence[Any]) -> str:
+    """Say how many tokens these tokenized examples have."""
+    counts = sorted(example.tokens for example in examples)
     return (
-        f"{sum(counts):,} tokens, of which {sum(one.trained_tokens for one in examples):,} are trained. "
+        f"{sum(counts):,} tokens, of which {sum(example.trained_tokens for example in examples):,} are trained. "
         f"The median example has {counts[len(counts) // 2]:,}, and the longest {counts[-1]:,}."
     )
 
 
-def _tokenized_lines(examples: Sequence[Example]) -> list[str]:
-    lines = [tokens_text(examples), "As the model sees them, with the trained part in ⟦ ⟧:"]
-    for one in examples[:SHOWN_CONVERSATIONS]:
-        marked = "".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in one.pieces())
-        lines += [
-            f"  {one.place}: {one.tokens:,} tokens, {one.trained_tokens:,} trained",
-            textwrap.indent(marked, " " * 4),
-        ]
-    return lines
-
-
 def listing_text(title: str, listing: Listing) -> str:
-    lines = [f"{title}: {len(listing.examples):,} examples, {len(listing.skipped):,} skipped", *listing.notices]
-    if any(one.tokens for one in listing.examples):
-        lines += _tokenized_lines(listing.examples)
+    """Return what was read from the data: the counts, the first few examples, and all that was skipped."""
+    examples = listing.examples
+    lines = [f"{title}: {counted(len(examples), 'example')}, {len(listing.skipped):,} skipped", *listing.notices]
+    if examples and isinstance(examples[0], Preview):
+        lines += _tokenized_lines(examples)
     else:
-        lines += [f"  {example.file}  {example.text}".rstrip() for example in listing.examples[:SHOWN_EXAMPLES]]
-        lines += ["  ..."] * (len(listing.examples) > SHOWN_EXAMPLES)
-    return printable("\n".join(lines + [f"Skipped {one.file}: {one.reason}" for one in listing.skipped]))
+        lines += [f"  {example.file}  {example.text}".rstrip() for example in examples[:SHOWN_EXAMPLES]]
+        if len(examples) > SHOWN_EXAMPLES:
+            lines.append("  ...")
+    lines += [f"Skipped {skipped.file}: {skipped.reason}" for skipped in listing.skipped]
+    return printable("\n".join(lines))
+
+
+def _tokenized_lines(examples: Sequence[Any]) -> list[str]:
+    lines = [tokens_text(examples), "As the model sees them, with the trained part in ⟦ ⟧:"]
+    for index in shown_indices(len(examples))[:SHOWN_CONVERSATIONS]:
+        example = examples[index]
+        marked = "".join(f"⟦{text}⟧" if is_trained else text for text, is_trained in example.pieces())
+        lines.append(f"  {example.place}: {example.tokens:,} tokens, {example.trained_tokens:,} trained")
+        lines.append(textwrap.indent(marked, "    "))
+    return lines

@@ -1,40 +1,53 @@
-"""Trying a run's last checkpoint: on a file or a prompt or, where the model holds conversations, in a chat."""
+"""The box for trying a run's result: on a file or a prompt or, where the model holds conversations, in a chat."""
 
 from collections.abc import Callable, Sequence
 
 from ipywidgets import HTML, Text, VBox
 
 from nbmem.runs.folder import Sample
-from nbmem.ui.controls import Latest, button, named, reporting, row, set_visible
+from nbmem.ui.controls import button, named, reporting, row, set_visible
 from nbmem.ui.elements import div, plain, quiet, table
 from nbmem.ui.markup import samples_table
+from nbmem.ui.redrawing import Latest
 
 Messages = list[dict[str, str]]
-Sampler = Callable[[Sequence[str], Callable[[str], None]], Sequence[Sample]]  # From inputs, and who hears of progress.
-Chatter = Callable[[Messages], str]  # Gives the next answer. No messages end the chat.
+# Makes samples, given the inputs and a function that hears what it is doing.
+Sampler = Callable[[Sequence[str], Callable[[str], None]], Sequence[Sample]]
+# Returns the next answer in a conversation. An empty conversation ends the chat.
+Chatter = Callable[[Messages], str]
+
+_SPEAKERS = {"user": "You", "assistant": "The model"}
 
 
 class Trial:
+    """A text box, its buttons and the model's answers. It is hidden until the run has something to try."""
+
     def __init__(self, sample: Sampler, chat: Chatter) -> None:
-        self.chats = False
-        self._sample, self._chat, self._aside = sample, chat, Latest()
+        self.chats = False  # Whether the model holds conversations. The live view sets it.
+        self.asked = named(Text(layout={"flex": "1"}), "trial")
+        self._sample = sample
+        self._chat = chat
+        self._background = Latest()
         self._messages: Messages = []
-        self._said, self._answer = named(HTML(), "chat"), named(HTML(), "answer")
-        self.asked = Text(layout={"flex": "1"})
-        self._button = button("Try the model", lambda: self._aside.do(self._try))
-        self._end_button = button("End the chat", lambda: self._aside.do(self._end), tooltip="Frees the model's memory")
+        self._conversation = named(HTML(), "chat")
+        self._answer = named(HTML(), "answer")
+        self._button = button("Try the model", lambda: self._background.do(self._try))
+        self._end_button = button(
+            "End the chat", lambda: self._background.do(self._end), tooltip="Frees the model's memory"
+        )
         set_visible(self._end_button, False)
-        controls = row(named(self.asked, "trial"), self._button, self._end_button)
-        self.widget = VBox([self._said, controls, self._answer], layout={"display": "none"})
+        controls = row(self.asked, self._button, self._end_button)
+        self.widget = VBox([self._conversation, controls, self._answer], layout={"display": "none"})
 
     def _try(self) -> None:
         self._button.disabled = True
+        text = self.asked.value.strip()
         with reporting(self._answer):
             self._answer.value = quiet("Answering…" if self._messages else "Loading the model…")
             if self.chats:
-                self._say(self.asked.value.strip())
+                self._say(text)
             else:
-                samples = self._sample(list(filter(None, [self.asked.value.strip()])), self._show_progress)
+                samples = self._sample([text] if text else [], self._show_progress)
                 self._answer.value = samples_table({"Result": samples})
         self._button.disabled = False
 
@@ -42,19 +55,23 @@ class Trial:
         self._answer.value = quiet(f"{doing}…")
 
     def _say(self, text: str) -> None:
-        """A message that fails stays in the box, and out of the conversation."""
-        if text:
-            messages = [*self._messages, {"role": "user", "content": text}]
-            self._show([*messages, {"role": "assistant", "content": self._chat(messages)}])
-            self.asked.value = ""
-        self._answer.value = "" if text else quiet("Type a message first.")
+        """Send one message. If that fails, the message stays in the box, and out of the conversation."""
+        if not text:
+            self._answer.value = quiet("Type a message first.")
+            return
+        messages = [*self._messages, {"role": "user", "content": text}]
+        answer = self._chat(messages)
+        self._show([*messages, {"role": "assistant", "content": answer}])
+        self.asked.value = ""
+        self._answer.value = ""
 
     def _end(self) -> None:
         self._chat([])
         self._show([])
 
     def _show(self, messages: Messages) -> None:
-        self._messages, names = messages, {"user": "You", "assistant": "The model"}
-        self._said.value = table([(quiet(names[one["role"]]), div("said", plain(one["content"]))) for one in messages])
+        self._messages = messages
+        rows = [(quiet(_SPEAKERS[one["role"]]), div("said", plain(one["content"]))) for one in messages]
+        self._conversation.value = table(rows)
         self._button.description = "Send" if messages else "Try the model"
         set_visible(self._end_button, messages)

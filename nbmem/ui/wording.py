@@ -1,4 +1,7 @@
-"""Messages as the panel says them: with its labels and buttons in place of names from code and of commands."""
+"""Messages as the panel says them: with its labels and buttons in place of the names of settings and commands.
+
+A message marks each such name with backticks (see `nbmem.errors`). Nothing outside backticks is ever changed.
+"""
 
 import functools
 import re
@@ -6,36 +9,39 @@ import re
 from nbmem.models import catalog
 from nbmem.recipe import SETTINGS
 
-_COMMANDS = {
-    r"\buse force\b": "tick “Ignore the forecast”",
-    r"`nbmem sample`": "“Try the model”",
-    r"`nbmem resume [^`]*`": "“Resume”",
-    r"`nbmem export --save best`": "“Export” with “the best checkpoint”",
-    r"`nbmem export --format delta`": "“Export” with “a delta”",
-    r"`nbmem export[^`]*`": "“Export”",
-    r" \(--no-t5\)": "",
+# By how a command begins. The first that matches counts.
+_BUTTONS = {
+    "force": "“Ignore the forecast”",
+    "nbmem sample": "“Try the model”",
+    "nbmem resume": "“Resume”",
+    "nbmem data": "The preview",
+    "nbmem export --save best": "“Export” with “the best checkpoint”",
+    "nbmem export --format delta": "“Export” with “a delta”",
+    "nbmem export": "“Export”",
 }
-_VERBS = "Set|set|Lower|lower|Raise|raise|Remove|remove|Leave|leave|Change|change|With"
+
+
+def in_panel_words(message: object) -> str:
+    """Return a message with each setting named by its label, and each command by its button."""
+    return re.sub(r"`([^`]+)`", lambda marked: _in_the_panel(marked[1]) or marked[0], str(message))
+
+
+def label_of(name: str) -> str | None:
+    """Return the panel's label for a setting or an option, or None if there is none of that name."""
+    return _labels().get(name)
+
+
+def _in_the_panel(code: str) -> str | None:
+    name, _, value = code.partition("=")
+    label = label_of(name)
+    if label:
+        return f"“{label}” at {value}" if value else f"“{label}”"
+    for command, button in _BUTTONS.items():
+        if code == command or code.startswith(f"{command} "):
+            return button
+    return None
 
 
 @functools.cache
 def _labels() -> dict[str, str]:
     return {name: setting.labelled(name) for name, setting in (catalog.all_options() | SETTINGS).items()}
-
-
-def in_panel_words(message: object) -> str:
-    """A name that is also a plain word, such as steps, counts only where it must be a setting. Paths stay as typed."""
-    text, labels = str(message), _labels()
-    for command, button in _COMMANDS.items():
-        text = re.sub(command, button, text)
-    names, coined = "|".join(labels), "|".join(name for name in labels if "_" in name or name == "lr")
-    ends = r"(?=[,.:;]?(?:\s|$))"
-    for pattern in (
-        rf"(?<!\S)({names})(=)(?=\S)",
-        rf"`({names})`()",
-        rf"(?<!\S)({coined})(){ends}",
-        rf"^({names})()(?= cannot be| has no effect)",
-        *(rf"(?<=\b{verb} )({names})(){ends}" for verb in _VERBS.split("|")),
-    ):
-        text = re.sub(pattern, lambda found: f"“{labels[found[1]]}”" + " at " * bool(found[2]), text)
-    return text

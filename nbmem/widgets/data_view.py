@@ -1,140 +1,135 @@
-"""What was read from the data and how, and each file that was not."""
+"""The panel's preview of the data. Reading can take minutes, so it is done on a thread, and only when it must be."""
 
 import contextlib
 import threading
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ipywidgets import HTML, VBox
 
 from nbmem.api import launch
-from nbmem.data.examples import Example, Listing
-from nbmem.data.split import hold_out
 from nbmem.errors import InputError, RunError
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
-from nbmem.models.reading import read_data
+from nbmem.models.dataset import read_sides, require_mostly_usable
 from nbmem.recipe import Recipe
 from nbmem.settings import Trait
-from nbmem.ui.controls import Latest, named
-from nbmem.ui.elements import div, folded, heading, note, plain, quiet, table
-from nbmem.ui.media import example_html
-from nbmem.ui.terminal import tokens_text
+from nbmem.ui.controls import Choices, Setter, named
+from nbmem.ui.elements import note, quiet
+from nbmem.ui.preview import preview_html
+from nbmem.ui.redrawing import Latest
 from nbmem.ui.wording import in_panel_words
-from nbmem.units import format_seconds
 from nbmem.widgets.form import values_having
 
-SHOWN_EXAMPLES, SHOWN_SKIPS = 4, 1000
+
+class _Request(NamedTuple):
+    """All that a reading of the data depends on."""
+
+    settings: tuple[Any, ...]
+    changed_at_ns: list[int]
+
+
+class _Reading(NamedTuple):
+    """The outcome of reading the data once."""
+
+    request: _Request
+    html: str
+    name: str  # New for each reading, so that the forecaster knows when to read again. Empty if the data is unusable.
+    error: InputError | None
 
 
 class DataView:
-    """Listing can take minutes, so it is done again only when a setting changes, or the files in the folder itself."""
+    """Shows what was read from the data. Where that raises a question, it offers the answers."""
 
-    def __init__(self) -> None:
+    def __init__(self, set_value: Setter) -> None:
         self._page = named(HTML(), "data")
-        self.widget = VBox([self._page])
-        self._aside, self._reading = Latest(), threading.Lock()
-        self._wanted: Any = None
-        self._last: tuple[Any, str, str] = (None, "", "")  # What was read, its page, and its name.
+        self._choices = Choices(set_value)
+        self.widget = VBox([self._page, self._choices.widget])
+        self._background = Latest()
+        self._turn_to_read = threading.Lock()
+        self._wanted: _Request | None = None  # What the page is to show.
+        self._last: _Reading | None = None
 
     def show(self, recipe: Recipe, family: FamilySpec) -> None:
-        def draw() -> None:
-            html, name = self._read(recipe)
-            if self._wanted == wanted:
-                self._page.value = html
-            if family.has_tokens and name and self._wanted == wanted:
-                html = _as_tokenized(recipe, html)
-                if self._wanted == wanted:
-                    self._page.value = html
-
-        wanted = _what_is_read(recipe)
-        if wanted == self._wanted:
+        """Show this recipe's data, unless it is shown already."""
+        request = _request_for(recipe)
+        if request == self._wanted:
             return
-        self._wanted = wanted
+        self._wanted = request
         self._page.value = quiet("Reading the data…" if recipe.data else family.data_help)
+        self._choices.offer(None)
         if recipe.data:
-            self._aside.do(draw)
+            self._background.do(lambda: self._draw(recipe, family, request))
 
     def has_other_files(self, recipe: Recipe) -> bool:
-        """Whether the same place holds other files than when it was last shown."""
-        *settings, changed_at = _what_is_read(recipe)
-        return bool(self._wanted) and list(self._wanted[:-1]) == settings and self._wanted[-1] != changed_at
+        """Return whether the same place holds other files than when it was last shown."""
+        request = _request_for(recipe)
+        return self._wanted is not None and self._wanted.settings == request.settings and self._wanted != request
 
     def forget(self) -> None:
-        self._wanted, self._last = None, (None, "", "")
+        """Make the next `show` read the data again."""
+        self._wanted = None
+        self._last = None
 
     def name_listing(self, recipe: Recipe) -> str:
-        """New for each reading, so that the forecaster knows when to read again. Empty if the data is unusable."""
-        return self._read(recipe)[1]
+        """Return the name of the reading of this recipe's data, or "" if the data cannot be used."""
+        return self._read(recipe).name
 
-    def _read(self, recipe: Recipe) -> tuple[str, str]:
-        with self._reading:
-            if self._last[0] != (what := _what_is_read(recipe)):
-                try:
-                    self._last = what, preview_html(*read_data(recipe)), uuid.uuid4().hex
-                except InputError as error:
-                    self._last = what, note(in_panel_words(error), "bad"), ""
-            return self._last[1:]
+    def _draw(self, recipe: Recipe, family: FamilySpec, request: _Request) -> None:
+        """Show the data as read, and then a text as tokenized, which is slower. The user may move on meanwhile."""
+        reading = self._read(recipe)
+        if request != self._wanted:
+            return
+        self._page.value = reading.html
+        self._choices.offer(reading.error)
+        if family.has_tokens and not reading.error:
+            html = _as_tokenized(recipe, reading.html)
+            if request == self._wanted:
+                self._page.value = html
+
+    def _read(self, recipe: Recipe) -> _Reading:
+        with self._turn_to_read:
+            request = _request_for(recipe)
+            reading = self._last
+            if reading is None or reading.request != request:
+                reading = self._last = _read_anew(recipe, request)
+            return reading
+
+
+def _read_anew(recipe: Recipe, request: _Request) -> _Reading:
+    try:
+        listing, validation = read_sides(recipe)
+    except InputError as error:
+        return _Reading(request, note(in_panel_words(error), "bad"), "", error)
+    html = preview_html(listing, validation)
+    try:
+        require_mostly_usable(len(listing.examples), listing.skipped, recipe.max_skipped)
+    except InputError as error:
+        return _Reading(request, html + note(in_panel_words(error), "bad"), uuid.uuid4().hex, error)
+    return _Reading(request, html, uuid.uuid4().hex, None)
 
 
 def _as_tokenized(recipe: Recipe, as_read_html: str) -> str:
     try:
         return preview_html(*launch.listings(recipe))
-    except (InputError, RunError) as error:  # Such as a gated model, whose forecast needs no token.
+    except (InputError, RunError) as error:  # Such as for a gated model, whose forecast needs no token.
         return as_read_html + note(f"The tokens cannot be shown. {in_panel_words(error)}", "warning")
 
 
-def preview_html(listing: Listing, held: Listing | None) -> str:
-    if held:
-        return listing_html(listing, "examples") + listing_html(held, "held out for validation", shown_count=0)
-    return listing_html(
-        listing, f"examples, of which {len(hold_out(listing.examples)[1]):,} are held out for validation"
-    )
-
-
-def _example_html(one: Example) -> str:
-    if one.height or one.duration_s:
-        return f"<div>{example_html(one)}{plain(one.text)} {quiet(_short(one.file))}</div>"
-    marked = "".join(f"<mark>{plain(text)}</mark>" if trains else plain(text) for text, trains in one.pieces())
-    counts = f": {one.tokens:,} tokens, {one.trained_tokens:,} trained" if one.tokens else ""
-    return f"<div>{quiet(_short(one.place) + counts)}<pre>{marked}</pre></div>"
-
-
-def listing_html(listing: Listing, noun: str, shown_count: int = SHOWN_EXAMPLES) -> str:
-    examples, skipped = listing.examples, listing.skipped
-    shown = examples[:: max(1, len(examples) // SHOWN_EXAMPLES)][:shown_count]
-    sound_s = sum(one.duration_s for one in examples if not one.height)
-    html = heading(f"{len(examples):,} {noun}", quiet(f"{format_seconds(sound_s)} of sound") if sound_s else "")
-    html += div("examples", *map(_example_html, shown))
-    counts = [f"{tokens_text(examples)} The trained part is marked."] if shown and shown[0].tokens else []
-    html += div("help", " ".join(plain(in_panel_words(line)) for line in counts + listing.notices))
-    if skipped:
-        reasons = [(plain(_short(one.file)), plain(in_panel_words(one.reason))) for one in skipped[:SHOWN_SKIPS]]
-        more = quiet(f"These are the first {SHOWN_SKIPS:,}.") if len(skipped) > SHOWN_SKIPS else ""
-        html += folded(f"{len(skipped):,} skipped", table(reasons, scrolls=True) + more, tone="warning")
-    return html
-
-
-def _what_is_read(recipe: Recipe) -> tuple:
+def _request_for(recipe: Recipe) -> _Request:
     family, _ = catalog.find(recipe.model, recipe.random_weights)
-    return (
-        family.name,
-        family.has_tokens and (recipe.model, recipe.random_weights),
-        values_having(Trait.DATA, recipe, family),
-        _changed_at(recipe.data),
-    )
+    tokenizer = (recipe.model, recipe.random_weights) if family.has_tokens else None
+    settings = family.name, tokenizer, recipe.max_skipped, values_having(Trait.DATA, recipe, family)
+    return _Request(settings, _changed_at_ns(recipe.data))
 
 
-def _changed_at(data: str | None) -> list[int]:
-    """A folder's time changes when a file is added to it or removed, but not when its list is edited."""
+def _changed_at_ns(data: str | None) -> list[int]:
+    """Return when the data last changed. A folder's time changes when a file comes or goes, not when one is edited."""
+    if not data:
+        return []
     times_ns = []
-    for name in ("", "metadata.csv") if data else ():
-        with contextlib.suppress(OSError, ValueError, RuntimeError):
-            times_ns.append(Path(str(data), name).expanduser().stat().st_mtime_ns)
+    for path in (Path(data), Path(data, "metadata.csv")):
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is missing, or is no valid path.
+            times_ns.append(path.expanduser().stat().st_mtime_ns)
     return times_ns
-
-
-def _short(file: str) -> str:
-    """With its folder, because files in different folders often share a name."""
-    return str(Path(*Path(file).parts[-2:]))

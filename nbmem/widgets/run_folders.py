@@ -12,26 +12,37 @@ from nbmem import places
 from nbmem.api.run import Run
 from nbmem.errors import InputError
 from nbmem.models import catalog
+from nbmem.models.catalog import FamilySpec
 from nbmem.recipe import Recipe, asks_same_length
 from nbmem.runs.folder import RunFolder
-from nbmem.runs.restoring import records_of, usual_place
+from nbmem.runs.ownership import records_of
+from nbmem.runs.restoring import default_place
 from nbmem.settings import Trait
 from nbmem.widgets.form import values_having
 
 
 class State(NamedTuple):
+    """The little that the panel needs to know of a run."""
+
     status: str
     saved_step: int
     recipe: Recipe  # As decided.
-    began_at: object
+    began_at: float
+
+    @property
+    def is_unfinished(self) -> bool:
+        """Whether the run is training, or can go on from a checkpoint."""
+        return self.status == "running" or (self.status != "finished" and self.saved_step > 0)
 
 
 def state_of(folder: Path) -> State | None:
-    """This is asked at every edit, so a run's events are read only when they have changed and it has ended."""
+    """Return the state of the run in a folder, or None if it holds none."""
     files = records_of(RunFolder(folder))
     with contextlib.suppress(OSError, InputError, KeyError):  # No run, or another program's events.
-        stat = files.events.stat()
-        return _read_state(files.path, files.is_claimed() or (stat.st_mtime_ns, stat.st_size))
+        events = files.events.stat()
+        # This is asked at every edit. So a run is read once while it trains, and after that only if its events change.
+        version = "running" if files.is_claimed() else (events.st_mtime_ns, events.st_size)
+        return _read_state(files.path, version)
     return None
 
 
@@ -42,49 +53,59 @@ def _read_state(folder: Path, version: object) -> State:
 
 
 def unfinished_runs() -> Iterator[tuple[Path, State]]:
-    """Those that are training or can go on from a checkpoint, the latest first."""
-    homes = [usual_place(), Path(), *(drive / "MyDrive" / "nbmem" for drive in places.mounted_drives())]
+    """Yield the unfinished runs in the places where users keep them, the latest first."""
+    homes = [default_place(), Path(), *(drive / "MyDrive" / "nbmem" for drive in places.mounted_drives())]
     homes += [*places.KAGGLE_INPUT.glob("*/runs"), *places.KAGGLE_INPUT.glob("*/*/*/runs")]
     found = [events for home in homes for events in home.glob("*/events.jsonl")]
-    offered = set()  # By when they began, so that a run and its copy are offered once.
-    for events in sorted(found, key=lambda events: -events.stat().st_mtime):
-        state = state_of(folder := events.parent.absolute())
-        is_unfinished = state and (state.status == "running" or (state.status != "finished" and state.saved_step))
-        if state and is_unfinished and state.began_at not in offered:
+    offered = set()  # By when they began, so that a run and its backup are offered once.
+    for events in sorted(found, key=lambda events: events.stat().st_mtime, reverse=True):
+        folder = events.parent.absolute()
+        state = state_of(folder)
+        if state and state.is_unfinished and state.began_at not in offered:
             offered.add(state.began_at)
             yield folder, state
 
 
 def folder_for(recipe: Recipe) -> Path:
-    """The folder of the run that this recipe would go on with, or else a new one."""
+    """Return the folder of the run that this recipe would go on with, or else a new one."""
     name = Path(os.path.abspath(recipe.model)).name  # noqa: PTH100  `resolve` would follow a link to another name.
-    folders = (usual_place() / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
+    folders = (default_place() / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
     return next(folder for folder in folders if not folder.exists() or _holds(folder, recipe))
 
 
 def is_done(recipe: Recipe, folder: Path) -> bool:
-    """Whether the folder holds this run, with nothing left to train."""
-    if not ((state := state_of(folder)) and state.status == "finished" and _holds(folder, recipe)):
+    """Return whether the folder holds this recipe's run, with nothing left to train."""
+    state = state_of(folder)
+    if not (state and state.status == "finished" and _holds(folder, recipe)):
         return False
-    before = Recipe.load(records_of(RunFolder(folder)).recipe)
+    before = _asked_in(folder)
     return asks_same_length(recipe, before, state.recipe) and recipe.patience == before.patience
 
 
 def _holds(folder: Path, recipe: Recipe) -> bool:
+    """Return whether the run in this folder could go on with this recipe."""
+    state = state_of(folder)
+    if not state:
+        return False
     family, _ = catalog.find(recipe.model, recipe.random_weights)
-
-    def identity(one: Recipe) -> dict[str, Any]:
-        values = values_having(Trait.FROZEN, one, family) | values_having(Trait.DATA, one, family)
-        paths = values_having(Trait.PATH, one, family).keys() & values.keys()
-        return values | {name: Path(values[name]).expanduser().resolve() for name in paths if values[name]}
-
     try:
-        if not (state := state_of(folder)) or identity(Recipe.load(records_of(RunFolder(folder)).recipe)) != identity(
-            recipe
-        ):
+        if _fixed_values(_asked_in(folder), family) != _fixed_values(recipe, family):
             return False
-    except InputError:
+    except InputError:  # It is of another family, or its recipe is damaged.
         return False
     if recipe.steps == "auto" or not state.saved_step:
         return True
-    return int(recipe.steps) >= max(state.saved_step, int(state.recipe.warmup_steps))  # A run cannot go back.
+    return recipe.steps >= max(state.saved_step, int(state.recipe.warmup_steps))  # A run cannot go back.
+
+
+def _asked_in(folder: Path) -> Recipe:
+    return Recipe.load(records_of(RunFolder(folder)).recipe)
+
+
+def _fixed_values(recipe: Recipe, family: FamilySpec) -> dict[str, Any]:
+    """Return the values that make a run the run that it is, with each path in one spelling."""
+    values = values_having(Trait.FROZEN, recipe, family) | values_having(Trait.DATA, recipe, family)
+    for name in values_having(Trait.PATH, recipe, family):
+        if values.get(name):
+            values[name] = Path(values[name]).expanduser().resolve()
+    return values

@@ -1,106 +1,97 @@
-"""Reads one job a line from standard input, and writes one reply a line. torch is imported when a job needs it."""
+"""The worker's entry point. Given a job in NBMEM_JOB it trains that run, and otherwise it answers questions.
+
+torch is imported only once the worker listens for its parent's end, because that import takes seconds.
+"""
 
 import gc
-import itertools
 import json
 import logging
 import os
-import queue
 import signal
 import sys
 import threading
 import time
-import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
+from nbmem import questions
 from nbmem.hardware import Hardware
 from nbmem.recipe import Recipe
-from nbmem.worker.failures import describe_failure, explanation
 
 
 def main() -> None:
-    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
-    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What libraries print must not be taken for a reply.
+    """Train or answer, until the parent is gone."""
     gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and hardly any garbage.
     _hide_hub_kernels()
-    jobs: queue.Queue[dict[str, Any]] = queue.Queue()
-    stop, withdrawn = threading.Event(), threading.Event()
-    threading.Thread(target=_listen, args=(os.environ.pop("NBMEM_JOB", ""), jobs, stop, withdrawn), daemon=True).start()
-
-    def send(reply: dict[str, Any]) -> None:
-        print(json.dumps(reply), file=replies, flush=True)
-
-    if os.environ.pop("NBMEM_OWN_LAUNCHER", ""):
-        threading.Thread(target=_end_with_launcher, daemon=True).start()
-    while True:
-        job = jobs.get()
-        name = job.pop("job")
-        os.chdir(job.pop("directory"))
-        arguments = {key: _READERS.get(key, lambda value: value)(value) for key, value in job.items()}
-        if name == "train":
-            _train(arguments, stop)
-        try:
-            from nbmem.worker.jobs import JOBS, asker
-
-            asker.tell, asker.has_withdrawn = lambda doing: send({"doing": doing}), withdrawn.is_set
-            reply = {"answer": JOBS[name](**arguments)}
-        except Exception as error:
-            reply = describe_failure(error)
-            if not explanation(error):
-                reply["error"] += f"\n{traceback.format_exc()}"
-        send(reply)
+    training_job = os.environ.pop("NBMEM_JOB", "")
+    if training_job:
+        _train(json.loads(training_job))
+    questions.serve(_answer)
 
 
-_READERS: dict[str, Any] = {
-    "recipe": lambda values: Recipe(**values),
-    "hardware": lambda values: Hardware(**values | {"capability": tuple(values["capability"])}),
-    "folder": Path,
-}
+def _answer(job: str, arguments: dict[str, Any], asker: questions.Asker) -> Any:
+    from nbmem.worker import jobs
+
+    return jobs.run(job, _from_json(arguments), asker)
+
+
+def _from_json(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Rebuild the arguments that are more than JSON. They are known by their names."""
+    rebuilt = dict(arguments)
+    if "recipe" in arguments:
+        rebuilt["recipe"] = Recipe(**arguments["recipe"])
+    if "hardware" in arguments:
+        capability = tuple(arguments["hardware"]["capability"])
+        rebuilt["hardware"] = Hardware(**arguments["hardware"] | {"capability": capability})
+    if "folder" in arguments:
+        rebuilt["folder"] = Path(arguments["folder"])
+    return rebuilt
 
 
 def _hide_hub_kernels() -> None:
-    """We call none. But diffusers imports bitsandbytes, which on some CPUs asks the hub for one and warns."""
+    """Keep bitsandbytes, which diffusers imports, from asking the Hub for a CPU kernel that nbmem never calls."""
     sys.modules["kernels"] = None  # type: ignore[assignment]
     logging.getLogger("bitsandbytes.backends.cpu.ops").disabled = True
 
 
-def _listen(first_job: str, jobs: queue.Queue, stop: threading.Event, withdrawn: threading.Event) -> None:
-    """The end of the input is the parent's death. A run then saves before it ends."""
-    is_training = False
-    for line in itertools.chain(filter(None, [first_job]), os.fdopen(os.dup(sys.stdin.fileno()))):
-        job = json.loads(line)
-        if job["job"] == "withdraw":
-            withdrawn.set()
-            continue
-        withdrawn.clear()
-        is_training = job["job"] == "train"
-        jobs.put(job)
-    if not is_training:
-        os._exit(0)
-    stop.set()
+def _train(job: dict[str, Any]) -> NoReturn:
+    """Train a run. A signal or the parent's end makes it save and stop."""
+    stop = threading.Event()
 
-
-def _end_with_launcher() -> None:
-    """It holds the claim on the run's folder."""
-    launcher = os.getppid()
-    while os.getppid() == launcher != 1:
-        time.sleep(0.2)
-    os._exit(1)
-
-
-def _train(arguments: dict[str, Any], stop: threading.Event) -> None:
     def interrupt(number: int, _: Any) -> None:
         stop.set()
         signal.signal(number, signal.SIG_DFL)  # So that a second one kills.
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, interrupt)
+    threading.Thread(target=_stop_with_parent, args=(stop,), daemon=True).start()
+    if os.environ.pop("NBMEM_OWN_LAUNCHER", ""):
+        threading.Thread(target=_end_with_launcher, daemon=True).start()
+    os.chdir(job["directory"])
+
     from nbmem.worker.training import train_and_report
 
-    status = train_and_report(**arguments, should_stop=stop.is_set)
+    arguments = _from_json(job)
+    status = train_and_report(
+        arguments["recipe"], arguments["folder"], arguments["hardware"], job["force"], stop.is_set
+    )
     sys.stdout.flush()
-    os._exit(int(status == "failed"))  # Tearing the libraries down in order takes seconds, and saves nothing.
+    os._exit(1 if status == "failed" else 0)  # Tearing the libraries down in order takes seconds, and saves nothing.
+
+
+def _stop_with_parent(stop: threading.Event) -> None:
+    """Wait for standard input to end, which it does when the parent does."""
+    while os.read(sys.stdin.fileno(), 2**10):
+        pass
+    stop.set()
+
+
+def _end_with_launcher() -> None:
+    """End at once if our launcher dies. It held the lock on the run's folder, so another run may now start there."""
+    launcher = os.getppid()
+    while launcher != 1 and os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 if __name__ == "__main__":

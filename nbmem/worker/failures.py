@@ -1,30 +1,20 @@
-"""An exception as the parent is told of it."""
+"""What the worker says when the GPU runs out of memory where it cannot plan again."""
 
 from typing import Any
 
-from nbmem.errors import Diverged, InputError, RunError
-from nbmem.files import disk_problem
+from nbmem import failures
+from nbmem.errors import RunError
+from nbmem.memory.out_of_memory import is_out_of_memory
 
 
 def describe_failure(error: BaseException) -> dict[str, Any]:
-    message = explanation(error) or f"{type(error).__name__}: {error}"
-    failure = {"error": message, "is_input_error": isinstance(error, InputError)}
-    if isinstance(error, InputError):
-        failure |= error.question()
-    return failure | ({"has_diverged": True} if isinstance(error, Diverged) else {})
-
-
-def explanation(error: BaseException) -> str | None:
-    """None for what may be a bug, and so needs its traceback."""
-    if isinstance(error, InputError | RunError):
-        return str(error)
-    if isinstance(error, PermissionError):
-        return f"There is no permission to use {error.filename}. Grant it, or choose another folder."
-    if type(error).__name__ == "OutOfMemoryError":  # Of ranks, which cannot plan again while they wait on each other.
-        return f"{gist(error)}. Resume with a lower gpu_memory, to plan leaner."
-    return disk_problem(error)
+    """Return the error that ended a run, as JSON for its last event."""
+    if is_out_of_memory(error):  # With several ranks, which cannot plan again while they wait on each other.
+        error = RunError(f"{gist(error)}. Resume with a lower `gpu_memory`, for a leaner plan.")
+    return failures.describe(error)
 
 
 def gist(out_of_memory: BaseException) -> str:
-    """CUDA's message goes on for a paragraph."""
-    return ". ".join(str(out_of_memory).split(". ")[:2]).rstrip(".")
+    """Return the first two sentences of an out-of-memory error. CUDA's message goes on for a paragraph."""
+    first_line = str(out_of_memory).partition("\n")[0]
+    return ". ".join(first_line.split(". ")[:2]).rstrip(".")

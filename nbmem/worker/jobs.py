@@ -1,7 +1,8 @@
-"""The jobs that have an answer."""
+"""The questions that the worker answers. Each is a function whose arguments and result travel as JSON."""
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import os
 import tempfile
@@ -17,48 +18,54 @@ from nbmem.files import remove
 from nbmem.forecast.forecast import Forecast
 from nbmem.forecast.trace import Tracer
 from nbmem.hardware import Hardware
-from nbmem.memory.budget import Budget
-from nbmem.memory.device import Device
-from nbmem.models.dataset import Dataset
-from nbmem.models.family import Family, load_family, write_tiny
-from nbmem.models.reading import read_data
+from nbmem.models.dataset import Dataset, read_sides
+from nbmem.models.family import load_family, write_tiny
+from nbmem.questions import Asker
 from nbmem.recipe import Recipe
-from nbmem.run_plan import Plan
 from nbmem.runs import checkpoints
 from nbmem.runs.checkpoints import Checkpoint
 from nbmem.runs.folder import Extraction, RunFolder, write_record
-from nbmem.runs.history import History
-from nbmem.runs.record import RunRecord, require_own_export
-from nbmem.runs.restoring import checkpoints_in_backup, records_of
+from nbmem.runs.record import require_own_export
 from nbmem.training import export as exporting
-from nbmem.training.adapter import Adapter
-from nbmem.training.loop import open_trainer, with_variants
+from nbmem.training.adapter_files import read_adapter
+from nbmem.training.formats import default_file_name
+from nbmem.training.loop import with_variants
 from nbmem.training.trainer import Trainer
+from nbmem.ui.terminal import shown_indices
 from nbmem.worker.doctor import examine, take_steps
-from nbmem.worker.planning import read_plan
+from nbmem.worker.trained import TrainedRun, data_if_any, find_checkpoint
 
-
-@dataclasses.dataclass
-class Asker:
-    """Whoever waits for the answer."""
-
-    tell: Callable[[str], None] = lambda doing: None
-    has_withdrawn: Callable[[], bool] = lambda: False
-
-
-asker = Asker()
 KEPT_TRACERS = 4
-_tracers: dict[str, Tracer] = {}
-_listed: dict[str, Dataset] = {}
-_loaded: dict[tuple[Path, int], Trainer] = {}  # The model that a chat is with, by its checkpoint and that one's time.
-_unload = contextlib.ExitStack()
+NOBODY = Asker()
+
+# What a worker keeps between questions.
+_tracers: dict[str, Tracer] = {}  # With their dry runs, by model and machine. The last is the latest to be used.
+_listed: dict[str, Dataset] = {}  # The data of the latest forecast, by the panel's name for that reading of it.
+_chatting: dict[tuple[Path, int], Trainer] = {}  # The model of a chat, by its run and the time of its checkpoint.
+_end_chat = contextlib.ExitStack()
 
 
-def forecast(recipe: Recipe, hardware: Hardware, listing: str = "") -> Forecast:
-    """The panel names each `listing` of the data that it makes. For the same one, the data is not read again."""
-    data = _listed.get(listing) or Dataset.read(recipe)
+def run(name: str, arguments: dict[str, Any], asker: Asker) -> Any:
+    """Answer one question. A job that takes an `asker` is given it."""
+    job = JOBS[name]
+    if "asker" in inspect.signature(job).parameters:
+        return job(**arguments, asker=asker)
+    return job(**arguments)
+
+
+# Before a run.
+
+
+def forecast(recipe: Recipe, hardware: Hardware, listing: str = "", asker: Asker = NOBODY) -> Forecast:
+    """Return a forecast that reuses the dry runs of earlier ones.
+
+    `listing` is the panel's name for one reading of the data. While that is the same, the data is not read again.
+    """
+    data = _listed.get(listing)
+    if data is None:
+        _listed.clear()  # Before reading, so that two large texts are never in RAM together.
+        data = Dataset.read(recipe)
     if listing:
-        _listed.clear()
         _listed[listing] = data
     key = json.dumps([recipe.model, recipe.random_weights, recipe.options, hardware.title], default=str)
     tracer = _tracers.pop(key, None)
@@ -66,188 +73,173 @@ def forecast(recipe: Recipe, hardware: Hardware, listing: str = "") -> Forecast:
         family = load_family(recipe)
         if recipe.random_weights and data.training:
             family.task.setup(data.training)  # From scratch, the model's shape may follow from the data.
-        tracer = Tracer(family, data, hardware, lambda: asker.has_withdrawn())
+        tracer = Tracer(family, data, hardware, asker.has_withdrawn)
     _tracers[key] = tracer
     if len(_tracers) > KEPT_TRACERS:
-        del _tracers[next(iter(_tracers))]
+        least_recent = next(iter(_tracers))
+        del _tracers[least_recent]
     return Forecast(recipe, tracer, hardware)
 
 
-def estimate(recipe: Recipe, hardware: Hardware, advice: str, listing: str = "") -> dict[str, Any]:
-    """`advice` is always, if-unfit or never."""
-    answer = forecast(recipe, hardware, listing)
-    advised = advice == "always" or (advice == "if-unfit" and not answer.estimate.fits)
-    return (answer.advised() if advised else answer.estimate).to_dict()
+def estimate(
+    recipe: Recipe, hardware: Hardware, advice: str, listing: str = "", asker: Asker = NOBODY
+) -> dict[str, Any]:
+    """Return an `Estimate`. Advice can take longer than the rest, so `advice` is `always`, `if-unfit` or `never`."""
+    answer = forecast(recipe, hardware, listing, asker)
+    if advice == "always" or (advice == "if-unfit" and not answer.estimate.fits):
+        return answer.advised().to_dict()
+    return answer.estimate.to_dict()
 
 
-def savings(recipe: Recipe, hardware: Hardware, listing: str = "") -> list[dict[str, Any]]:
-    return forecast(recipe, hardware, listing).savings()
+def savings(recipe: Recipe, hardware: Hardware, listing: str = "", asker: Asker = NOBODY) -> list[dict[str, Any]]:
+    """Return what each technique that is not in use yet would save."""
+    return forecast(recipe, hardware, listing, asker).savings()
 
 
-def tokenized(recipe: Recipe) -> list[dict[str, Any] | None]:
-    """The listings of `data` and of `validation_data`, as the model will see them."""
+def tokenized(recipe: Recipe, all_texts: bool = True) -> list[dict[str, Any] | None]:
+    """Return the listings of `data` and of `validation_data`, as the model will see them.
 
-    def as_seen(listing: Listing) -> dict[str, Any]:
-        screened = family.task.preprocess(listing)
-        examples = [{name: getattr(one, name) for name in names} for one in screened.examples]
-        return dataclasses.asdict(dataclasses.replace(screened, examples=[])) | {"examples": examples}
+    Without `all_texts`, only the examples that a preview shows have their text. The others have only their counts.
+    """
+    task = load_family(recipe).task
+    listing, validation = read_sides(recipe)
+    task.setup(listing.examples)
+    listing = task.preprocess(listing)
+    if validation:
+        validation = task.preprocess(validation)
+    return [_as_previews(one, all_texts).to_dict() if one else None for one in (listing, validation)]
 
-    family, listings = load_family(recipe), read_data(recipe)
-    names = [field.name for field in dataclasses.fields(Example)]
-    family.task.setup(listings[0].examples)
-    return [as_seen(listing) if listing else None for listing in listings]
+
+def _as_previews(listing: Listing, all_texts: bool) -> Listing:
+    if all_texts:
+        return listing
+    examples: list[Any] = listing.examples
+    shown = set(shown_indices(len(examples)))
+    previews = [example.preview(with_text=index in shown) for index, example in enumerate(examples)]
+    return dataclasses.replace(listing, examples=previews)
 
 
-def sample(folder: Path, asked: list[str], hardware: Hardware) -> list[dict[str, Any]]:
+def measure(recipe: Recipe, hardware: Hardware) -> int:
+    """Return the peak bytes of a few real steps. Nothing is saved."""
+    return take_steps(forecast(recipe, hardware).plan, hardware)[1]
+
+
+def tiny(family: str, folder: Path) -> dict[str, Any]:
+    """Write a family's tiny model with a little data, and return the recipe that trains it."""
+    return write_tiny(family, folder).to_dict()
+
+
+def doctor(hardware: Hardware, check: str | None, folder: Path) -> dict[str, Any]:
+    """Run one of `nbmem doctor`'s checks, or with none measure the machine."""
+    os.environ["NBMEM_CACHE"] = str(folder)  # So that it leaves nothing behind.
+    return examine(hardware, check, folder)
+
+
+# Trying a trained model.
+
+
+def sample(folder: Path, asked: list[str], hardware: Hardware, asker: Asker = NOBODY) -> list[dict[str, Any]]:
+    """Return the samples of a run's result for these files or prompts."""
     files = RunFolder(folder)
-    checkpoint = _find_checkpoint(files, "result")
+    checkpoint = find_checkpoint(files, "result")
     samples = places.cache_folder(f"samples/{folder.name}") if places.is_read_only(folder) else files.samples
     samples.mkdir(exist_ok=True)
     stem = samples / f"step-{checkpoint.step:06d}-{time.strftime('%Y%m%d-%H%M%S')}"
-    with _trying(files, checkpoint, asked, hardware) as (trainer, requests), trainer.evaluating():
+    with _ready_to_sample(files, checkpoint, asked, hardware) as (trainer, requests), trainer.evaluating():
         asker.tell("Sampling")
         return [dataclasses.asdict(one) for one in trainer.family.sampler.sample(trainer, requests, stem)]
 
 
 def chat(folder: Path, conversation: str, hardware: Hardware) -> str:
-    """The model stays loaded for the next message. So a worker that chats is asked nothing else."""
+    """Return the next answer in a conversation. The model stays loaded, so ask this worker nothing else."""
     files = RunFolder(folder)
-    key = folder, max((one.stat().st_mtime_ns for one in checkpoints.kept(files.saves)), default=0)
-    if key not in _loaded:
-        _loaded.clear()
-        _unload.close()
-        _loaded[key], _ = _unload.enter_context(
-            _trying(files, _find_checkpoint(files, "result"), [conversation], hardware)
-        )
-    with (trainer := _loaded[key]).evaluating():
-        return trainer.family.sampler.sample(
-            trainer, trainer.family.sampler.requests([conversation], []), files.samples
-        )[0].text
+    saved_at_ns = max((one.stat().st_mtime_ns for one in checkpoints.kept(files.saves)), default=0)
+    key = folder, saved_at_ns
+    if key not in _chatting:
+        _chatting.clear()
+        _end_chat.close()
+        ready = _ready_to_sample(files, find_checkpoint(files, "result"), [conversation], hardware)
+        _chatting[key], _ = _end_chat.enter_context(ready)
+    trainer = _chatting[key]
+    sampler = trainer.family.sampler
+    with trainer.evaluating():
+        return sampler.sample(trainer, sampler.requests([conversation], []), files.samples)[0].text
 
 
 @contextlib.contextmanager
-def _trying(
+def _ready_to_sample(
     files: RunFolder, checkpoint: Checkpoint, asked: list[str], hardware: Hardware
 ) -> Iterator[tuple[Trainer, list[Example]]]:
-    plan, family, data = _reopen(files)
-    if not (requests := family.sampler.requests(asked, data.validation)):
-        raise InputError("The run's data is gone, so there are no usual samples. Name the files or prompts to try.")
-    examples = with_variants(family, requests)
-    with _loaded_alone(files, family, plan, examples, checkpoint.result_files, hardware) as trainer:
+    trained = TrainedRun(files)
+    requests = trained.family.sampler.requests(asked, trained.data.to_sample_from)
+    if not requests:
+        raise InputError("The run's data is gone, so there are no default samples. Name the files or prompts to try.")
+    with trained.loaded(checkpoint.result_files, with_variants(trained.family, requests), hardware) as trainer:
         yield trainer, requests
 
 
-def _loaded_alone(
-    files: RunFolder, family: Family, plan: Plan, examples: list[Example], saved: list[Path], hardware: Hardware
-) -> contextlib.AbstractContextManager[Trainer]:
-    budget, run = Budget.of(plan.recipe, hardware), RunRecord(records_of(files).path)
-    if run.forecast and run.recipe.engine != "ddp":  # One device must now hold what the ranks shared.
-        weight_bytes = run.forecast.parameters * (2 if plan.recipe.compute_precision.endswith("true") else 4)
-        plan = dataclasses.replace(plan, offload_bytes=max(0, weight_bytes - budget.device_bytes(0) // 2))
-    device = Device(hardware, limit_bytes=budget.enforced_bytes)
-    return open_trainer(family, plan, device, examples, lambda *_: None, saved, trains=False)
+# Exporting.
 
 
 def export(
     folder: Path, to: str | None, save: str, format: str, rank: int | None = None, hardware: Hardware | None = None
 ) -> str:
-    """With `hardware`, an adapter that is extracted is also validated there."""
+    """Export a run's checkpoint, and return the path. With `hardware`, an extracted adapter is also validated."""
     files = RunFolder(folder)
-    checkpoint = _find_checkpoint(files, save)
-    if not to and places.is_read_only(folder):
+    checkpoint = find_checkpoint(files, save)
+    if to:
+        target = Path(to)
+    elif places.is_read_only(folder):
         raise InputError(f"{folder} is read-only. Name a new path to export to.")
-    target = Path(to) if to else files.export_path(format)
-    if not to:
+    else:
+        target = files.path / default_file_name(format)
         require_own_export(files, target)
-    plan, family, data = _reopen(files)
-    exporting.export(family, plan.recipe, checkpoint.result_files, target, format, checkpoint.step, rank)
-    if not to and target.is_file():
+
+    trained = TrainedRun(files)
+    exporting.export(trained.family, trained.recipe, checkpoint.result_files, target, format, checkpoint.step, rank)
+    if not to and target.is_file():  # One file has no manifest beside it, so this event marks it as nbmem's own.
         files.log("export", file=target.name, step=checkpoint.step)
-    if format == "lora" and not plan.recipe.lora:
-        remove(target / Extraction.NAME)
-        if hardware and data.validation:
-            _validate_extracted(files, checkpoint, target, hardware)
+    if format == "lora" and not trained.recipe.lora:
+        remove(target / Extraction.NAME)  # An earlier adapter's.
+        if hardware and trained.data.validation:
+            _validate_extracted(trained, checkpoint, target, hardware)
     return str(target)
 
 
-def _validate_extracted(files: RunFolder, checkpoint: Checkpoint, folder: Path, hardware: Hardware) -> None:
-    """All three losses are measured now, because the run may not have validated this step, or on this machine."""
-    plan, family, data = _reopen(files)
-    examples, adapter = data.preprocessed(family).validation, Adapter.read(folder)
+def _validate_extracted(trained: TrainedRun, checkpoint: Checkpoint, folder: Path, hardware: Hardware) -> None:
+    """Write, beside an extracted adapter, the validation losses of the base, the full fine-tune and the adapter.
+
+    All three are measured now, because the run may not have validated this step, or not on this machine.
+    """
+    examples = trained.data.preprocessed(trained.family).validation
+    adapter = read_adapter(folder)
     assert adapter
 
-    def loss(recipe: Recipe, saved: list[Path]) -> float:
-        with _loaded_alone(
-            files, family, dataclasses.replace(plan, recipe=recipe.decided()), examples, saved, hardware
-        ) as one:
-            return one.validate(examples, scored=False, progress=lambda *_: None).scores["loss"]
+    def loss(saved: list[Path], recipe: Recipe | None = None) -> float:
+        with trained.loaded(saved, examples, hardware, recipe) as trainer:
+            return trainer.validate(examples, scored=False, progress=lambda *_: None).scores["loss"]
 
-    rank = len(next(iter(adapter.factors.values()))[0])
+    with_adapter = trained.recipe.replace(lora=adapter.rank, train=[f"{layer}.weight" for layer in adapter.factors])
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
-        adapter.write_as_checkpoint(file := Path(scratch, "adapter.safetensors"))
-        adapted = plan.recipe.replace(lora=rank, train=[f"{layer}.weight" for layer in adapter.factors])
-        losses = loss(plan.recipe, []), loss(plan.recipe, checkpoint.result_files), loss(adapted, [file])
-    write_record(Extraction(rank, *losses), folder / Extraction.NAME)
+        adapter_file = Path(scratch, "adapter.safetensors")
+        adapter.write_as_checkpoint(adapter_file)
+        extraction = Extraction(
+            adapter.rank,
+            base_loss=loss([]),
+            trained_loss=loss(checkpoint.result_files),
+            adapter_loss=loss([adapter_file], with_adapter),
+        )
+    write_record(extraction, folder / Extraction.NAME)
 
 
 def merge(recipe: Recipe, trained: str, to: str, format: str) -> str:
-    family = load_family(recipe)
-    family.task.setup(_data_if_any(recipe).training)
+    """Put exported tensors, a delta or an adapter back into the recipe's model, and write that to `to`."""
+    family = exporting.family_to_merge(recipe, Path(trained))
+    family.task.setup(data_if_any(recipe).training)
     exporting.export(family, recipe, [Path(trained)], Path(to), format)
     return to
 
 
-def measure(recipe: Recipe, hardware: Hardware) -> int:
-    """The peak of a few real steps, with nothing saved."""
-    return take_steps(forecast(recipe, hardware).plan, hardware)[1]
-
-
-def tiny(family: str, folder: Path) -> dict[str, Any]:
-    return write_tiny(family, folder).to_dict()
-
-
-def doctor(hardware: Hardware, check: str | None, folder: Path) -> dict[str, Any]:
-    os.environ["NBMEM_CACHE"] = str(folder)  # It leaves nothing behind.
-    return examine(hardware, check, folder)
-
-
-def _find_checkpoint(files: RunFolder, name: str) -> Checkpoint:
-    """The backup's stands in for one that is damaged here."""
-    if not (kept := checkpoints.kept(files.saves)):
-        raise InputError(f"The run in {files.path} has no checkpoint yet. Train it for a step or more.")
-    if name == "result":
-        name = "best" if History(records_of(files).events).refresh().best_step else "last"
-    if name not in (known := [*(str(checkpoints.step_of(one)) for one in kept), "best", "last"]):
-        raise InputError(f"No checkpoint of step {name} is kept. Choose from: {', '.join(known)}.")
-    if name == "best" and (best := files.saves / checkpoints.BEST).exists():  # Or the last is the best.
-        checkpoint = checkpoints.verified(best)
-    else:
-        folders = kept + checkpoints_in_backup(files)
-        checkpoint = checkpoints.newest_whole(
-            one for one in folders if name in ("best", "last", str(checkpoints.step_of(one)))
-        )
-    if not checkpoint:
-        raise InputError(f"The checkpoint `{name}` in {files.saves} is damaged. Restore it, or choose another.")
-    return checkpoint
-
-
-def _data_if_any(recipe: Recipe) -> Dataset:
-    try:
-        return Dataset.read(recipe)
-    except InputError:
-        return Dataset()  # A trained model should not need its data.
-
-
-def _reopen(files: RunFolder) -> tuple[Plan, Family, Dataset]:
-    stored = records_of(files).read_plan() or {}
-    plan = read_plan(stored)
-    family = load_family(recipe := plan.recipe)
-    data, family.task.from_data = _data_if_any(recipe), stored.get("from_data") or {}
-    family.task.setup(data.training)
-    alone = recipe.replace(gpus=1, engine="ddp", deepspeed_config=None).decided()
-    return dataclasses.replace(plan, recipe=alone), family, data
-
-
 JOBS: dict[str, Callable[..., Any]] = {
-    job.__name__: job for job in (estimate, savings, tokenized, sample, chat, export, merge, measure, tiny, doctor)
+    job.__name__: job for job in (estimate, savings, tokenized, measure, tiny, doctor, sample, chat, export, merge)
 }

@@ -114,21 +114,24 @@ def test_estimate_and_plan_print_what_the_contract_says(tiny, capsys, tmp_path):
         ("train", "no data to train on"),
         ("train --data DATA --model wisper-tiny", "Did you mean whisper-tiny?"),
         ("train --data DATA --batchsize 4", "Did you mean --batch-size?"),
-        ("train --data DATA --language klingon", "language cannot be 'klingon'"),
+        ("train --data DATA --language klingon", "`language` cannot be 'klingon'"),
         ("train --data DATA --resolution 64", "no option called resolution"),
         ("train --data DATA --train *.nothing", "matches no parameter"),
         ("train --data DATA --lr 3e4", "Did you mean 3e-4?"),
-        ("estimate --hardware t4 --precision bf16-mixed", "Use precision=fp16-mixed"),
+        ("estimate --hardware t4 --precision bf16-mixed", "Use `precision=fp16-mixed`"),
         ("estimate --hardware t5", "no hardware called t5"),
         ("resume EMPTY", "holds no run"),
     ],
 )
 def test_bad_input_gets_one_message_before_any_worker_starts(tiny, tmp_path, capsys, monkeypatch, arguments, message):
     monkeypatch.setattr(client, "spawn", None)
+    monkeypatch.setattr(client.Worker, "ask", None)
     (empty := tmp_path / "empty").mkdir()
     words = [{"EMPTY": str(empty), "DATA": tiny("whisper").data}.get(word, word) for word in arguments.split()]
     capsys.readouterr()  # Writing the tiny model imports libraries that print.
-    assert cli.main(words + ["--out", str(tmp_path / "run")] * (words[0] == "train")) == 2
+    if words[0] == "train":
+        words += ["--out", str(tmp_path / "run")]
+    assert cli.main(words) == 2
     output, errors = capsys.readouterr()
     assert not output and errors.count("\n") == 1 and message.replace("EMPTY", str(empty)) in errors
     assert not (tmp_path / "run").exists()

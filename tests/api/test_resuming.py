@@ -15,6 +15,7 @@ from nbmem.models import catalog
 from nbmem.runs.folder import RunFolder
 from nbmem.training import checkpoint, loop
 from nbmem.training.trainer import Trainer
+from nbmem.ui.terminal import run_text
 from nbmem.worker.failures import describe_failure
 from nbmem.worker.jobs import export
 
@@ -112,7 +113,7 @@ def test_a_forced_run_that_cannot_fit_says_what_to_change(tiny, train_here, fore
 
 
 def test_the_host_budget_is_enforced(tiny, train_here):
-    with pytest.raises(nbmem.RunError, match=r"Out of host RAM.*Raise host_memory"):
+    with pytest.raises(nbmem.RunError, match=r"Out of host RAM.*Raise `host_memory`"):
         train_here(tiny("whisper").replace(host_memory="100MiB"), force=True)
 
 
@@ -156,3 +157,40 @@ def test_any_kept_checkpoint_of_a_stopped_run_exports_with_frozen_weights_as_the
         torch.testing.assert_close(exported, original | trained, rtol=0, atol=0)
     with pytest.raises(InputError, match="Choose from: 2, 3"):
         export(out, None, "1", "model")
+
+
+def test_other_validation_data_is_refused_so_that_before_and_after_compare(tiny, train_here, tmp_path):
+    recipe = tiny("language")
+    files = [tmp_path / f"{name}.jsonl" for name in ("hard", "easy")]
+    for file, answer in zip(files, ("qzx jkw", "yes"), strict=True):
+        file.write_text(json.dumps({"prompt": "Is it new?", "answer": answer}))
+    run = train_here(recipe.replace(validation_data=files[0]), tmp_path / "run")
+    scores = run.before, run.after
+    with pytest.raises(InputError, match="`validation_data` no longer holds"):
+        train_here(recipe.replace(validation_data=files[1]), run.folder)
+    assert (run.status, run.before, run.after) == ("finished", *scores)
+
+    moved = files[0].rename(run.folder / "hard.jsonl")
+    assert train_here(recipe.replace(validation_data=moved, steps=6), run.folder).before == scores[0]
+
+
+def test_a_lone_example_trains_and_is_not_its_own_validation(tiny, train_here, tmp_path):
+    (tmp_path / "one.jsonl").write_text(json.dumps({"prompt": "Hi", "answer": "Hello"}))
+    recipe = tiny("language").replace(data=tmp_path / "one.jsonl", batch_size=1, eval_every=1)
+    train_here(recipe, tmp_path / "run", after_step(2, tmp_path / "run"))
+    run = train_here(recipe, tmp_path / "run")
+    assert (run.status, run.before, run.after) == ("finished", None, None)
+    assert run.losses[-1] < run.losses[0] and "No example can be held out" in str(run.history.notices)
+    assert "Before" not in run_text(run) and (run.model / "model.safetensors").exists()
+    with pytest.raises(InputError, match="`patience` goes by the validation loss"):
+        train_here(recipe.replace(patience=2))
+
+
+def test_a_run_that_would_skip_over_a_fifth_of_its_data_asks_first(tiny, train_here, tmp_path):
+    rows = [{"prompt": f"Say {n}", "answer": "word " * (200 if n < 3 else 1)} for n in range(10)]
+    (tmp_path / "rows.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    recipe = tiny("language").replace(data=tmp_path / "rows.jsonl", options={"max_tokens": 64})
+    with pytest.raises(InputError, match="3 of the 10 examples cannot be used") as asked:
+        train_here(recipe)
+    assert (asked.value.setting, list(asked.value.choices)) == ("max_skipped", ["1"])
+    assert train_here(recipe.replace(max_skipped=1)).status == "finished"

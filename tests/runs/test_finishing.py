@@ -88,21 +88,21 @@ def test_the_clock_ends_a_run_in_time_however_wrong_the_forecast_and_however_the
     while done < (recipe := clock.sized(recipe, done)).steps:
         took_s = step_s * rng.uniform(0.7, 1.3) * (drift if now.s > HOUR_S / 2 else 1)
         now.s, done = now.s + took_s, done + 1
-        clock.count_step(took_s)
+        clock.note_step(took_s)
     assert 0.8 * HOUR_S < now.s < HOUR_S
 
 
-def test_the_forecast_says_how_many_passes_fit_and_why_the_rate_is_what_it_is(tiny, forecast_here):
+def test_the_forecast_says_how_many_epochs_fit_and_why_the_rate_is_what_it_is(tiny, forecast_here):
     recipe = tiny("whisper").replace(steps="auto", lr="auto")
     usual, timed = (forecast_here(recipe.replace(max_hours=hours)).advised() for hours in (None, 0.5))
     assert 0.85 * 1800 < timed.total_seconds < 1800
     per_pass = Schedule(
         (answer := forecast_here(recipe)).costs.family, answer.costs.data.training, answer.plan.recipe
     ).steps_per_epoch
-    assert f"{timed.recipe.steps / per_pass:.3g} passes" in str(timed.reasons) and "patience" in str(timed.advice)
+    assert f"{timed.recipe.steps / per_pass:.3g} epochs" in str(timed.reasons) and "patience" in str(timed.advice)
     assert usual.advice == [] and 5e-6 <= usual.recipe.lr < 1e-5 and "so few examples" in str(usual.reasons)
     assert forecast_here(recipe.replace(epochs=3)).plan.recipe.lr == 1e-5
-    assert "raise max_hours" in str(forecast_here(recipe.replace(max_hours=1e-4)).advised().advice)
+    assert "raise `max_hours`" in str(forecast_here(recipe.replace(max_hours=1e-4)).advised().advice)
 
 
 @pytest.fixture
@@ -126,7 +126,7 @@ def test_patience_ends_the_run_with_its_best_checkpoint_even_across_a_stop(overf
     best_step = min((step for step in losses if step <= run.steps), key=losses.get)
     assert run.status == "finished" and 0 < run.model_step == best_step == run.steps - 6 < 30
     assert run.after["loss"] == losses[best_step] and "overfitting" not in run_text(run)
-    assert "patience=2 ended the run" in str(run.history.notices) and start(recipe, run.folder).steps == run.steps
+    assert "`patience=2` ended the run" in str(run.history.notices) and start(recipe, run.folder).steps == run.steps
 
     stopped = start(recipe.replace(backup=tmp_path / "second"), tmp_path / "stopped", stop_after=best_step + 3)
     assert best_step + 3 not in stopped.history.scores

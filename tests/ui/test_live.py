@@ -14,10 +14,11 @@ from nbmem.api import launch
 from nbmem.api.run import Samples
 from nbmem.runs.folder import RunFolder, Sample
 from nbmem.ui import plots
-from nbmem.ui.controls import Still, Throttle
+from nbmem.ui.controls import Still
 from nbmem.ui.elements import COLOURS, rank_colour
 from nbmem.ui.live import LiveView
 from nbmem.ui.markup import metrics_table
+from nbmem.ui.redrawing import Throttle
 from nbmem.units import CATEGORIES, MIB, format_bytes
 from tests.ui.screen import Screen, text_of
 

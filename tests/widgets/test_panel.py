@@ -20,13 +20,13 @@ from nbmem.models import catalog
 from nbmem.models.reading import read_data
 from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.runs.history import History
-from nbmem.runs.restoring import usual_place
+from nbmem.runs.restoring import default_place
 from nbmem.settings import Trait
-from nbmem.ui.controls import Latest
+from nbmem.ui.redrawing import Latest
 from nbmem.units import format_bytes
 from nbmem.widgets import data_view
 from nbmem.widgets.forecast_view import ForecastView
-from nbmem.widgets.panel import as_command, as_python
+from nbmem.widgets.recipe_view import as_command, as_python
 from tests.ui.screen import Screen, walk
 
 pytest_plugins = ["tests.services"]
@@ -184,8 +184,8 @@ def test_a_forecast_fades_is_replaced_and_is_remembered(open_panel, tiny, monkey
 
 
 def test_the_data_is_listed_again_only_when_that_could_change_it(open_panel, tiny, tmp_path, monkeypatch):
-    recipe, readings, read_data = tiny("whisper"), [], data_view.read_data
-    monkeypatch.setattr(data_view, "read_data", lambda recipe: readings.append(recipe) or read_data(recipe))
+    recipe, readings, read_sides = tiny("whisper"), [], data_view.read_sides
+    monkeypatch.setattr(data_view, "read_sides", lambda recipe: readings.append(recipe) or read_sides(recipe))
     folder = shutil.copytree(recipe.data, tmp_path / "clips")
     _, screen = open_panel(recipe.replace(data=folder, steps="auto"))
     screen.set("lr", "0.002")
@@ -264,6 +264,19 @@ def test_the_preview_says_which_columns_were_used(open_panel, tiny, tmp_path, mo
     assert all(name in screen.text("data") for name in ("file_name", "transcription", "<u>mood"))
 
 
+def test_a_question_about_the_data_is_offered_as_a_choice(open_panel, tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(ForecastView, "_work", lambda *_: None)
+    folder = shutil.copytree(tiny("whisper").data, tmp_path / "clips")
+    for clip in sorted(folder.glob("*.wav"))[:10]:
+        clip.write_text("no sound")
+    panel, screen = open_panel(Recipe(data=folder))
+    assert "10 of the 20 examples cannot be used" in screen.text("data")
+    assert "Train on the other 10" in screen.text("choices")
+    screen.press("Choose")
+    assert panel.recipe.max_skipped == 1
+    assert "cannot be used" not in screen.text("data") and not screen.text("choices")
+
+
 def test_names_that_are_not_utf8_reach_the_page_escaped_and_the_run_unchanged(open_panel, tiny, tmp_path, monkeypatch):
     monkeypatch.setattr(ForecastView, "_work", lambda *_: None)
     name = os.fsdecode(b"caf\xe9")
@@ -314,7 +327,7 @@ def test_an_unfinished_run_is_offered_first_and_keeps_its_folder(open_panel, col
 @pytest.mark.usefixtures("before_any_answer")
 def test_watch_on_a_run_that_has_since_stopped_does_not_train_it(kaggle, tiny, train_here, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    screens, events = [], (folder := usual_place() / "model") / "events.jsonl"
+    screens, events = [], (folder := default_place() / "model") / "events.jsonl"
 
     def open_a_panel_and_stop():
         if has_stepped := '"kind": "step"' in events.read_text():

@@ -1,0 +1,178 @@
+"""A recipe as a YAML file: reading it strictly, and keeping its paths right when the project moves.
+
+A file that nbmem writes notes the folder that it was written to, as `saved_in`. Its relative paths are relative to the
+file. Its absolute paths follow the project: if the file has moved, each is first looked for at the same place relative
+to the file.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from nbmem.errors import InputError
+
+# Version 1 has no `saved_in`, and its relative paths may be relative to the working directory.
+FORMAT_VERSION = 2
+# The options of the families that name a file or a folder.
+PATH_OPTIONS = ("prior_data", "reference_audio")
+# A model's folder holds one of these.
+_MODEL_CONFIGS = ("config.json", "model_index.json", "*.yaml", "*.safetensors", "*.pt")
+
+
+def to_yaml(values: Mapping[str, Any], folder: Path | None, path_settings: Collection[str]) -> str:
+    """Return a recipe's values as YAML. With `folder`, the text is for a file there, and its paths are made to suit."""
+    document = {"version": FORMAT_VERSION, **values}
+    if folder is not None:
+        home = _absolute(folder)
+        document = with_paths(document, path_settings, lambda name, path: _seen_from(home, name, path))
+        document["saved_in"] = str(home)
+    return yaml.safe_dump(document, sort_keys=False, allow_unicode=True)
+
+
+def read(file: Path, path_settings: Collection[str]) -> dict[str, Any]:
+    """Return the values in a recipe's file, as text for each setting to parse, with paths that work from here."""
+    try:
+        values = yaml.load(file.read_bytes(), _TextLoader)
+    except OSError as error:
+        raise InputError(f"The recipe {file} cannot be read: {error.strerror}. Check the path.") from None
+    except yaml.YAMLError as error:
+        raise InputError(f"The recipe {file} is not valid YAML: {' '.join(str(error).split())}") from None
+    if not isinstance(values, dict):
+        raise InputError(f"The recipe {file} should hold lines such as `model: whisper-tiny`.")
+    if values.pop("version", "1") not in [str(version) for version in range(1, FORMAT_VERSION + 1)]:
+        raise InputError(f"The recipe {file} was written by a newer nbmem. Upgrade nbmem to read it.")
+
+    home = _absolute(file.parent)
+    saved_in = values.pop("saved_in", None)
+    old_home = Path(saved_in) if isinstance(saved_in, str) else None
+
+    def locate(name: str, path: str) -> str:
+        if Path(path).is_absolute():
+            return str(_after_a_move(Path(path), home, old_home) or path)
+        return _beside(file, name, path, is_certain=old_home is not None)
+
+    return with_paths(values, path_settings, locate)
+
+
+def find_moved(path: Path, near: Path) -> Path | None:
+    """Look for a path that is gone in `near` and in the folders above it, by the longest ending that matches.
+
+    That is a guess. Use it only where the content is then checked, as a resumed run checks its data.
+    """
+    for length in range(len(path.parts) - 1, 0, -1):
+        for folder in (near, *near.parents):
+            candidate = folder.joinpath(*path.parts[-length:])
+            if os.path.exists(candidate):  # noqa: PTH110  Unlike Path.exists, it passes over forbidden folders.
+                return candidate
+    return None
+
+
+def with_paths(values: dict[str, Any], names: Collection[str], change: Callable[[str, str], str]) -> dict[str, Any]:
+    """Return the values with `change(name, path)` in place of each setting and option that may be a path."""
+    changed = dict(values)
+    for name in names:
+        if isinstance(changed.get(name), str) and changed[name].strip():
+            changed[name] = change(name, changed[name])
+    if isinstance(changed.get("options"), dict):
+        changed["options"] = with_paths(changed["options"], PATH_OPTIONS, change)
+    return changed
+
+
+def _seen_from(home: Path, name: str, path: str) -> str:
+    """Rewrite a path that is relative to the working directory, so that it is relative to `home`."""
+    if Path(path).is_absolute() or home == Path.cwd() or not _is_there(name, Path(path)):
+        return path
+    return os.path.relpath(path, home)
+
+
+def _beside(file: Path, name: str, path: str, is_certain: bool) -> str:
+    """Rewrite a path that is relative to the recipe's file, so that it works from the working directory.
+
+    What is not beside the file stays as it is: it may be in the working directory, or be a name on the Hub.
+    `is_certain` says that nbmem wrote the file, and so meant the path to be beside it.
+    """
+    beside = _absolute(file.parent / path)
+    here = _absolute(Path(path))
+    if _absolute(file.parent) == Path.cwd() or not _is_there(name, beside):
+        return path
+    names_the_folder = Path(path).name in ("", "..")  # As in `data: .`, which exists from anywhere.
+    if _is_there(name, here) and not (is_certain or names_the_folder or beside.samefile(here)):
+        raise InputError(
+            f"`{name}` in {file} is {path}, which could be {beside} or {here}. Write the whole path.",
+            setting=name,
+            choices={str(beside): "Beside the recipe", str(here): "In the working directory"},
+        )
+    return str(beside.relative_to(Path.cwd()) if beside.is_relative_to(Path.cwd()) else beside)
+
+
+def _after_a_move(path: Path, home: Path, old_home: Path | None) -> Path | None:
+    """Return where an absolute path is now that the recipe is in `home`, or None if it is not known to have moved."""
+    if old_home == home:
+        return None
+    if old_home is not None:
+        # The project is the folder that held both. It has moved, or was copied, if the recipe is at its place in it.
+        project = Path(os.path.commonpath([path, old_home]))
+        inside = old_home.relative_to(project).parts
+        is_in_place = home.parts[len(home.parts) - len(inside) :] == inside
+        moved = _absolute(home / os.path.relpath(path, old_home))
+        if _exists(moved) and (is_in_place or not _exists(path)):
+            return moved
+    if not _exists(path) and _exists(home / path.name):  # The recipe was sent on with its data beside it.
+        return home / path.name
+    return None
+
+
+def _is_there(name: str, path: Path) -> bool:
+    """Return whether a setting's value names something on disk. A run's folder may be called after its model."""
+    if name == "model" and _exists(path) and path.is_dir():
+        files = (file for pattern in _MODEL_CONFIGS for file in path.glob(pattern))
+        return any(file.name != "recipe.yaml" for file in files)
+    return name != "backup" and _exists(path)
+
+
+def _exists(path: Path) -> bool:
+    return os.path.exists(path)  # noqa: PTH110  Unlike Path.exists, it never raises for a forbidden or overlong path.
+
+
+def _absolute(path: Path) -> Path:
+    """Return the absolute path without `..`, and with its links as they are."""
+    return Path(os.path.normpath(path.absolute()))
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves scalars as text, for each setting to parse. YAML itself takes `no` for false, and `1e-5` for text."""
+
+    DEEPEST = 4  # An item of a list that is an option.
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        """Refuse deep nesting, which can overflow the stack, and aliases that can stand for billions of values."""
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        if self._depth > self.DEEPEST:
+            raise yaml.YAMLError("it is nested more deeply than any setting. Use plain values, and lists of them.")
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if is_alias and not isinstance(node, yaml.ScalarNode):
+            raise yaml.YAMLError("an alias stands for a list or a mapping. Write it out.")
+        return node
+
+    def construct_scalar(self, node: Any) -> Any:
+        """Read an unquoted `null` or `~` as None."""
+        if node.style is None and node.value in ("null", "~"):
+            return None
+        return node.value
+
+    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
+        """Refuse a key that stands twice, of which YAML would silently keep the last."""
+        values = super().construct_mapping(node, deep)
+        if None in values:
+            raise yaml.YAMLError("null is not the name of a setting. Remove that line.")
+        for name, count in Counter(key.value for key, _ in node.value).items():
+            if count > 1:
+                raise yaml.YAMLError(f"{name} is set twice. Keep one.")
+        return values

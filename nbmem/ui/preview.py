@@ -1,0 +1,73 @@
+"""What was read from the user's data, as HTML: a few examples, how they were read, and each one that was skipped."""
+
+from pathlib import Path
+
+from nbmem.data.clips import Clip
+from nbmem.data.conversations import Preview
+from nbmem.data.examples import Example, Listing
+from nbmem.data.pictures import Picture
+from nbmem.data.split import hold_out
+from nbmem.ui.elements import div, folded, heading, plain, quiet, table
+from nbmem.ui.media import example_html
+from nbmem.ui.terminal import shown_indices, tokens_text
+from nbmem.ui.wording import in_panel_words
+from nbmem.units import format_seconds
+
+SHOWN_SKIPS = 1000
+
+
+def preview_html(listing: Listing, validation: Listing | None) -> str:
+    """Return the preview of `data`, and of `validation_data` if there is any."""
+    if validation:
+        return _listing_html(listing, "examples") + _listing_html(
+            validation, "held out for validation", shows_examples=False
+        )
+    if listing.examples and isinstance(listing.examples[0], Preview):  # The split is of rows, before they are tokens.
+        return _listing_html(listing, "examples as the model will see them")
+    _, held_out = hold_out(listing.examples)
+    return _listing_html(listing, f"examples, of which {len(held_out):,} are held out for validation")
+
+
+def _listing_html(listing: Listing, noun: str, shows_examples: bool = True) -> str:
+    examples = listing.examples
+    spread = [examples[index] for index in shown_indices(len(examples))] if shows_examples else []
+    sound_s = sum(example.duration_s for example in examples if isinstance(example, Clip))
+    length = quiet(f"{format_seconds(sound_s)} of sound") if sound_s else ""
+
+    sentences = list(listing.notices)
+    if spread and isinstance(spread[0], Preview):
+        sentences.insert(0, f"{tokens_text(examples)} The trained part is marked.")
+    return (
+        heading(f"{len(examples):,} {noun}", length)
+        + div("examples", *map(_example_html, spread))
+        + div("help", " ".join(plain(in_panel_words(sentence)) for sentence in sentences))
+        + _skipped_html(listing)
+    )
+
+
+def _example_html(example: Example) -> str:
+    if isinstance(example, Clip | Picture):
+        return f"<div>{example_html(example)}{plain(example.text)} {quiet(_short(example.file))}</div>"
+    if isinstance(example, Preview):
+        return _tokenized_html(example)
+    return f"<div>{quiet(_short(example.place))}<pre>{plain(example.text)}</pre></div>"
+
+
+def _tokenized_html(example: Preview) -> str:
+    marked = "".join(f"<mark>{plain(text)}</mark>" if trains else plain(text) for text, trains in example.pieces())
+    title = f"{_short(example.place)}: {example.tokens:,} tokens, {example.trained_tokens:,} trained"
+    return f"<div>{quiet(title)}<pre>{marked}</pre></div>"
+
+
+def _skipped_html(listing: Listing) -> str:
+    skipped = listing.skipped
+    if not skipped:
+        return ""
+    reasons = [(plain(_short(one.file)), plain(in_panel_words(one.reason))) for one in skipped[:SHOWN_SKIPS]]
+    more = quiet(f"These are the first {SHOWN_SKIPS:,}.") if len(skipped) > SHOWN_SKIPS else ""
+    return folded(f"{len(skipped):,} skipped", table(reasons, scrolls=True) + more, tone="warning")
+
+
+def _short(file: str) -> str:
+    """Return a file's name with its folder's, because files in different folders often share a name."""
+    return str(Path(*Path(file).parts[-2:]))
