@@ -21,16 +21,18 @@ COLUMNS = "", "mean step, s", "median step, s", "tensors", "whole process"
 
 
 def stock(recipe: nbmem.Recipe, folder: Path) -> dict:
+    """Train with Trainer, and return its figures."""
     return harness.train_with_peer("stock_trainer", recipe, folder)
 
 
 def ours(recipe: nbmem.Recipe) -> dict:
-    """With the notebook's live plot drawing, on the same cores."""
+    """Train with nbmem, while the notebook's live plot draws on the same cores. Return its figures."""
     with mock.patch("nbmem.api.run.in_notebook", lambda: True):
         return harness.train(recipe)
 
 
 def compare(title: str, their_recipe: nbmem.Recipe, our_recipe: nbmem.Recipe, folder: Path) -> None:
+    """Run both sides in turns, and print their times and memory."""
     theirs, mine = in_turns(partial(stock, their_recipe, folder), partial(ours, our_recipe))
 
     def figures(one: dict) -> list[float]:
@@ -49,19 +51,22 @@ def compare(title: str, their_recipe: nbmem.Recipe, our_recipe: nbmem.Recipe, fo
 
 
 def small(folder: Path, **settings) -> nbmem.Recipe:
+    """Return a recipe for whisper-small on two keypad tones, which are in no language that it could hear."""
     write_keypad_clips(folder / "clips", clips=2, seed=0)
-    usual = {"data": folder / "clips", "batch_size": 1, "steps": 17, "precision": "fp32", "optimizer": "adamw"}
-    return nbmem.Recipe("whisper-small", **usual | settings)
+    defaults = {"data": folder / "clips", "batch_size": 1, "steps": 17, "precision": "fp32", "optimizer": "adamw"}
+    return nbmem.Recipe("whisper-small", options={"language": "en"}, **defaults | settings)
 
 
 def same(folder: Path) -> None:
+    """Compare both sides with the same plain settings."""
     recipe = small(folder, checkpointing="off", step_in_backward=False)
     compare("same settings", recipe, recipe, folder)
 
 
 def within(folder: Path) -> None:
-    """At batch 1 Trainer has no micro-batch to give up, so checkpointing is its fastest in that memory.
+    """Compare both sides within the memory that Trainer needs with gradient checkpointing.
 
+    At batch 1 Trainer has no micro-batch to give up, so checkpointing is its fastest in that memory.
     That memory leaves Trainer no margin, so the plan gets none either. The run is held to it.
     """
     recipe = small(folder, checkpointing="blocks")
@@ -71,18 +76,19 @@ def within(folder: Path) -> None:
 
 
 def decoder(folder: Path) -> None:
-    """There is one training clip, so every timed step is past the first epoch."""
+    """Compare with a frozen encoder. There is one training clip, so every timed step is past the first epoch."""
     recipe = small(folder, train="decoder", checkpointing="off")
     compare("decoder", recipe, recipe, folder)
 
 
 def large(folder: Path) -> None:
+    """Compare on whisper-large-v3 with random weights."""
     recipe = whisper_large.rehearsal(folder / "clips", offload="off", steps=4)
     compare("whisper-large-v3", recipe, recipe, folder)
 
 
 def large_dry(_: Path) -> None:
-    """The loops that Trainer runs for these settings, restated: it cannot itself run on tensors without data.
+    """Forecast Trainer's memory. Its loops are restated here, because it cannot run on tensors without data.
 
     It needs `pip install lomo-optim`.
     """
@@ -93,7 +99,7 @@ def large_dry(_: Path) -> None:
     from nbmem.models.family import load_family
 
     def peak_bytes(dtype: torch.dtype, autocast: bool, adalomo: bool) -> int:
-        config = load_family(nbmem.Recipe("whisper-large-v3")).config
+        config = load_family(nbmem.Recipe("whisper-large-v3")).model.config
         with nbmem.dry_run("a100") as memory:
             model = WhisperForConditionalGeneration._from_config(config, dtype=dtype).train()
             model.gradient_checkpointing_enable()

@@ -19,7 +19,7 @@ from nbmem import hardware
 from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
 from nbmem.models.f5.flow import continue_mel
-from nbmem.models.f5.spec import FRAMES_PER_S
+from nbmem.models.f5.frames import FRAMES_PER_S
 from nbmem.models.f5.tiny import write_model
 from nbmem.models.family import load_family
 from nbmem.run_plan import Plan
@@ -29,28 +29,33 @@ from nbmem.units import format_bytes, total_bytes
 from nbmem.worker.jobs import forecast
 
 # The whole batch passes at once, and nothing is offloaded.
-WHOLE = {"batch_size": 64, "micro_batch_size": 64, "offload": "off"}
-PLAIN = WHOLE | {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "checkpointing": "off"}
+AT_ONCE = {"batch_size": 64, "micro_batch_size": 64, "offload": "off"}
+PLAIN = AT_ONCE | {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "checkpointing": "off"}
 MIXED = PLAIN | {"precision": "fp16-mixed"}
-LEAN = WHOLE | {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
+LEAN = AT_ONCE | {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "deep"}
 SHARES = ("off", 0.5, "blocks")
 ROUNDS = 6
 
 
 def write_clips(folder: Path, ljspeech: Path, clips: list[str], frames: int | None = None) -> Path:
-    """Some of LJSpeech's clips in F5's own list, cut to `frames`."""
-    texts = {line.split("|")[0]: line.split("|")[2] for line in (ljspeech / "metadata.csv").read_text().splitlines()}
+    """Write some of LJSpeech's clips with a list in F5-TTS's own format. With `frames`, cut each to so many."""
+    rows = [line.split("|") for line in (ljspeech / "metadata.csv").read_text().splitlines()]
+    texts = {name: normalised for name, _, normalised in rows}
     folder.mkdir()
     lines = ["audio_file|text"]
     for index, clip in enumerate(clips):
         wave, rate = soundfile.read(ljspeech / "wavs" / f"{clip}.wav")
-        soundfile.write(folder / f"{index}.wav", wave[: frames and int((frames - 0.5) / FRAMES_PER_S * rate)], rate)
+        if frames:
+            wave = wave[: int((frames - 0.5) / FRAMES_PER_S * rate)]
+        soundfile.write(folder / f"{index}.wav", wave, rate)
         lines.append(f"{index}.wav|{texts[clip]}")
     (folder / "metadata.csv").write_text("\n".join(lines))
     return folder
 
 
 def forecasts(_: Path) -> None:
+    """Print the memory that each model is forecast to need on a T4."""
+
     def row(model: str, name: str, settings: dict) -> list[str]:
         estimate = forecast(nbmem.Recipe(model, **settings), hardware.find("t4")).estimate
         sizes = estimate.peak_bytes, estimate.breakdown["activations"], estimate.peak_bytes + estimate.overhead_bytes
@@ -67,6 +72,7 @@ def forecasts(_: Path) -> None:
 
 
 def checkpointing(folder: Path) -> None:
+    """Print what gradient checkpointing saves and costs for each backbone, at a small size."""
     data = write_clips(folder / "data", shared("data/ljspeech"), ["LJ001-0004", "LJ001-0006"])
     held_out = write_clips(folder / "held-out", shared("data/ljspeech"), ["LJ001-0008"])
 
@@ -76,22 +82,27 @@ def checkpointing(folder: Path) -> None:
             write_model(folder / backbone, backbone, dim=384, depth=6, heads=6, dim_head=64, dropout=0.1)
             recipe = nbmem.Recipe(folder / backbone, data=data, validation_data=held_out, **PLAIN)
             results = _compare_shares(recipe)
+            _, plain_step_s, _ = results[0]
             for share, (peak_bytes, step_s, loss) in zip(SHARES, results, strict=True):
-                extra = statistics.median(one / plain for one, plain in zip(step_s, results[0][1], strict=True)) - 1
+                extra = statistics.median(one / plain for one, plain in zip(step_s, plain_step_s, strict=True)) - 1
                 yield [backbone, str(share), format_bytes(peak_bytes), f"{extra:+.0%}", f"{loss:.6f}"]
 
     print_table(("backbone", "checkpointing", "tensors", "extra time", "validation loss"), rows())
 
 
 def _compare_shares(recipe: nbmem.Recipe) -> list[tuple[int, list[float], float]]:
-    """For each share: the peak, the processor time of each step but the first, and the validation loss."""
-    family, results = load_family(recipe), []
-    data, decided = Dataset.read(recipe).preprocessed(family), forecast(recipe, hardware.this_cpu()).plan.recipe
+    """Return for each share the peak, the processor time of each step but the first, and the validation loss."""
+    family = load_family(recipe)
+    data = Dataset.read(recipe).preprocessed(family)
+    decided = forecast(recipe, hardware.this_cpu()).plan.recipe
+    results = []
     for share in SHARES:
-        device, step_s = Device(hardware.this_cpu()), []
+        device = Device(hardware.this_cpu())
+        step_s = []
         with open_trainer(family, Plan(decided.replace(checkpointing=share)), device, [], _quiet) as trainer:
             for step in range(1, ROUNDS + 1):
-                batch, started_s = trainer.collator.for_training(data.training, step), time.process_time()
+                batch = trainer.collator.for_training(data.training, step)
+                started_s = time.process_time()
                 trainer.train_step(step, batch, lr=3e-4)
                 step_s.append(time.process_time() - started_s)
             loss = trainer.validate(data.validation, scored=False, progress=_quiet).scores["loss"]
@@ -104,16 +115,15 @@ def _quiet(*_: object) -> None:
 
 
 def overfit(ljspeech: Path, folder: Path, run: Callable = nbmem.train) -> dict[str, float]:
-    """How far sampled frames are from a clip's real ones, given its text and its first 30 frames."""
+    """Train on one clip. Return how far sampled frames are from its real ones, given the text and 30 frames."""
     torch.manual_seed(0)
     write_model(folder / "tiny", dim=160, text_dim=64)
     data = write_clips(folder / "clip", ljspeech, ["LJ001-0008"])
     recipe = nbmem.Recipe(folder / "tiny", data=data, steps=500, lr=3e-3, options={"sample_steps": 2})
     trained = run(recipe, folder / "run").model
     family = load_family(recipe)
-    inputs = family.task.inputs(
-        Dataset.read(recipe).preprocessed(family).training[0], torch.Generator().manual_seed(1), False
-    )
+    clip = Dataset.read(recipe).preprocessed(family).training[0]
+    inputs = family.task.inputs(clip, torch.Generator().manual_seed(1), training=False)
     mel, ids, noise = (inputs[name][None] for name in ("mel", "ids", "noise"))
     known, real = mel[:, :30], mel[:, 30:]
     guesses = {"the clip's average frame": real.mean(1, keepdim=True)}
@@ -127,11 +137,13 @@ def overfit(ljspeech: Path, folder: Path, run: Callable = nbmem.train) -> dict[s
 
 
 def overfitting(folder: Path) -> None:
+    """Print how well a tiny model learns one clip."""
     distances = overfit(shared("data/ljspeech"), folder)
     print_table(("frames", "mean distance in log-mel"), ((name, f"{far:.2f}") for name, far in distances.items()))
 
 
 def full_size(folder: Path) -> None:
+    """Run one step of the full-size model with random weights, and print its memory beside the forecast."""
     data = write_clips(folder / "data", shared("data/ljspeech"), ["LJ001-0001", "LJ001-0003"] * 2, frames=800)
     held_out = write_clips(folder / "held-out", shared("data/ljspeech"), ["LJ001-0008"])
     settings = {"data": data, "validation_data": held_out, "steps": 1, "options": {"sample_steps": 1}}

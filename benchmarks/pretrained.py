@@ -20,6 +20,7 @@ CHECKED_EVERY = 10  # Of the validation clips.
 
 
 def train(recipe: nbmem.Recipe, folder: Path) -> nbmem.Run:
+    """Train, and print the run's summary and its memory beside the forecast."""
     run = nbmem.train(recipe, folder)
     print(run_text(run))
     result = run.to_dict() | {"forecast": run.forecast}
@@ -28,6 +29,7 @@ def train(recipe: nbmem.Recipe, folder: Path) -> nbmem.Run:
 
 
 def digits(folder: Path) -> None:
+    """Train whisper-tiny on spoken digits, and compare its samples with those of transformers' pipeline."""
     from transformers import pipeline
 
     run = train(spoken_digits(batch_size=4, steps=60), folder)
@@ -35,11 +37,13 @@ def digits(folder: Path) -> None:
     recogniser = pipeline("automatic-speech-recognition", str(run.model))
     theirs = [recogniser(load_audio(clip, 16000))["text"].strip() for clip in clips]
     ours = [sample.text for sample in run.sample(*(clip.file for clip in clips))]
-    same, wer = sum(map(str.__eq__, ours, theirs)), error_rates([clip.text for clip in clips], theirs)["wer"]
+    same = sum(our_text == their_text for our_text, their_text in zip(ours, theirs, strict=True))
+    wer = error_rates([clip.text for clip in clips], theirs)["wer"]
     print(f"\nThe pipeline gives our transcript for {same} of {len(clips)} clips, with a WER of {wer:.1%}.")
 
 
 def photos(folder: Path) -> None:
+    """Train a DDPM on a few photographs, and draw from its export with diffusers."""
     from diffusers import DiffusionPipeline
 
     run = train(nbmem.Recipe("ddpm-cifar10", data=harness.shared("data/photos"), batch_size=4, steps=20), folder)
@@ -48,6 +52,7 @@ def photos(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:2] or ["digits", "photos"]:
+    parts = {"digits": digits, "photos": photos}
+    for name in sys.argv[1:2] or parts:
         with tempfile.TemporaryDirectory() as scratch:
-            {"digits": digits, "photos": photos}[name](Path(sys.argv[2] if sys.argv[2:] else scratch))
+            parts[name](Path(sys.argv[2] if len(sys.argv) > 2 else scratch))

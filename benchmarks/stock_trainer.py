@@ -24,7 +24,9 @@ class Watch(TrainerCallback):
     """Counts tensors during the first steps, and times the others with nothing counting."""
 
     def __init__(self, counted_steps: int) -> None:
-        self.counted_steps, self.ends_s, self.counting = counted_steps, [], contextlib.ExitStack()
+        self.counted_steps = counted_steps
+        self.ends_s = []
+        self.counting = contextlib.ExitStack()
 
     def on_train_begin(self, *_, **__) -> None:
         self.memory = self.counting.enter_context(nbmem.track())
@@ -36,6 +38,7 @@ class Watch(TrainerCallback):
 
 
 def main(recipe: nbmem.Recipe) -> None:
+    """Train as the recipe says, and print the time of each step and the peaks of memory."""
     family = load_family(recipe)
     examples = Dataset.read(recipe).preprocessed(family).training
     batch = Collator(family, [None]).for_training(examples, seed=0)
@@ -44,7 +47,7 @@ def main(recipe: nbmem.Recipe) -> None:
         for one, other in zip(batch["0/features"], batch["labels"], strict=True)
     ]
     if recipe.random_weights:
-        model = WhisperForConditionalGeneration(family.config)
+        model = WhisperForConditionalGeneration(family.model.config)
     else:
         model = WhisperForConditionalGeneration.from_pretrained(family.source.hub_id, dtype=torch.float32)
     model.config.use_cache = False

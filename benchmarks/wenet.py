@@ -13,11 +13,12 @@ import yaml
 import nbmem
 from benchmarks.harness import FORECAST_COLUMNS, against_forecast, print_table, shared, train
 from nbmem import hardware
+from nbmem.data.keypad import write_keypad_clips
 from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.models.wenet.folder import write_folder
-from nbmem.models.wenet.model import Model
+from nbmem.models.wenet.network import Network
 from nbmem.models.wenet.spec import CONFORMER, RELEASED_UNIT_COUNT
 from nbmem.models.wenet.units import Units
 from nbmem.run_plan import Plan
@@ -38,27 +39,32 @@ SMALL = {
 
 
 def full_size(folder: Path) -> nbmem.Recipe:
-    """Random weights in a folder, because `random_weights` would shrink the output layers to the data's few units."""
+    """Write a full-size Conformer with random weights. `random_weights` would give it only the data's few units."""
     data = shared("data/wenet-samples/data.list")
+    held_out = folder / "held-out"
+    write_keypad_clips(held_out, clips=2, seed=0)
     recipe = nbmem.Recipe(
-        "wenet-conformer", random_weights=True, data=data, validation_data=data, batch_size=2, micro_batch_size=2
+        "wenet-conformer", random_weights=True, data=data, validation_data=held_out, batch_size=2, micro_batch_size=2
     ).replace(steps=3, warmup_steps=0, lr=1e-4, precision="fp32", optimizer="adamw", step_in_backward=False)
     family = load_family(recipe)
     Dataset.read(recipe).preprocessed(family)
-    spare = [f"<spare{index}>" for index in range(family.unit_count, RELEASED_UNIT_COUNT)]
-    units = Units(family.units.symbols + spare, family.units.splitter)
+    model = family.model
+    spare = [f"<spare{index}>" for index in range(len(model.units.symbols), RELEASED_UNIT_COUNT)]
+    units = Units(model.units.symbols + spare, model.units.splitter)
     torch.manual_seed(0)
-    state = Model(family.config, RELEASED_UNIT_COUNT, family.statistics).state_dict()
+    state = Network(model.config, RELEASED_UNIT_COUNT, model.statistics).state_dict()
     steady = CONFORMER | {"dataset_conf": CONFORMER["dataset_conf"] | {"speed_perturb": False}}  # Every step alike.
-    write_folder(folder, steady, family.config, units, family.statistics, state)
+    write_folder(folder, steady, model.config, units, model.statistics, state)
     return recipe.replace(model=folder, random_weights=False, clipping="global", max_grad_norm=5, offload="off")
 
 
 def measure(recipe: nbmem.Recipe) -> tuple[int, float, float]:
-    """Peak bytes, CPU seconds a step after the first, and the validation loss."""
-    family, device = load_family(recipe), Device(hardware.this_cpu())
+    """Return the peak bytes, the CPU seconds of a step after the first, and the validation loss."""
+    family = load_family(recipe)
+    device = Device(hardware.this_cpu())
     data = Dataset.read(recipe).preprocessed(family)
-    schedule, steps_s = Schedule(family, data.training, recipe), []
+    schedule = Schedule(family, data.training, recipe)
+    steps_s = []
     with open_trainer(family, Plan(recipe), device, data.training, lambda *_: None) as trainer:
         for step in range(1, recipe.steps + 1):
             batch = trainer.collator.for_training(schedule.examples(step), step)
@@ -71,6 +77,8 @@ def measure(recipe: nbmem.Recipe) -> tuple[int, float, float]:
 
 
 def checkpointing(folder: Path) -> None:
+    """Print what gradient checkpointing saves and costs at full size."""
+
     def rows(recipe: nbmem.Recipe) -> Iterator[list[object]]:
         plain_s = None
         for share in (0, 0.5, 1):
@@ -82,9 +90,11 @@ def checkpointing(folder: Path) -> None:
 
 
 def scratch(folder: Path) -> None:
+    """Train a small Conformer from scratch on the spoken digits, and print its error rates."""
     (folder / "train.yaml").write_text(yaml.safe_dump(SMALL))
     data = {"data": shared("data/fsdd/train"), "validation_data": shared("data/fsdd/test")}
-    before_s, started_s = children_cpu_s(), time.monotonic()
+    before_s = children_cpu_s()
+    started_s = time.monotonic()
     result = train(nbmem.Recipe(folder, random_weights=True, steps=600, eval_every=600, lr=3e-3, **data))
     rates = [f"{result[when]['wer']:.1%}" for when in ("before", "after")]
     row = [
@@ -97,11 +107,13 @@ def scratch(folder: Path) -> None:
 
 
 def children_cpu_s() -> float:
+    """Return the CPU time of all the workers that have ended."""
     usage = resource.getrusage(resource.RUSAGE_CHILDREN)
     return usage.ru_utime + usage.ru_stime
 
 
 def forecast(folder: Path) -> None:
+    """Print a full-size run's memory beside its forecast."""
     result = train(full_size(folder).replace(checkpointing="off"))
     print_table(FORECAST_COLUMNS, [against_forecast("wenet-conformer", result)])
 

@@ -16,7 +16,7 @@ import nbmem
 from benchmarks import harness
 from nbmem.data.audio import audio_example, load_audio
 from nbmem.data.keypad import write_keypad_clips
-from nbmem.forecast.explanations import describe
+from nbmem.forecast.wording import describe
 from nbmem.units import format_bytes
 
 LEANEST = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True}
@@ -29,7 +29,7 @@ FORECASTS = [
 
 
 def forecasts() -> None:
-    """With no data, so with the longest transcripts that Whisper takes."""
+    """Print forecasts for real GPUs. They have no data, and so assume the longest transcripts that Whisper takes."""
 
     def row(card: str, asked: dict) -> list[str]:
         estimate = nbmem.estimate(nbmem.Recipe("whisper-large-v3", **asked), card)
@@ -43,13 +43,14 @@ def forecasts() -> None:
 
 
 def rehearsal(folder: Path, **settings) -> nbmem.Recipe:
-    """At batch 1 the peak is the vocabulary's gradient, which `deep` does not lower."""
+    """Return a recipe with random weights. At batch 1 the peak is the head's gradient, which `deep` does not lower."""
     write_keypad_clips(folder, clips=2, seed=0)
-    whole = {"random_weights": True, "data": folder, "batch_size": 1, "steps": 2, "checkpointing": "blocks"}
-    return nbmem.Recipe("whisper-large-v3", **whole | LEANEST | settings)
+    defaults = {"random_weights": True, "data": folder, "batch_size": 1, "steps": 2, "checkpointing": "blocks"}
+    return nbmem.Recipe("whisper-large-v3", **defaults | LEANEST | settings)
 
 
 def offloaded() -> None:
+    """Train whisper-large-v3 in 1.5 GiB of GPU memory, with its weights on disk."""
     with tempfile.TemporaryDirectory() as folder:
         result = harness.train(rehearsal(Path(folder), gpu_memory="1.5GiB", host_memory="1.5GiB", offload="disk"))
     harness.print_table(harness.FORECAST_COLUMNS, [harness.against_forecast("offloaded", result)])
@@ -57,13 +58,14 @@ def offloaded() -> None:
 
 
 def released() -> None:
-    """The released large-v3-turbo on spoken digits, from one command to an export that transformers runs."""
+    """Train the released large-v3-turbo on spoken digits with one command, and run its export in transformers."""
     import torch
     from transformers import pipeline
 
     digits = harness.shared("data/fsdd")
     with tempfile.TemporaryDirectory() as folder:
-        (held := Path(folder, "held")).mkdir()
+        held = Path(folder, "held")
+        held.mkdir()
         rows = (digits / "test/metadata.csv").read_text().splitlines()[1::130]
         for name, text in (row.split(",") for row in rows):
             Path(shutil.copy(digits / "test" / name, held)).with_suffix(".txt").write_text(text)
@@ -82,5 +84,6 @@ def released() -> None:
 
 
 if __name__ == "__main__":
+    parts = {"forecasts": forecasts, "offloaded": offloaded, "released": released}
     for name in sys.argv[1:] or ["forecasts", "offloaded"]:
-        {"forecasts": forecasts, "offloaded": offloaded, "released": released}[name]()
+        parts[name]()

@@ -10,7 +10,8 @@ from nbmem.models.wenet.spec import CONFORMER, U2PP
 from nbmem.models.wenet.tiny import shrink
 
 _SIZES = {"dim": 32, "depth": 2, "heads": 2, "dim_head": 8, "ff_mult": 2, "mel_dim": 10, "text_num_embeds": 12}
-_DIT, _V0 = _SIZES | {"text_dim": 16, "conv_layers": 2}, {"text_mask_padding": False, "pe_attn_head": 1}
+_DIT = _SIZES | {"text_dim": 16, "conv_layers": 2}
+_V0 = {"text_mask_padding": False, "pe_attn_head": 1}
 F5_CASES = {
     "dit_v1": ("DiT", _DIT),
     "dit_v0": ("DiT", _DIT | _V0),
@@ -28,21 +29,23 @@ FIXED = ("inv_freq", ".pe", ".mean", ".istd", "window", "tracked")  # Buffers th
 
 
 def draw(name, *shape):
-    """NumPy promises that this generator's numbers never change."""
+    """Return normal noise that is seeded by a name. NumPy promises that this generator's numbers never change."""
     return torch.tensor(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape)).float()
 
 
 def filled(model):
+    """Give the model seeded weights of a moderate size, and return it in eval mode."""
     for name, tensor in model.state_dict().items():
         if not name.endswith(FIXED):
             values = draw(name, *tensor.shape)
             tensor.copy_(values / tensor[0].numel() ** 0.5 if tensor.ndim > 1 else 0.3 * values + 0.2)
-            tensor.abs_().add_(0.5) if name.endswith("running_var") else None
+            if name.endswith("running_var"):
+                tensor.abs_().add_(0.5)
     return model.eval()
 
 
 def summary(*tensors):
-    """Four projections on seeded directions, which any wrong value moves."""
+    """Return four projections on seeded directions, which any wrong value moves."""
     values = torch.cat([tensor.detach().flatten() for tensor in tensors]).double()
     return (draw("summary", 4, len(values)).double() @ values / len(values) ** 0.5).tolist()
 
@@ -53,7 +56,7 @@ def gradients(model, loss):
 
 
 def layout(model):
-    """A digest of the keys and shapes that a checkpoint has, less Vocos's window."""
+    """Return a digest of the keys and shapes that a checkpoint has, less Vocos's window."""
     shapes = sorted((key, *tensor.shape) for key, tensor in model.state_dict().items() if not key.endswith("window"))
     return hashlib.sha256(repr(shapes).encode()).hexdigest()[:16]
 
@@ -63,7 +66,7 @@ def wave():
 
 
 def f5_batch():
-    """Two clips of 20 and 15 frames. Ids count from 1, where upstream's count from 0."""
+    """Return two clips of 20 and 15 frames. Ids count from 1, where upstream's count from 0."""
     frame = torch.arange(20)
     return {
         "mel": draw("mel", 2, 20, 10),
@@ -76,6 +79,6 @@ def f5_batch():
 
 
 def wenet_batch():
-    """Features and their lengths, and labels and theirs."""
+    """Return features and their lengths, and labels and theirs."""
     labels = torch.tensor([[3, 5, 5, 8], [7, 4, -1, -1]])
     return 2 * draw("features", 2, 50, 80), torch.tensor([50, 37]), labels, torch.tensor([4, 2])

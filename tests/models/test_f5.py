@@ -10,14 +10,16 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import nbmem
-from nbmem.data.examples import Example, Listing
+from nbmem.data.clips import Clip
+from nbmem.data.examples import Listing
 from nbmem.errors import InputError
 from nbmem.models.f5 import flow
-from nbmem.models.f5.flow import pieces
-from nbmem.models.f5.spec import frame_count
+from nbmem.models.f5.frames import frame_count
+from nbmem.models.f5.sampler import pieces
 from nbmem.models.f5.text import Vocabulary, read_tokens, tokenize
 from nbmem.models.f5.tiny import write_model
 from nbmem.models.family import load_family, write_tiny
+from nbmem.models.reading import read_data
 from nbmem.recipe import Recipe
 from nbmem.training.weights import Weights, build_empty
 
@@ -28,8 +30,10 @@ def recipe(tmp_path):
 
 
 def fetched(recipe, **options):
-    family = load_family(recipe.replace(options=recipe.options | options))
-    clips = family.spec.read_data(recipe.data, family.options).examples
+    """Return the family with these options, set up on the recipe's clips, and those clips."""
+    recipe = recipe.replace(options=recipe.options | options)
+    family = load_family(recipe)
+    clips = read_data(recipe)[0].examples
     family.task.setup(clips)
     return family, clips
 
@@ -55,18 +59,24 @@ def test_a_vocabulary_survives_its_file(tmp_path):
     assert read_tokens(tmp_path / "vocab.txt") == vocabulary.tokens
 
 
-def test_unknown_letters_are_listed_and_never_remapped(recipe):
+def test_unknown_symbols_are_added_for_clips_and_refused_in_prompts(recipe):
     family, held_out = fetched(recipe)
-    clips = [Example(name, text, duration_s=1) for name, text in [("a", "fine; yes"), ("b", "Жé Ж"), ("c", "a" * 99)]]
-    screened = family.task.preprocess(Listing(clips))
-    assert screened.examples == clips[:1]
-    assert screened.skipped[0].reason.endswith("lacks: 'Ж' (U+0416), 'é' (U+00E9)")
-    assert "99 characters" in screened.skipped[1].reason
-    assert "lacks 'Ж' (U+0416), 'é' (U+00E9)." in screened.notices[0]
-    with pytest.raises(InputError, match="'é'"):
-        fetched(recipe, sample_prompts=["café"])
+    texts = ["fine; yes", "Жé 5€，", "ß" * 99]
+    clips = [Clip(str(index), text, duration_s=1) for index, text in enumerate(texts)]
+    screened = family.task.preprocess(Listing(clips, notices=["earlier"]))
+    assert (screened.examples, screened.notices) == (clips[:2], ["earlier"])
+    assert "99 characters" in screened.skipped[0].reason
+    vocabulary = family.task.vocabulary
+    assert vocabulary.tokens[56:] == ["5", "é", "Ж", "€", "，"]
+    assert "".join(vocabulary.tokens[line - 1] for line in vocabulary.encode(texts[1])) == texts[1]
+    assert family.model.architecture.text_num_embeds == 61
+    assert family.sampler.requests(["café"], held_out)[0].prompt == "café"
     with pytest.raises(InputError, match="'7'"):
         family.sampler.requests(["take 7"], held_out)
+
+
+def test_only_forms_that_read_the_same_are_changed():
+    assert Vocabulary([*" abé"]).spell("e\u0301\u00a0a\u200bb…😀") == [*"é ab…😀"]
 
 
 @pytest.mark.parametrize(
@@ -77,21 +87,29 @@ def test_unknown_letters_are_listed_and_never_remapped(recipe):
         ("a…b‽a\u200bb\u00a0😀", "a.b ab  "),
     ],
 )
-def test_signs_that_the_vocabulary_lacks_take_known_forms(text, expected):
-    vocabulary = Vocabulary([*' ab1é:(),."~，。', "hao3"])
-    assert "".join(vocabulary.tokens[at - 1] for at in vocabulary.encode(text)) == expected
-    assert len(vocabulary.encode(text)) <= len(tokenize(text))  # Which the forecast counts.
+def test_a_released_run_reads_other_signs_for_those_that_the_vocabulary_lacks(text, expected):
+    vocabulary = Vocabulary([*' ab1é:(),."~，。', "hao3"], replaces_unknown=True)
+    assert "".join(vocabulary.spell(text)) == expected
+
+
+def test_a_released_run_adds_no_tokens_and_skips_the_same_clips(recipe):
+    family = load_family(recipe)
+    family.task.from_data = {}
+    family.task.setup([])
+    screened = family.task.preprocess(Listing([Clip("a", "yes，no！", duration_s=1), Clip("b", "Ж", duration_s=1)]))
+    assert [clip.file for clip in screened.examples] == ["a"]
+    assert "".join(family.task.vocabulary.spell("yes，no！")) == "yes, no "
+    assert family.model.architecture.text_num_embeds == 56
+
+    from_scratch = load_family(Recipe("f5-mmdit", random_weights=True))
+    from_scratch.task.from_data = [" ", "Ж"]
+    from_scratch.task.setup([])
+    assert from_scratch.task.vocabulary.tokens[:3] == [" ", "Ж", "<unused0>"]
 
 
 def test_a_control_token_is_not_spelled_out(recipe):
-    screened = fetched(recipe)[0].preprocess(Listing([Example("a", "<|en|> yes", duration_s=1)]))
+    screened = fetched(recipe)[0].task.preprocess(Listing([Clip("a", "<|en|> yes", duration_s=1)]))
     assert "control token <|en|>" in screened.skipped[0].reason
-
-
-def test_replaced_signs_are_named_and_earlier_notices_passed_on(recipe):
-    screened = fetched(recipe)[0].preprocess(Listing([Example("a", "yes，no！", duration_s=1)], notices=["earlier"]))
-    assert screened.examples and screened.notices[0] == "earlier"
-    assert screened.notices[1].endswith("reads '，' as ',', '！' as ' '.")
 
 
 @pytest.mark.parametrize("has_config", [True, False])
@@ -99,12 +117,13 @@ def test_a_model_of_characters_gets_characters(recipe, tmp_path, has_config):
     text, folder = "über “学校”; へ", tmp_path / "model"
     tokens = list(dict.fromkeys([" ", *text, *read_tokens(folder / "vocab.txt")]))[:56]
     Vocabulary(tokens).write(folder / "vocab.txt")
-    (file := folder / "config.yaml").write_text(file.read_text().replace("pinyin", "char"))
+    file = folder / "config.yaml"
+    file.write_text(file.read_text().replace("pinyin", "char"))
     if not has_config:
         file.unlink()
     family, _ = fetched(recipe)
-    assert "".join(tokens[at - 1] for at in family.vocabulary.encode(text)) == text
-    assert len(family.task.largest_inputs([Example("a", text, duration_s=1)])["ids"]) == len(text)
+    assert "".join(tokens[at - 1] for at in family.task.vocabulary.encode(text)) == text
+    assert len(family.task.largest_inputs([Clip("a", text, duration_s=1)])["ids"]) == len(text)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +137,7 @@ def test_a_model_of_characters_gets_characters(recipe, tmp_path, has_config):
 )
 def test_weights_with_no_config_are_a_model_as_a_file_and_as_a_folder(tmp_path, backbone, arch, name, layout):
     write_model(tmp_path, backbone, dropout=0.1, **arch)
-    stated = load_family(Recipe(tmp_path)).architecture
+    stated = load_family(Recipe(tmp_path)).model.architecture
     state = {
         key.removeprefix("ema_model."): one.clone() for key, one in load_file(tmp_path / "model.safetensors").items()
     }
@@ -128,11 +147,15 @@ def test_weights_with_no_config_are_a_model_as_a_file_and_as_a_folder(tmp_path, 
         part: {prefix + key: one + index for key, one in state.items()}
         for index, (part, prefix) in enumerate(layout.items())
     }
-    save_file(content[""], tmp_path / name) if "" in content else torch.save(content | {"update": 7}, tmp_path / name)
+    if name.endswith(".safetensors"):
+        save_file(content[""], tmp_path / name)
+    else:
+        torch.save(content | {"update": 7}, tmp_path / name)
     for recipe in (Recipe(tmp_path), Recipe(tmp_path / name)):
         family = load_family(recipe)
-        assert replace(family.architecture, text_dim=stated.text_dim) == stated
-        weights = Weights(part := family.model.network(), build_empty(part), recipe)
+        assert replace(family.model.architecture, text_dim=stated.text_dim) == stated
+        network = family.model.network()
+        weights = Weights(network, build_empty(network), recipe)
         assert all(torch.equal(weights.read(key.removeprefix("transformer.")), one) for key, one in state.items())
 
 
@@ -140,12 +163,12 @@ def test_what_weights_leave_open_is_asked_for(recipe, tmp_path):
     folder, v0 = tmp_path / "model", {"options": {"f5_version": "v0"}}
     file = (folder / "model.safetensors").rename(folder / "model_1.safetensors")
     (folder / "config.yaml").rename(folder / "F5TTS_Mine.yaml")
-    with pytest.raises(InputError, match="f5_version is for weights with no config"):
+    with pytest.raises(InputError, match="`f5_version` is for weights with no config"):
         load_family(Recipe(file, **v0))
     (folder / "F5TTS_Mine.yaml").unlink()
-    assert [load_family(Recipe(file, **more)).architecture.pe_attn_head for more in ({}, v0)] == [None, 1]
+    assert [load_family(Recipe(file, **more)).model.architecture.pe_attn_head for more in ({}, v0)] == [None, 1]
     save_file(load_file(file) | {"ema_model.mel_spec.mel_stft.mel_scale.fb": torch.ones(1)}, folder / "old.safetensors")
-    assert load_family(Recipe(folder / "old.safetensors")).architecture.pe_attn_head == 1
+    assert load_family(Recipe(folder / "old.safetensors")).model.architecture.pe_attn_head == 1
     with pytest.raises(InputError, match=r"several checkpoints \(model_1.safetensors, old.safetensors\)"):
         load_family(Recipe(folder)).model.network().build()
     (folder / "vocab.txt").unlink()
@@ -164,14 +187,14 @@ def test_other_files_are_not_taken_for_f5(tmp_path, name):
 
 def test_from_scratch_the_vocabulary_comes_from_the_data():
     family = load_family(Recipe("f5-mmdit", random_weights=True))
-    family.task.setup([Example("a", "Привет")])
-    assert not family.vocabulary.unknown("Привет, world!")
-    assert len(set(family.vocabulary.tokens)) == family.architecture.text_num_embeds
+    family.task.setup([Clip("a", "Привет")])
+    assert not family.task.vocabulary.unknown(["Привет, world!"])
+    assert len(set(family.task.vocabulary.tokens)) == family.model.architecture.text_num_embeds
     reopened = load_family(Recipe("f5-mmdit", random_weights=True))
-    reopened.from_data = family.task.from_data
-    reopened.setup([])
-    assert reopened.vocabulary.tokens == family.vocabulary.tokens
-    with pytest.raises(InputError, match="Set random_weights"):
+    reopened.task.from_data = family.task.from_data
+    reopened.task.setup([])
+    assert reopened.task.vocabulary.tokens == family.task.vocabulary.tokens
+    with pytest.raises(InputError, match="Set `random_weights`"):
         load_family(Recipe("f5-mmdit")).task.setup([])
 
 
@@ -181,17 +204,34 @@ def test_weights_without_their_vocabulary_are_refused(recipe, tmp_path):
         fetched(recipe)
 
 
+def first_weight(recipe):
+    network = fetched(recipe)[0].model.network()
+    return Weights(network, build_empty(network), recipe).read("proj_out.bias")
+
+
+def test_a_vocabulary_of_another_size_is_refused(recipe, tmp_path):
+    with (tmp_path / "model/vocab.txt").open("a") as file:
+        file.write("7\n")
+    with pytest.raises(InputError, match=r"knows 56 tokens, but its vocab\.txt has 57"):
+        first_weight(recipe)
+
+
+def test_weights_that_the_config_leaves_out_are_refused(recipe, tmp_path):
+    file = tmp_path / "model/config.yaml"
+    file.write_text(file.read_text().replace("depth: 2", "depth: 1"))
+    with pytest.raises(InputError, match=r"transformer_blocks\.1\."):
+        first_weight(recipe)
+
+
 @pytest.mark.parametrize("batch_size", [1, 5, 64])
 def test_batches_keep_to_the_budget_and_under_the_forecast(batch_size):
     rng, family = random.Random(0), load_family(Recipe("f5-mmdit"))
-    clips = [
-        Example(str(n), "a" * rng.randint(1, 25), duration_s=rng.randint(1, 60) ** 2 / 125 + 0.3) for n in range(500)
-    ]
+    clips = [Clip(str(n), "a" * rng.randint(1, 25), duration_s=rng.randint(1, 60) ** 2 / 125 + 0.3) for n in range(500)]
     worst = dict(family.task.worst_batches(clips, batch_size))
     allowed = dict(family.task.worst_batches([], batch_size))
-    passes = [family.task.batches(clips, batch_size, random.Random(seed)) for seed in range(3)]
-    assert len({len(batches) for batches in passes}) == 1 and passes[0] != passes[1]
-    for batches in passes:
+    epochs = [family.task.batches(clips, batch_size, random.Random(seed)) for seed in range(3)]
+    assert len({len(batches) for batches in epochs}) == 1 and epochs[0] != epochs[1]
+    for batches in epochs:
         assert sorted(int(clip.file) for batch in batches for clip in batch) == list(range(500))
         padded = 0
         for batch in batches:
@@ -214,10 +254,9 @@ def test_real_clips_have_the_shapes_that_the_forecast_takes(shared):
 
 
 def test_a_clip_over_the_budget_is_skipped_with_the_option_named(recipe):
-    family = load_family(recipe.replace(options={"batch_frames": 32}))
-    listing = family.spec.read_data(recipe.data, family.options)
+    listing, _ = read_data(recipe.replace(options={"batch_frames": 32}))
     assert len(listing.examples) == 8
-    assert [skipped.reason for skipped in listing.skipped] == ["has 38 frames, more than batch_frames (32)"] * 4
+    assert [skipped.reason for skipped in listing.skipped] == ["has 38 frames, more than `batch_frames=32`"] * 4
 
 
 def test_the_hidden_span_is_one_run_of_most_of_the_clip():
@@ -269,8 +308,8 @@ def test_a_config_that_asks_for_what_we_lack_is_refused_by_name(recipe, tmp_path
 def test_requests_take_the_given_voice_or_a_held_out_one(recipe):
     family, clips = fetched(recipe)
     short, long = clips[0], clips[-1]
-    [usual] = family.sampler.requests([], [short, long])
-    assert (usual.file, usual.text, usual.prompt) == (long.file, long.text, short.text)
+    [default] = family.sampler.requests([], [short, long])
+    assert (default.file, default.text, default.prompt) == (long.file, long.text, short.text)
     family, _ = fetched(recipe, reference_audio=short.file, reference_text="A bead.", sample_prompts="one\ntwo")
     assert [(at.file, at.text, at.prompt) for at in family.sampler.requests([], [long])] == [
         (short.file, "A bead.", prompt) for prompt in ("one", "two")

@@ -9,7 +9,7 @@ from safetensors import safe_open
 from safetensors.torch import load_file
 
 from nbmem.models import catalog
-from nbmem.models.f5 import flow, sound
+from nbmem.models.f5 import flow, sound, vocoder
 from nbmem.models.f5.architecture import Architecture, read_architecture
 from nbmem.models.f5.backbones import BACKBONES
 from nbmem.models.f5.text import Vocabulary, read_tokens, tokenize
@@ -73,10 +73,10 @@ def test_mel(shared):
 
 
 def test_vocos(shared):
-    stored, model = load_file(shared / "models/parity/vocos.safetensors"), sound.Vocos(32, 96, 2)
+    stored, model = load_file(shared / "models/parity/vocos.safetensors"), vocoder.Vocos(32, 96, 2)
     model.load_state_dict({key: stored[f"w.{key}"] for key in model.state_dict()})
     close(model.backbone(stored["in.mel"].mT), stored["mid.backbone"])
-    close(sound.to_wave(model(stored["in.mel"].mT)), stored["out.wave"])
+    close(vocoder.to_wave(model(stored["in.mel"].mT)), stored["out.wave"])
 
 
 @pytest.mark.parametrize("chinese", [False, True])
@@ -94,7 +94,7 @@ def test_tokens(shared, chinese):
 def test_full_size_equals_the_released_config_keys_and_shapes(shared, name):
     folder, family = shared / "models/configs" / name, load_family(Recipe(name))
     released = yaml.safe_load(next(folder.glob("*.yaml")).read_bytes())["model"]
-    assert family.architecture == read_architecture(released, 2545, name)
+    assert family.model.architecture == read_architecture(released, 2545, name)
     with torch.device("meta"):
         model = family.model.network().build()
     stored = json.loads((folder / "state_dict_shapes.json").read_bytes())
@@ -105,5 +105,5 @@ def test_full_size_equals_the_released_config_keys_and_shapes(shared, name):
 def test_full_size_vocos_lacks_only_the_fixed_windows_and_filters(shared):
     stored = json.loads((shared / "models/configs/vocos-mel-24khz/state_dict_shapes.json").read_bytes())
     with torch.device("meta"):
-        model = sound.Vocos(**sound.VOCOS_SIZES)
+        model = vocoder.Vocos(**vocoder.RELEASED_SIZES)
     assert shapes(model) == {key: shape for key, shape in stored.items() if not key.endswith((".window", ".fb"))}

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from nbmem import InputError, hardware
 from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
-from nbmem.models.f5 import backbones, flow, sound
+from nbmem.models.f5 import backbones, flow, sound, vocoder
 from nbmem.models.f5.architecture import Architecture
-from nbmem.models.f5.family import KEY_PREFIX
-from nbmem.models.f5.spec import HOP, SAMPLE_RATE
+from nbmem.models.f5.exporter import KEY_PREFIX
+from nbmem.models.f5.frames import HOP_SAMPLES, SAMPLE_RATE
 from nbmem.models.f5.tiny import write_model
 from nbmem.models.family import load_family
 from nbmem.run_plan import Plan
@@ -102,28 +102,54 @@ def test_speech_takes_the_pace_of_the_reference_however_long_the_text(tiny, trai
     texts = ["a faded cabbage", "a faded cabbage, " * 3]
     samples = jobs.sample(run.model.parent, texts, hardware.this_cpu())
     for text, sample in zip(texts, samples, strict=True):
-        assert soundfile.info(sample["file"]).frames / HOP == pytest.approx(len(text) * 31 / 4, rel=0.1)
+        assert soundfile.info(sample["file"]).frames / HOP_SAMPLES == pytest.approx(len(text) * 31 / 4, rel=0.1)
 
 
 def test_from_scratch_the_backbone_starts_shut_and_the_vocoder_stays_real(with_backbone):
     recipe = with_backbone("MMDiT").replace(random_weights=True)
     family = load_family(recipe)
-    part, source = family.model.network(), sound.find_vocos(family.source)
+    part, source = family.model.network(), vocoder.find_vocoder(family.source)
     weights = Weights(part, build_empty(part), recipe)
     assert not weights.read("transformer_blocks.0.attn_norm_c.linear.weight").any()
     assert weights.read("transformer_blocks.0.attn.to_q.weight").any()
-    part = sound.vocos_part(source)
-    stored = torch.load(source.local(sound.VOCOS_WEIGHTS))["head.out.weight"]
+    part = vocoder.vocoder_network(source)
+    stored = torch.load(source.local(vocoder.WEIGHTS))["head.out.weight"]
     assert torch.equal(Weights(part, build_empty(part), recipe).read("head.out.weight"), stored)
 
 
 def test_a_single_file_trains_and_its_export_is_a_whole_folder(with_backbone, train_here, tmp_path):
     recipe = with_backbone("DiT").replace(model=tmp_path / "DiT/model.safetensors", steps=1, sample_share=0)
     (tmp_path / "DiT/config.yaml").unlink()
+    (tmp_path / "DiT/vocos/.env").write_text("KEY=1")
     run = train_here(recipe)
+    assert {file.name for file in (run.model / "vocos").iterdir()} == {"config.yaml", "pytorch_model.bin"}
+    assert all(file.stat().st_nlink == 1 for file in (tmp_path / "DiT").rglob("*.*"))
     assert any("no config" in text and "v1" in text for text in run.history.notices)
-    assert load_family(recipe.replace(model=run.model)).architecture == load_family(recipe).architecture
+    assert load_family(recipe.replace(model=run.model)).model.architecture == load_family(recipe).model.architecture
     assert {"config.yaml", "model.safetensors", "vocab.txt", "vocos"} <= {file.name for file in run.model.iterdir()}
+
+
+def test_new_symbols_get_rows_that_train_resume_and_export(tiny, train_here, tmp_path):
+    waves = f"{tiny('f5').data}/wavs"
+    (tmp_path / "list.csv").write_text(f"{waves}/cafe.wav|café\n{waves}/face.wav|façe\n", "utf-8")
+    (tmp_path / "held.csv").write_text(f"{waves}/bead.wav|béad!\n", "utf-8")
+    recipe = tiny("f5").replace(data=tmp_path / "list.csv", validation_data=tmp_path / "held.csv", sample_share=0)
+    straight, out = train_here(recipe), tmp_path / "run"
+    train_here(recipe, out, should_stop=lambda: b'"step": 1' in (out / "events.jsonl").read_bytes())
+    resumed = train_here(recipe, out)
+    assert resumed.losses == straight.losses
+
+    assert (resumed.model / "vocab.txt").read_text("utf-8").endswith("Z\nç\né\n!\n")
+    key = f"{KEY_PREFIX}text_embed.text_embed.weight"
+    before, after = (load_file(f"{folder}/model.safetensors")[key] for folder in (recipe.model, resumed.model))
+    assert len(after) == len(before) + 3
+    changes = (after[-3:] - before.mean(0)).abs().amax(1)
+    assert changes[:2].min() > 1e-4 > changes[2], "All three began as the mean row, and training met only two."
+    assert train_here(recipe.replace(model=resumed.model, steps=1)).before == pytest.approx(resumed.after)
+
+    with pytest.raises(InputError, match=r"'ç'.*'é' \(U\+00E9\)\. .*text_embed") as refusal:
+        train_here(recipe.replace(lora=2))
+    assert refusal.value.setting == "train"
 
 
 @pytest.mark.slow
@@ -131,8 +157,10 @@ def test_the_exports_files_alone_speak_the_words_that_were_trained(with_backbone
     words, recipe = ["bead", "cafe", "aged"], with_backbone("DiT", dim=160, text_mask_padding=False, pe_attn_head=1)
     waves = f"{recipe.data}/wavs"
     (tmp_path / "list.csv").write_text("".join(f"{waves}/{word}.wav|{word}\n" for word in words))
-    recipe = recipe.replace(data=tmp_path / "list.csv", validation_data=tmp_path / "list.csv", sample_share=0)
-    folder = train_here(recipe.replace(steps=400, lr=3e-3, eval_every=400, save_every=400)).model
+    (tmp_path / "held.csv").write_text(f"{waves}/face.wav|face\n")
+    recipe = recipe.replace(data=tmp_path / "list.csv", validation_data=tmp_path / "held.csv", sample_share=0)
+    trained = train_here(recipe.replace(steps=400, lr=3e-3, eval_every=400, save_every=400))
+    folder = trained.model
 
     # As upstream's loader reads them: strictly, and with a token's id from its line.
     config, lines = yaml.safe_load((folder / "config.yaml").read_text())["model"], (folder / "vocab.txt").read_text()
@@ -150,7 +178,10 @@ def test_the_exports_files_alone_speak_the_words_that_were_trained(with_backbone
         spoken = flow.continue_mel(model, real[None, :0], ids, noise, 32, torch.float32)[0]
         assert (spoken[middles].argmax(1) - real[middles].argmax(1)).abs().max() <= 1, word
 
-    # Without its config, these v0 weights would be taken for v1.
-    (bare := shutil.copytree(folder, tmp_path / "bare")).joinpath("config.yaml").unlink()
-    with pytest.raises(InputError, match="Set f5_version=v0"):
-        train_here(recipe.replace(model=bare, steps=1))
+    # Without its config the file looks like v1. Its loss shows that it is v0, also to a later export.
+    bare = shutil.copytree(folder, tmp_path / "bare")
+    (bare / "config.yaml").unlink()
+    run = train_here(recipe.replace(model=bare, steps=1))
+    assert run.before == pytest.approx(trained.after)
+    jobs.export(folder=run.folder, to=tmp_path / "again", save="last", format="model")
+    assert load_family(recipe.replace(model=tmp_path / "again")).model.architecture.version == "v0"

@@ -7,14 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 
-from nbmem.models.f5 import flow, sound
+from nbmem.models.f5 import flow, sound, vocoder
 from nbmem.models.f5.architecture import Architecture
 from nbmem.models.f5.backbones import BACKBONES
 from nbmem.models.f5.text import tokenize
 from nbmem.models.family import load_family
 from nbmem.models.wenet.config import FeatureConfig, read_config
 from nbmem.models.wenet.features import Statistics, fbank
-from nbmem.models.wenet.model import Model
+from nbmem.models.wenet.network import Network
 from nbmem.recipe import Recipe
 from nbmem.training.weights import build_empty
 from tests.models import seeded
@@ -46,7 +46,7 @@ def test_f5_predictions_loss_gradients_and_samples(case):
 @pytest.mark.parametrize("case", seeded.WENET_CASES)
 def test_wenet_encoder_losses_gradients_and_statistics(case):
     config = read_config(seeded.WENET_CASES[case])
-    model = filled(Model(config, config.unit_count, Statistics(**seeded.CMVN)))
+    model = filled(Network(config, config.unit_count, Statistics(**seeded.CMVN)))
     features, lengths, labels, counts = seeded.wenet_batch()
     ours = {"encoded": summary(model.encoder(features, lengths)[0]), "ctc": summary(model(features, lengths)[0])}
     if config.encoder.use_dynamic_chunk:
@@ -54,17 +54,18 @@ def test_wenet_encoder_losses_gradients_and_statistics(case):
     encoded = model.train().encoder(features, lengths)
     for name, ctc_weight in (("loss_att", 0), ("loss_ctc", 1), ("loss", config.loss.ctc_weight)):
         model.loss_config = replace(config.loss, ctc_weight=ctc_weight)
-        ours[name] = (loss := model.loss(*encoded, labels.clamp(min=0), counts) / len(labels)).item()
+        loss = model.loss(*encoded, labels.clamp(min=0), counts) / len(labels)
+        ours[name] = loss.item()
     buffers = [buffer for name, buffer in sorted(model.named_buffers()) if name.endswith(("mean", "istd", "var"))]
     assert_as_upstream(case, ours | {"gradients": gradients(model, loss), "statistics": summary(*buffers)})
 
 
 def test_mel_frames_filter_bank_and_vocoder():
-    spectrum = filled(sound.Vocos(16, 24, 2))(seeded.draw("frames", 1, 6, 100))
+    spectrum = filled(vocoder.Vocos(16, 24, 2))(seeded.draw("frames", 1, 6, 100))
     ours = {
         "f5 mel": summary(sound.log_mel(seeded.wave())),
         "kaldi fbank": summary(fbank(seeded.wave(), FeatureConfig(), torch.Generator())),
-        "vocos wave": summary(100 * sound.to_wave(spectrum)),
+        "vocos wave": summary(100 * vocoder.to_wave(spectrum)),
     }
     assert_as_upstream("sound", ours, 2e-4)
 
@@ -75,6 +76,6 @@ def test_f5_tokens():
 
 @pytest.mark.parametrize("name", UPSTREAM["layouts"])
 def test_full_size_keys_and_shapes(name):
-    released = sound.vocos_part(sound.find_vocos(load_family(Recipe("f5-mmdit")).source))
+    released = vocoder.vocoder_network(vocoder.find_vocoder(load_family(Recipe("f5-mmdit")).source))
     part = released if name == "vocos" else load_family(Recipe(name)).model.network()
     assert layout(build_empty(part)) == UPSTREAM["layouts"][name]

@@ -11,19 +11,22 @@ import torch
 import yaml
 from torch.nn.utils.rnn import pad_sequence
 
+from nbmem.data.clips import Clip
 from nbmem.data.examples import Listing
 from nbmem.errors import InputError
 from nbmem.models.family import load_family
+from nbmem.models.reading import read_data
 from nbmem.models.wenet.config import FeatureConfig, read_config
 from nbmem.models.wenet.features import augment
 from nbmem.models.wenet.spec import CONFORMER, SPEC, U2PP
 from nbmem.models.wenet.tiny import TEXTS, shrink, write_tiny
 from nbmem.models.wenet.units import SPECIAL, Splitter, Units
 from nbmem.recipe import Recipe
-from nbmem.training.weights import build_empty
+from nbmem.training.weights import Weights, build_empty
 
 
 def changed(train_yaml, name, value):
+    """Return a copy of the file's content in which the dotted name has this value."""
     section = result = copy.deepcopy(train_yaml)
     *parents, key = name.split(".")
     for parent in parents:
@@ -33,8 +36,9 @@ def changed(train_yaml, name, value):
 
 
 def fetched(recipe):
+    """Return the family, set up on the recipe's clips, and those clips."""
     family = load_family(recipe)
-    examples = SPEC.read_data(recipe.data, family.options).examples
+    examples = read_data(recipe)[0].examples
     family.task.setup(examples)
     return family, examples
 
@@ -61,7 +65,7 @@ def recipe(tmp_path):
 def test_the_catalog_states_the_released_recipes(entry, shared):
     family = load_family(Recipe(entry.name))
     released = yaml.safe_load((shared / "models/configs" / entry.name / "train.yaml").read_text())
-    assert family.config == read_config(released)
+    assert family.model.config == read_config(released)
     assert sum(parameter.numel() for parameter in build_empty(family.model.network()).parameters()) == entry.parameters
 
 
@@ -114,7 +118,10 @@ def test_what_nbmem_lacks_is_refused_by_name(name, value):
 )
 def test_a_missing_or_damaged_file_is_named(recipe, tmp_path, file, content):
     path = tmp_path / "model" / file
-    path.write_text(content, encoding="utf-8") if content else path.unlink()
+    if content:
+        path.write_text(content, encoding="utf-8")
+    else:
+        path.unlink()
     with pytest.raises(InputError, match=file):
         fetched(recipe)
 
@@ -128,7 +135,7 @@ def test_an_old_folder_is_read_and_exported_in_todays_layout(recipe, tmp_path):
     exported = export(family, tmp_path / "out")
     assert exported["tokenizer_conf"]["special_tokens"]["<eos>"] == 6
     assert (exported["cmvn"], exported["cmvn_conf"]["cmvn_file"]) == ("global_cmvn", "global_cmvn")
-    assert fetched(recipe.replace(model=tmp_path / "out"))[0].statistics == family.statistics
+    assert fetched(recipe.replace(model=tmp_path / "out"))[0].model.statistics == family.model.statistics
 
 
 def test_random_weights_take_units_and_statistics_from_the_data(recipe, tmp_path):
@@ -136,7 +143,7 @@ def test_random_weights_take_units_and_statistics_from_the_data(recipe, tmp_path
         (tmp_path / "model" / file).unlink()
     (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(shrink(CONFORMER)))
     family, examples = fetched(recipe.replace(random_weights=True))
-    assert family.units.symbols == [*SPECIAL, "a", "b", "c", "▁"]
+    assert family.task.units.symbols == [*SPECIAL, "a", "b", "c", "▁"]
     features = torch.cat([family.task.inputs(example, torch.Generator(), False)["features"] for example in examples])
     std, mean = torch.std_mean(family.model.network().build().encoder.global_cmvn(features), 0)
     assert mean.abs().max() < 0.02
@@ -147,8 +154,11 @@ def test_random_weights_take_units_and_statistics_from_the_data(recipe, tmp_path
 
 def test_units_follow_the_models_case_and_spacing():
     units = Units([*SPECIAL, "A", "你", "好"], Splitter(False, None))
-    assert units.encode(" 你 好 a!") == [4, 5, 3, 1]
-    assert units.unknown(" 你 好 a!") == ["!"]
+    assert units.encode(" 你 好 a") == [4, 5, 3]
+    assert units.unknown([" 你 好 a!"]) == ["!"]
+    assert units.unknown(["a a"]) == ["▁"], "English words must not run together."
+    with pytest.raises(InputError, match="no unit for '!'"):
+        units.encode("a!")
     for whole_words, count in ((False, 8), (True, 2)):
         units = Units.gather(["six five"], Splitter(whole_words, None))
         assert len(units.encode("five  six")) == count
@@ -160,13 +170,13 @@ def test_units_follow_the_models_case_and_spacing():
     [
         (False, "a [noise] <unk>", "a ▁ [noise] ▁ <unk>"),
         (False, "a[NOISE]{brk}b", "a [noise] {BRK} b"),
-        (False, "[a] b", "<unk> a <unk> ▁ b"),
+        (False, "[a] b", "[ a ] ▁ b"),
         (True, "a[noise] b", "a [noise] b"),
     ],
 )
 def test_tags_that_are_units_stay_whole(whole_words, text, expected):
     units = Units([*SPECIAL, "▁", "a", "b", "[noise]", "{BRK}"], Splitter(whole_words, None))
-    assert [units.symbols[index] for index in units.encode(text)] == expected.split()
+    assert units.spell(text) == expected.split()
 
 
 def test_a_model_with_a_list_of_tags_is_exported_with_one(recipe, tmp_path):
@@ -187,23 +197,55 @@ def test_word_pieces_travel_with_the_export(recipe, tmp_path):
     train_yaml = changed(shrink(U2PP) | {"tokenizer": "bpe"}, "tokenizer_conf.bpe_path", "data/lang/pieces.model")
     (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(train_yaml))
     export(fetched(recipe.replace(random_weights=True))[0], tmp_path / "out")
-    units = fetched(recipe.replace(model=tmp_path / "out"))[0].units
+    units = fetched(recipe.replace(model=tmp_path / "out"))[0].task.units
     assert len(units.encode("ab c")) < 4
     assert units.decode(units.encode("ab c")) == "AB C"
     assert units.encode("ab <unk> c") == [*units.encode("ab"), 1, *units.encode("c")]
+    assert units.unknown(["ab жук"]) == ["Ж", "К", "У", "▁"]
 
 
-def test_transcripts_that_cannot_be_learnt_are_reported(recipe):
-    family, (example, *_) = fetched(recipe)
-    texts = ["ab", "ab é", "ab" * 10, "ab" * 100, "ab <sos/eos>", "<|0.00|> ab"]
-    listing = family.task.preprocess(Listing([replace(example, text=text) for text in texts]))
+def test_transcripts_that_cannot_be_learnt_are_skipped_and_add_no_unit(recipe):
+    family, (clip, *_) = fetched(recipe)
+    texts = ["ab", "ab é", "ab" * 10, "xy" * 100, "ab <sos/eos>", "<|0.00|> ab"]
+    listing = family.task.preprocess(Listing([replace(clip, text=text) for text in texts]))
     assert [kept.text for kept in listing.examples] == texts[:3]
     assert len(listing.skipped) == 3
-    unknown, short = family.task.notices(None, listing.examples)
-    assert unknown.endswith("é")
-    assert short.startswith("1 of 15 clips")
-    with pytest.raises(InputError, match="random_weights"):
-        family.task.setup([replace(example, text="x y")])
+    assert family.task.units.added == ["é"]
+
+
+def test_a_released_run_goes_on_with_unk_and_gets_no_rows(recipe):
+    family = load_family(recipe)
+    family.task.from_data = {}
+    family.task.setup([])
+    listing = family.task.preprocess(Listing([Clip("a.wav", "aé", duration_s=1)]))
+    assert family.task.units.encode(listing.examples[0].text) == [3, 1]
+    assert family.model.network().build().ctc["ctc_lo"].out_features == 7
+
+
+def test_clips_too_short_for_ctc_are_skipped_if_it_is_all_the_loss_and_a_question_if_many(recipe):
+    family, clips = fetched(recipe)
+    short = replace(clips[0], text="ab" * 10)
+    family.task.setup([*clips, short])
+    assert family.task.notices(None, [])[0].startswith("1 of 13 clips")
+
+    only_ctc, _ = fetched(recipe.replace(options={"ctc_weight": 1}))
+    assert only_ctc.task.preprocess(Listing([short, *clips])).examples == clips
+
+    with pytest.raises(InputError, match="1 of 2 clips") as question:
+        load_family(recipe).task.setup([short, clips[1]])
+    assert (question.value.setting, list(question.value.choices)) == ("ctc_weight", ["0", "0.3"])
+    load_family(recipe.replace(options={"ctc_weight": 0.3})).task.setup([short, clips[1]])
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "unused"), [("cmvn", None, "global_cmvn"), ("decoder_conf.r_num_blocks", 0, "right_decoder")]
+)
+def test_weights_that_train_yaml_leaves_out_are_refused(recipe, tmp_path, name, value, unused):
+    file = tmp_path / "model/train.yaml"
+    file.write_text(yaml.safe_dump(changed(yaml.safe_load(file.read_text()), name, value)))
+    network = fetched(recipe)[0].model.network()
+    with pytest.raises(InputError, match=unused):
+        Weights(network, build_empty(network), recipe).read("ctc.ctc_lo.bias")
 
 
 def test_the_largest_inputs_bound_every_augmented_example(recipe):

@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from nbmem.models.wenet.config import FeatureConfig, read_config
 from nbmem.models.wenet.features import Statistics, fbank
-from nbmem.models.wenet.model import Model
+from nbmem.models.wenet.network import Network
 
 
 def close(ours, theirs, tolerance=1e-4):
@@ -28,7 +28,7 @@ class Fixture(dict):
 
     def model(self, **loss):
         config = read_config(json.loads(self.metadata["config"]))
-        model = Model(replace(config, loss=replace(config.loss, **loss)), config.unit_count, None)
+        model = Network(replace(config, loss=replace(config.loss, **loss)), config.unit_count, None)
         model.load_state_dict(self.under("w."))
         return model.eval()
 
@@ -84,7 +84,7 @@ def test_gradients_and_batch_statistics(fixture):
 
 def test_buffers_that_old_checkpoints_lack_are_built_alike(fixture):
     config = read_config(json.loads(fixture.metadata["config"]))
-    model = Model(config, config.unit_count, Statistics(**json.loads(fixture.metadata["global_cmvn"])))
+    model = Network(config, config.unit_count, Statistics(**json.loads(fixture.metadata["global_cmvn"])))
     built = {name: buffer for name, buffer in model.named_buffers() if name.endswith((".pe", ".mean", ".istd"))}
     assert len(built) >= 4
     close(built, {name: fixture[f"w.{name}"] for name in built})
@@ -100,6 +100,6 @@ def test_full_size_keys_and_shapes(shared, name):
     folder = shared / "models/configs" / name
     config = read_config(yaml.safe_load((folder / "train.yaml").read_text()))
     with torch.device("meta"):
-        model = Model(config, config.unit_count, None)
+        model = Network(config, config.unit_count, None)
     shapes = {key: list(tensor.shape) for key, tensor in model.state_dict().items()}
     assert shapes == json.loads((folder / "state_dict_shapes.json").read_text())

@@ -7,13 +7,13 @@ import soundfile
 import torch
 import yaml
 
-from nbmem import hardware
+from nbmem import InputError, hardware
 from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.models.wenet.config import read_config
 from nbmem.models.wenet.features import fbank
-from nbmem.models.wenet.model import Model
+from nbmem.models.wenet.network import Network
 from nbmem.models.wenet.spec import CONFORMER, U2PP
 from nbmem.models.wenet.tiny import shrink, write_tiny
 from nbmem.run_plan import Plan
@@ -42,7 +42,8 @@ def tiny_with_dropout(folder, kind):
 
 def trainer_for(recipe, offload_bytes=0, **settings):
     decided = {"checkpointing": "off", "clipping": "off", "offload": "off", "encoders": "resident"}
-    family = load_family(recipe := recipe.replace(**decided | settings))
+    recipe = recipe.replace(**decided | settings)
+    family = load_family(recipe)
     examples = Dataset.read(recipe).preprocessed(family).training[:4]
     plan = Plan(recipe, offload_bytes)
     return open_trainer(family, plan, Device(hardware.this_cpu()), examples, lambda *_: None), examples
@@ -121,6 +122,45 @@ def test_a_run_from_scratch_keeps_its_units_when_the_data_is_gone(tmp_path, trai
         assert (tmp_path / "again" / file).read_bytes() == (run.model / file).read_bytes()
 
 
+@pytest.fixture
+def with_new_symbols(tmp_path):
+    """Transcripts that have é for c, and a model in the layout of 2022, whose last unit is the marker."""
+    recipe = tiny_with_dropout(tmp_path, "u2pp").replace(sample_share=0)
+    train_yaml = yaml.safe_load((tmp_path / "model/train.yaml").read_text())
+    del train_yaml["tokenizer_conf"]
+    (tmp_path / "model/train.yaml").write_text(yaml.safe_dump(train_yaml))
+    (tmp_path / "model/units.txt").write_text("<blank> 0\n<unk> 1\n▁ 2\na 3\nb 4\nc 5\n<sos/eos> 6\n", "utf-8")
+    (tmp_path / "data/train.csv").write_text("0.wav|ab é\n2.wav|é ab\n3.wav|éab\n5.wav|bé a\n", "utf-8")
+    (tmp_path / "data/held.csv").write_text("6.wav|éä\n", "utf-8")
+    return recipe.replace(data=tmp_path / "data/train.csv", validation_data=tmp_path / "data/held.csv")
+
+
+def test_new_symbols_get_rows_that_train_resume_and_export(with_new_symbols, tmp_path, train_here):
+    recipe, out = with_new_symbols.replace(steps=3), tmp_path / "run"
+    straight = train_here(recipe)
+    train_here(recipe, out, should_stop=lambda: b'"step": 1' in (out / "events.jsonl").read_bytes())
+    assert train_here(recipe, out).losses == straight.losses
+
+    shutil.rmtree(tmp_path / "data")
+    folder = tmp_path / "again"
+    jobs.export(folder=out, to=folder, save="last", format="model")
+    assert (folder / "units.txt").read_text("utf-8").split()[-6:] == ["<sos/eos>", "6", "é", "7", "ä", "8"]
+    config = read_config(yaml.safe_load((folder / "train.yaml").read_text()))
+    assert (config.unit_count, config.sos, config.eos) == (9, 6, 6)
+    state, original = state_of(folder), state_of(tmp_path / "model")
+    Network(config, config.unit_count, None).load_state_dict(state)
+    for name in ("ctc.ctc_lo", "decoder.left_decoder.embed.0", "decoder.right_decoder.output_layer"):
+        change = (state[f"{name}.weight"][7] - original[f"{name}.weight"].mean(0)).abs().max()
+        assert 1e-4 < change < 0.02, name  # It began as the mean row, and took three steps.
+
+
+@pytest.mark.parametrize("frozen", [{"train": "attention"}, {"lora": 2}], ids=str)
+def test_new_symbols_are_refused_where_their_rows_would_not_train(with_new_symbols, train_here, frozen):
+    with pytest.raises(InputError, match=r"lacks: 'é' \(U\+00E9\)\. .*ctc_lo") as refusal:
+        train_here(with_new_symbols.replace(**frozen))
+    assert refusal.value.setting == "train"
+
+
 def test_train_yaml_can_ask_for_checkpointing(tmp_path, forecast_here):
     recipe = tiny_with_dropout(tmp_path, "transformer")
     assert forecast_here(recipe).plan.recipe.checkpointing == "off"
@@ -137,12 +177,16 @@ def test_the_exports_files_alone_write_what_was_trained_by_either_head(tmp_path,
     recipe, texts = write_tiny(tmp_path, shrink(U2PP) | plain), ["ab c", "[noise]a", "c ab"]
     model_folder = tmp_path / "model"  # Its unit "<unk>" becomes a tag.
     (model_folder / "units.txt").write_text((model_folder / "units.txt").read_text().replace("<unk>", "[noise]"))
-    (file := tmp_path / "data/few.csv").write_text("".join(f"{at}.wav|{text}\n" for at, text in enumerate(texts)))
-    recipe = recipe.replace(data=file, validation_data=file, batch_size=3, sample_share=0, eval_every=200)
+    file = tmp_path / "data/few.csv"
+    file.write_text("".join(f"{at}.wav|{text}\n" for at, text in enumerate(texts)))
+    recipe = recipe.replace(
+        data=file, validation_data=tmp_path / "data/held.csv", batch_size=3, sample_share=0, eval_every=200
+    )
+    (tmp_path / "data/held.csv").write_text("3.wav|cab\n")
     folder = train_here(recipe.replace(steps=200, save_every=200, lr=1e-2)).model
 
     config = read_config(yaml.safe_load((folder / "train.yaml").read_text()))
-    model, units = Model(config, config.unit_count, None).eval(), (folder / "units.txt").read_text().split()[::2]
+    model, units = Network(config, config.unit_count, None).eval(), (folder / "units.txt").read_text().split()[::2]
     model.load_state_dict(state_of(folder))
     for at, text in enumerate(texts):
         features = fbank(

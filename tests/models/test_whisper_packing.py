@@ -5,14 +5,15 @@ from collections import Counter
 
 import numpy as np
 import pytest
+import soundfile
 
 from nbmem import InputError, Recipe
 from nbmem.data.audio import load_audio
-from nbmem.data.examples import Example
+from nbmem.data.clips import Clip
 from nbmem.data.keypad import write_keypad_clips
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
-from nbmem.models.whisper.packing import GAP_S, Window, load_window
+from nbmem.models.whisper.windows import GAP_S, Window, load_window
 
 PACKED = {"options": {"pack": True}}
 
@@ -21,20 +22,20 @@ PACKED = {"options": {"pack": True}}
 def test_every_clip_is_met_in_windows_that_fit_and_keep_languages_apart(seed):
     rng, family = random.Random(seed), load_family(Recipe("whisper-tiny", **PACKED))
     clips = [
-        Example(str(at), "a" * rng.randrange(1, 150), duration_s=rng.uniform(1, 8), language=rng.choice(["en", "sw"]))
+        Clip(str(at), "a" * rng.randrange(1, 150), duration_s=rng.uniform(1, 8), language=rng.choice(["en", "sw"]))
         for at in range(rng.randrange(100, 300))
     ]
-    clips += [Example("silent", duration_s=1), Example("timed", "a", duration_s=1, segments=((0, 1, "a"),))]
-    passes = [family.task.batches(clips, 4, random.Random(epoch)) for epoch in range(4)]
-    assert len(set(map(len, passes))) == 1 and len(passes[0]) < len(clips) / 4 / 2 and passes[0] != passes[1]
-    for batches in passes:
+    clips += [Clip("silent", duration_s=1), Clip("timed", "a", duration_s=1, segments=((0, 1, "a"),))]
+    epochs = [family.task.batches(clips, 4, random.Random(epoch)) for epoch in range(4)]
+    assert len(set(map(len, epochs))) == 1 and len(epochs[0]) < len(clips) / 4 / 2 and epochs[0] != epochs[1]
+    for batches in epochs:
         windows = [one for batch in batches for one in batch]
         shared = [one for one in windows if isinstance(one, Window)]
         assert {len(batch) for batch in batches} == {4} and 0.15 < 1 - len(shared) / len(windows) < 0.4
         assert {clip for one in windows for clip in getattr(one, "clips", [one])} == set(clips)
         assert max(Counter(clip for one in shared for clip in one.clips).values()) == 1
         for one in shared:
-            assert one.duration_s <= 30 and len(family.tokens.labels(one)) <= 448
+            assert one.duration_s <= 30 and len(family.task.tokens.labels(one)) <= 448
             assert {clip.language for clip in one.clips} == {one.language} != {""}
             assert one.text.split() == [clip.text for clip in one.clips]
 
@@ -42,8 +43,6 @@ def test_every_clip_is_met_in_windows_that_fit_and_keep_languages_apart(seed):
 @pytest.fixture
 def short(tiny, tmp_path):
     """Cuts of 0.3 s, so that several fit the tiny model's window."""
-    import soundfile
-
     write_keypad_clips(tmp_path / "data", clips=20, seed=0)
     for file in (tmp_path / "data").rglob("*.wav"):
         sound, rate = soundfile.read(file)
@@ -52,9 +51,11 @@ def short(tiny, tmp_path):
 
 
 def test_a_window_sounds_as_its_clips_in_the_order_of_their_texts(short):
-    family = load_family(recipe := short.replace(**PACKED))
+    recipe = short.replace(**PACKED)
+    family = load_family(recipe)
     batches = family.task.batches(Dataset.read(recipe).preprocessed(family).training, 4, random.Random(0))
-    sound = load_window(window := next(one for batch in batches for one in batch if isinstance(one, Window)), 16000)
+    window = next(one for batch in batches for one in batch if isinstance(one, Window))
+    sound = load_window(window, 16000)
     start = 0
     for clip in (load_audio(one, 16000) for one in window.clips):
         assert np.array_equal(sound[start : start + len(clip)], clip)
@@ -63,17 +64,20 @@ def test_a_window_sounds_as_its_clips_in_the_order_of_their_texts(short):
 
 
 def test_validation_is_not_packed_and_a_resume_is_exact(short, train_here, tmp_path):
-    plain, packed = train_here(short), train_here(recipe := short.replace(**PACKED, train="decoder"))
+    recipe = short.replace(**PACKED, train="decoder")
+    plain = train_here(short)
+    packed = train_here(recipe)
     assert packed.before == plain.before and packed.losses[0] != plain.losses[0]
     assert packed.recipe.encoders == "resident" and packed.peak_bytes <= packed.forecast_bytes
-    train_here(recipe, out := tmp_path / "run", should_stop=lambda: b'"step": 1' in (out / "events.jsonl").read_bytes())
+    out = tmp_path / "run"
+    train_here(recipe, out, should_stop=lambda: b'"step": 1' in (out / "events.jsonl").read_bytes())
     assert train_here(recipe, out).losses == packed.losses
 
 
 def test_the_forecast_suggests_it_for_short_clips_only(short, tiny, forecast_here):
-    assert "With pack, about 4 of them" in str(forecast_here(short).advised().advice)
+    assert "With `pack`, about 4 of them" in str(forecast_here(short).advised().advice)
     assert (
         forecast_here(short.replace(**PACKED)).advised().advice == forecast_here(tiny("whisper")).advised().advice == []
     )
-    with pytest.raises(InputError, match="pack draws its windows afresh"):
+    with pytest.raises(InputError, match="`pack` draws its windows afresh"):
         forecast_here(short.replace(**PACKED, train="decoder", encoders="cache")).estimate  # noqa: B018

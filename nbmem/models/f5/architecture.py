@@ -1,126 +1,108 @@
-"""The `model` section of an F5-TTS config, under its own names and defaults; or what a checkpoint shows of it."""
+"""Reads and writes the `model` section of an F5-TTS config, under upstream's names. Nothing here imports torch."""
 
-import pickle
-import re
-import zipfile
 from collections.abc import Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
-import torch
-
 from nbmem.errors import InputError
-from nbmem.memory.tensor_files import TensorFile
-from nbmem.memory.torch_compat import on_host
-from nbmem.models.f5.spec import COMMON_TENSOR, MEL_SPEC, V0, V1, model_config
+from nbmem.models.f5.frames import FFT_SAMPLES, HOP_SAMPLES, MEL_BINS, SAMPLE_RATE
 
-EMBEDDING = "text_embed.text_embed.weight"
-_COMMON = ("dim", "depth", "heads", "dim_head", "dropout", "ff_mult", "qk_norm", "text_mask_padding")
-_ALIGNED_TEXT = ("text_dim", "conv_layers", "pe_attn_head")
-_KEYS = {
-    "DiT": (*_COMMON, "attn_mask_enabled", *_ALIGNED_TEXT, "long_skip_connection"),
-    "UNetT": (*_COMMON, "attn_mask_enabled", *_ALIGNED_TEXT),
-    "MMDiT": (*_COMMON, "attn_mask_enabled"),
+MEL_SPEC = {
+    "target_sample_rate": SAMPLE_RATE,
+    "n_mel_channels": MEL_BINS,
+    "hop_length": HOP_SAMPLES,
+    "win_length": FFT_SAMPLES,
+    "n_fft": FFT_SAMPLES,
+    "mel_spec_type": "vocos",
 }
-_ONLY_VALUE = {"text_embedding_average_upsampling": False, "skip_connect_type": "concat"}
-_LEFT_TO_THE_RECIPE = ("attn_backend", "checkpoint_activations")  # They change how, not what, the model computes.
+# v0 is the first F5-TTS, and E2-TTS. The versions have the same tensors, and compute different things with them.
+VERSIONS: dict[str, dict[str, Any]] = {
+    "v0": {"text_mask_padding": False, "pe_attn_head": 1},
+    "v1": {"text_mask_padding": True, "pe_attn_head": None},
+}
+_SHARED_KEYS = ("dim", "depth", "heads", "dim_head", "dropout", "ff_mult", "qk_norm", "text_mask_padding")
+_ALIGNED_TEXT_KEYS = ("text_dim", "conv_layers", "pe_attn_head")
+_KEYS_BY_BACKBONE = {
+    "DiT": (*_SHARED_KEYS, "attn_mask_enabled", *_ALIGNED_TEXT_KEYS, "long_skip_connection"),
+    "UNetT": (*_SHARED_KEYS, "attn_mask_enabled", *_ALIGNED_TEXT_KEYS),
+    "MMDiT": (*_SHARED_KEYS, "attn_mask_enabled"),
+}
+BACKBONE_NAMES = tuple(_KEYS_BY_BACKBONE)
+_FIXED = {"text_embedding_average_upsampling": False, "skip_connect_type": "concat"}  # nbmem has only these values.
+_LEFT_TO_THE_RECIPE = ("attn_backend", "checkpoint_activations")  # They change how the model computes, not what.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """The arguments of upstream's backbones, with its defaults."""
+
     backbone: str
-    text_num_embeds: int
+    text_num_embeds: int  # The size of the vocabulary. The embedding has one more row, for the filler.
     dim: int
-    mel_dim: int = 100
+    mel_dim: int = MEL_BINS
     depth: int = 8
     heads: int = 8
     dim_head: int = 64
     dropout: float = 0.1
     ff_mult: int = 4
     qk_norm: str | None = None
-    text_mask_padding: bool = True
+    text_mask_padding: bool = True  # Whether the text encoder keeps the filler's positions at zero.
     attn_mask_enabled: bool = False
-    text_dim: int | None = None
-    conv_layers: int = 0
-    pe_attn_head: int | None = None
+    text_dim: int | None = None  # None is `mel_dim`.
+    conv_layers: int = 0  # The blocks of the text encoder.
+    pe_attn_head: int | None = None  # How many heads get rotary positions. None is all.
     long_skip_connection: bool = False
+
+    @property
+    def version(self) -> str:
+        """Which of the two released versions this computes like."""
+        return "v1" if self.text_mask_padding else "v0"
+
+
+def model_config(name: str, backbone: str, **arch: Any) -> dict[str, Any]:
+    """Return the `model` section of the file that upstream's `--model_cfg` takes."""
+    return {"name": name, "tokenizer": "pinyin", "backbone": backbone, "arch": arch, "mel_spec": MEL_SPEC}
 
 
 def read_architecture(model: Mapping[str, Any], vocabulary_size: int, file: str) -> Architecture:
-    backbone, arch = model["backbone"], model["arch"]
-    kept = {key: value for key, value in arch.items() if key in _KEYS[backbone]}
-    lacking = {
-        key: value
-        for key, value in arch.items()
-        if key not in (*kept, *_LEFT_TO_THE_RECIPE) and (key, value) not in _ONLY_VALUE.items()
-    }
-    lacking |= {key: value for key, value in (model.get("mel_spec") or {}).items() if value != MEL_SPEC.get(key)}
+    """Read a `model` section. Raise, naming `file`, if it asks for anything that nbmem lacks."""
+    backbone = model["backbone"]
+    lacking = _unsupported_settings(model)
+    if lacking:
+        asked = ", ".join(f"{key}: {value}" for key, value in lacking.items())
+        raise InputError(f"{file} asks for {asked}, which nbmem's {backbone} lacks. Use a model trained without it.")
+    _check_sizes(model, file)
+    arguments = {key: value for key, value in model["arch"].items() if key in _KEYS_BY_BACKBONE[backbone]}
+    return Architecture(backbone=backbone, text_num_embeds=vocabulary_size, **arguments)
+
+
+def _unsupported_settings(model: Mapping[str, Any]) -> dict[str, Any]:
+    arch = model["arch"]
+    known_keys = (*_KEYS_BY_BACKBONE[model["backbone"]], *_LEFT_TO_THE_RECIPE)
+    lacking = {}
+    for key, value in arch.items():
+        has_fixed_value = key in _FIXED and value == _FIXED[key]
+        if key not in known_keys and not has_fixed_value:
+            lacking[key] = value
+    for key, value in (model.get("mel_spec") or {}).items():
+        if value != MEL_SPEC.get(key):
+            lacking[key] = value
     if arch.get("qk_norm") not in (None, "rms_norm"):
         lacking["qk_norm"] = arch["qk_norm"]
     if model.get("tokenizer") == "byte":
         lacking["tokenizer"] = "byte"
-    if lacking:
-        asked = ", ".join(f"{key}: {value}" for key, value in lacking.items())
-        raise InputError(f"{file} asks for {asked}, which nbmem's {backbone} lacks. Use a model trained without it.")
-    for key in ("dim", "depth", "heads", "dim_head", "ff_mult"):
-        value = arch.get(key, getattr(Architecture, key, None))
-        multiple = {"dim": 16, "dim_head": 2, "depth": 2 if backbone == "UNetT" else 1}.get(key, 1)
+    return lacking
+
+
+def _check_sizes(model: Mapping[str, Any], file: str) -> None:
+    multiples = {
+        "dim": 16,  # The groups of the convolutions.
+        "depth": 2 if model["backbone"] == "UNetT" else 1,  # Its second half mirrors its first.
+        "heads": 1,
+        "dim_head": 2,  # Channels are rotated in pairs.
+        "ff_mult": 1,
+    }
+    for key, multiple in multiples.items():
+        value = model["arch"].get(key, getattr(Architecture, key, None))
         if not isinstance(value, int) or value < 1 or value % multiple:
             raise InputError(f"In {file}, {key} cannot be {value!r}. Use {multiple}, {2 * multiple} and so on.")
-    return Architecture(backbone=backbone, text_num_embeds=vocabulary_size, **kept)
-
-
-class Checkpoint:
-    """The shapes in a weight file. Upstream's hold the moving average of the weights, the trained ones, or both."""
-
-    def __init__(self, file: Path) -> None:
-        self.file, stored = file, _stored_shapes(file)
-        found = [key.removesuffix(COMMON_TENSOR) for key in stored if key.endswith(COMMON_TENSOR)]
-        if not found:
-            raise InputError(f"{file} holds no weights of F5-TTS or E2-TTS. Name a checkpoint of one.")
-        self.prefix = max(found, key=lambda prefix: "ema" in prefix) + "transformer."
-        self.shapes = {key.removeprefix(self.prefix): stored[key] for key in stored if key.startswith(self.prefix)}
-        self.is_before_v1 = any("mel_spec." in key for key in stored)  # Upstream had stopped saving these by then.
-
-    def shape(self, name: str) -> tuple[int, ...]:
-        """Of the first tensor whose name ends so."""
-        if not (shape := next((shape for key, shape in self.shapes.items() if key.endswith(name)), None)):
-            raise InputError(f"{self.file} lacks {name}. Use a complete checkpoint.")
-        return shape
-
-    def model(self, version: str) -> dict[str, Any]:
-        """The config that these shapes imply. They are the same in v0 and v1."""
-
-        def count(pattern: str) -> int:
-            return len({found[0] for key in self.shapes if (found := re.match(pattern, key))})
-
-        def rows(name: str) -> int:
-            return self.shape(name)[0]
-
-        backbone = "UNetT" if count("layers") else "MMDiT" if count("audio_embed") else "DiT"
-        dim, dim_head = rows("time_mlp.0.weight"), 2 * rows("inv_freq")
-        arch: dict[str, Any] = {"dim": dim, "depth": count(r"(layers|transformer_blocks)\.\d+"), "dim_head": dim_head}
-        arch |= {"heads": rows("to_q.weight") // dim_head, "ff_mult": rows("ff.0.0.weight") // dim}
-        if count(".*q_norm"):
-            arch["qk_norm"] = "rms_norm"
-        if count("long_skip_connection"):
-            arch["long_skip_connection"] = True
-        if backbone != "MMDiT":
-            arch |= {"text_dim": self.shape(EMBEDDING)[1], "conv_layers": count(r"text_embed\.text_blocks\.\d+")}
-            is_v0 = version == "v0" or (version == "auto" and (self.is_before_v1 or backbone == "UNetT"))
-            arch |= V0 if is_v0 else V1
-        return model_config(self.file.stem, backbone, **arch)["model"]
-
-
-def _stored_shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    if file.suffix == ".safetensors":
-        return {key: tuple(shape) for key, (_, shape) in TensorFile(file).specs.items()}
-    try:
-        with on_host():
-            content = dict(torch.load(file, "cpu", weights_only=True, mmap=zipfile.is_zipfile(file)))
-    except (pickle.UnpicklingError, RuntimeError, EOFError, TypeError):
-        raise InputError(f"{file} is damaged, or holds more than tensors. Save its weights as safetensors.") from None
-    for name in ("ema_model_state_dict", "model_state_dict"):
-        content |= {f"{name}.{key}": tensor for key, tensor in content.get(name, {}).items()}
-    return {key: tuple(tensor.shape) for key, tensor in content.items() if isinstance(tensor, torch.Tensor)}

@@ -1,4 +1,14 @@
-"""The three networks that predict the flow's velocity, with upstream's names and shapes."""
+"""The three networks that predict the flow's velocity, with upstream's names and shapes.
+
+Each takes the same arguments, and returns a velocity for each frame:
+
+    noisy      [batch, frames, bins]: the mel spectrogram, mixed with noise.
+    known      The part of the real one that the model may see, with zeros elsewhere.
+    ids        [batch, tokens]: the text, padded with 0.
+    time       [batch]: 0 for pure noise, and 1 for the real spectrogram.
+    valid      [batch, frames]: false at padding.
+    drop_text  Whether to hide the text, for classifier-free guidance.
+"""
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +22,7 @@ from nbmem.models.f5.layers import (
     FeedForward,
     InputEmbedding,
     Modulation,
+    Projections,
     Rotary,
     TextEmbedding,
     TimeEmbedding,
@@ -23,21 +34,26 @@ from nbmem.models.f5.layers import (
 Pair = tuple[Tensor, Tensor]  # For MMDiT's audio stream, and for its text stream.
 
 
-def _advance(stream: Tensor, attended: Tensor, feed_forward: nn.Module, *modulation: Tensor) -> Tensor:
-    """The rest of a modulated block, after its attention."""
+def _finish_block(stream: Tensor, attended: Tensor, feed_forward: nn.Module, *modulation: Tensor) -> Tensor:
+    """Add a modulated block's attention to its stream, and then its feed-forward layer, each through a gate."""
     gate, ff_shift, ff_scale, ff_gate = modulation
     stream = stream + gate * attended
     return stream + ff_gate * feed_forward(modulate(stream, ff_scale, ff_shift))
 
 
 class DiTBlock(nn.Module):
+    """Attention and a feed-forward layer, whose norms and gates follow the flow's time."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.attn_norm, self.attn, self.ff = Modulation(arch.dim, 6), Attention(arch), FeedForward(arch)
+        self.attn_norm = Modulation(arch.dim, 6)
+        self.attn = Attention(arch)
+        self.ff = FeedForward(arch)
 
     def forward(self, audio: Tensor, time: Tensor, valid: Tensor, turns: Tensor) -> Tensor:
         shift, scale, *gates = self.attn_norm(time)
-        return _advance(audio, self.attn(modulate(audio, scale, shift), valid, turns), self.ff, *gates)
+        attended = self.attn(modulate(audio, scale, shift), valid, turns)
+        return _finish_block(audio, attended, self.ff, *gates)
 
 
 class DiT(nn.Module):
@@ -45,25 +61,32 @@ class DiT(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.time_embed, self.rotary_embed = TimeEmbedding(arch.dim), Rotary(arch.dim_head)
-        self.text_embed, self.input_embed = TextEmbedding(arch), InputEmbedding(arch)
+        self.time_embed = TimeEmbedding(arch.dim)
+        self.rotary_embed = Rotary(arch.dim_head)
+        self.text_embed = TextEmbedding(arch)
+        self.input_embed = InputEmbedding(arch)
         self.transformer_blocks = nn.ModuleList(DiTBlock(arch) for _ in range(arch.depth))
         self.long_skip_connection = nn.Linear(2 * arch.dim, arch.dim, bias=False) if arch.long_skip_connection else None
-        self.norm_out, self.proj_out = Modulation(arch.dim, 2), nn.Linear(arch.dim, arch.mel_dim)
+        self.norm_out = Modulation(arch.dim, 2)
+        self.proj_out = nn.Linear(arch.dim, arch.mel_dim)
 
     def forward(
         self, noisy: Tensor, known: Tensor, ids: Tensor, time: Tensor, valid: Tensor, drop_text: bool = False
     ) -> Tensor:
-        audio = first = self.input_embed(noisy, known, self.text_embed(ids, valid, drop_text), valid)
-        time, turns = self.time_embed(time, noisy.dtype), self.rotary_embed(audio)
+        embedded = self.input_embed(noisy, known, self.text_embed(ids, valid, drop_text), valid)
+        time = self.time_embed(time, noisy.dtype)
+        turns = self.rotary_embed(embedded)
+        audio = embedded
         for block in self.transformer_blocks:
             audio = block(audio, time, valid, turns)
         if self.long_skip_connection:
-            audio = self.long_skip_connection(torch.cat([audio, first], -1))
+            audio = self.long_skip_connection(torch.cat([audio, embedded], -1))
         return self.proj_out(modulate(audio, *self.norm_out(time)))
 
 
 class RootMeanSquareNorm(nn.Module):
+    """RMSNorm as x-transformers computes it, with its gain under the name `g`."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.g = nn.Parameter(torch.ones(width))
@@ -73,6 +96,8 @@ class RootMeanSquareNorm(nn.Module):
 
 
 class UNetTBlock(nn.Module):
+    """A pre-norm Transformer block. Its parts are named 0 to 4, because upstream keeps them in a list."""
+
     def __init__(self, arch: Architecture, takes_skip: bool) -> None:
         super().__init__()
         join = nn.Linear(2 * arch.dim, arch.dim, bias=False) if takes_skip else nn.Identity()
@@ -93,20 +118,26 @@ class UNetT(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.time_embed, self.rotary_embed = TimeEmbedding(arch.dim), Rotary(arch.dim_head)
-        self.text_embed, self.input_embed = TextEmbedding(arch), InputEmbedding(arch)
+        self.time_embed = TimeEmbedding(arch.dim)
+        self.rotary_embed = Rotary(arch.dim_head)
+        self.text_embed = TextEmbedding(arch)
+        self.input_embed = InputEmbedding(arch)
         self.layers = nn.ModuleList(
             UNetTBlock(arch, takes_skip=index >= arch.depth // 2) for index in range(arch.depth)
         )
-        self.norm_out, self.proj_out = RootMeanSquareNorm(arch.dim), nn.Linear(arch.dim, arch.mel_dim)
+        self.norm_out = RootMeanSquareNorm(arch.dim)
+        self.proj_out = nn.Linear(arch.dim, arch.mel_dim)
 
     def forward(
         self, noisy: Tensor, known: Tensor, ids: Tensor, time: Tensor, valid: Tensor, drop_text: bool = False
     ) -> Tensor:
         audio = self.input_embed(noisy, known, self.text_embed(ids, torch.ones_like(valid), drop_text))
+        # The time joins the sequence as its first position.
         audio = torch.cat([self.time_embed(time, noisy.dtype), audio], 1)
-        valid, turns = functional.pad(valid, (1, 0), value=True), self.rotary_embed(audio)
-        half, skips = len(self.layers) // 2, []
+        valid = functional.pad(valid, (1, 0), value=True)
+        turns = self.rotary_embed(audio)
+        half = len(self.layers) // 2
+        skips = []
         for layer in self.layers[:half]:
             skips.append(audio)
             audio = layer(audio, valid, turns)
@@ -116,43 +147,53 @@ class UNetT(nn.Module):
 
 
 class JointAttention(AttentionBase):
+    """Attention over sound and text laid end to end. The text's layers have a c, for context, in their names."""
+
     def __init__(self, arch: Architecture, last: bool) -> None:
         super().__init__(arch)
-        self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm = self.projections()
+        self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm = Projections.build(arch)
         self.to_out_c = nn.Identity() if last else nn.Linear(arch.heads * arch.dim_head, arch.dim)
 
     def forward(self, audio: Tensor, text: Tensor, valid: Pair, turns: Pair) -> Pair:
-        audio_heads = self.heads(audio, turns[0], self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm)
-        text_heads = self.heads(text, turns[1], self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm)
-        heads = [torch.cat(pair, 1) for pair in zip(audio_heads, text_heads, strict=True)]
-        audio, text = self.attend(heads, torch.cat(valid, 1)).split([audio.shape[1], text.shape[1]], 1)
+        text_projections = Projections(self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm)
+        from_audio = self.project(audio, turns[0], self.audio_projections())
+        from_text = self.project(text, turns[1], text_projections)
+        joined = [torch.cat(pair, 1) for pair in zip(from_audio, from_text, strict=True)]
+        audio, text = self.attend(joined, torch.cat(valid, 1)).split([audio.shape[1], text.shape[1]], 1)
         return zero_padding(self.to_out(audio), valid[0]), zero_padding(self.to_out_c(text), valid[1])
 
 
 class JointBlock(nn.Module):
-    """Nothing reads the text after the last block, so there it only feeds attention."""
+    """A DiT block for each of MMDiT's streams. Nothing reads the last block's text, so that only feeds attention."""
 
     def __init__(self, arch: Architecture, last: bool) -> None:
         super().__init__()
-        self.attn_norm_x, self.attn_norm_c = Modulation(arch.dim, 6), Modulation(arch.dim, 2 if last else 6)
+        self.attn_norm_x = Modulation(arch.dim, 6)
+        self.attn_norm_c = Modulation(arch.dim, 2 if last else 6)
         self.attn = JointAttention(arch, last)
-        self.ff_x, self.ff_c = FeedForward(arch), None if last else FeedForward(arch)
+        self.ff_x = FeedForward(arch)
+        self.ff_c = None if last else FeedForward(arch)
 
     def forward(self, audio: Tensor, text: Tensor, time: Tensor, valid: Pair, turns: Pair) -> Pair:
         shift, scale, *audio_gates = self.attn_norm_x(time)
         if self.ff_c:
             text_shift, text_scale, *text_gates = self.attn_norm_c(time)
         else:
-            text_scale, text_shift = self.attn_norm_c(time)
+            text_scale, text_shift = self.attn_norm_c(time)  # Upstream's final norms have the other order.
         attended = self.attn(modulate(audio, scale, shift), modulate(text, text_scale, text_shift), valid, turns)
-        audio = _advance(audio, attended[0], self.ff_x, *audio_gates)
-        return audio, _advance(text, attended[1], self.ff_c, *text_gates) if self.ff_c else text
+        audio = _finish_block(audio, attended[0], self.ff_x, *audio_gates)
+        if self.ff_c:
+            text = _finish_block(text, attended[1], self.ff_c, *text_gates)
+        return audio, text
 
 
 class TextStreamEmbedding(nn.Module):
+    """Embeds MMDiT's text, which keeps its own length."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.text_embed, self.masks_filler = nn.Embedding(arch.text_num_embeds + 1, arch.dim), arch.text_mask_padding
+        self.text_embed = nn.Embedding(arch.text_num_embeds + 1, arch.dim)
+        self.masks_filler = arch.text_mask_padding
 
     def forward(self, ids: Tensor, drop_text: bool) -> Tensor:
         text = add_positions(self.text_embed(torch.zeros_like(ids) if drop_text else ids), last_position=1023)
@@ -160,9 +201,12 @@ class TextStreamEmbedding(nn.Module):
 
 
 class AudioEmbedding(nn.Module):
+    """Joins the noisy mel and its known part into MMDiT's audio stream."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.linear, self.conv_pos_embed = nn.Linear(2 * arch.mel_dim, arch.dim), ConvPositions(arch.dim)
+        self.linear = nn.Linear(2 * arch.mel_dim, arch.dim)
+        self.conv_pos_embed = ConvPositions(arch.dim)
 
     def forward(self, noisy: Tensor, known: Tensor) -> Tensor:
         return self.conv_pos_embed(self.linear(torch.cat([noisy, known], -1)))
@@ -173,18 +217,23 @@ class MMDiT(nn.Module):
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
-        self.time_embed, self.rotary_embed = TimeEmbedding(arch.dim), Rotary(arch.dim_head)
-        self.text_embed, self.audio_embed = TextStreamEmbedding(arch), AudioEmbedding(arch)
+        self.time_embed = TimeEmbedding(arch.dim)
+        self.rotary_embed = Rotary(arch.dim_head)
+        self.text_embed = TextStreamEmbedding(arch)
+        self.audio_embed = AudioEmbedding(arch)
         self.transformer_blocks = nn.ModuleList(
-            JointBlock(arch, index == arch.depth - 1) for index in range(arch.depth)
+            JointBlock(arch, last=index == arch.depth - 1) for index in range(arch.depth)
         )
-        self.norm_out, self.proj_out = Modulation(arch.dim, 2), nn.Linear(arch.dim, arch.mel_dim)
+        self.norm_out = Modulation(arch.dim, 2)
+        self.proj_out = nn.Linear(arch.dim, arch.mel_dim)
 
     def forward(
         self, noisy: Tensor, known: Tensor, ids: Tensor, time: Tensor, valid: Tensor, drop_text: bool = False
     ) -> Tensor:
-        audio, text = self.audio_embed(noisy, known), self.text_embed(ids, drop_text)
-        time, turns = self.time_embed(time, noisy.dtype), (self.rotary_embed(audio), self.rotary_embed(text))
+        audio = self.audio_embed(noisy, known)
+        text = self.text_embed(ids, drop_text)
+        time = self.time_embed(time, noisy.dtype)
+        turns = self.rotary_embed(audio), self.rotary_embed(text)
         for block in self.transformer_blocks:
             audio, text = block(audio, text, time, (valid, ids > 0), turns)
         return self.proj_out(modulate(audio, *self.norm_out(time)))

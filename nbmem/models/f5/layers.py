@@ -1,4 +1,9 @@
-"""What the backbones share. Sequences are [batch, positions, width], and `valid` is false at their padding."""
+"""The layers that F5-TTS's backbones share. Their attribute names are the keys of upstream's checkpoints.
+
+A sequence is [batch, positions, width], and the mask `valid` [batch, positions] is false at its padding.
+"""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,38 +15,46 @@ EPS = 1e-6
 
 
 def zero_padding(sequence: Tensor, valid: Tensor) -> Tensor:
+    """Return the sequence with zeros wherever it is not valid."""
     return sequence.masked_fill(~valid[..., None], 0)
 
 
 def modulate(sequence: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
+    """Normalise the sequence, then scale and shift it by values that come from the flow's time."""
     # Autocast widens the norm's result, and backward would keep it that wide.
     normed = functional.layer_norm(sequence, sequence.shape[-1:], eps=EPS).to(sequence.dtype)
     return normed * (1 + scale) + shift
 
 
 def frequencies(width: int, device: torch.device | None = None) -> Tensor:
+    """Return the Transformer's geometric series of angular rates, one for each pair of channels."""
     return 10_000 ** -(torch.arange(0, width, 2, device=device, dtype=torch.float32) / width)
 
 
 def add_positions(sequence: Tensor, last_position: int | None = None) -> Tensor:
+    """Add cosines and sines of the position. Positions past `last_position` are all taken for that one."""
     positions = torch.arange(sequence.shape[1], device=sequence.device).clamp(0, last_position)
     angles = positions[:, None] * frequencies(sequence.shape[2], sequence.device)
     return sequence + torch.cat([angles.cos(), angles.sin()], -1).to(sequence.dtype)
 
 
 class TimeEmbedding(nn.Module):
+    """Turns the flow's time, between 0 and 1, into a vector."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.time_mlp = nn.Sequential(nn.Linear(256, width), nn.SiLU(), nn.Linear(width, width))
 
     def forward(self, time: Tensor, dtype: torch.dtype) -> Tensor:
-        """[batch] -> [batch, 1, width]. The angles reach 1000, which 16 bits cannot resolve."""
+        """Map [batch] to [batch, 1, width]. The angles reach 1000, so they are computed in fp32."""
         rates = 1000 * 10_000 ** -torch.linspace(0, 1, 128, device=time.device, dtype=torch.float32)
         angles = time[:, None, None] * rates
         return self.time_mlp(torch.cat([angles.sin(), angles.cos()], -1).to(dtype))
 
 
 class Rotary(nn.Module):
+    """Computes the rotary position embedding once, for all the blocks."""
+
     inv_freq: Tensor
 
     def __init__(self, head_width: int) -> None:
@@ -49,7 +62,7 @@ class Rotary(nn.Module):
         self.register_buffer("inv_freq", frequencies(head_width))
 
     def forward(self, sequence: Tensor) -> Tensor:
-        """The cosines and sines that `rotate` takes: [2, positions, 1, half a head]."""
+        """Return the `turns` that `rotate` takes: cosines and sines, [2, positions, 1, half a head]."""
         angles = torch.arange(sequence.shape[1], device=sequence.device)[:, None, None] * self.inv_freq
         return torch.stack([angles.cos(), angles.sin()])
 
@@ -64,15 +77,20 @@ def rotate(heads: Tensor, turns: Tensor, count: int | None = None) -> Tensor:
 
 
 class Modulation(nn.Module):
+    """Turns the time's embedding into several vectors: the scales, shifts and gates of a block."""
+
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
-        self.linear, self.outputs = nn.Linear(width, outputs * width), outputs
+        self.linear = nn.Linear(width, outputs * width)
+        self.outputs = outputs
 
     def forward(self, time: Tensor) -> tuple[Tensor, ...]:
         return self.linear(functional.silu(time)).chunk(self.outputs, -1)
 
 
 class FeedForward(nn.Module):
+    """Two linear layers with a GELU between them."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         widen = nn.Sequential(nn.Linear(arch.dim, arch.dim * arch.ff_mult), nn.GELU("tanh"))
@@ -82,40 +100,73 @@ class FeedForward(nn.Module):
         return self.ff(sequence)
 
 
+class Projections(NamedTuple):
+    """The layers that make one stream's queries, keys and values."""
+
+    to_q: nn.Module
+    to_k: nn.Module
+    to_v: nn.Module
+    q_norm: nn.Module
+    k_norm: nn.Module
+
+    @classmethod
+    def build(cls, arch: Architecture) -> "Projections":
+        """Make new ones. The norms do nothing unless the architecture asks for them."""
+
+        def linear() -> nn.Module:
+            return nn.Linear(arch.dim, arch.heads * arch.dim_head)
+
+        def norm() -> nn.Module:
+            return nn.RMSNorm(arch.dim_head, EPS) if arch.qk_norm else nn.Identity()
+
+        return cls(linear(), linear(), linear(), norm(), norm())
+
+
 class AttentionBase(nn.Module):
+    """The audio stream's layers, and the steps that self-attention and MMDiT's joint attention share."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.arch = arch
-        self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm = self.projections()
+        self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm = Projections.build(arch)
         self.to_out = nn.Sequential(nn.Linear(arch.heads * arch.dim_head, arch.dim), nn.Dropout(arch.dropout))
 
-    def projections(self) -> list[nn.Module]:
-        """For one stream: query, key and value, then the norms of the first two."""
-        arch = self.arch
-        linears = [nn.Linear(arch.dim, arch.heads * arch.dim_head) for _ in "qkv"]
-        return [*linears, *(nn.RMSNorm(arch.dim_head, EPS) if arch.qk_norm else nn.Identity() for _ in "qk")]
+    def audio_projections(self) -> Projections:
+        """Return the audio stream's layers."""
+        return Projections(self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm)
 
-    def heads(self, sequence: Tensor, turns: Tensor, *projections: nn.Module) -> list[Tensor]:
-        *linears, q_norm, k_norm = projections
-        query, key, value = (linear(sequence).unflatten(-1, (self.arch.heads, -1)) for linear in linears)
-        normed = (q_norm(query), k_norm(key))
-        return [*(rotate(heads.to(value.dtype), turns, self.arch.pe_attn_head) for heads in normed), value]
+    def project(self, sequence: Tensor, turns: Tensor, layers: Projections) -> list[Tensor]:
+        """Return the queries, keys and values, each [batch, positions, heads, width], with the first two rotated."""
+        query, key, value = (
+            linear(sequence).unflatten(-1, (self.arch.heads, -1)) for linear in (layers.to_q, layers.to_k, layers.to_v)
+        )
+        query = layers.q_norm(query)
+        key = layers.k_norm(key)
+        query = rotate(query.to(value.dtype), turns, self.arch.pe_attn_head)
+        key = rotate(key.to(value.dtype), turns, self.arch.pe_attn_head)
+        return [query, key, value]
 
-    def attend(self, heads: list[Tensor], valid: Tensor) -> Tensor:
-        query, key, value = (part.transpose(1, 2) for part in heads)
+    def attend(self, projected: list[Tensor], valid: Tensor) -> Tensor:
+        """Mix the values. As upstream does by default, it attends to padding too, unless the config masks that."""
+        query, key, value = (part.transpose(1, 2) for part in projected)
         mask = valid[:, None, None] if self.arch.attn_mask_enabled else None
         return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
 
 
 class Attention(AttentionBase):
+    """Self-attention with rotary positions."""
+
     def forward(self, sequence: Tensor, valid: Tensor, turns: Tensor) -> Tensor:
-        heads = self.heads(sequence, turns, self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm)
-        return zero_padding(self.to_out(self.attend(heads, valid)), valid)
+        projected = self.project(sequence, turns, self.audio_projections())
+        return zero_padding(self.to_out(self.attend(projected, valid)), valid)
 
 
 class ConvPositions(nn.Module):
+    """Tells each frame about its neighbours, by two wide convolutions on a residual branch."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
+        # Upstream has a Sequential here, with the activations at 1 and 3.
         self.conv1d = nn.ModuleDict({key: nn.Conv1d(width, width, 31, padding=15, groups=16) for key in ("0", "2")})
 
     def forward(self, sequence: Tensor, valid: Tensor | None = None) -> Tensor:
@@ -135,16 +186,21 @@ class ConvNeXt(nn.Module):
         super().__init__()
         self.dwconv = nn.Conv1d(width, width, 7, padding=3, groups=width)
         self.norm = nn.LayerNorm(width, EPS)
-        self.pwconv1, self.pwconv2 = nn.Linear(width, inner_width), nn.Linear(inner_width, width)
+        self.pwconv1 = nn.Linear(width, inner_width)
+        self.pwconv2 = nn.Linear(inner_width, width)
 
     def widen(self, sequence: Tensor) -> Tensor:
+        """Run the first half of the block, up to its activation."""
         return functional.gelu(self.pwconv1(self.norm(self.dwconv(sequence.mT).mT)))
 
 
 class ResponseNorm(nn.Module):
+    """ConvNeXt V2's global response norm, which scales each channel by its size against the others'."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
-        self.gamma, self.beta = nn.Parameter(torch.zeros(1, 1, width)), nn.Parameter(torch.zeros(1, 1, width))
+        self.gamma = nn.Parameter(torch.zeros(1, 1, width))
+        self.beta = nn.Parameter(torch.zeros(1, 1, width))
 
     def forward(self, sequence: Tensor) -> Tensor:
         response = torch.linalg.vector_norm(sequence, dim=1, keepdim=True).float()
@@ -153,6 +209,8 @@ class ResponseNorm(nn.Module):
 
 
 class TextBlock(ConvNeXt):
+    """A ConvNeXt V2 block of the text encoder."""
+
     def __init__(self, width: int) -> None:
         super().__init__(width, 2 * width)
         self.grn = ResponseNorm(2 * width)
@@ -162,7 +220,7 @@ class TextBlock(ConvNeXt):
 
 
 class TextEmbedding(nn.Module):
-    """How DiT and UNetT align text with sound: a token on each frame from the start, and the filler, id 0, after."""
+    """Embeds text at the length of the sound: a token on each frame from the start, and then the filler, id 0."""
 
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
@@ -176,14 +234,19 @@ class TextEmbedding(nn.Module):
         text = self.text_embed(torch.zeros_like(ids) if drop_text else ids)
         if not self.text_blocks:
             return zero_padding(text, valid)
-        spoken, masks_filler = ids > 0, self.arch.text_mask_padding
-        text = zero_padding(add_positions(text), spoken if masks_filler else valid)
+        is_token = ids > 0
+        masks_filler = self.arch.text_mask_padding  # True in v1, and false in v0.
+        text = zero_padding(add_positions(text), is_token if masks_filler else valid)
         for block in self.text_blocks:
-            text = zero_padding(block(text), spoken) if masks_filler else block(text)
+            text = block(text)
+            if masks_filler:
+                text = zero_padding(text, is_token)
         return text
 
 
 class InputEmbedding(nn.Module):
+    """Joins the noisy mel, its known part and the embedded text into one sequence."""
+
     def __init__(self, arch: Architecture) -> None:
         super().__init__()
         self.proj = nn.Linear(2 * arch.mel_dim + (arch.text_dim or arch.mel_dim), arch.dim)

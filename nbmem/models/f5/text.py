@@ -1,4 +1,4 @@
-"""Text as tokens: a character each, or for Chinese a space and a pinyin syllable."""
+"""Turns text into tokens as upstream does: one for each character, or for Chinese a space and a pinyin syllable."""
 
 import re
 import string
@@ -10,38 +10,31 @@ import torch
 from torch import Tensor
 
 from nbmem.errors import InputError
+from nbmem.migrations_speech import f5_token_as_released
+from nbmem.models.new_rows import describe_symbols
 
 _PLAIN_PUNCTUATION = str.maketrans(";“”‘’", ",\"\"''")
-# What stands in for punctuation that a vocabulary lacks, where Unicode's own plain form does not.
-_STAND_INS = {
-    mark: plain
-    for plain, marks in {
-        ",": ";；、،؛",
-        ".": "。｡।۔",
-        "?": "؟",
-        '"': "“”„«»「」『』《》〈〉",
-        "'": "‘’",
-        "-": "‐–—",
-    }.items()
-    for mark in marks
-}
 _CHINESE = re.compile("[\u3100-\u9fff]+")
 # Where jieba cuts text that has no Chinese in it, the five Latin words of its dictionary included.
 _WORD = re.compile(r"AT&T|[Cc](?:\+\+|#)|[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*%?|[+#&._%-]+|.", re.DOTALL)
 
 
 def tokenize(text: str, tokenizer: str = "pinyin") -> list[str]:
-    """By the `tokenizer` of a model's config. Upstream prepares the text for a `custom` vocabulary as for `pinyin`."""
+    """Cut text into tokens by the `tokenizer` of a model's config. Upstream treats `custom` as it does `pinyin`."""
     if tokenizer == "char":
         return list(text)
     text = text.translate(_PLAIN_PUNCTUATION)
+    words = _chinese_words(text) if _CHINESE.search(text) else _WORD.findall(text)
     tokens: list[str] = []
-    for word in _chinese_words(text) if _CHINESE.search(text) else _WORD.findall(text):
+    for word in words:
+        # Upstream puts a space before a Latin word, unless one of these four is there.
         if word.isascii() and len(word) > 1 and tokens and tokens[-1] not in (" ", ":", "'", '"'):
             tokens.append(" ")
-        # A syllable's sound depends on its neighbours, so a Chinese word is read as a whole.
-        for part in [word] if _CHINESE.fullmatch(word) else word:
-            tokens += _pinyin(part) if _CHINESE.match(part) else [part]
+        if _CHINESE.fullmatch(word):
+            tokens += _pinyin(word)  # As a whole, because a syllable's sound depends on its neighbours.
+            continue
+        for character in word:
+            tokens += _pinyin(character) if _CHINESE.match(character) else [character]
     return tokens
 
 
@@ -64,13 +57,14 @@ def _pinyin(word: str) -> list[str]:
 
 
 def gather_tokens(texts: Iterable[str], tokenizer: str) -> list[str]:
-    """For a model that has no vocabulary: ASCII, and whatever else these texts hold."""
+    """Return the tokens of a model that has no vocabulary yet: ASCII, and whatever else these texts hold."""
     plain = " " + string.digits + string.ascii_letters + string.punctuation
     found = {token for text in texts for token in tokenize(text, tokenizer) if not token.isspace()}
     return [*plain, *sorted(found - set(plain))]
 
 
 def read_tokens(file: Path) -> list[str]:
+    """Read a vocab.txt. Only the newline is stripped, because the first token is a space."""
     try:
         return file.read_text(encoding="utf-8-sig").removesuffix("\n").split("\n")
     except UnicodeDecodeError:
@@ -78,49 +72,59 @@ def read_tokens(file: Path) -> list[str]:
 
 
 def tokenizer_for(tokens: Sequence[str]) -> str:
-    """For a model with no config: `char` if its vocabulary has Chinese characters, and no pinyin to read them as."""
+    """Return the tokenizer of a model with no config: `char` if its vocabulary has Chinese characters and no pinyin."""
     has_pinyin = any(re.fullmatch("[a-z]+[1-4]", token) for token in tokens)
-    return "char" if not has_pinyin and any(map(_CHINESE.match, tokens)) else "pinyin"
+    has_chinese = any(_CHINESE.match(token) for token in tokens)
+    return "char" if has_chinese and not has_pinyin else "pinyin"
 
 
 class Vocabulary:
-    """A token's id is its line in vocab.txt, counted from 1. Id 0 is the filler, which also pads batches."""
+    """A token's id is its line in vocab.txt, counted from 1. Id 0 is the filler, which also pads batches.
 
-    def __init__(self, tokens: Sequence[str], tokenizer: str = "pinyin") -> None:
-        self.tokens, self.tokenizer = tokens, tokenizer
+    With `replaces_unknown`, other signs stand in for those that it lacks. That is only for runs that began that way.
+    """
+
+    def __init__(self, tokens: Sequence[str], tokenizer: str = "pinyin", replaces_unknown: bool = False) -> None:
+        self.tokens = tokens
+        self.tokenizer = tokenizer
+        self._replaces_unknown = replaces_unknown
         self._ids = {token: line for line, token in enumerate(tokens, 1)}
 
     def write(self, file: Path) -> None:
+        """Write a vocab.txt."""
         file.write_text("".join(f"{token}\n" for token in self.tokens), encoding="utf-8")
 
     def spell(self, text: str) -> list[str]:
-        """Its tokens, with known forms in place of unknown ones where there are any. There are never more of them."""
-        if self._ids.keys() >= set(tokens := tokenize(text, self.tokenizer)):
+        """Return the text's tokens.
+
+        Where the vocabulary lacks one, the text is put in a form that reads the same: accents are composed with their
+        letters, any kind of space is a plain one, and invisible marks go. Other unknown tokens stay as they are.
+        """
+        tokens = tokenize(text, self.tokenizer)
+        if all(token in self._ids for token in tokens):
             return tokens
-        tokens = tokenize(unicodedata.normalize("NFC", text), self.tokenizer)
-        return [form for token in tokens if (form := self._known_form(token))]
+        composed = tokenize(unicodedata.normalize("NFC", text), self.tokenizer)
+        forms = (self._plain_form(token) for token in composed)
+        return [form for form in forms if form]
 
-    def _known_form(self, token: str) -> str:
-        kind, plain = unicodedata.category(token[0]), unicodedata.normalize("NFKC", token)
-        for form in (token, _STAND_INS.get(token), plain[0] if kind[0] == "P" else plain):
-            if form in self._ids:
-                return form
-        if kind == "Cf":  # Invisible.
-            return ""
-        # Upstream reads whatever it lacks as a space. For letters and digits, that would leave speech with no text.
-        return token if kind[0] in "LMN" else " "
-
-    def unknown(self, *texts: str) -> str:
-        """The letters that it lacks, listed for a message. Empty if there are none."""
-        lacking = dict.fromkeys(token for text in texts for token in self.spell(text) if token not in self._ids)
-        return ", ".join(f"{token!r} (U+{ord(token):04X})" if len(token) == 1 else repr(token) for token in lacking)
-
-    def stand_ins(self, *texts: str) -> str:
-        """What `spell` replaces, listed for a message."""
-        tokens = dict.fromkeys(token for text in texts for token in tokenize(text, self.tokenizer))
-        return ", ".join(f"{token!r} as {form!r}" for token in tokens if (form := self._known_form(token)) != token)
+    def unknown(self, texts: Iterable[str]) -> list[str]:
+        """Return the tokens of these texts that the vocabulary lacks, in a fixed order."""
+        return sorted({token for text in texts for token in self.spell(text)} - self._ids.keys())
 
     def encode(self, text: str) -> Tensor:
-        if unknown := self.unknown(text):
-            raise InputError(f"The model's vocabulary lacks {unknown}. Spell {text[:60]!r} another way.")
-        return torch.tensor([self._ids[token] for token in self.spell(text)])
+        """Return the ids of the text's tokens. Raise if the vocabulary lacks one."""
+        try:
+            return torch.tensor([self._ids[token] for token in self.spell(text)])
+        except KeyError:
+            lacking = describe_symbols(self.unknown([text]))
+            raise InputError(f"The model's vocabulary lacks {lacking}. Spell {text[:60]!r} another way.") from None
+
+    def _plain_form(self, token: str) -> str:
+        if self._replaces_unknown:
+            return f5_token_as_released(token, self._ids)
+        if token in self._ids:
+            return token
+        if token.isspace():
+            return " "
+        is_invisible = unicodedata.category(token[0]) == "Cf"
+        return "" if is_invisible else token

@@ -14,37 +14,47 @@ from transformers.audio_utils import mel_filter_bank
 from nbmem.errors import InputError
 from nbmem.models.wenet.config import SAMPLE_RATE, FeatureConfig
 
-WINDOW_SAMPLES, HOP_SAMPLES, FFT_SAMPLES = 400, 160, 512
+WINDOW_SAMPLES = 400  # 25 ms.
+HOP_SAMPLES = 160  # 10 ms.
+FFT_SAMPLES = 512
+PRE_EMPHASIS = 0.97
+LOWEST_HZ = 20
 SHORTEST_TRIMMED_FRAMES = 23  # Two encoded frames at any rate of subsampling.
 
 
 def frame_count(samples: int) -> int:
+    """Return how many whole windows fit into so many samples."""
     return 1 + (samples - WINDOW_SAMPLES) // HOP_SAMPLES
 
 
 def fbank(wave: Tensor, config: FeatureConfig, generator: torch.Generator) -> Tensor:
-    """Log mel energies [frames, bins] of samples between -1 and 1. In fp32, rounding would show in quiet bins."""
-    frames = (wave.double() * 32768).unfold(0, WINDOW_SAMPLES, HOP_SAMPLES)
+    """Return the log mel energies [frames, bins] of samples between -1 and 1, as Kaldi computes them.
+
+    It runs on the host, and in fp64 up to the spectrum, because fp32's rounding would show in quiet bins.
+    """
+    frames = (wave.double() * 32768).unfold(0, WINDOW_SAMPLES, HOP_SAMPLES)  # Kaldi works on 16-bit values.
     frames = frames + config.dither * torch.randn(frames.shape, generator=generator)
     frames = frames - frames.mean(1, keepdim=True)
-    frames = frames - 0.97 * torch.cat([frames[:, :1], frames[:, :-1]], 1)
-    window = torch.hann_window(WINDOW_SAMPLES, periodic=False, dtype=torch.float64) ** 0.85
-    power = torch.fft.rfft(frames * window, FFT_SAMPLES)[:, :-1].to(torch.complex64).abs().square()
-    return (power @ _mel_filters(config.num_mel_bins)).clamp(min=torch.finfo(torch.float32).eps).log()
+    frames = frames - PRE_EMPHASIS * torch.cat([frames[:, :1], frames[:, :-1]], 1)
+    window = torch.hann_window(WINDOW_SAMPLES, periodic=False, dtype=torch.float64) ** 0.85  # Kaldi's "povey".
+    spectrum = torch.fft.rfft(frames * window, FFT_SAMPLES)[:, :-1]  # Kaldi leaves out the highest frequency.
+    power = spectrum.to(torch.complex64).abs().square()
+    energies = power @ _mel_filters(config.num_mel_bins)
+    return energies.clamp(min=torch.finfo(torch.float32).eps).log()
 
 
 @functools.cache
 def _mel_filters(bins: int) -> Tensor:
-    """Triangles that are evenly spaced and straight on the mel scale, from 20 Hz up."""
-    size, nyquist_hz = FFT_SAMPLES // 2 + 1, SAMPLE_RATE / 2
+    """Return the filters [frequencies, bins]: triangles that are evenly spaced and straight on the mel scale."""
+    frequencies = FFT_SAMPLES // 2 + 1
     filters = mel_filter_bank(
-        size, bins, 20, nyquist_hz, SAMPLE_RATE, mel_scale="kaldi", triangularize_in_mel_space=True
+        frequencies, bins, LOWEST_HZ, SAMPLE_RATE / 2, SAMPLE_RATE, mel_scale="kaldi", triangularize_in_mel_space=True
     )
     return torch.from_numpy(filters[:-1]).float()
 
 
 def augment(features: Tensor, config: FeatureConfig, rng: random.Random) -> Tensor:
-    """SpecAugment's masks, U2++'s overwriting of spans with earlier ones, and a trimmed tail."""
+    """Apply SpecAugment's masks, overwrite spans with earlier ones as U2++ does, and trim the end."""
 
     def spans(size: int, count: int, widest: int) -> list[tuple[int, int]]:
         starts = [rng.randrange(size) for _ in range(count)]
@@ -60,7 +70,9 @@ def augment(features: Tensor, config: FeatureConfig, rng: random.Random) -> Tens
         back = rng.randint(0, start)
         result[start:end] = masked[start - back : end - back]
     kept = len(result) - rng.randint(0, config.most_trimmed)
-    return result[:kept] if kept > max(len(result) / 2, SHORTEST_TRIMMED_FRAMES) else result
+    if kept > max(len(result) / 2, SHORTEST_TRIMMED_FRAMES):
+        return result[:kept]
+    return result
 
 
 @dataclass(frozen=True)
@@ -73,21 +85,33 @@ class Statistics:
 
     @classmethod
     def measure(cls, clips: Iterable[Tensor]) -> "Statistics":
-        sums = [torch.stack([torch.ones_like(clip), clip, clip.square()]).double().sum(1) for clip in clips]
-        frames, total, squares = torch.stack(sums).sum(0).tolist()
-        return cls(total, squares, int(frames[0]))
+        """Sum the features [frames, bins] of these clips."""
+        sums = []
+        frames = 0
+        for features in clips:
+            sums.append(torch.stack([features, features.square()]).double().sum(1))
+            frames += len(features)
+        total, total_of_squares = torch.stack(sums).sum(0).tolist()
+        return cls(total, total_of_squares, frames)
 
     @classmethod
     def read(cls, file: Path, bins: int) -> "Statistics":
+        """Read the file, and raise unless it gives a finite mean and variance for each of so many bins."""
         try:
             values = json.loads(file.read_bytes())
             statistics = cls(values["mean_stat"], values["var_stat"], values["frame_num"])
-            if all(part.shape == (bins,) and part.isfinite().all() for part in statistics.mean_and_inverse_std()):
-                return statistics
+            parts = statistics.mean_and_inverse_std()
+            is_valid = all(part.shape == (bins,) and part.isfinite().all() for part in parts)
         except (ValueError, TypeError, KeyError, RuntimeError):
-            pass
-        raise InputError(f"{file} should be JSON with frame_num, and {bins} numbers each in mean_stat and var_stat.")
+            is_valid = False
+        if not is_valid:
+            raise InputError(
+                f"{file} should be JSON with frame_num, and {bins} numbers each in mean_stat and var_stat."
+            )
+        return statistics
 
     def mean_and_inverse_std(self) -> tuple[Tensor, Tensor]:
-        mean, squares = torch.tensor([self.mean_stat, self.var_stat], dtype=torch.float64) / self.frame_num
-        return mean.float(), (squares - mean.square()).clamp(min=1e-20).rsqrt().float()
+        """Return each bin's mean, and one over its standard deviation."""
+        mean, mean_of_squares = torch.tensor([self.mean_stat, self.var_stat], dtype=torch.float64) / self.frame_num
+        variance = mean_of_squares - mean.square()
+        return mean.float(), variance.clamp(min=1e-20).rsqrt().float()

@@ -1,6 +1,9 @@
 """The Conformer and Transformer encoders and the attention decoder, with WeNet's names and shapes.
 
-In a mask, true means that a position may be seen. `real` marks the frames that are not padding.
+Attribute names are the keys of WeNet's checkpoints, and the encoder must compile with `torch.jit.script`.
+
+`h` is a sequence of hidden states [batch, positions, width]. There are two masks: `real` [batch, 1, frames] is true
+for the frames that are not padding, and `visible` is true where a query may attend to a key.
 """
 
 import math
@@ -13,7 +16,7 @@ from torch.nn import functional
 from nbmem.models.wenet.config import SUBSAMPLINGS, Config, DecoderConfig, EncoderConfig
 from nbmem.models.wenet.features import Statistics
 
-MAX_POSITIONS = 5000
+MAX_POSITIONS = 5000  # The length of the table of sines and cosines.
 
 
 class Positions(nn.Module):
@@ -23,37 +26,55 @@ class Positions(nn.Module):
 
     def __init__(self, width: int, dropout: float, added: bool = True) -> None:
         super().__init__()
-        self.scale, self.added, self.dropout = math.sqrt(width), added, nn.Dropout(dropout)
-        angles = torch.arange(MAX_POSITIONS)[:, None] * torch.exp(torch.arange(0, width, 2) * -(math.log(1e4) / width))
+        self.scale = math.sqrt(width)
+        self.added = added
+        self.dropout = nn.Dropout(dropout)
+        rates = torch.exp(torch.arange(0, width, 2) * -(math.log(1e4) / width))
+        angles = torch.arange(MAX_POSITIONS)[:, None] * rates
         self.register_buffer("pe", torch.stack([angles.sin(), angles.cos()], -1).flatten(1)[None])
 
     def table(self, h: Tensor) -> Tensor:
+        """Return the table's rows for the positions of `h`."""
         return self.pe[:, : h.size(1)].to(h.dtype)
 
     def forward(self, h: Tensor) -> Tensor:
-        return self.dropout(h * self.scale + self.table(h) if self.added else h * self.scale)
+        if self.added:
+            return self.dropout(h * self.scale + self.table(h))
+        return self.dropout(h * self.scale)
 
 
 class FeedForward(nn.Module):
+    """Two linear layers with an activation between them."""
+
     def __init__(self, width: int, inner_width: int, dropout: float, activation: nn.Module) -> None:
         super().__init__()
-        self.w_1, self.w_2 = nn.Linear(width, inner_width), nn.Linear(inner_width, width)
-        self.activation, self.dropout = activation, nn.Dropout(dropout)
+        self.w_1 = nn.Linear(width, inner_width)
+        self.w_2 = nn.Linear(inner_width, width)
+        self.activation = activation
+        self.dropout = nn.Dropout(dropout)
 
     def forward(self, h: Tensor) -> Tensor:
         return self.w_2(self.dropout(self.activation(self.w_1(h))))
 
 
 class Attention(nn.Module):
+    """Multi-head attention from `h` to `source`."""
+
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__()
-        self.heads, self.dropout_rate = heads, dropout
-        self.linear_q, self.linear_k, self.linear_v, self.linear_out = (nn.Linear(width, width) for _ in range(4))
+        self.heads = heads
+        self.dropout_rate = dropout
+        self.linear_q = nn.Linear(width, width)
+        self.linear_k = nn.Linear(width, width)
+        self.linear_v = nn.Linear(width, width)
+        self.linear_out = nn.Linear(width, width)
 
     def split(self, h: Tensor) -> Tensor:
+        """Split the width into heads: [batch, heads, positions, width of a head]."""
         return h.unflatten(2, [self.heads, -1]).transpose(1, 2)
 
     def attend(self, query: Tensor, key: Tensor, source: Tensor, visible: Tensor) -> Tensor:
+        """Mix the values of `source`. The scale follows the values' width, because queries may be twice as wide."""
         value = self.split(self.linear_v(source))
         dropout = self.dropout_rate if self.training else 0.0
         mixed = functional.scaled_dot_product_attention(
@@ -66,7 +87,10 @@ class Attention(nn.Module):
 
 
 class PositionAttention(Attention):
-    """The Conformer's: a key scores by its content and by its position. WeNet leaves out the relative shift."""
+    """The Conformer's self-attention, in which a key scores by its content and by its position.
+
+    The score is (q + u) . k + (q + v) . p, where u and v are learnt. WeNet leaves out Transformer-XL's relative shift.
+    """
 
     def __init__(self, width: int, heads: int, dropout: float) -> None:
         super().__init__(width, heads, dropout)
@@ -75,7 +99,8 @@ class PositionAttention(Attention):
         self.pos_bias_v = nn.Parameter(torch.zeros(heads, width // heads))
 
     def forward(self, h: Tensor, positions: Tensor, visible: Tensor) -> Tensor:
-        query, key = self.split(self.linear_q(h)), self.split(self.linear_k(h))
+        query = self.split(self.linear_q(h))
+        key = self.split(self.linear_k(h))
         # Two dot products add up to one of twice the width, which a fused kernel takes without storing the scores.
         query = torch.cat([query + self.pos_bias_u[:, None], query + self.pos_bias_v[:, None]], 3)
         key = torch.cat([key, self.split(self.linear_pos(positions)).expand_as(key)], 3)
@@ -83,18 +108,25 @@ class PositionAttention(Attention):
 
 
 def subsampled(size: int, input_layer: str) -> int:
+    """Return how many frames, or bins, are left of `size` after the input layer's convolutions."""
     for kernel, stride in SUBSAMPLINGS[input_layer]:
         size = (size - kernel) // stride + 1
     return size
 
 
 class Normalisation(nn.Module):
+    """Gives each bin of the features a mean of 0 and a variance of 1. Without statistics, a checkpoint fills it."""
+
     mean: Tensor
     istd: Tensor
 
     def __init__(self, bins: int, statistics: Statistics | None) -> None:
         super().__init__()
-        mean, istd = statistics.mean_and_inverse_std() if statistics else (torch.zeros(bins), torch.ones(bins))
+        if statistics:
+            mean, istd = statistics.mean_and_inverse_std()
+        else:
+            mean = torch.zeros(bins)
+            istd = torch.ones(bins)
         self.register_buffer("mean", mean)
         self.register_buffer("istd", istd)
 
@@ -103,13 +135,18 @@ class Normalisation(nn.Module):
 
 
 class Subsampling(nn.Module):
+    """The input layer: strided convolutions over time and frequency, which leave one frame of every 4, 6 or 8."""
+
     def __init__(self, config: Config) -> None:
         super().__init__()
-        width, kind = config.encoder.output_size, config.encoder.input_layer
+        width = config.encoder.output_size
+        kind = config.encoder.input_layer
         self.windows = SUBSAMPLINGS[kind]
         self.conv: Any = nn.Sequential()
+        channels = 1
         for kernel, stride in self.windows:
-            self.conv.extend([nn.Conv2d(width if self.conv else 1, width, kernel, stride), nn.ReLU(inplace=True)])
+            self.conv.extend([nn.Conv2d(channels, width, kernel, stride), nn.ReLU(inplace=True)])
+            channels = width
         # Checkpoints call this layer `out.0` at a rate of 4, and `linear` at the others.
         linear = nn.Linear(width * subsampled(config.features.num_mel_bins, kind), width)
         self.out = nn.Sequential(linear) if kind == "conv2d" else nn.Identity()
@@ -117,6 +154,7 @@ class Subsampling(nn.Module):
         self.pos_enc = Positions(width, config.encoder.positional_dropout_rate, added=not config.conformer)
 
     def lengths(self, lengths: Tensor) -> Tensor:
+        """Return how many frames each clip has left."""
         for kernel, stride in self.windows:
             lengths = (lengths - kernel) // stride + 1
         return lengths
@@ -127,9 +165,12 @@ class Subsampling(nn.Module):
 
 
 class Convolution(nn.Module):
+    """The Conformer's convolution module. A causal one pads only on the left, and so sees no future."""
+
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
-        width, kernel = config.output_size, config.cnn_module_kernel
+        width = config.output_size
+        kernel = config.cnn_module_kernel
         self.history = kernel - 1 if config.causal else 0
         self.batch_norm = config.cnn_module_norm == "batch_norm"
         self.pointwise_conv1 = nn.Conv1d(width, 2 * width, 1)
@@ -140,11 +181,14 @@ class Convolution(nn.Module):
     def forward(self, h: Tensor, real: Tensor) -> Tensor:
         h = functional.pad(h.transpose(1, 2) * real, [self.history, 0])
         h = self.depthwise_conv(functional.glu(self.pointwise_conv1(h), 1))
+        # The width is in the middle here, where BatchNorm wants it. LayerNorm wants it last.
         h = self.norm(h) if self.batch_norm else self.norm(h.transpose(1, 2)).transpose(1, 2)
         return (self.pointwise_conv2(functional.silu(h)) * real).transpose(1, 2)
 
 
 class ConformerBlock(nn.Module):
+    """Attention and convolution, between two feed-forward layers that each count half."""
+
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width = config.output_size
@@ -152,8 +196,11 @@ class ConformerBlock(nn.Module):
         self.self_attn = PositionAttention(width, config.attention_heads, config.attention_dropout_rate)
         self.conv_module = Convolution(config)
         self.feed_forward = FeedForward(width, config.linear_units, config.dropout_rate, nn.SiLU())
-        self.norm_ff_macaron, self.norm_mha, self.norm_conv = (nn.LayerNorm(width) for _ in range(3))
-        self.norm_ff, self.norm_final = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm_ff_macaron = nn.LayerNorm(width)
+        self.norm_mha = nn.LayerNorm(width)
+        self.norm_conv = nn.LayerNorm(width)
+        self.norm_ff = nn.LayerNorm(width)
+        self.norm_final = nn.LayerNorm(width)
         self.dropout = nn.Dropout(config.dropout_rate)
 
     def forward(self, h: Tensor, positions: Tensor, visible: Tensor, real: Tensor) -> Tensor:
@@ -165,12 +212,15 @@ class ConformerBlock(nn.Module):
 
 
 class TransformerBlock(nn.Module):
+    """A plain encoder block. It takes the Conformer's arguments, and needs neither `positions` nor `real`."""
+
     def __init__(self, config: EncoderConfig) -> None:
         super().__init__()
         width = config.output_size
         self.self_attn = Attention(width, config.attention_heads, config.attention_dropout_rate)
         self.feed_forward = FeedForward(width, config.linear_units, config.dropout_rate, nn.ReLU())
-        self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
         self.dropout = nn.Dropout(config.dropout_rate)
 
     def forward(self, h: Tensor, positions: Tensor, visible: Tensor, real: Tensor) -> Tensor:
@@ -180,6 +230,8 @@ class TransformerBlock(nn.Module):
 
 
 class Encoder(nn.Module):
+    """Normalises and subsamples the features, and runs them through the blocks."""
+
     def __init__(self, config: Config, statistics: Statistics | None) -> None:
         super().__init__()
         block = ConformerBlock if config.conformer else TransformerBlock
@@ -189,7 +241,7 @@ class Encoder(nn.Module):
         self.after_norm = nn.LayerNorm(config.encoder.output_size)
 
     def forward(self, features: Tensor, lengths: Tensor, chunk: int = 0) -> tuple[Tensor, Tensor]:
-        """The encoded frames, and `real` [batch, 1, frames]. With a `chunk`, no frame sees past the end of its own."""
+        """Return the encoded frames and `real`. With chunks of `chunk` frames, no frame sees past its own chunk."""
         h = self.embed(self.global_cmvn(features))
         positions = self.embed.pos_enc.dropout(self.embed.pos_enc.table(h))
         frame = torch.arange(h.size(1), device=h.device)
@@ -201,12 +253,16 @@ class Encoder(nn.Module):
 
 
 class DecoderBlock(nn.Module):
+    """Self-attention over the units so far, attention to the encoded frames, and a feed-forward layer."""
+
     def __init__(self, config: DecoderConfig, width: int) -> None:
         super().__init__()
         self.self_attn = Attention(width, config.attention_heads, config.self_attention_dropout_rate)
         self.src_attn = Attention(width, config.attention_heads, config.src_attention_dropout_rate)
         self.feed_forward = FeedForward(width, config.linear_units, config.dropout_rate, nn.ReLU())
-        self.norm1, self.norm2, self.norm3 = (nn.LayerNorm(width) for _ in range(3))
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+        self.norm3 = nn.LayerNorm(width)
         self.dropout = nn.Dropout(config.dropout_rate)
 
     def forward(self, h: Tensor, visible: Tensor, encoded: Tensor, real: Tensor) -> Tensor:
@@ -217,7 +273,7 @@ class DecoderBlock(nn.Module):
 
 
 class Decoder(nn.Module):
-    """U2++ has two, and gives the second each transcript backwards."""
+    """Predicts each unit from the ones before it. U2++ has two, and gives the second each transcript backwards."""
 
     def __init__(self, config: DecoderConfig, width: int, unit_count: int, blocks: int) -> None:
         super().__init__()
@@ -227,7 +283,7 @@ class Decoder(nn.Module):
         self.output_layer = nn.Linear(width, unit_count)
 
     def forward(self, ids: Tensor, encoded: Tensor, real: Tensor) -> Tensor:
-        """Logits for the unit after each of `ids`. Padding needs no mask, because it comes last."""
+        """Return the logits of the unit after each of `ids`. Padding needs no mask, because it comes last."""
         position = torch.arange(ids.size(1), device=ids.device)
         visible = (position <= position[:, None])[None]
         h = self.embed(ids)

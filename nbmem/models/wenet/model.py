@@ -1,89 +1,115 @@
-"""The whole recogniser: its joint CTC and attention loss, and greedy decoding by either head."""
+"""Describes WeNet's network, whose size depends on its units, and how `final.pt` fills it."""
 
-import itertools
-import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
-from nbmem.models.wenet.config import Config
+from nbmem.errors import InputError
+from nbmem.models.model import Model, NetworkSpec, Stored
+from nbmem.models.new_rows import with_new_rows
+from nbmem.models.source import Source
+from nbmem.models.wenet.config import Config, read_config
 from nbmem.models.wenet.features import Statistics
-from nbmem.models.wenet.layers import Decoder, Encoder
+from nbmem.models.wenet.folder import require
+from nbmem.models.wenet.layers import FeedForward
+from nbmem.models.wenet.network import Network
+from nbmem.models.wenet.spec import RELEASED_UNIT_COUNT
+from nbmem.models.wenet.units import SPECIAL, Units
 
-BLANK, IGNORED = 0, -1
+# The names of the tensors that have a row for each unit: in the CTC head, and at both ends of each decoder.
+HAS_UNIT_ROWS = re.compile(r".*(ctc_lo|output_layer|decoder\.embed\.0)\.(weight|bias)")
 
 
-class Model(nn.Module):
-    """`forward` is the encoder and the CTC head, and compiles with `torch.jit.script`."""
+class WenetModel(Model):
+    """Until the task gives it its units and statistics, it has the size that train.yaml states, for a forecast."""
 
-    def __init__(self, config: Config, unit_count: int, statistics: Statistics | None) -> None:
-        super().__init__()
-        self.loss_config, self.sos, self.eos = config.loss, config.sos % unit_count, config.eos % unit_count
-        width = config.encoder.output_size
-        self.encoder = Encoder(config, statistics)
-        self.decoder: Any = Decoder(config.decoder, width, unit_count, config.decoder.num_blocks)
-        if config.bidirectional:
-            right = Decoder(config.decoder, width, unit_count, config.decoder.r_num_blocks)
-            self.decoder = nn.ModuleDict({"left_decoder": self.decoder, "right_decoder": right})
-        self.ctc = nn.ModuleDict({"ctc_lo": nn.Linear(width, unit_count)})
+    units: Units  # Known after `use_units`.
 
-    def forward(self, features: Tensor, lengths: Tensor, chunk: int = 0) -> tuple[Tensor, Tensor]:
-        encoded, real = self.encoder(features, lengths, chunk)
-        return self.ctc_log_probs(encoded), real.sum([1, 2])
+    def __init__(self, source: Source, ctc_weight: float | str) -> None:
+        self.source = source
+        self.config = _read_config_of(source, ctc_weight)
+        self.statistics: Statistics | None = None
+        # Whether weights that train.yaml has no layer for are refused. A run that began without that check goes on.
+        self.is_strict = False
+        self.never_trained = _heads_outside_the_loss(self.config)
+        self._unit_count = self.config.unit_count or RELEASED_UNIT_COUNT
+        self._added_count = 0
 
-    def ctc_log_probs(self, encoded: Tensor) -> Tensor:
-        return self.ctc["ctc_lo"](encoded).log_softmax(2, dtype=torch.float32)
+    def use_units(self, units: Units) -> None:
+        """Give the network a row for each of these units."""
+        self.units = units
+        self._unit_count = len(units.symbols)
+        self._added_count = len(units.added)
+        # In old folders, the last unit starts and ends a transcript. It keeps that role when others follow it.
+        own_count = len(units.own)
+        self.config = replace(self.config, sos=self.config.sos % own_count, eos=self.config.eos % own_count)
 
-    def left_decoder(self) -> Decoder:
-        return getattr(self.decoder, "left_decoder", self.decoder)
-
-    def decoders_in_loss(self) -> list[tuple[Decoder, float, bool]]:
-        """Each with its weight, and whether it reads backwards."""
-        attention, reverse = 1 - self.loss_config.ctc_weight, self.loss_config.reverse_weight
-        decoders = [(self.left_decoder(), attention * (1 - reverse), False)]
-        if reverse:
-            decoders.append((self.decoder.right_decoder, attention * reverse, True))
-        return [(decoder, weight, backwards) for decoder, weight, backwards in decoders if weight]
-
-    def loss(self, encoded: Tensor, real: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
-        """Summed over the utterances. A head whose weight is 0 does not run."""
-        total = encoded.new_zeros((), dtype=torch.float32)
-        if weight := self.loss_config.ctc_weight:
-            log_probs, frames = self.ctc_log_probs(encoded).transpose(0, 1), real.sum([1, 2])
-            total = weight * functional.ctc_loss(log_probs, labels, frames, counts, BLANK, "sum", zero_infinity=True)
-        from_end = (counts[:, None] - 1 - torch.arange(labels.size(1), device=labels.device)).clamp(min=0)
-        for decoder, weight, backwards in self.decoders_in_loss():
-            ordered = labels.gather(1, from_end) if backwards else labels
-            total = total + weight * self._divergence(decoder, encoded, real, ordered, counts)
-        return total
-
-    def _divergence(self, decoder: Decoder, encoded: Tensor, real: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
-        """The KL divergence from targets that spread `lsm_weight` over the wrong units."""
-        logits = decoder(functional.pad(labels, [1, 0], value=self.sos), encoded, real).flatten(0, 1).float()
-        past_end = torch.arange(labels.size(1) + 1, device=labels.device) - counts[:, None]
-        targets = functional.pad(labels, [0, 1]).masked_fill(past_end == 0, self.eos).masked_fill(past_end > 0, IGNORED)
-        spread, unit_count = self.loss_config.lsm_weight, logits.size(1)
-        each = spread / (unit_count - 1)
-        entropy = -(1 - spread) * math.log(1 - spread) - spread * math.log(each) if spread else 0.0
-        cross_entropy = functional.cross_entropy(
-            logits, targets.flatten(), ignore_index=IGNORED, reduction="sum", label_smoothing=each * unit_count
+    def network(self) -> NetworkSpec:
+        return NetworkSpec(
+            name="model",
+            build=lambda: Network(self.config, self._unit_count, self.statistics),
+            weight_files=lambda: [require(self.source, "final.pt")],
+            convert=self._convert,
         )
-        return cross_entropy - entropy * (counts + 1).sum()
 
-    def decode_ctc(self, encoded: Tensor, real: Tensor) -> list[list[int]]:
-        paths = self.ctc_log_probs(encoded).argmax(2).masked_fill(~real[:, 0], BLANK).tolist()
-        return [[unit for unit, _ in itertools.groupby(path) if unit != BLANK] for path in paths]
+    def _convert(self, stored: dict[str, Stored], shapes: Mapping[str, torch.Size]) -> dict[str, Stored]:
+        if self.is_strict:
+            self._require_all_used(stored, shapes)
+        converted = dict(stored)
+        if self._added_count:
+            for name in filter(HAS_UNIT_ROWS.fullmatch, stored):
+                converted[name] = with_new_rows(stored[name], self._added_count)
+        return converted
 
-    def decode_attention(self, encoded: Tensor, real: Tensor) -> list[list[int]]:
-        """At most one unit for each encoded frame."""
-        ids = torch.full((len(encoded), 1), self.sos, device=encoded.device)
-        ended = torch.zeros(len(encoded), dtype=torch.bool, device=encoded.device)
-        for frame_is_real in real[:, 0].unbind(1):
-            following = self.left_decoder()(ids, encoded, real)[:, -1].argmax(1)
-            ended |= (following == self.eos) | ~frame_is_real
-            if ended.all():
-                break
-            ids = torch.cat([ids, following.masked_fill(ended, self.eos)[:, None]], 1)
-        return [[unit for unit in row[1:] if unit != self.eos] for row in ids.tolist()]
+    def _require_all_used(self, stored: dict[str, Stored], shapes: Mapping[str, torch.Size]) -> None:
+        """Raise if final.pt has blocks, or CMVN statistics, that train.yaml leaves out."""
+        unused = [name for name in stored if name.startswith(("encoder.", "decoder.")) and name not in shapes]
+        # Older versions of WeNet made and saved this layer without using it.
+        unused = [name for name in unused if "concat_linear" not in name]
+        if unused:
+            raise InputError(
+                f"The final.pt of {self.source.name} has {unused[0]}, which its train.yaml has no layer for. Use the "
+                "train.yaml that came with these weights."
+            )
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        blocks = list(model.encoder.encoders)
+        for weighted in model.decoders_in_loss():
+            blocks += weighted.decoder.decoders
+        return blocks
+
+    def nested_blocks(self, model: Any) -> list[nn.Module]:
+        inner = [module for block in self.blocks(model) for module in block.children()]
+        return [model.encoder.embed, *(module for module in inner if isinstance(module, FeedForward))]
+
+    def asks_for_checkpointing(self) -> bool:
+        return self.config.encoder.gradient_checkpointing or self.config.decoder.gradient_checkpointing
+
+
+def _read_config_of(source: Source, ctc_weight: float | str) -> Config:
+    """Return the config of train.yaml, as this run changes it."""
+    config = read_config(source.config("train.yaml"))
+    if ctc_weight != "auto":
+        config = replace(config, loss=replace(config.loss, ctc_weight=float(ctc_weight)))
+    if source.random_weights:  # The units and the statistics then come from the data.
+        marker = SPECIAL.index("<sos/eos>")
+        config = replace(config, cmvn=True, sos=marker, eos=marker)
+    return config
+
+
+def _heads_outside_the_loss(config: Config) -> tuple[str, ...]:
+    """Return patterns for the parameters that get no gradient, because their share of the loss is 0."""
+    patterns = []
+    if config.loss.ctc_weight == 0:
+        patterns.append("ctc.*")
+    if config.loss.ctc_weight == 1:
+        patterns.append("decoder.*")
+    if config.loss.reverse_weight == 1:
+        patterns.append("decoder.left_decoder.*")
+    if config.bidirectional and config.loss.reverse_weight == 0:
+        patterns.append("decoder.right_decoder.*")
+    return tuple(patterns)

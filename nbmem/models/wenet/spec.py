@@ -1,4 +1,4 @@
-"""WeNet's Conformer and U2++ at their AISHELL sizes. Their weights are archives on WeNet's site, not on the hub."""
+"""WeNet's Conformer and U2++ at their AISHELL sizes. Their weights are archives on WeNet's site, not on the Hub."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,17 +6,20 @@ from typing import Any
 from nbmem import settings as parse
 from nbmem.data.audio import read_audio
 from nbmem.data.examples import Listing
+from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import ModelSpec
 from nbmem.settings import Setting, Trait
 
 RELEASED_UNIT_COUNT = 4233
-MAX_SECONDS = 180  # Slowed to 0.9, this fills the table of 5,000 positions.
+MIN_SECONDS = 0.1
+MAX_SECONDS = 180  # At a speed of 0.9 and 25 encoded frames a second, this fills the table of 5,000 positions.
 
 
 def _train_yaml(
     decoder: str, encoder_conf: dict, decoder_conf: dict, model_conf: dict, dataset_conf: dict
 ) -> dict[str, Any]:
+    """Return the settings that both released recipes share, with these additions to their sections."""
     stack = {"attention_heads": 4, "linear_units": 2048, "dropout_rate": 0.1, "positional_dropout_rate": 0.1}
     return {
         "encoder": "conformer",
@@ -60,13 +63,14 @@ U2PP = _train_yaml(
 )
 
 
-def _read_data(path: str, options: Mapping[str, Any]) -> Listing:
-    return read_audio(path, min_s=0.1, max_s=options["max_seconds"])
+def _read_data(data: DataSource, options: Mapping[str, Any]) -> Listing:
+    return read_audio(data, min_s=MIN_SECONDS, max_s=options["max_seconds"])
 
 
-def _seconds(value: Any) -> float:
-    if not 0.1 < (seconds := parse.positive(value)) <= MAX_SECONDS:
-        raise ValueError(f"a number above 0.1, up to {MAX_SECONDS}")
+def _parse_seconds(value: Any) -> float:
+    seconds = parse.positive(value)
+    if not MIN_SECONDS < seconds <= MAX_SECONDS:
+        raise ValueError(f"a number above {MIN_SECONDS}, up to {MAX_SECONDS}")
     return seconds
 
 
@@ -97,7 +101,7 @@ SPEC = FamilySpec(
         "max_seconds": Setting(
             30.0,
             "Longer clips are skipped. The longest one kept sets the memory.",
-            _seconds,
+            _parse_seconds,
             traits=Trait.FROZEN | Trait.DATA | Trait.COMMON,
         ),
     },

@@ -1,57 +1,76 @@
-"""Whisper, in every size."""
+"""The catalog's Whisper models, and the family's options and defaults."""
 
 from nbmem import settings as parse
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import ModelSpec, Source
-from nbmem.models.whisper.transcripts import TASKS, parse_language, read_clips
+from nbmem.models.whisper.languages import TASKS, parse_language
+from nbmem.models.whisper.transcripts import read_clips
 from nbmem.settings import Setting, Trait
 
-
-def _model(size: str, width: int, layers: int, parameters: int, lr: float) -> ModelSpec:
-    is_v3, is_english = "v3" in size, size.endswith(".en")
-    mels = 128 if is_v3 else 80
-    config = {
-        "model_type": "whisper",
-        "d_model": width,
-        "encoder_layers": layers,
-        "decoder_layers": 4 if "turbo" in size else layers,
-        **dict.fromkeys(("encoder_attention_heads", "decoder_attention_heads"), width // 64),
-        **dict.fromkeys(("encoder_ffn_dim", "decoder_ffn_dim"), 4 * width),
-        "num_mel_bins": mels,
-        "vocab_size": 51865 + is_v3 - is_english,
-        **dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"), 50257 - is_english),
-        "decoder_start_token_id": 50258 - is_english,
-    }
-    return ModelSpec(
-        name=f"whisper-{size}",
-        hub_id=f"openai/whisper-{size}",
-        parameters=parameters - is_english * width,
-        download_bytes=parameters * (2 if is_v3 else 4),
-        licence="MIT" if "turbo" in size else "Apache-2.0",
-        configs={"config.json": config, "preprocessor_config.json": {"feature_size": mels}},
-        lr=lr,
-    )
-
-
-def _parameter_names(source: Source) -> list[str]:
-    config, layers = source.config("config.json"), ["proj_out", "model.decoder.embed_tokens"]
-    for side, attentions in (("encoder", ["self_attn"]), ("decoder", ["self_attn", "encoder_attn"])):
-        parts = [
-            one + part for one in attentions for part in (".q_proj", ".k_proj", ".v_proj", ".out_proj", "_layer_norm")
-        ]
-        parts += ["fc1", "fc2", "final_layer_norm"]
-        layers += [f"model.{side}.layers.{index}.{part}" for index in range(config[f"{side}_layers"]) for part in parts]
-        layers += [f"model.{side}.{part}" for part in ("conv1", "conv2", "embed_positions", "layer_norm")]
-    return [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
-
-
-_OF_CLIPS = Trait.FROZEN | Trait.DATA
+# For each size: the width, the layers on each side, the number of parameters, and the default learning rate.
 _SIZES = {
     "tiny": (384, 4, 37_760_640, 5e-5),
     "base": (512, 6, 72_593_920, 2.5e-5),
     "small": (768, 12, 241_734_912, 1e-5),
     "medium": (1024, 24, 763_857_920, 6e-6),
 }
+_CHANGES_THE_CLIPS = Trait.FROZEN | Trait.DATA
+
+
+def _model(size: str, width: int, layers: int, parameters: int, lr: float) -> ModelSpec:
+    """Describe a released model, with enough of its config for a forecast. `parameters` is the multilingual one's."""
+    is_v3 = "v3" in size
+    is_turbo = "turbo" in size
+    vocabulary_size = 51866 if is_v3 else 51865  # Version 3 added Cantonese.
+    end_token = 50257
+    if size.endswith(".en"):  # These have one token less, and so one row less in the embedding.
+        vocabulary_size -= 1
+        end_token -= 1
+        parameters -= width
+    mel_bins = 128 if is_v3 else 80
+    config = {
+        "model_type": "whisper",
+        "d_model": width,
+        "encoder_layers": layers,
+        "decoder_layers": 4 if is_turbo else layers,
+        "encoder_attention_heads": width // 64,
+        "decoder_attention_heads": width // 64,
+        "encoder_ffn_dim": 4 * width,
+        "decoder_ffn_dim": 4 * width,
+        "num_mel_bins": mel_bins,
+        "vocab_size": vocabulary_size,
+        "bos_token_id": end_token,
+        "eos_token_id": end_token,
+        "pad_token_id": end_token,
+        "decoder_start_token_id": end_token + 1,
+    }
+    bytes_per_weight = 2 if is_v3 else 4
+    return ModelSpec(
+        name=f"whisper-{size}",
+        hub_id=f"openai/whisper-{size}",
+        parameters=parameters,
+        download_bytes=parameters * bytes_per_weight,
+        licence="MIT" if is_turbo else "Apache-2.0",
+        configs={"config.json": config, "preprocessor_config.json": {"feature_size": mel_bins}},
+        lr=lr,
+    )
+
+
+def _parameter_names(source: Source) -> list[str]:
+    """List every name that a parameter of this model may have, without importing torch."""
+    config = source.config("config.json")
+    modules = ["proj_out", "model.decoder.embed_tokens"]
+    for side, attentions in (("encoder", ["self_attn"]), ("decoder", ["self_attn", "encoder_attn"])):
+        in_layer = []
+        for attention in attentions:
+            in_layer += [f"{attention}.{name}" for name in ("q_proj", "k_proj", "v_proj", "out_proj")]
+            in_layer.append(f"{attention}_layer_norm")
+        in_layer += ["fc1", "fc2", "final_layer_norm"]
+        for index in range(config[f"{side}_layers"]):
+            modules += [f"model.{side}.layers.{index}.{name}" for name in in_layer]
+        modules += [f"model.{side}.{name}" for name in ("conv1", "conv2", "embed_positions", "layer_norm")]
+    return [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
+
 
 SPEC = FamilySpec(
     name="whisper",
@@ -74,17 +93,17 @@ SPEC = FamilySpec(
     options={
         "language": Setting(
             "auto",
-            "The language that is spoken, by code or by name. auto is each clip's, or the base model's, or English.",
+            "The spoken language, by code or by name. auto is each clip's own, or the one that Whisper hears.",
             parse_language,
             ("auto",),
-            traits=_OF_CLIPS | Trait.COMMON,
+            traits=_CHANGES_THE_CLIPS | Trait.COMMON,
             hint="such as Swahili, or sw",
         ),
         "task": Setting(
             "auto",
             "Whether the texts are transcripts, or translations into English. auto is each clip's, or the base's.",
             choices=("auto", *TASKS),
-            traits=_OF_CLIPS | Trait.COMMON,
+            traits=_CHANGES_THE_CLIPS | Trait.COMMON,
         ),
         "pack": Setting(
             False,
@@ -93,7 +112,17 @@ SPEC = FamilySpec(
             traits=Trait.FROZEN | Trait.COMMON,
         ),
         "keep_silent": Setting(
-            False, "Train on clips whose transcript is empty, to teach silence.", parse.boolean, traits=_OF_CLIPS
+            False,
+            "Train on clips whose transcript is empty, to teach silence.",
+            parse.boolean,
+            traits=_CHANGES_THE_CLIPS,
+        ),
+        "spec_augment": Setting(
+            "auto",
+            "Mask random spans of the sound in training, against overfitting. auto follows the model's config.",
+            parse.boolean,
+            ("auto",),
+            label="SpecAugment",
         ),
     },
     splits={"decoder": ("model.decoder",), "encoder": ("model.encoder",), "attention": ("*_attn.*",)},

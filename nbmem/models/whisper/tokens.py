@@ -1,136 +1,123 @@
-"""Transcripts as the token sequences that Whisper is trained on, and the generation config that can write them."""
+"""Turns clips into the token sequences that Whisper is trained on.
+
+After the start token, which the labels leave out, a sequence has one of two forms:
+
+    <|en|><|transcribe|><|notimestamps|> Good day. Come in.<|endoftext|>
+    <|en|><|transcribe|><|0.00|> Good day.<|1.20|><|1.50|> Come in.<|2.40|><|endoftext|>
+
+An English-only model has neither the language token nor the task token.
+"""
 
 import functools
 import math
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
-from nbmem.data.examples import Example
+from nbmem.data.clips import Clip
 from nbmem.errors import InputError
-from nbmem.models.whisper.transcripts import LANGUAGES, TASKS, language_code, task_name
+from nbmem.models.whisper.languages import LANGUAGES
+from nbmem.models.whisper.prompts import Prompts
 
-TIMESTAMP_S = 0.02
-ENGLISH_ONLY_VOCABULARY = 51864
-UNFINISHED = math.inf  # The end of a segment that goes on past the window.
-SUPPRESSIONS = ("suppress_tokens", "begin_suppress_tokens")
-# What a base model's generation config may hold that would override or forbid what was trained. With
-# `_from_model_config`, transformers ignores Whisper's own keys; with `return_timestamps` false, it refuses long audio.
-_OUTDATED = (
-    *("forced_decoder_ids", "language", "task", "_from_model_config", "return_timestamps", "max_new_tokens"),
-    *("min_length", "min_new_tokens", "bad_words_ids", "no_repeat_ngram_size"),
-)
+TIMESTAMP_STEP_S = 0.02
+ENGLISH_ONLY_VOCABULARY_SIZE = 51864
+UNFINISHED = math.inf  # The end time of a segment that goes on past the window.
+
+
+def can_be_timed(clip: Clip) -> bool:
+    """Return whether the clip has a form with timestamps: it has timed text, or it is silence."""
+    return bool(clip.segments) or not clip.text
 
 
 class Tokens:
-    """With no tokenizer's folder, UTF-8 bytes stand in. There are never fewer of them, so a forecast stays safe."""
+    """Encodes and decodes. Without a tokenizer, UTF-8 bytes stand in, which are never fewer, so a forecast is safe."""
 
-    def __init__(self, folder: Path | None, config: Any, options: Mapping[str, Any]) -> None:
-        self._config, self._options = config, options
-        self.start, self.end = config.decoder_start_token_id, config.eos_token_id
-        self.is_multilingual = config.vocab_size != ENGLISH_ONLY_VOCABULARY
-        self.tokenizer = None
-        if folder:
-            from transformers import WhisperTokenizer
+    def __init__(self, tokenizer: Any, config: Any, prompts: Prompts) -> None:
+        self.tokenizer = tokenizer
+        self.prompts = prompts
+        self.start: int = config.decoder_start_token_id
+        self.end: int = config.eos_token_id
+        self.is_multilingual: bool = config.vocab_size != ENGLISH_ONLY_VOCABULARY_SIZE
+        self.no_timestamps = self.special("notimestamps")
+        # How many labels come before the text, in the form without timestamps.
+        self.prompt_length = 3 if self.is_multilingual else 1
+        # Packing counts every transcript again in each epoch.
+        self.count = functools.cache(lambda text: len(self.encode(text)))
 
-            self.tokenizer = WhisperTokenizer.from_pretrained(folder)
-        self.no_timestamps = self._special("notimestamps")
-        self.prompt_length = 3 if self.is_multilingual else 1  # Of labels without timestamps.
-        self.count = functools.cache(lambda text: len(self._encode(text)))  # Packing asks in every epoch.
-        self.usual, self.per_clip = self.usual_prompt([], {}), True
+    def labels(self, clip: Clip, timed: bool = False) -> list[int]:
+        """Return all the tokens that follow the start token, with or without timestamps."""
+        prompt = self.prompt(clip)
+        if timed:
+            return [*prompt, *self._timed_text(clip), self.end]
+        return [*prompt, self.no_timestamps, *self.encode(clip.text), self.end]
 
-    def usual_prompt(self, examples: Sequence[Example], generation: Mapping[str, Any]) -> dict[str, str]:
-        """The language and task of a clip that has none: the option, or the data's commonest, or the base model's."""
-        forced = [token for _, token in generation.get("forced_decoder_ids") or [] if token is not None]
-        forced_names = self.tokenizer.convert_ids_to_tokens(forced) if self.tokenizer else []
-        usual = {}
-        for name, read, default in (("language", language_code, "en"), ("task", task_name, "transcribe")):
-            stated = [word for word, _ in Counter(getattr(example, name) for example in examples).most_common()]
-            candidates = [self._options[name], *stated, generation.get(name), *forced_names, default]
-            usual[name] = next(word for one in candidates if one and one != "auto" and (word := read(str(one))))
-        return usual
-
-    def language_and_task(self, example: Example) -> tuple[str, str]:
-        language, task = (example.language, example.task) if self.per_clip else ("", "")
-        return language or self.usual["language"], task or self.usual["task"]
-
-    def labels(self, example: Example, timed: bool = False) -> list[int]:
-        """All that follows the start token."""
-        prompt = self.language_and_task(example)
-        if not self.is_multilingual and prompt != ("en", "transcribe"):
-            raise InputError("This Whisper only transcribes English. Choose a model without .en in its name.")
-        labels = list(map(self._special, prompt)) if self.is_multilingual else []
-        if not timed:
-            return [*labels, self.no_timestamps, *self._encode(example.text), self.end]
-        # A segment that the window cuts off has only its start, which is how Whisper asks for the next window to
-        # begin there. Decoders insist on a first timestamp, so silence has one too.
-        segments = [(start_s, end_s, text) for start_s, end_s, text in example.segments if text or end_s == UNFINISHED]
-        for start_s, end_s, text in segments or [(0.0, UNFINISHED, "")]:
-            labels.append(self._timestamp(start_s))
-            labels += [] if end_s == UNFINISHED else [*self._encode(text), self._timestamp(end_s)]
-        return [*labels, self.end]
-
-    def forms(self, example: Example) -> list[list[int]]:
-        """Its labels without timestamps and, if it can have them, with them."""
-        return [self.labels(example), *([self.labels(example, timed=True)] if can_be_timed(example) else [])]
-
-    def longest(self, example: Example) -> int:
-        return max(map(len, self.forms(example)))
-
-    def decoding(self, examples: Sequence[Example], generation: Mapping[str, Any]) -> dict[str, Any]:
-        """What must change in a generation config so that it can write these examples, or if there are none, any."""
-        forms = [self.forms(example) for example in examples]
-        written = {token for both in forms for labels in both for token in labels[self.prompt_length :]}
-        first = {plain[self.prompt_length] for plain, *_ in forms}
-        changes: dict[str, Any] = {
-            name: [token for token in generation.get(name) or [] if token not in (trained or range(self.end + 1))]
-            for name, trained in zip(SUPPRESSIONS, (written, first), strict=True)
-        }
-        starts = [timed[self.prompt_length - 1] - self._timestamp(0) for _, *others in forms for timed in others]
-        changes["max_initial_timestamp_index"] = max([generation.get("max_initial_timestamp_index") or 50, *starts])
-        languages, tasks = zip(*map(self.language_and_task, examples or [Example("")]), strict=True)
+    def prompt(self, clip: Clip) -> list[int]:
+        """Return the tokens of the clip's language and task. Raise if this model lacks either."""
+        language, task = self.prompts.of(clip)
         if self.is_multilingual:
-            changes["task"] = min(tasks, key=TASKS.index)
-            if len(set(languages)) == 1:  # Of several, the model detects which it hears.
-                changes["language"] = languages[0]
-        return changes
+            return [self.special(language), self.special(task)]
+        if (language, task) != ("en", "transcribe"):
+            raise InputError(
+                "This Whisper only transcribes English. Choose a `model` without .en in its name.", setting="model"
+            )
+        return []
 
-    def generation_config(self, base: Mapping[str, Any]) -> dict[str, Any]:
-        """With all that `generate` needs, which the configs of older fine-tunes lack."""
-        whole = {name: value for name, value in base.items() if name not in _OUTDATED}
-        whole |= {name: getattr(self._config, name) for name in ("bos_token_id", "pad_token_id")}
-        whole |= {"decoder_start_token_id": self.start, "eos_token_id": self.end}
-        whole |= {"max_length": self._config.max_target_positions, "is_multilingual": self.is_multilingual}
-        whole |= {"no_timestamps_token_id": self.no_timestamps, "prev_sot_token_id": self._find("startofprev")}
-        if self.is_multilingual:
-            whole["lang_to_id"] = {f"<|{code}|>": token for code in LANGUAGES if (token := self._find(code))}
-            whole["task_to_id"] = {task: self._special(task) for task in TASKS}
-        return whole
+    def forms(self, clip: Clip) -> list[list[int]]:
+        """Return the clip's labels without timestamps, and then with them if it can have them."""
+        if can_be_timed(clip):
+            return [self.labels(clip), self.labels(clip, timed=True)]
+        return [self.labels(clip)]
+
+    def longest(self, clip: Clip) -> int:
+        """Return the length of the clip's longest form."""
+        return max(map(len, self.forms(clip)))
+
+    def encode(self, text: str) -> list[int]:
+        """Return the tokens of plain text. Whisper learned every first word with a space before it."""
+        if not text:
+            return []
+        if self.tokenizer is None:
+            return list(f" {text}".encode())
+        return self.tokenizer.encode(f" {text}", add_special_tokens=False)
 
     def decode(self, ids: Sequence[int]) -> str:
-        if self.tokenizer:
-            return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
-        return bytes(token for token in ids if token < 256).decode(errors="replace").strip()
+        """Return the text of these tokens, without the control tokens."""
+        if self.tokenizer is None:
+            return bytes(token for token in ids if token < 256).decode(errors="replace").strip()
+        return self.tokenizer.decode(ids, skip_special_tokens=True).strip()
 
-    def _encode(self, text: str) -> list[int]:
-        text = f" {text}" if text else ""  # Whisper learned every first word with a space before it.
-        return self.tokenizer.encode(text, add_special_tokens=False) if self.tokenizer else list(text.encode())
+    def timestamp(self, seconds: float) -> int:
+        """Return the token of a time. The timestamps follow <|notimestamps|> in the vocabulary."""
+        return self.no_timestamps + 1 + round(seconds / TIMESTAMP_STEP_S)
 
-    def _timestamp(self, seconds: float) -> int:
-        return self.no_timestamps + 1 + round(seconds / TIMESTAMP_S)
+    def language_ids(self) -> dict[str, int]:
+        """Return the token of each language that this model has, by the language's code."""
+        found = {code: self.find_special(code) for code in LANGUAGES}
+        return {code: token for code, token in found.items() if token is not None}
 
-    def _find(self, name: str) -> int | None:
-        if not self.tokenizer:
+    def find_special(self, name: str) -> int | None:
+        """Return the token <|name|>, or None if this model has none. Without a tokenizer, one token stands for all."""
+        if self.tokenizer is None:
             return self.start + 1
         token = self.tokenizer.convert_tokens_to_ids(f"<|{name}|>")
         return None if token == self.tokenizer.unk_token_id else token
 
-    def _special(self, name: str) -> int:
-        if (token := self._find(name)) is None:
-            raise InputError(f"This Whisper has no token for {name}. Set a related language, or use whisper-large-v3.")
+    def special(self, name: str) -> int:
+        """Return the token <|name|>. Raise if this model has none."""
+        token = self.find_special(name)
+        if token is None:
+            raise InputError(
+                f"This Whisper has no token for {name}. Set `language` to a related one, or use whisper-large-v3.",
+                setting="language",
+            )
         return token
 
-
-def can_be_timed(example: Example) -> bool:
-    return bool(example.segments) or not example.text
+    def _timed_text(self, clip: Clip) -> list[int]:
+        tokens = []
+        for start_s, end_s, text in clip.segments:
+            if end_s == UNFINISHED:
+                # A start with no end is how Whisper asks for the next window to begin there.
+                tokens.append(self.timestamp(start_s))
+            elif text:
+                tokens += [self.timestamp(start_s), *self.encode(text), self.timestamp(end_s)]
+        # Decoders insist on a first timestamp, so silence has one too.
+        return tokens or [self.timestamp(0.0)]

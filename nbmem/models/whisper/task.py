@@ -1,0 +1,346 @@
+"""What Whisper learns: log-mel features in, the cross-entropy of the transcript's tokens out.
+
+A run records its choices in `from_data`, so that a resume, the other ranks, the export and `sample` all agree:
+
+    usual         The language and task of clips that name none.
+    per_clip      Whether a clip's own language and task count.
+    listens       Whether that language is the one that the base model hears,
+    has_listened  and whether it has listened yet. Until then, the language is only a placeholder.
+    spec_augment  Whether training masks the features.
+    decoding      What the export's generation config changes in the base model's.
+"""
+
+import functools
+import itertools
+import random
+import statistics
+from collections.abc import Hashable, Sequence
+from dataclasses import replace
+from typing import Any, ClassVar, cast
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nbmem.data.clips import Clip
+from nbmem.data.examples import Listing, Skipped
+from nbmem.errors import InputError
+from nbmem.migrations_speech import upgrade_whisper_choices
+from nbmem.models.model import LoadedModel, Tensors
+from nbmem.models.recognition import RecognitionTask
+from nbmem.models.task import Encoder
+from nbmem.models.whisper import decoding, generation, hearing
+from nbmem.models.whisper.files import WhisperFiles
+from nbmem.models.whisper.languages import describe_language, main_scripts
+from nbmem.models.whisper.packing import Packer
+from nbmem.models.whisper.prompts import Prompts, default_prompts, prompt_of_base, require_clear_tasks
+from nbmem.models.whisper.tokens import UNFINISHED, Tokens, can_be_timed
+from nbmem.models.whisper.windows import GAP_S, ROUNDING_S, log_mel_features, with_masks
+
+IGNORED = -100  # The label that cross-entropy skips.
+DECODED_AT_ONCE = 4  # Each clip keeps keys and values for 1,500 frames in every layer.
+LONGEST_GAP_S = 2.0  # Between two clips of one recording. A longer gap may hold speech that has no text.
+FULL_WINDOW = 1  # The `variant` of a clip that is extended to the end of its window.
+NAMELESS_CLIP = Clip(file="")  # It names no language or task, and so stands for all the clips that take the default.
+
+
+class WhisperTask(RecognitionTask):
+    """Trains transcription or translation, with timestamps where the data has times."""
+
+    padding: ClassVar = {"labels": IGNORED}
+    generation: dict[str, Any]  # The export's generation config, which validation follows too. Known after `setup`.
+
+    def __init__(self, files: WhisperFiles, *, language: str, task: str, pack: bool, spec_augment: bool | str) -> None:
+        self._files = files
+        self._language_option = language
+        self._task_option = task
+        self._pack = pack
+        self._spec_augment_option = spec_augment
+        self._is_new_run = False
+        self._clips: Sequence[Clip] = [NAMELESS_CLIP]
+
+    @functools.cached_property
+    def tokens(self) -> Tokens:
+        """The encoder of labels. This one serves forecasts, and `setup` replaces it."""
+        prompts = default_prompts(self._language_option, self._task_option, [], base=("", ""))
+        return Tokens(self._files.tokenizer, self._files.config, prompts)
+
+    @property
+    def _most_tokens(self) -> int:
+        return self._files.config.max_target_positions
+
+    # Getting ready.
+
+    def setup(self, examples: Sequence[Clip]) -> None:
+        self._files.download()
+        self._clips = examples or [NAMELESS_CLIP]
+        self.tokens = Tokens(self._files.tokenizer, self._files.config, Prompts())
+        if self.from_data is None:
+            self._is_new_run = True
+            self.from_data = self._make_choices(examples)
+        else:
+            self.from_data = upgrade_whisper_choices(self.from_data, self._language_option, self._task_option)
+        self.tokens.prompts = Prompts(**self.from_data["usual"], per_clip=self.from_data["per_clip"])
+        self.tokens.prompt(NAMELESS_CLIP)  # Refuses a language that this model lacks.
+
+        base = self._files.generation_config()
+        if not self.from_data.get("decoding"):
+            allowing = generation.settings_that_allow(examples, base, self.tokens)
+            self.from_data["decoding"] = allowing | self._prompt_settings()
+        complete = generation.complete_config(base, self.tokens, self._files.config)
+        self.generation = complete | self.from_data["decoding"]
+
+    def _make_choices(self, clips: Sequence[Clip]) -> dict[str, Any]:
+        """Return a new run's `from_data`, as far as it can be known without running the model."""
+        prompts = default_prompts(self._language_option, self._task_option, clips, self._base_prompt())
+        is_language_open = self._language_option == "auto" and not self._files.source.random_weights
+        if is_language_open and not self.tokens.is_multilingual:
+            _require_latin_script(clips)
+        return {
+            "usual": {"language": prompts.language, "task": prompts.task},
+            "per_clip": True,
+            "listens": is_language_open and self.tokens.is_multilingual and bool(hearing.clips_to_hear(clips)),
+            "has_listened": False,
+            "spec_augment": self._augments,
+        }
+
+    def _base_prompt(self) -> tuple[str, str]:
+        return prompt_of_base(self._files.generation_config(), self._files.tokenizer)
+
+    def _prompt_settings(self) -> dict[str, str]:
+        """Return the language and task for the generation config. A language that is only assumed is left out."""
+        if not self.tokens.is_multilingual:
+            return {}
+        settings = generation.settings_that_prompt(map(self.tokens.prompts.of, self._clips))
+        # `nbmem merge` never listens, and may have no data. Its export then detects the language by itself.
+        is_heard_later = self._must_listen or self._clips == [NAMELESS_CLIP]
+        base_language, _ = self._base_prompt()
+        if self._is_new_run and is_heard_later and self._language_option == "auto" and not base_language:
+            settings.pop("language", None)
+        return settings
+
+    @property
+    def _must_listen(self) -> bool:
+        return self.from_data["listens"] and not self.from_data["has_listened"]
+
+    @property
+    def _augments(self) -> bool:
+        if self.from_data is not None:
+            return self.from_data.get("spec_augment", False)
+        if self._spec_augment_option == "auto":
+            return self._files.config.apply_spec_augment
+        return bool(self._spec_augment_option)
+
+    def preprocess(self, listing: Listing) -> Listing:
+        clips = cast(list[Clip], listing.examples)
+        if self._is_new_run:
+            require_clear_tasks(clips)
+        kept = Listing([], list(listing.skipped), listing.notices)
+        for clip, following in itertools.zip_longest(clips, clips[1:]):
+            clip = self._with_unfinished_segment(clip, following)
+            fault = self._find_fault(clip)
+            if fault:
+                kept.skipped.append(Skipped(clip.file, fault))
+            else:
+                kept.examples.append(clip)
+        return kept
+
+    def _find_fault(self, clip: Clip) -> str | None:
+        """Return why the model cannot take this clip, if it cannot."""
+        forms = self.tokens.forms(clip)
+        length = max(map(len, forms))
+        if length > self._most_tokens:
+            return f"has a transcript of {length} tokens, past {self._most_tokens}"
+        if clip.duration_s > self._files.window_s + ROUNDING_S:
+            return f"is longer than the model's {self._files.window_s} s"
+        highest_token = max(map(max, forms))
+        if highest_token >= self._files.config.vocab_size:
+            return f"has token {highest_token}, which the tokenizer knows and the model has no embedding for"
+        return None
+
+    def _with_unfinished_segment(self, clip: Clip, following: Clip | None) -> Clip:
+        """Add the start of the next segment, if a full window from this clip's start would end in the middle of it.
+
+        Long-form decoding meets such windows all the time. A model that is tuned only on clips which end with their
+        last word transcribes the fragment, or jumps past it.
+        """
+        if following is None or following.file != clip.file or not clip.segments or not following.segments:
+            return clip
+        offset_s = following.start_s - clip.start_s
+        start_s = offset_s + following.segments[0][0]
+        end_s = offset_s + following.segments[0][1]
+        is_cut_off = start_s < self._files.window_s < end_s
+        follows_directly = -ROUNDING_S < start_s - clip.duration_s < LONGEST_GAP_S
+        if not (is_cut_off and follows_directly):
+            return clip
+        unfinished = max(start_s, clip.duration_s), UNFINISHED, ""
+        marked = replace(clip, segments=(*clip.segments, unfinished))
+        return marked if self.tokens.longest(marked) <= self._most_tokens else clip
+
+    def encoders(self) -> list[Encoder]:
+        config = self._files.config
+        shape = config.num_mel_bins, 2 * config.max_source_positions  # The encoder's second convolution has stride 2.
+        never_cached = ""
+        if self._pack:
+            never_cached = "`pack` draws its windows afresh in each epoch"
+        elif self._augments:
+            never_cached = "`spec_augment` masks the sound afresh at each step"
+        encoder = Encoder(
+            part="model.encoder",
+            reads="file",
+            inputs=lambda clip: {"features": log_mel_features(clip, self._files)},
+            largest_inputs=lambda _: {"features": torch.empty(shape)},
+            run=lambda module, inputs, dtype: {"encoded": module(inputs["features"].to(dtype))[0]},
+            never_cached=never_cached,
+        )
+        return [encoder]
+
+    def advice(self, examples: Sequence[Clip]) -> list[str]:
+        """Suggest `pack` if most clips have no timestamps, and fill under a quarter of a window."""
+        window_s = self._files.window_s
+        untimed_s = [clip.duration_s for clip in examples if not clip.segments]
+        if self._pack or len(untimed_s) <= len(examples) / 2:
+            return []
+        mean_s = statistics.fmean(untimed_s)
+        if mean_s > window_s / 4:
+            return []
+        return [
+            f"The clips average {mean_s:.1f} s, and Whisper pads each to {window_s} s. With `pack`, about "
+            f"{window_s / (mean_s + GAP_S):.0f} of them share a window, and an epoch is far quicker."
+        ]
+
+    def probe_examples(self, training: Sequence[Clip]) -> list[Clip]:
+        return hearing.clips_to_hear(training) if self._must_listen else []
+
+    def probe(self, trainer: LoadedModel, examples: Sequence[Clip]) -> None:
+        """Take the language that the base model hears in these clips, for all the clips that name none."""
+        if not self._must_listen:
+            return
+        if examples:
+            guesses = [self.guess_language(trainer, clip) for clip in examples]
+            heard = hearing.choose_language(guesses, self._expected_language(), self.tokens.count)
+            if heard:
+                self.tokens.prompts = replace(self.tokens.prompts, language=heard)
+        self.from_data["usual"]["language"] = self.tokens.prompts.language
+        self.from_data["has_listened"] = True
+        for settings in (self.from_data["decoding"], self.generation):
+            settings.pop("language", None)
+            settings.update(self._prompt_settings())
+
+    def guess_language(self, trainer: LoadedModel, clip: Clip) -> hearing.Guess:
+        """Return the languages that the model hears in one clip."""
+        encoded = trainer.batch([clip])["encoded"]
+        probabilities, readiness = decoding.guess_language(trainer.model, encoded, self.tokens)
+        _, task = self.tokens.prompts.of(clip)
+        return hearing.Guess(clip, probabilities, readiness, is_transcript=task == "transcribe")
+
+    def _expected_language(self) -> str:
+        """Return the only language that other clips name, or if none does, the one that the base was tuned for."""
+        named = {clip.language for clip in self._clips if clip.language}
+        if len(named) > 1:
+            return ""
+        base_language, _ = self._base_prompt()
+        return next(iter(named), base_language)
+
+    def notices(self, trainer: LoadedModel, examples: Sequence[Clip]) -> list[str]:
+        prompts = [self.tokens.prompts.of(clip) for clip in self._clips]
+        languages = dict.fromkeys(language for language, _ in prompts)
+        tasks = dict.fromkeys(task for _, task in prompts)
+        notices = [f"Language: {', '.join(map(describe_language, languages))}. Task: {', '.join(tasks)}."]
+        if len(languages) > 1:
+            notices.append("Each clip trains in its own language, and the export detects which of them it hears.")
+        if len(tasks) > 1:
+            notices.append("The export transcribes, unless it is called with task='translate'.")
+        return notices
+
+    # From examples to batches.
+
+    def variants(self, example: Clip) -> list[Clip]:
+        if _ends_unfinished(example):
+            return [example, replace(example, variant=FULL_WINDOW, duration_s=self._files.window_s)]
+        return [example]
+
+    def vary(self, example: Clip, rng: random.Random) -> Clip:
+        variant = super().vary(example, rng)
+        if self._augments:
+            return with_masks(variant, rng.getrandbits(32))
+        return variant
+
+    def batches(self, examples: Sequence[Clip], batch_size: int, rng: random.Random) -> list[list[Clip]]:
+        if not self._pack:
+            return super().batches(examples, batch_size, rng)
+        most_text_tokens = self._most_tokens - self.tokens.prompt_length - 1  # One is the end token.
+        packer = Packer(self._files.window_s, most_text_tokens, self.tokens.count, self._packing_key)
+        return packer.batches(examples, batch_size, rng)
+
+    def _packing_key(self, clip: Clip) -> Hashable:
+        """Return what clips must have in common to share a window. It is the same before and after `probe`."""
+        language, task = self.tokens.prompts.of(clip)
+        if self.from_data and self.from_data.get("listens"):
+            return clip.language, task
+        return language, task
+
+    def inputs(self, example: Clip, generator: torch.Generator, training: bool) -> Tensors:
+        if _ends_unfinished(example):
+            timed = example.variant == FULL_WINDOW
+        elif training and can_be_timed(example):
+            # Half the time, as in pretraining, so that the model keeps both ways of answering.
+            timed = bool(torch.rand((), generator=generator) < 0.5)
+        else:
+            timed = False
+        return {"labels": torch.tensor(self.tokens.labels(example, timed))}
+
+    def largest_inputs(self, examples: Sequence[Clip]) -> Tensors:
+        length = self._most_tokens
+        if examples and not self._pack:
+            length = min(length, max(map(self.tokens.longest, examples)))
+        return {"labels": torch.empty(length, dtype=torch.long)}
+
+    # The loss and the metrics.
+
+    def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
+        labels = batch["labels"]
+        # The decoder reads the start token and then the labels. Padding becomes token 0, which only padding sees.
+        ids = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self._files.config.decoder_start_token_id)
+        hidden = model.model.decoder(ids, encoder_hidden_states=batch["encoded"], use_cache=False)[0]
+        return model.proj_out(hidden, labels).sum(), (labels != IGNORED).sum()
+
+    def predict(self, trainer: LoadedModel, batch: Tensors) -> list[str]:
+        """Transcribe each clip in its own language and task, which its labels begin with."""
+        prompts = F.pad(batch["labels"][:, : self.tokens.prompt_length], (1, 0), value=self.tokens.start)
+        most_tokens = self._decoding_limit(batch)
+        written = []
+        for some_prompts, encoded in zip(
+            prompts.split(DECODED_AT_ONCE), batch["encoded"].split(DECODED_AT_ONCE), strict=True
+        ):
+            written += decoding.decode_greedily(trainer.model, some_prompts, encoded, self.generation, most_tokens)
+        return [self.tokens.decode(ids) for ids in written]
+
+    def dry_predict(self, trainer: LoadedModel, batch: Tensors) -> None:
+        encoded = batch["encoded"][:DECODED_AT_ONCE]
+        ids = torch.zeros(len(encoded), self._decoding_limit(batch), dtype=torch.long, device=trainer.device)
+        decoding.next_logits(trainer.model, ids, encoded, decoding.empty_cache())
+
+    def _decoding_limit(self, batch: Tensors) -> int:
+        """Return the most tokens to write. A model that loops is cut off at about twice the true transcript."""
+        length = batch["labels"].shape[1]
+        has_transcript = length > 4  # Even an empty one has a language, a task, <|notimestamps|> and the end token.
+        if has_transcript:
+            return min(2 * length + 8, self._most_tokens)
+        return self._most_tokens
+
+
+def _ends_unfinished(clip: Clip) -> bool:
+    return bool(clip.segments) and clip.segments[-1][1] == UNFINISHED
+
+
+def _require_latin_script(clips: Sequence[Clip]) -> None:
+    """Raise if the transcripts for an English-only model are plainly not English."""
+    scripts = main_scripts(clip.text for clip in clips)
+    if scripts and "Latin" not in scripts:
+        raise InputError(
+            f"This Whisper only transcribes English, and the transcripts are in {scripts[0]}. Choose a `model` "
+            "without .en in its name, or set `language=en` to train this one anyway.",
+            setting="language",
+            choices={"en": "Train the English-only model on these transcripts."},
+        )
