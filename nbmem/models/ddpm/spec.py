@@ -1,6 +1,7 @@
-"""Unconditional diffusion models: a diffusers UNet2DModel and its noise schedule."""
+"""The catalog's entry for unconditional diffusion models: a diffusers UNet2DModel and its noise schedule."""
 
 import itertools
+from typing import Any
 
 from nbmem import settings
 from nbmem.data.images import read_images
@@ -9,27 +10,39 @@ from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting, Trait
 
 
-def subfolder(source: Source, name: str) -> str:
-    """The first such pipelines were published with every file at the top."""
-    return "" if source.entry or not source.config("unet/config.json") else f"{name}/"
+def folder_of(source: Source, component: str) -> str:
+    """Return the folder of a component's files, with its slash. The first such pipelines had every file at the top."""
+    if source.entry or not source.config("unet/config.json"):
+        return ""
+    return f"{component}/"
+
+
+def unet_config(source: Source) -> dict[str, Any]:
+    return source.config(f"{folder_of(source, 'unet')}config.json")
 
 
 def _recognises(source: Source) -> bool:
-    config = source.config(f"{subfolder(source, 'unet')}config.json")
+    config = unet_config(source)
     is_conditional = config.get("num_class_embeds") or config.get("class_embed_type")
-    in_pixels = config.get("in_channels") == config.get("out_channels") == 3
-    return config.get("_class_name") == "UNet2DModel" and in_pixels and not is_conditional
+    is_on_rgb_pixels = config.get("in_channels") == config.get("out_channels") == 3
+    return config.get("_class_name") == "UNet2DModel" and is_on_rgb_pixels and not is_conditional
 
 
 def _parameter_names(source: Source) -> list[str]:
-    config = source.config(f"{subfolder(source, 'unet')}config.json")
+    """Return every name that a parameter of this UNet may have, and some that none has."""
+    config = unet_config(source)
     resnet = ["norm1", "conv1", "time_emb_proj", "norm2", "conv2", "conv_shortcut"]
-    lists = {"attentions": ["group_norm", "to_q", "to_k", "to_v", "to_out.0"], "resnets": resnet}
-    lists |= {f"{way}samplers": ["conv", *resnet] for way in ("down", "up")}
+    layers_by_list = {
+        "attentions": ["group_norm", "to_q", "to_k", "to_v", "to_out.0"],
+        "resnets": resnet,
+        "downsamplers": ["conv", *resnet],
+        "upsamplers": ["conv", *resnet],
+    }
     stages = [f"{way}_blocks.{index}" for way in ("down", "up") for index in range(len(config["block_out_channels"]))]
     layers = ["conv_in", "time_embedding.linear_1", "time_embedding.linear_2", "time_proj", "conv_norm_out", "conv_out"]
     for stage, index in itertools.product([*stages, "mid_block"], range(config.get("layers_per_block", 2) + 1)):
-        layers += [f"{stage}.{name}.{index}.{part}" for name, parts in lists.items() for part in parts]
+        for list_name, inner_layers in layers_by_list.items():
+            layers += [f"{stage}.{list_name}.{index}.{inner}" for inner in inner_layers]
     return [f"{layer}.{kind}" for layer in layers for kind in ("weight", "bias")]
 
 
@@ -56,7 +69,7 @@ SPEC = FamilySpec(
     title="Unconditional diffusion",
     data_help="It is a folder of images.",
     tried_on="Any seed, such as 7, or nothing",
-    read_data=lambda path, options: read_images(path, captions=False),
+    read_data=lambda data, _options: read_images(data, captions=False),
     recognises=_recognises,
     models=(ModelSpec("ddpm-cifar10", "google/ddpm-cifar10-32", 35_746_307, 143_000_000, "Apache-2.0", _CIFAR10),),
     batch_size=8,

@@ -1,4 +1,7 @@
-"""What a denoising network is trained to predict, and at which noise levels."""
+"""What a denoising network is trained to predict, and at which noise levels.
+
+In the formulas, x is the clean data and e is the noise.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
@@ -8,71 +11,94 @@ import torch
 from torch import Tensor
 
 from nbmem.errors import InputError
+from nbmem.models.diffusion.options import TrainOptions
 from nbmem.models.model import Tensors
+
+PREDICTION_TYPES = ("epsilon", "v_prediction", "sample")
 
 
 class Objective(ABC):
+    """A way to add noise to data, and the target that the network learns from the result."""
+
     @abstractmethod
     def draw(self, generator: torch.Generator) -> Tensors:
-        """On the host: one example's noise level. It holds `timestep`, which is what the network is told."""
+        """Draw one example's noise level, on the host. It holds `timestep`, which is what the network is told."""
 
     @abstractmethod
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
-        """The network's input, and the output that it should give, for a batch of draws."""
+        """Return the network's input and the output that it should give, for a batch of draws."""
 
-    def for_training(self, drawn: Tensors, options: Mapping[str, Any]) -> Tensors:
-        """A draw as the options change it. Validation keeps the plain one, so that runs compare."""
+    def for_training(self, drawn: Tensors, options: TrainOptions) -> Tensors:
+        """Return a draw as the options change it. Validation keeps the plain draw, so that runs compare."""
         return drawn
 
     def timestep(self, scheduler_time: float) -> float:
-        """What the network is told at one of a sampling scheduler's timesteps."""
+        """Return what the network is told at one of a sampling scheduler's timesteps."""
         return scheduler_time
 
 
 class Discrete(Objective):
-    """DDPM's variance-preserving schedule, at a uniform timestep. The target is `epsilon`, `v_prediction` or `sample`.
+    """DDPM's variance-preserving schedule: the input is alpha x + sigma e, with alpha² + sigma² = 1.
 
-    Nothing divides by the signal, which a schedule with zero terminal SNR ends without.
+    The timestep is uniform. The target is the scheduler's `prediction_type`, because that is how the exported pipeline
+    will read the network. Nothing divides by alpha, which is 0 at the end of a schedule with zero terminal SNR.
     """
 
-    def __init__(self, prediction_type: str, scheduler_config: Mapping[str, Any]) -> None:
+    def __init__(self, scheduler_config: Mapping[str, Any]) -> None:
         from diffusers import DDPMScheduler
 
-        self._prediction_type = prediction_type
+        self.prediction_type = scheduler_config.get("prediction_type", "epsilon")
+        if self.prediction_type not in PREDICTION_TYPES:
+            raise InputError(
+                f"The model's scheduler has the prediction_type {self.prediction_type}. "
+                f"Use a model with one of {', '.join(PREDICTION_TYPES)}."
+            )
         with torch.device("cpu"):
             self._alphas_cumprod = DDPMScheduler.from_config(dict(scheduler_config)).alphas_cumprod
 
     def draw(self, generator: torch.Generator) -> Tensors:
         return self._at(torch.randint(len(self._alphas_cumprod), (), generator=generator))
 
-    def for_training(self, drawn: Tensors, options: Mapping[str, Any]) -> Tensors:
-        """Min-SNR (Hang et al., 2023): the error on the clean data weighs min(SNR, gamma)."""
-        if not (gamma := options.get("min_snr")):
-            return drawn
-        snr = drawn["alpha_cumprod"] / (1 - drawn["alpha_cumprod"])
-        weights = {"epsilon": (gamma / snr).clamp(max=1), "v_prediction": snr.clamp(max=gamma) / (snr + 1)}
-        return drawn | {"loss_weight": weights.get(self._prediction_type, snr.clamp(max=gamma))}
-
     def at_quantile(self, quantile: Tensor) -> Tensors:
+        """Return the draw that lies this share of the way through the schedule."""
         count = len(self._alphas_cumprod)
         return self._at((quantile * count).long().clamp(max=count - 1))
 
     def _at(self, timestep: Tensor) -> Tensors:
         return {"timestep": timestep.float(), "alpha_cumprod": self._alphas_cumprod.take(timestep)}
 
+    def for_training(self, drawn: Tensors, options: TrainOptions) -> Tensors:
+        """Add the min-SNR weight (Hang et al., 2023), by which the error on x counts min(SNR, gamma) times."""
+        gamma = options.min_snr
+        if not gamma:
+            return drawn
+        snr = drawn["alpha_cumprod"] / (1 - drawn["alpha_cumprod"])
+        # The squared error on e is SNR times that on x, and the one on the velocity is SNR + 1 times.
+        if self.prediction_type == "epsilon":
+            weight = (gamma / snr).clamp(max=1)
+        elif self.prediction_type == "v_prediction":
+            weight = snr.clamp(max=gamma) / (snr + 1)
+        else:
+            weight = snr.clamp(max=gamma)
+        return drawn | {"loss_weight": weight}
+
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
-        alpha_cumprod = _for_each(drawn["alpha_cumprod"], clean)
-        alpha, sigma = alpha_cumprod.sqrt(), (1 - alpha_cumprod).sqrt()
+        alpha_cumprod = _for_each_example(drawn["alpha_cumprod"], clean)
+        alpha = alpha_cumprod.sqrt()
+        sigma = (1 - alpha_cumprod).sqrt()
         noisy = alpha * clean + sigma * noise
-        if self._prediction_type == "v_prediction":
+        if self.prediction_type == "epsilon":
+            return noisy, noise
+        if self.prediction_type == "v_prediction":
             return noisy, alpha * noise - sigma * clean
-        return noisy, noise if self._prediction_type == "epsilon" else clean
+        return noisy, clean
 
 
 class Edm(Objective):
-    """Karras et al.'s preconditioning for data of unit variance, with ln(sigma) ~ N(0.7, 1.6²).
+    """The preconditioning of Karras et al. (2022) for data of unit variance, with ln(sigma) ~ N(0.7, 1.6²).
 
-    Their weighted error on the denoised data equals the plain error on this target, which is better conditioned.
+    The input is (x + sigma e) / sqrt(sigma² + 1), and the target is (e - sigma x) / sqrt(sigma² + 1). The plain error
+    on that target equals their weighted error on the denoised data, and is better conditioned.
     """
 
     def draw(self, generator: torch.Generator) -> Tensors:
@@ -80,38 +106,30 @@ class Edm(Objective):
         return {"timestep": sigma.log() / 4, "sigma": sigma}
 
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
-        sigma = _for_each(drawn["sigma"], clean)
+        sigma = _for_each_example(drawn["sigma"], clean)
         scale = (sigma**2 + 1).rsqrt()
         return (clean + sigma * noise) * scale, (noise - sigma * clean) * scale
 
 
 class Flow(Objective):
-    """Flow matching on the straight line from the data to the noise. The timestep is the noise's share, and uniform."""
+    """Flow matching: the input is (1 - t) x + t e for a uniform timestep t, and the target is the velocity e - x."""
 
     def draw(self, generator: torch.Generator) -> Tensors:
         return {"timestep": torch.randint(1, 1001, (), generator=generator) / 1000}
 
-    def for_training(self, drawn: Tensors, options: Mapping[str, Any]) -> Tensors:
-        shift, share = options.get("timestep_shift", 1.0), drawn["timestep"]
-        return {"timestep": shift * share / (1 + (shift - 1) * share)}
+    def for_training(self, drawn: Tensors, options: TrainOptions) -> Tensors:
+        """Multiply the odds t / (1 - t) by `timestep_shift`."""
+        shift = options.timestep_shift
+        timestep = drawn["timestep"]
+        return {"timestep": shift * timestep / (1 + (shift - 1) * timestep)}
 
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
-        return clean.lerp(noise, _for_each(drawn["timestep"], clean)), noise - clean
+        return clean.lerp(noise, _for_each_example(drawn["timestep"], clean)), noise - clean
 
     def timestep(self, scheduler_time: float) -> float:
         return scheduler_time / 1000
 
 
-def objective_named(name: str | None, scheduler_config: Mapping[str, Any]) -> Objective:
-    """With no name, that of the scheduler's `prediction_type`: it is how the exported pipeline reads the network."""
-    name = name or scheduler_config.get("prediction_type", "epsilon")
-    if name in ("edm", "flow"):
-        return Edm() if name == "edm" else Flow()
-    if name not in (known := ("epsilon", "v_prediction", "sample")):
-        raise InputError(f"The model's scheduler has the prediction_type {name}. Use one of {', '.join(known)}.")
-    return Discrete(name, scheduler_config)
-
-
-def _for_each(values: Tensor, batch: Tensor) -> Tensor:
-    """One value for each example, shaped to broadcast over it."""
+def _for_each_example(values: Tensor, batch: Tensor) -> Tensor:
+    """Shape one value for each example so that it broadcasts over that example."""
     return values.view(-1, *[1] * (batch.ndim - 1))

@@ -11,28 +11,31 @@ The stream that the output is added to then becomes fp32 too.
 What always holds:
 - Scaling by a power of two rounds nothing, so a guard changes no result that was in range.
 - No product exceeds the length of a row of the weights (Cauchy-Schwarz), however large the activations are.
-- Guards are module hooks. The network keeps its classes and its parameters' names, and a LoRA adapter on a guarded
-  layer runs inside the guard.
+- The network keeps its parameters, under their names.
+
+A path without a bias is guarded by module hooks. A bias does not commute with scaling, so a layer that has one is
+replaced by a `GuardedLinear`, which adds it after the scale is restored.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 # The fields of an fp32 number's bits.
 _EXPONENT_BITS, _FRACTION_BITS = 0x7F80_0000, 0x007F_FFFF
 
 
-def widened(tensor: Tensor) -> Tensor:
-    """Return an fp16 tensor in fp32, and any other as it is. bf16 has the range of fp32 already."""
-    return tensor.float() if tensor.dtype == torch.float16 else tensor
+def widened(dtype: torch.dtype) -> torch.dtype:
+    """Return fp32 for fp16, and any other dtype as it is. bf16 has the range of fp32 already."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def widen_outputs(*layers: nn.Module) -> None:
     """Make these layers return fp32 where they would return fp16."""
     for layer in layers:
-        layer.register_forward_hook(lambda _layer, _inputs, output: widened(output))
+        layer.register_forward_hook(lambda _layer, _inputs, output: output.to(widened(output.dtype)))
 
 
 def guard(first: nn.Module, last: nn.Module | None = None, *, mixes_tokens: bool = False) -> None:
@@ -51,6 +54,29 @@ def guard_attention(values: nn.Module, output: nn.Module) -> None:
     guard(values, output, mixes_tokens=True)
 
 
+def guard_with_bias(module: nn.Module, *paths: str) -> None:
+    """Replace the linear layers at these paths below `module` by guarded ones with the same parameters."""
+    for path in paths:
+        parent_path, _, name = path.rpartition(".")
+        parent = module.get_submodule(parent_path)
+        setattr(parent, name, GuardedLinear(getattr(parent, name)))
+
+
+class GuardedLinear(nn.Linear):
+    """A linear layer with a bias, which returns fp32 where it multiplies in fp16."""
+
+    def __init__(self, layer: nn.Linear) -> None:
+        super().__init__(layer.in_features, layer.out_features, device="meta")
+        self.weight = layer.weight
+        self.bias = layer.bias
+
+    def forward(self, rows: Tensor) -> Tensor:
+        shrunk, scale = _shrink(rows)
+        product = functional.linear(shrunk, self.weight)
+        dtype = widened(product.dtype)
+        return torch.addcmul(self.bias.to(dtype), product, scale.to(dtype))
+
+
 class _Scaler:
     """Holds a guard's scale from the hook that divides by it to the hook that multiplies by it."""
 
@@ -59,19 +85,25 @@ class _Scaler:
         self.scale: Tensor | None = None
 
     def shrink(self, _layer: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
-        rows = inputs[0]
-        lengths = torch.linalg.vector_norm(rows.detach(), dim=-1, keepdim=True, dtype=torch.float32)
-        if self.mixes_tokens:
-            lengths = lengths.amax(-2, keepdim=True)
-        self.scale = _next_power_of_two(lengths.clamp_(min=1))
-        return (rows / self.scale).to(rows.dtype)
+        shrunk, self.scale = _shrink(inputs[0], self.mixes_tokens)
+        return shrunk
 
     def restore(self, _layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         assert self.scale is not None
-        dtype = torch.float32 if output.dtype == torch.float16 else output.dtype
-        scale = self.scale.to(dtype)
+        scale = self.scale.to(widened(output.dtype))
         self.scale = None
         return output * scale
+
+
+def _shrink(rows: Tensor, mixes_tokens: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the rows at a length of 1 or less, and the fp32 powers of two that they were divided by."""
+    lengths = torch.linalg.vector_norm(rows.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+    if mixes_tokens:
+        lengths = lengths.amax(-2, keepdim=True)
+    scale = _next_power_of_two(lengths.clamp_(min=1))
+    # Dividing by an fp32 tensor would make an fp32 copy of the rows. An fp16 row of up to 65,536 values is shorter than
+    # 2^24, and fp16 holds 2^-24 exactly.
+    return rows * scale.reciprocal().to(rows.dtype), scale
 
 
 def _next_power_of_two(values: Tensor) -> Tensor:

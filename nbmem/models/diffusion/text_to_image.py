@@ -1,153 +1,146 @@
-"""Families that learn from captioned pictures: text encoders, caption dropout, prior preservation and prompts."""
+"""The Task of families that learn from captioned pictures: text encoders, caption dropout and prior preservation."""
 
-import functools
 import random
-from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from nbmem.data.examples import Example
 from nbmem.data.images import load_image
-from nbmem.models.diffusion.family import LatentDiffusion
-from nbmem.models.diffusion.text_encoders import TextEncoder
-from nbmem.models.exporter import ExportedWeights
-from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
-from nbmem.models.single_file import Layout, has_encoders
+from nbmem.data.pictures import Picture
+from nbmem.models.diffusion.lost_text import lost_text_notices, require_readable
+from nbmem.models.diffusion.model import LatentDenoiser
+from nbmem.models.diffusion.options import SampleOptions, TrainOptions
+from nbmem.models.diffusion.task import LatentTask
+from nbmem.models.diffusion.text_encoders import Lengths, TextEncoder
 from nbmem.models.task import Encoder
 
-_SHOWN_PIECES = 8
-_NEVER_CACHED = "With shuffle_tags, captions cannot be cached. The text encoders stay in memory, and run in every step."
 
+class TextToImageTask(LatentTask):
+    """Learns to draw a picture from its caption.
 
-class TextToImage(LatentDiffusion):
-    @abstractmethod
-    def text_encoders(self) -> list[TextEncoder]:
-        """The last is the one that passes on most of a caption."""
+    The last of `text_encoders` is the main one, which passes on most of a caption. `sampling` tells which prompts the
+    encoders will meet beside the captions. `from_data` also holds `caption_tokens`, the length that captions are
+    padded to.
+    """
 
-    @functools.cached_property
-    def _text_encoders(self) -> list[TextEncoder]:
-        return self.text_encoders()
+    def __init__(
+        self,
+        model: LatentDenoiser,
+        text_encoders: Sequence[TextEncoder],
+        options: TrainOptions,
+        sampling: SampleOptions,
+    ) -> None:
+        super().__init__(model, options)
+        self.text_encoders = text_encoders
+        self.main_encoder = text_encoders[-1]
+        self.sampling = sampling
 
-    def pixels(self, example: Example) -> torch.Tensor:
-        return torch.from_numpy(load_image(example, *self.bucket(example)))
+    # Getting ready.
 
-    def largest_pixels(self, examples: Sequence[Example]) -> tuple[int, ...]:
-        return *self.largest_bucket(examples), 3
-
-    def encoders(self) -> list[Encoder]:
-        pictures = Encoder(
-            part=self.vae.part("encoder"),
-            reads="file",
-            inputs=lambda example: {"pixels": self.pixels(example)},
-            largest_inputs=lambda examples: {"pixels": torch.empty(self.largest_pixels(examples), dtype=torch.uint8)},
-            run=lambda vae, batch, dtype: {"moments": self.vae.encode(vae, batch["pixels"], dtype)},
-            settings=(
-                *self.sizes,
-                *(self.options[name] for name in ("frames", "frame_stride") if name in self.options),
-            ),
-        )
-        reason = "shuffle_tags makes new captions in every step" * self.options["shuffle_tags"]
-        return [pictures, *(replace(text.encoder(), never_cached=reason) for text in self._text_encoders)]
-
-    def setup(self, examples: Sequence[Example]) -> None:
+    def setup(self, examples: Sequence[Picture]) -> None:
         super().setup(examples)
-        for encoder in self._text_encoders:
-            encoder.tokens("")  # A tokenizer that cannot load fails now, and not after a long download.
+        tokens = self.from_data["caption_tokens"]
+        for encoder in self.text_encoders:
+            if tokens is None:
+                encoder.lengths = Lengths.fixed(encoder.lengths.padded)
+            else:
+                encoder.lengths = replace(encoder.lengths, padded=encoder.lengths.holding(tokens))
+            encoder.tokens("")  # A tokenizer that cannot load fails here, and not after a long download.
 
-    def data_notices(self, examples: Sequence[Example]) -> list[str]:
-        captions = {text: f"that of {one.file}" for one in examples for text in one.captions or [one.text]}
-        prompts = {text: f'"{text}"' for text in self.options["sample_prompts"]}
-        notices = [
-            *super().data_notices(examples),
-            *self._lost(captions, "captions"),
-            *self._lost(prompts, "sample_prompts"),
-        ]
-        return notices + [_NEVER_CACHED] * self.options["shuffle_tags"]
+    def decide(self, examples: Sequence[Picture]) -> dict[str, Any]:
+        captions = dict.fromkeys(text for example in examples for text in example.texts)
+        require_readable(self.main_encoder, captions)
+        tokens = max(map(self.main_encoder.length_of, captions), default=self.main_encoder.lengths.padded)
+        return super().decide(examples) | {"caption_tokens": tokens}
 
-    def _lost(self, texts: dict[str, str], kind: str) -> list[str]:
-        """What of these texts does not reach the network. Each comes with the words that point to it."""
-        notices, last = [], self._text_encoders[-1]
-        if last.tokenizer is None:
-            return []
-        for encoder in self._text_encoders:
-            if unknown := {text: pieces for text in texts if (pieces := encoder.unknown_pieces(text))}:
-                shown = list(dict.fromkeys(piece[:20] for pieces in unknown.values() for piece in pieces))
-                notices.append(
-                    f"{encoder.title} cannot read all of {len(unknown)} of the {len(texts)} {kind}, such as "
-                    f"{texts[next(iter(unknown))]}. Its vocabulary lacks {' '.join(shown[:_SHOWN_PIECES])}, so it "
-                    "sees one unknown token for each. Reword or translate what matters."
-                )
-        if cut := [text for text in texts if last.cuts(text)]:
+    def pipeline_call(self) -> dict[str, Any]:
+        call = super().pipeline_call()
+        if "max_sequence_length" in self.model.pipeline_defaults:
+            call["max_sequence_length"] = self.main_encoder.lengths.padded
+        return call
+
+    def data_notices(self, examples: Sequence[Picture]) -> list[str]:
+        captions = {text: f"that of {example.file}" for example in examples for text in example.texts}
+        prompts = {text: f'"{text}"' for text in self.sampling.prompts}
+        notices = super().data_notices(examples)
+        notices += lost_text_notices(self.text_encoders, captions, "captions")
+        notices += lost_text_notices(self.text_encoders, prompts, "`sample_prompts`")
+        if self.options.shuffle_tags:
             notices.append(
-                f"{len(cut)} of the {len(texts)} {kind} are cut to {last.length} tokens, such as {texts[cut[0]]}. "
-                "Put what matters first."
+                "With `shuffle_tags`, captions cannot be cached. The text encoders stay in memory and run every step."
             )
         return notices
 
-    def variants(self, example: Example) -> list[Example]:
-        """The empty caption serves dropout in training, and guidance for a prompt, which has no file."""
-        needs_empty = self.options["caption_dropout"] if example.file else self.is_guided
-        texts = [*(example.captions or [example.text]), *([""] if needs_empty else [])]
+    # The encoders.
+
+    def encoders(self) -> list[Encoder]:
+        text_encoders = [text_encoder.encoder() for text_encoder in self.text_encoders]
+        if self.options.shuffle_tags:
+            reason = "`shuffle_tags` makes new captions in every step"
+            text_encoders = [replace(encoder, never_cached=reason) for encoder in text_encoders]
+        return [self.vae_encoder(), *text_encoders]
+
+    def vae_encoder(self) -> Encoder:
+        def largest_inputs(examples: Sequence[Picture]) -> dict[str, Tensor]:
+            return {"pixels": torch.empty(self.pixels_shape(self.largest(examples)), dtype=torch.uint8)}
+
+        return Encoder(
+            part=self.vae.network("encoder"),
+            reads="file",
+            inputs=lambda example: {"pixels": self.pixels(example)},
+            largest_inputs=largest_inputs,
+            run=lambda vae, batch, dtype: {"moments": self.vae.encode(vae, batch["pixels"], dtype)},
+            settings=self.buckets.cache_key,
+        )
+
+    def pixels(self, example: Picture) -> Tensor:
+        """Load an example at the size of its bucket, as uint8 of the shape `pixels_shape`."""
+        return torch.from_numpy(load_image(example, *self.size_of(example)))
+
+    def pixels_shape(self, example: Picture) -> tuple[int, ...]:
+        return *self.size_of(example), 3
+
+    # From examples to batches.
+
+    def variants(self, example: Picture) -> list[Picture]:
+        """Return the example with each of its captions, and last with the empty one if that will be needed.
+
+        Caption dropout needs it for a picture, and classifier-free guidance for a prompt, which has no file.
+        """
+        texts = list(example.texts)
+        needs_empty = self.options.caption_dropout > 0 if example.file else self.sampling.is_guided
+        if needs_empty:
+            texts.append("")
         return [replace(example, text=text) for text in texts]
 
-    def vary(self, example: Example, rng: random.Random) -> Example:
-        if rng.random() < self.options["caption_dropout"]:
+    def vary(self, example: Picture, rng: random.Random) -> Picture:
+        if rng.random() < self.options.caption_dropout:
             return replace(example, text="")
         text = rng.choice(example.captions) if example.captions else example.text
-        if self.options["shuffle_tags"]:
-            tags, kept = [tag.strip() for tag in text.split(",") if tag.strip()], self.options["keep_tags"]
-            text = ", ".join(tags[:kept] + rng.sample(tags[kept:], len(tags[kept:])))
+        if self.options.shuffle_tags:
+            text = _with_shuffled_tags(text, self.options.keep_tags, rng)
         return replace(example, text=text)
 
-    def batches(self, examples: Sequence[Example], batch_size: int, rng: random.Random) -> list[list[Example]]:
-        """With a prior, a batch of its pictures follows each batch of the user's, so neither outweighs the other."""
-        own = super().batches([one for one in examples if not one.is_prior], batch_size, rng)
-        if not (prior := super().batches([one for one in examples if one.is_prior], batch_size, rng)):
+    def bucket(self, example: Picture) -> Hashable:
+        """Keep a validation caption that is longer than any training caption apart from the others."""
+        return super().bucket(example), self.main_encoder.length_of(example.text)
+
+    def batches(self, examples: Sequence[Picture], batch_size: int, rng: random.Random) -> list[list[Picture]]:
+        """Follow each batch of the user's pictures with one of the prior's, so that neither outweighs the other."""
+        own = super().batches([example for example in examples if not example.is_prior], batch_size, rng)
+        prior = super().batches([example for example in examples if example.is_prior], batch_size, rng)
+        if not prior:
             return own
-        return [batch for index, mine in enumerate(own) for batch in (mine, prior[index % len(prior)])]
-
-    def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Example]:
-        caption = validation[0].text if validation else self.options["prompt"] or "a photo"
-        prompts, trigger = asked or self.options["sample_prompts"] or [caption], self.options["trigger"]
-        texts = [prompt.replace("[trigger]", trigger) if trigger else prompt for prompt in prompts]
-        return [Example("", text, variant=seed) for text in texts for seed in range(self.options["sample_seeds"])]
-
-    def conditions(self, trainer: LoadedModel, request: Example) -> list[Tensors]:
-        return [trainer.batch([variant]) for variant in self.variants(request)]
+        batches = []
+        for index, batch in enumerate(own):
+            batches += [batch, prior[index % len(prior)]]
+        return batches
 
 
-class FlowTransformer(TextToImage):
-    """A transformer that learns by flow matching, and that people pass around as one file without its encoders."""
-
-    objective_name = "flow"
-    lora_component = "transformer"
-    layout: ClassVar[Layout]
-    formats: ClassVar = {
-        "comfyui": "The transformer as one file in its original layout, which ComfyUI loads.",
-        "comfyui-fp8": "The same at half the size, with its matrices rounded to 8 bits.",
-    }
-
-    @abstractmethod
-    def within_fp16s_range(self, model: Any) -> nn.Module:
-        """The stock network, with its residual streams in fp32 wherever the rest is in fp16."""
-
-    def network(self) -> NetworkSpec:
-        part = self.pipeline.part(self.trained, self.within_fp16s_range, fp32_streams=True)
-        if file := self.source.file:
-            return replace(part, weight_files=lambda: [file], convert=functools.partial(self.layout.convert, file))
-        return part
-
-    def data_notices(self, examples: Sequence[Example]) -> list[str]:
-        notices, source = super().data_notices(examples), self.source
-        if source.file:
-            unused = " The file's own are not used." if has_encoders(source.file) else ""
-            notices.append(f"The text encoders and the VAE are those of {source.hub_id or source.folder}.{unused}")
-        return notices
-
-    def export_as(self, format: str, path: Path, weights: ExportedWeights) -> None:
-        self.layout.write(path, weights, fp8=format == "comfyui-fp8")
+def _with_shuffled_tags(text: str, kept_count: int, rng: random.Random) -> str:
+    tags = [tag.strip() for tag in text.split(",") if tag.strip()]
+    kept, free = tags[:kept_count], tags[kept_count:]
+    return ", ".join(kept + rng.sample(free, len(free)))

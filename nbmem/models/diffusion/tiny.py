@@ -1,4 +1,4 @@
-"""What the tiny models share: pipelines written as the hub has them, with random weights, and made-up pictures."""
+"""What the tiny models share: pipelines written as the Hub has them, with random weights, and made-up pictures."""
 
 import string
 from collections.abc import Mapping, Sequence
@@ -21,7 +21,7 @@ TINY_VAE = {"block_out_channels": [8] * 4, "norm_num_groups": 2, "layers_per_blo
 TINY_T5 = {"d_model": 16, "d_kv": 8, "d_ff": 32, "num_heads": 2, "num_layers": 1, "vocab_size": 256}
 TINY_ENCODER = {"hidden_size": 16, "intermediate_size": 32, "num_attention_heads": 2, "num_hidden_layers": 1}
 TINY_QWEN = TINY_ENCODER | {"num_hidden_layers": 4, "num_key_value_heads": 1, "head_dim": 8, "vocab_size": 264}
-_TURN = "<|im_start|>{{ messages[0].content }}<|im_end|>{% if not enable_thinking %}</think>{% endif %}"
+_CHAT_TEMPLATE = "<|im_start|>{{ messages[0].content }}<|im_end|>{% if not enable_thinking %}</think>{% endif %}"
 LETTERS = string.ascii_lowercase + "红绿蓝"
 
 
@@ -32,12 +32,17 @@ def write_pipeline(
     dtypes: Sequence[torch.dtype] = (torch.float32,),
     shards: Mapping[str, int] | None = None,
 ) -> Path:
-    """A released model with these changes to its networks' configs. Weights in fp16 are written as that variant."""
+    """Write a released model with the changes `shrunk` to its networks' configs, and return the folder.
+
+    Each network is written in each of `dtypes`, fp16 as that variant, and in as many files as `shards` says.
+    """
     for file, config in model.configs.items():
         write_json(folder / file, config | shrunk.get(file.split("/")[0], {}))
     pipeline = Pipeline(Source(model.name, folder=folder))
     for component in shrunk:
-        tensors, stem = _as_released(pipeline.build(component)), WEIGHT_STEMS[pipeline.index[component][0]]
+        tensors = _as_released(pipeline.build(component))
+        library, _ = pipeline.index[component]
+        stem = WEIGHT_STEMS[library]
         for dtype in dtypes:
             name = f"{stem}.fp16" if dtype == torch.float16 else stem
             _write_weights(folder / component / name, tensors, dtype, (shards or {}).get(component, 1))
@@ -48,7 +53,9 @@ def write_pipeline(
 
 
 def _as_released(network: Any) -> Tensors:
-    tensors, kind = network.state_dict(), type(network).__name__
+    """Return a new network's tensors under the released names, with the traits that the trained ones have."""
+    tensors = network.state_dict()  # It shares memory with the network, so it sees the changes below.
+    kind = type(network).__name__
     if kind == "AutoencoderKLFlux2":
         network.bn.running_mean.normal_(std=0.1)
         network.bn.running_var.uniform_(0.05, 0.2)
@@ -61,7 +68,8 @@ def _as_released(network: Any) -> Tensors:
         return {f"model.{key}": tensor for key, tensor in tensors.items()}
     elif kind.startswith("AutoencoderKL") and kind != "AutoencoderKLWan":
         # A trained VAE's posterior is narrow. A random one's would drown the picture in noise.
-        (network.quant_conv or network.encoder.conv_out).bias.data[network.config.latent_channels :] = -12
+        last_layer = network.quant_conv or network.encoder.conv_out
+        last_layer.bias.data[network.config.latent_channels :] = -12  # These outputs are the log variance.
     elif kind.endswith("T5EncoderModel"):
         del tensors["encoder.embed_tokens.weight"]
     elif kind == "CLIPTextModel":
@@ -70,7 +78,10 @@ def _as_released(network: Any) -> Tensors:
 
 
 def _write_weights(stem: Path, tensors: Tensors, dtype: torch.dtype, shards: int) -> None:
-    names = [f"{stem.name}-{n + 1:05}-of-{shards:05}" if shards > 1 else stem.name for n in range(shards)]
+    if shards == 1:
+        names = [stem.name]
+    else:
+        names = [f"{stem.name}-{number:05}-of-{shards:05}" for number in range(1, shards + 1)]
     weight_map = {key: f"{names[index * shards // len(tensors)]}.safetensors" for index, key in enumerate(tensors)}
     for file in set(weight_map.values()):
         shard = {key: tensors[key].to(dtype) for key in tensors if weight_map[key] == file}
@@ -80,7 +91,7 @@ def _write_weights(stem: Path, tensors: Tensors, dtype: torch.dtype, shards: int
 
 
 def _write_tokenizer(folder: Path, kind: str) -> None:
-    """It knows `LETTERS` alone, and has the files that such a tokenizer was released with."""
+    """Write a tokenizer that knows only `LETTERS`, in the files that its kind was released with."""
     write_json(folder / "tokenizer_config.json", {"model_max_length": 256 if "T5" in kind else 77, "extra_ids": 0})
     if kind == "CLIPTokenizer":
         tokens = [letter + end for end in ("", "</w>") for letter in LETTERS] + ["<|startoftext|>", "<|endoftext|>"]
@@ -88,7 +99,9 @@ def _write_tokenizer(folder: Path, kind: str) -> None:
         (folder / "merges.txt").write_text("#version: 0.2\n")
     elif kind.startswith("Qwen2"):  # It knows every byte.
         tokens = [*sorted(ByteLevel.alphabet()), "<|endoftext|>"]
-        tokenizer = Qwen2Tokenizer({token: index for index, token in enumerate(tokens)}, [], chat_template=_TURN)
+        tokenizer = Qwen2Tokenizer(
+            {token: index for index, token in enumerate(tokens)}, [], chat_template=_CHAT_TEMPLATE
+        )
         tokenizer.add_tokens(["<|im_start|>", "<|im_end|>", "</think>"])
         tokenizer.save_pretrained(folder)
     elif kind == "BertTokenizer":
@@ -106,14 +119,16 @@ def _write_tokenizer(folder: Path, kind: str) -> None:
 
 
 def gradient_picture(seed: int, height: int, width: int) -> Image.Image:
+    """Return a picture that fades between four random colours at its corners."""
     corners = np.random.default_rng(seed).integers(256, size=(2, 2, 3), dtype=np.uint8)
     return Image.fromarray(corners).resize((width, height), Image.Resampling.BILINEAR)
 
 
 def write_pictures(folder: Path) -> Path:
-    """Captioned pictures of two shapes."""
+    """Write five captioned pictures of two shapes."""
     folder.mkdir(parents=True, exist_ok=True)
     for index, caption in enumerate(("red", "green", "blue", "红", "蓝")):
-        gradient_picture(index, *((48, 48), (32, 72))[index % 2]).save(folder / f"{index}.png")
+        size = (32, 72) if index % 2 else (48, 48)
+        gradient_picture(index, *size).save(folder / f"{index}.png")
         (folder / f"{index}.txt").write_text(caption, encoding="utf-8")
     return folder

@@ -1,104 +1,141 @@
-"""The frozen VAE: pictures to latents for training, and latents to pictures for samples."""
+"""The frozen VAE: pictures to latents for training, and latents to pictures for samples.
+
+Decoding a whole 1024 px picture in fp32 takes more memory than a training step does. So a sample is decoded in
+overlapping tiles. Each tile is weighted by a tent that peaks at its centre, so that the tiles fade into each other.
+"""
 
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from nbmem.models.diffusion.buckets import Size
 from nbmem.models.diffusion.pipeline import Pipeline, current_name
 from nbmem.models.model import LoadedModel, NetworkSpec
 
-Size = tuple[int, int]  # Height, then width.
-
 
 class Vae:
-    # Decoding a whole 1024 px picture in fp32 takes more memory than a training step does. In latent pixels:
-    tile, overlap = 64, 16
-    frames_at_once = 5
+    """Stable Diffusion's kind of VAE. Its latents are a draw from the posterior, shifted and scaled."""
+
+    # In latent pixels.
+    tile_side: ClassVar[int] = 64
+    tile_overlap: ClassVar[int] = 16
+    frames_at_once: ClassVar[int] = 5
 
     def __init__(self, pipeline: Pipeline) -> None:
-        self.pipeline, self.config = pipeline, (config := pipeline.config("vae"))
-        self.channels = config.get("latent_channels") or config["z_dim"]
-        self.pixels_per_latent = 2 ** (len(config.get("block_out_channels") or config["dim_mult"]) - 1)
-        self.scale, self.shift = config.get("scaling_factor", 0.18215), config.get("shift_factor") or 0.0
-        self.is_temporal = config["_class_name"] == "AutoencoderKLTemporalDecoder"
+        self.pipeline = pipeline
+        self.config = pipeline.config("vae")
+        self.channels: int = self.config.get("latent_channels") or self.config["z_dim"]
+        stages = self.config.get("block_out_channels") or self.config["dim_mult"]
+        self.pixels_per_latent: int = 2 ** (len(stages) - 1)
+        self.scale = self.config.get("scaling_factor", 0.18215)
+        self.shift = self.config.get("shift_factor") or 0.0
+        self.has_temporal_decoder = self.config["_class_name"] == "AutoencoderKLTemporalDecoder"
 
-    def part(self, half: str) -> NetworkSpec:
-        """The encoder or the decoder alone."""
+    def network(self, half: Literal["encoder", "decoder"]) -> NetworkSpec:
+        """Return how to load the encoder or the decoder alone."""
 
-        def halve(vae: nn.Module) -> nn.Module:
+        def without_other_half(vae: nn.Module) -> nn.Module:
             delattr(vae, "decoder" if half == "encoder" else "encoder")
             return vae
 
-        # The video pipeline, too, upcasts only the encoder.
-        fp32 = self.config.get("force_upcast", True) and not (self.is_temporal and half == "decoder")
-        return self.pipeline.part(
-            "vae", halve, name=f"vae.{half}", rename=current_name, fp32_layers=("*",) if fp32 else ()
+        needs_fp32 = self.config.get("force_upcast", True)
+        if self.has_temporal_decoder and half == "decoder":  # The stock video pipeline upcasts only the encoder.
+            needs_fp32 = False
+        fp32_layers = ("*",) if needs_fp32 else ()
+        return self.pipeline.network(
+            "vae", without_other_half, name=f"vae.{half}", rename=current_name, fp32_layers=fp32_layers
         )
 
     def latent_shape(self, size: Size) -> tuple[int, ...]:
-        return self.channels, size[0] // self.pixels_per_latent, size[1] // self.pixels_per_latent
+        height, width = size
+        return self.channels, height // self.pixels_per_latent, width // self.pixels_per_latent
+
+    # From pictures to latents.
 
     def encode(self, vae: Any, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        """What the cache holds, for `latents`."""
-        return encode(vae, pixels, dtype)
+        """Return what the cache holds of a batch of uint8 pictures, which `latents` is then given."""
+        return posterior_moments(vae, pixels, dtype)
 
     def latents(self, moments: Tensor, noise: Tensor) -> Tensor:
-        """A draw from the posterior, in the scale that the network is trained on."""
+        """Draw from the posterior, and return that in fp32 at the scale that the network is trained on."""
         mean, log_variance = moments.float().chunk(2, dim=-3)
-        return (mean + (log_variance.clamp(-30, 20) / 2).exp() * noise - self.shift) * self.scale
+        deviation = (log_variance.clamp(-30, 20) / 2).exp()  # The bounds are diffusers'.
+        return (mean + deviation * noise - self.shift) * self.scale
+
+    # From latents to pictures.
 
     def frames(self, latents: Tensor) -> Tensor:
-        """Of a batch of one, as N x C x h x w."""
+        """Return the latents of a batch of one as frames x channels x height x width."""
         return latents.flatten(0, -4)
 
     def decode(self, trainer: LoadedModel, latents: Tensor) -> np.ndarray:
-        """A batch of one on the host, as uint8 pictures, N x H x W x 3. Tiles fade into each other."""
-        zoom, (height, width) = self.pixels_per_latent, latents.shape[-2:]
+        """Decode a batch of one, given on the host, to uint8 frames x height x width x 3."""
         pictures = []
-        with trainer.load_network(self.part("decoder")) as vae:
+        with trainer.load_network(self.network("decoder")) as vae:
             for frames in self.frames(latents).split(self.frames_at_once):
-                total, weights = None, torch.zeros(height * zoom, width * zoom)
-                for rows, columns in itertools.product(self._tiles(height), self._tiles(width)):
-                    tile = self.decode_tile(vae, frames[..., rows, columns].to(trainer.device)).cpu()
-                    total = torch.zeros(len(tile), 3, *weights.shape) if total is None else total
-                    weight = _tent(tile.shape[-2])[:, None] * _tent(tile.shape[-1])
-                    down, across = (slice(side.start * zoom, side.stop * zoom) for side in (rows, columns))
-                    total[..., down, across] += tile * weight
-                    weights[down, across] += weight
-                assert total is not None
-                pictures.append((total.div_(weights).nan_to_num_().clamp_(-1, 1) * 127.5 + 128).byte())
+                signal = self._decode_in_tiles(vae, frames, trainer.device)
+                pictures.append((signal.nan_to_num_().clamp_(-1, 1) * 127.5 + 128).byte())
         return torch.cat(pictures).permute(0, 2, 3, 1).contiguous().numpy()
 
-    def dry_sample(self, trainer: LoadedModel, latents: Tensor) -> None:
+    def dry_decode(self, trainer: LoadedModel, latents: Tensor) -> None:
+        """Decode one tile of the size that `decode` would use, for the forecast."""
         count, channels, height, width = self.frames(latents).shape
-        shape = (min(count, self.frames_at_once), channels, self._tiles(height)[0].stop, self._tiles(width)[0].stop)
-        with trainer.load_network(self.part("decoder")) as vae:
+        shape = min(count, self.frames_at_once), channels, self._tiles(height)[0].stop, self._tiles(width)[0].stop
+        with trainer.load_network(self.network("decoder")) as vae:
             self.decode_tile(vae, torch.zeros(shape, device=trainer.device))
 
     def decode_tile(self, vae: Any, latents: Tensor) -> Tensor:
+        """Decode some frames of one tile, to values from -1 to 1."""
         latents = (latents / self.scale + self.shift).to(vae.decoder.conv_in.weight.dtype)
-        return (vae.decode(latents, len(latents)) if self.is_temporal else vae.decode(latents)).sample
+        if self.has_temporal_decoder:
+            return vae.decode(latents, num_frames=len(latents)).sample
+        return vae.decode(latents).sample
+
+    def _decode_in_tiles(self, vae: Any, frames: Tensor, device: torch.device) -> Tensor:
+        zoom = self.pixels_per_latent
+        height, width = frames.shape[-2:]
+        weights = torch.zeros(height * zoom, width * zoom)
+        total = None
+        for rows, columns in itertools.product(self._tiles(height), self._tiles(width)):
+            tile = self.decode_tile(vae, frames[..., rows, columns].to(device)).cpu()
+            if total is None:  # A video's decoder makes more frames than it is given, so only a tile tells how many.
+                total = torch.zeros(len(tile), 3, *weights.shape)
+            weight = _tent(tile.shape[-2])[:, None] * _tent(tile.shape[-1])
+            down = slice(rows.start * zoom, rows.stop * zoom)
+            across = slice(columns.start * zoom, columns.stop * zoom)
+            total[..., down, across] += tile * weight
+            weights[down, across] += weight
+        assert total is not None
+        return total.div_(weights)
 
     def _tiles(self, length: int) -> list[slice]:
-        """The fewest overlapping tiles of one size that cover a side."""
-        count = max(1, math.ceil((length - self.overlap) / (self.tile - self.overlap)))
-        tile = math.ceil((length + (count - 1) * self.overlap) / count)
-        return [slice(start, start + tile) for start in np.linspace(0, length - tile, count).astype(int).tolist()]
+        """Return the fewest overlapping tiles of one size that cover a side."""
+        # n tiles of side s that overlap by o cover n s - (n - 1) o. Solve that for n, and then for s.
+        count = max(1, math.ceil((length - self.tile_overlap) / (self.tile_side - self.tile_overlap)))
+        side = math.ceil((length + (count - 1) * self.tile_overlap) / count)
+        starts = np.linspace(0, length - side, count).astype(int).tolist()
+        return [slice(start, start + side) for start in starts]
 
 
 def to_signal(pixels: Tensor) -> Tensor:
-    """From uint8 with channels last, to fp32 in [-1, 1] with channels first."""
+    """Convert uint8 with channels last to fp32 from -1 to 1 with channels first."""
     return (pixels.movedim(-1, -3) / 127.5 - 1).contiguous()
 
 
-def encode(vae: Any, pictures: Tensor, dtype: torch.dtype, convert: Callable[[Tensor], Tensor] = to_signal) -> Tensor:
-    """The posterior's mean and log variance, joined. One picture at a time, so that no batch size costs more."""
-    moments = [vae.encode(convert(one).to(dtype)).latent_dist.parameters for one in pictures.flatten(0, -4).split(1)]
+def posterior_moments(
+    vae: Any, pictures: Tensor, dtype: torch.dtype, convert: Callable[[Tensor], Tensor] = to_signal
+) -> Tensor:
+    """Return the posterior's mean and log variance, joined along the channels.
+
+    One picture is converted and encoded at a time, so that no batch size needs more memory than another.
+    """
+    singles = pictures.flatten(0, -4).split(1)
+    moments = [vae.encode(convert(picture).to(dtype)).latent_dist.parameters for picture in singles]
     return torch.cat(moments).unflatten(0, pictures.shape[:-3])
 
 

@@ -1,7 +1,8 @@
-"""HunyuanDiT."""
+"""The catalog's entry for HunyuanDiT v1.2."""
 
 from nbmem import settings as parse
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.source import ModelSpec
 from nbmem.settings import Setting
@@ -9,7 +10,7 @@ from nbmem.settings import Setting
 _PARAMETERS = 1_499_952_032
 _T5_PARAMETERS = 1_669_958_656
 _FROZEN_PARAMETERS = 352_035_840 + _T5_PARAMETERS + 83_653_863  # BERT, mT5 and the VAE.
-_CONFIGS = diffusion.pipeline_configs(
+_CONFIGS = configs.pipeline_configs(
     "HunyuanDiTPipeline",
     transformer={
         "_class_name": "HunyuanDiT2DModel",
@@ -28,11 +29,11 @@ _CONFIGS = diffusion.pipeline_configs(
         "text_len_t5": 256,
         "use_style_cond_and_image_meta_size": False,
     },
-    text_encoder=diffusion.encoder_config("BertModel", "bert", width=1024, heads=16, layers=24) | {"vocab_size": 47020},
-    text_encoder_2=diffusion.t5_config(width=2048, vocab_size=250112),
+    text_encoder=configs.encoder_config("BertModel", "bert", width=1024, heads=16, layers=24) | {"vocab_size": 47020},
+    text_encoder_2=configs.t5_config(width=2048, vocab_size=250112),
     tokenizer="BertTokenizer",
     tokenizer_2="T5Tokenizer",
-    vae=diffusion.vae_config(scaling_factor=0.13025, force_upcast=False),
+    vae=configs.vae_config(scaling_factor=0.13025, force_upcast=False),
     scheduler={
         "_class_name": "DDPMScheduler",
         "beta_schedule": "scaled_linear",
@@ -66,14 +67,14 @@ SPEC = FamilySpec(
     lr=1e-5,
     epochs=40,
     max_steps=2000,
-    options=diffusion.picture_options(resolution="1024", caption_dropout=0.1)
+    options=options.picture_options(resolution="1024", caption_dropout=0.1)
     | {
-        "min_snr": diffusion.MIN_SNR,
+        "min_snr": options.MIN_SNR,
         "t5": Setting(
             True, "Use T5. Off saves a 6 GiB download, but the model never learnt to do without.", parse.boolean
         ),
     },
-    check_options=diffusion.check_picture_options,
+    check_options=options.check_picture_options,
     splits={"attention": ("*.attn1.*", "*.attn2.*")},
-    spared_download_bytes=lambda options: 0 if options["t5"] else 4 * _T5_PARAMETERS,
+    spared_download_bytes=lambda values: 0 if values["t5"] else 4 * _T5_PARAMETERS,
 )

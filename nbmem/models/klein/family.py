@@ -1,6 +1,5 @@
-"""FLUX.2 klein: flow matching on patches of latents, conditioned on three layers of Qwen3."""
+"""FLUX.2 klein: flow matching on 2x2 patches of latents, conditioned on three layers of Qwen3."""
 
-import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -11,24 +10,46 @@ from torch.nn import functional
 
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
-from nbmem.models.diffusion.overflow import guard, widen_outputs
+from nbmem.models.diffusion.flow_transformer import FlowTransformer, TransformerExporter
+from nbmem.models.diffusion.options import SampleOptions, TrainOptions
+from nbmem.models.diffusion.original_names import qwen_at
+from nbmem.models.diffusion.overflow import guard, widen_outputs, widened
 from nbmem.models.diffusion.pipeline import Pipeline
-from nbmem.models.diffusion.text_encoders import Qwen, TextEncoder
-from nbmem.models.diffusion.text_to_image import FlowTransformer
+from nbmem.models.diffusion.sampler import PromptSampler
+from nbmem.models.diffusion.text_encoders import Lengths, Qwen
+from nbmem.models.diffusion.text_to_image import TextToImageTask
 from nbmem.models.diffusion.vae import Vae
-from nbmem.models.klein.spec import LAYOUT
+from nbmem.models.family import Family
+from nbmem.models.klein.spec import LAYOUT, MOST_TEXT_TOKENS
 from nbmem.models.model import Tensors
 from nbmem.models.source import Source
 
 
-class PatchVae(Vae):
-    """Latents are the posterior's mode in 2x2 patches, standardized by statistics that are among the VAE's weights."""
+def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
+    model = KleinModel(source)
+    if not model.pipeline.index.get("is_distilled"):
+        sampling = SampleOptions.read(options, steps=25, guidance=4.0)
+    elif options["sample_guidance"] == "auto":
+        sampling = SampleOptions.read(options, steps=4, guidance=1.0)
+    else:
+        message = f"{source.name} is distilled, so `sample_guidance` would have no effect. Remove it."
+        raise InputError(message, setting="sample_guidance")
+    lengths = Lengths.from_option(options["text_tokens"], default=512, most=MOST_TEXT_TOKENS)
+    qwen = Qwen(model.pipeline, lengths, model.text_layers(), thinks=False)
+    task = TextToImageTask(model, [qwen], TrainOptions.read(options), sampling)
+    return Family(spec, source, options, model, task, PromptSampler(task, sampling), TransformerExporter(task))
 
-    tile, overlap = 32, 8
+
+class PatchVae(Vae):
+    """Its latents are the posterior's mode in 2x2 patches, standardized by statistics that are among its weights."""
+
+    tile_side = 32
+    tile_overlap = 8
 
     def __init__(self, pipeline: Pipeline) -> None:
         super().__init__(pipeline)
-        self.channels, self.pixels_per_latent = 4 * self.channels, 2 * self.pixels_per_latent
+        self.channels *= 4
+        self.pixels_per_latent *= 2
 
     def encode(self, vae: Any, pixels: Tensor, dtype: torch.dtype) -> Tensor:
         mode, _ = super().encode(vae, pixels, dtype).chunk(2, dim=1)
@@ -45,42 +66,46 @@ class PatchVae(Vae):
 
 
 def _statistics(norm: Any) -> tuple[Tensor, Tensor]:
-    return norm.running_mean.float()[:, None, None], (norm.running_var.float() + norm.eps).sqrt()[:, None, None]
+    """Return a batch norm's mean and standard deviation, shaped to broadcast over a picture."""
+    mean = norm.running_mean.float()
+    deviation = (norm.running_var.float() + norm.eps).sqrt()
+    return mean[:, None, None], deviation[:, None, None]
 
 
-class Klein(FlowTransformer):
-    layout, vae_class = LAYOUT, PatchVae
-    sample_guidance = 4.0
+class KleinModel(FlowTransformer):
+    """Two-stream blocks, with weights for the picture and for the text, and then single-stream ones."""
+
+    layout = LAYOUT
+    vae_class = PatchVae
     pipeline_defaults: ClassVar = {
         "height": 1024,
         "width": 1024,
         "max_sequence_length": 512,
         "text_encoder_out_layers": [9, 18, 27],
     }
+    text_encoders_in_file: ClassVar = {"text_encoder": qwen_at("text_encoders.qwen3_4b.transformer.")}
 
-    def __init__(self, entry: FamilySpec, source: Source, options: Mapping[str, Any]) -> None:
-        super().__init__(entry, source, options)
-        if self.pipeline.index.get("is_distilled"):
-            if options["sample_guidance"] != "auto":
-                raise InputError(f"{source.name} is distilled, so sample_guidance would have no effect. Remove it.")
-            self.sample_steps, self.sample_guidance = 4, 1.0
+    def text_layers(self) -> list[int]:
+        """Return after how many layers Qwen3's states are taken: at each quarter of its depth."""
+        depth = self.pipeline.config("text_encoder")["num_hidden_layers"]
+        return [quarter * depth // 4 for quarter in (1, 2, 3)]
 
-    def within_fp16s_range(self, model: Any) -> nn.Module:
-        """diffusers clips the streams instead, which changes the function."""
-        branches = [(block.attn.mlp_act_fn, block.attn.to_out) for block in model.single_transformer_blocks]
-        for block in model.transformer_blocks:
-            branches += [(layer.act_fn, layer.linear_out) for layer in (block.ff, block.ff_context)]
+    def guard(self, network: Any) -> None:
+        """Guard every layer that writes to a residual stream, and form the gated products before them in fp32."""
+        widen_outputs(network.x_embedder)
+        guard(network.context_embedder)
+        for block in network.transformer_blocks:
             guard(block.attn.to_out[0])
             guard(block.attn.to_add_out)
-        for gated, last in branches:
-            widen_outputs(gated.gate_fn)
-            guard(last)
-        guard(model.context_embedder)
-        widen_outputs(model.x_embedder)
-        return model
+            for feed_forward in (block.ff, block.ff_context):
+                widen_outputs(feed_forward.act_fn.gate_fn)
+                guard(feed_forward.linear_out)
+        for block in network.single_transformer_blocks:
+            widen_outputs(block.attn.mlp_act_fn.gate_fn)
+            guard(block.attn.to_out)
 
     def latents_per_patch(self) -> int:
-        return 1
+        return 1  # `PatchVae` has made the patches already.
 
     def blocks(self, model: Any) -> list[nn.Module]:
         return [*model.transformer_blocks, *model.single_transformer_blocks]
@@ -91,21 +116,16 @@ class Klein(FlowTransformer):
     def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
         return [[layer] for block in model.transformer_blocks for layer in (block.ff, block.ff_context)]
 
-    @functools.cached_property
-    def text_layers(self) -> list[int]:
-        return [quarter * self.pipeline.config("text_encoder")["num_hidden_layers"] // 4 for quarter in (1, 2, 3)]
-
-    def text_encoders(self) -> list[TextEncoder]:
-        return [Qwen(self.pipeline, self.options["text_tokens"], self.text_layers, thinks=False)]
-
-    def run_network(self, model: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
-        """The padding is attended to. The timestep takes the picture's dtype, which under fp16 is therefore fp32."""
-        dtype, counts = torch.float32 if dtype == torch.float16 else dtype, (*noisy.shape[2:], given["states"].shape[1])
-        zero, rows, columns, words = (torch.arange(count, device=noisy.device) for count in (1, *counts))
-        velocity = model(
+    def predict(self, network: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
+        # The network casts the timestep to the picture's dtype, and Qwen3's states may pass fp16's range.
+        dtype = widened(dtype)
+        counts = 1, *noisy.shape[2:], given["states"].shape[1]
+        zero, rows, columns, words = (torch.arange(count, device=noisy.device) for count in counts)
+        velocity = network(
             hidden_states=noisy.flatten(2).mT.to(dtype).contiguous(),
             encoder_hidden_states=given["states"].to(dtype),
             timestep=timestep,
+            # A position is (picture, row, column, word).
             img_ids=torch.cartesian_prod(zero, rows, columns, zero),
             txt_ids=torch.cartesian_prod(zero, zero, zero, words),
         ).sample
@@ -117,9 +137,5 @@ class Klein(FlowTransformer):
         shift = compute_empirical_mu(noise[0, 0].numel(), steps)
         scheduler.set_timesteps(sigmas=np.linspace(1, 1 / steps, steps), mu=shift)
 
-    def pipeline_call(self) -> dict[str, Any]:
-        text = {"max_sequence_length": self.options["text_tokens"], "text_encoder_out_layers": self.text_layers}
-        return super().pipeline_call() | text
-
-
-FAMILY = Klein
+    def pipeline_call(self, call: dict[str, Any]) -> dict[str, Any]:
+        return call | {"text_encoder_out_layers": self.text_layers()}

@@ -1,16 +1,22 @@
-"""FLUX.2 klein 4B, the base model. The distilled one has the same shapes."""
+"""The catalog's entry for FLUX.2 klein 4B, the base model. The distilled one has the same shapes."""
 
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.flux.layout import JOINT_ATTENTION
 from nbmem.models.single_file import Layout, in_blocks
 from nbmem.models.source import ModelSpec
 
-_PARAMETERS, _VAE_PARAMETERS = 3_875_544_576, 84_046_115
+MOST_TEXT_TOKENS = 1024
+_PARAMETERS = 3_875_544_576
+_VAE_PARAMETERS = 84_046_115
+
+# Each layer of the original layout, and diffusers' layers whose rows make it up.
 _FEED_FORWARD = {
-    f"{stream}_mlp.{number}": [f"{own}.linear_{side}"]
-    for stream, own in (("img", "ff"), ("txt", "ff_context"))
-    for number, side in ((0, "in"), (2, "out"))
+    "img_mlp.0": ["ff.linear_in"],
+    "img_mlp.2": ["ff.linear_out"],
+    "txt_mlp.0": ["ff_context.linear_in"],
+    "txt_mlp.2": ["ff_context.linear_out"],
 }
 _SINGLE_BLOCK = {
     "linear1": ["attn.to_qkv_mlp_proj"],
@@ -41,9 +47,9 @@ _MODEL = ModelSpec(
     name="flux.2-klein-4b",
     hub_id="black-forest-labs/FLUX.2-klein-base-4B",
     parameters=_PARAMETERS,
-    download_bytes=2 * (_PARAMETERS + diffusion.QWEN3_4B_PARAMETERS + _VAE_PARAMETERS),
+    download_bytes=2 * (_PARAMETERS + configs.QWEN3_4B_PARAMETERS + _VAE_PARAMETERS),
     licence="Apache-2.0",
-    configs=diffusion.pipeline_configs(
+    configs=configs.pipeline_configs(
         "Flux2KleinPipeline",
         transformer={
             "_class_name": "Flux2Transformer2DModel",
@@ -55,9 +61,9 @@ _MODEL = ModelSpec(
             "joint_attention_dim": 7680,
             "guidance_embeds": False,
         },
-        text_encoder={"_class_name": "Qwen3ForCausalLM", **diffusion.QWEN3_4B},
+        text_encoder={"_class_name": "Qwen3ForCausalLM", **configs.QWEN3_4B},
         tokenizer="Qwen2TokenizerFast",
-        vae=diffusion.vae_config("AutoencoderKLFlux2", latent_channels=32, batch_norm_eps=1e-4),
+        vae=configs.vae_config("AutoencoderKLFlux2", latent_channels=32, batch_norm_eps=1e-4),
         scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 3.0, "use_dynamic_shifting": True},
     ),
 )
@@ -69,14 +75,16 @@ SPEC = FamilySpec(
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("Flux2KleinPipeline"),
     models=(_MODEL,),
-    open_file=diffusion.transformer_opener(_MODEL, LAYOUT, "single_stream_modulation", 2 * _PARAMETERS),
+    open_file=diffusion.transformer_opener(
+        _MODEL, LAYOUT, mark="single_stream_modulation", transformer_bytes=2 * _PARAMETERS
+    ),
     batch_size=1,
     lr=1e-5,
     epochs=40,
     max_steps=1000,
-    options=diffusion.flow_options(resolution="1024", caption_dropout=0.05, shift=3.0)
-    | {"text_tokens": diffusion.text_tokens(512)},
-    check_options=diffusion.check_picture_options,
+    options=options.flow_options(resolution="1024", caption_dropout=0.05, shift=3.0)
+    | {"text_tokens": options.text_tokens_option(MOST_TEXT_TOKENS)},
+    check_options=options.check_picture_options,
     splits={
         "attention": ("*.attn.*",),
         "double": ("transformer_blocks.*",),

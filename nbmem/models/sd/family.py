@@ -1,7 +1,7 @@
 """Stable Diffusion: a UNet that predicts the noise or the velocity of latents, conditioned on CLIP's states."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -9,46 +9,30 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.errors import InputError
-from nbmem.models.diffusion.text_encoders import TextEncoder
-from nbmem.models.diffusion.text_to_image import TextToImage
+from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion.exporter import PipelineExporter
+from nbmem.models.diffusion.model import LatentDenoiser
+from nbmem.models.diffusion.options import SampleOptions, TrainOptions, unless_auto
+from nbmem.models.diffusion.original_names import Locator, clip_at, original_unet_name, pack, unet_at, vae_at
+from nbmem.models.diffusion.pipeline import write_stored
+from nbmem.models.diffusion.sampler import PromptSampler
+from nbmem.models.diffusion.text_to_image import TextToImageTask
 from nbmem.models.diffusion.unet import original_place, unet_blocks
 from nbmem.models.exporter import ExportedWeights
-from nbmem.models.model import NetworkSpec, Tensors
-from nbmem.models.sd.layout import Checkpoint, unet_name
-from nbmem.models.sd.spec import ENCODER
-from nbmem.models.single_file import tensors_in
+from nbmem.models.family import Family
+from nbmem.models.model import Stored, Tensors
+from nbmem.models.sd.clip import WINDOW, Clip
+from nbmem.models.sd.schedule import Schedule
+from nbmem.models.sd.spec import CLIP_PREFIX, UNET_PREFIX, VAE_PREFIX
+from nbmem.models.source import Source
 
-WINDOW = 77  # 75 of a caption's tokens, between a start and an end.
 
-
-class Clip(TextEncoder):
-    """A long caption is read a window at a time, as the usual interfaces do, and the states are joined."""
-
-    def tokens(self, text: str) -> Tensors:
-        if self.tokenizer is None or self.length == WINDOW:
-            return super().tokens(text)
-        ids, tokenizer, room = self._ids(text), self.tokenizer, WINDOW - 2
-        windows = (
-            [
-                tokenizer.bos_token_id,
-                *ids[start : start + room],
-                tokenizer.eos_token_id,
-                *[tokenizer.pad_token_id] * room,
-            ][:WINDOW]
-            for start in range(0, self.length // WINDOW * room, room)
-        )
-        padded = torch.tensor(list(windows)).flatten()
-        return {"input_ids": padded, "attention_mask": torch.ones_like(padded)}
-
-    def cuts(self, text: str) -> bool:
-        return len(self._ids(text)) > self.length // WINDOW * (WINDOW - 2)
-
-    def part(self) -> NetworkSpec:
-        """SDXL's second encoder needs its projection too."""
-        return self.pipeline.part(self.component) if self.component.endswith("2") else super().part()
-
-    def _ids(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
+    model = SdModel(source, options["prediction_type"])
+    clip = Clip("CLIP", model.pipeline, "text_encoder", options["caption_tokens"], _last_states)
+    sampling = SampleOptions.read(options, steps=25, guidance=7.5)
+    task = TextToImageTask(model, [clip], TrainOptions.read(options), sampling)
+    return Family(spec, source, options, model, task, PromptSampler(task, sampling), SdExporter(task))
 
 
 def _last_states(clip: Any, tokens: Tensors) -> Tensors:
@@ -56,41 +40,58 @@ def _last_states(clip: Any, tokens: Tensors) -> Tensors:
     return {"states": clip(ids.view(-1, WINDOW))[0].view(*ids.shape, -1)}
 
 
-class StableDiffusion(TextToImage):
-    trained = lora_component = "unet"
-    sample_guidance = 7.5
-    pipeline: Checkpoint
-    pipeline_defaults: ClassVar = {"height": 512, "width": 512}
-    encoders_in_file: ClassVar[Sequence[str]] = (ENCODER,)
-    formats: ClassVar = {
-        "comfyui": "One checkpoint with the VAE and the text encoders, in the original layout, which ComfyUI loads.",
-        "comfyui-fp16": "The same, all in fp16.",
-    }
+class SdModel(LatentDenoiser):
+    """The UNet of a pipeline, or of a single file that holds the VAE and the text encoders too."""
 
-    def open_pipeline(self) -> Checkpoint:
-        """diffusers ignores a file's markers, and would train and sample such a model as if it predicted noise."""
-        pipeline = Checkpoint(self.source, self.encoders_in_file)
-        if pipeline.config("unet").get("in_channels", 4) != 4:
+    component = "unet"
+    pipeline_defaults: ClassVar = {"height": 512, "width": 512}
+    text_encoders_in_file: ClassVar[Mapping[str, Locator]] = {"text_encoder": clip_at(CLIP_PREFIX)}
+
+    def __init__(self, source: Source, prediction_type: str) -> None:
+        super().__init__(source)
+        if self.config.get("in_channels", 4) != 4:
+            raise InputError(f"{source.name} also takes a picture, as inpainting models do. Use a text-to-image one.")
+        if str(self.pipeline.config("scheduler").get("_class_name")).startswith("EDM"):
             raise InputError(
-                f"{self.source.name} also takes a picture, as inpainting models do. Use a text-to-image one."
+                f"{source.name} was trained on EDM's noise schedule, as Playground v2.5 was, which nbmem cannot train. "
+                "Use a model with Stable Diffusion's own schedule."
             )
-        if pipeline.index["_class_name"] == "StableDiffusionPipeline":
-            pipeline.leave_out("safety_checker", "feature_extractor")
-            pipeline.index["requires_safety_checker"] = False
-        markers = tensors_in(self.source.file) if self.source.file else {}
-        prediction = self.option("prediction_type", "v_prediction" if "v_pred" in markers else None)
-        changes = pipeline.changes["scheduler"] = {"prediction_type": prediction} if prediction else {}
-        if "ztsnr" in markers and prediction == "v_prediction":  # Sampling must then begin at the very last timestep.
-            pipeline.index["scheduler"] = ["diffusers", "EulerDiscreteScheduler"]
-            changes |= {
-                "_class_name": "EulerDiscreteScheduler",
-                "rescale_betas_zero_snr": True,
-                "timestep_spacing": "trailing",
-            }
-        return pipeline
+        if self.pipeline.index["_class_name"] == "StableDiffusionPipeline":
+            self.pipeline.leave_out("safety_checker", "feature_extractor")
+            self.pipeline.index["requires_safety_checker"] = False
+        if source.file:
+            self.pipeline.in_file |= self.locators()
+        self._asked_prediction_type: str | None = unless_auto(prediction_type, None)
+        if self._asked_prediction_type:
+            self.pipeline.changes["scheduler"] = {"prediction_type": self._asked_prediction_type}
+
+    def locators(self) -> dict[str, Locator]:
+        """Return where a single file keeps each component."""
+        unet = unet_at(UNET_PREFIX, self.config)
+        return {"vae": vae_at(VAE_PREFIX, self.vae.config), **self.text_encoders_in_file, "unet": unet}
+
+    def read_file(self, *, whole: bool) -> None:
+        """Give the scheduler the file's noise schedule, which training, samples and exports then all follow."""
+        file = self.source.file
+        if not file:
+            return
+        stated = Schedule.of_file(file) if whole else Schedule.of_markers(file)
+        if whole and not self._asked_prediction_type:
+            stated.require_clear(file)
+        prediction_type = self._asked_prediction_type or stated.prediction_type
+        if not prediction_type:
+            return
+        changes: dict[str, Any] = {"prediction_type": prediction_type}
+        if stated.has_zero_terminal_snr and prediction_type == "v_prediction":
+            # Such a model must be sampled from the very last timestep, which Euler's trailing spacing does.
+            self.pipeline.index["scheduler"] = ["diffusers", "EulerDiscreteScheduler"]
+            changes["_class_name"] = "EulerDiscreteScheduler"
+            changes["rescale_betas_zero_snr"] = True
+            changes["timestep_spacing"] = "trailing"
+        self.pipeline.changes["scheduler"] = changes
 
     def blocks(self, model: Any) -> list[nn.Module]:
-        """An attention block of SDXL holds up to ten transformer blocks, which are the better unit."""
+        """Return residual and transformer blocks. One of SDXL's attention blocks holds up to ten of the latter."""
         return [inner for block in unet_blocks(model) for inner in getattr(block, "transformer_blocks", [block])]
 
     def nested_blocks(self, model: Any) -> list[nn.Module]:
@@ -99,23 +100,45 @@ class StableDiffusion(TextToImage):
     def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
         return [[module] for name, module in model.named_modules() if name.endswith(".ff")]
 
-    @functools.cached_property
-    def text_tokens(self) -> int:
-        return int(self.options["caption_tokens"]) // (WINDOW - 2) * WINDOW
+    def predict(self, network: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
+        return network(noisy.to(dtype), timestep, given["states"].to(dtype)).sample
 
-    def text_encoders(self) -> list[TextEncoder]:
-        return [Clip("CLIP", self.pipeline, "text_encoder", self.text_tokens, _last_states)]
 
-    def run_network(self, model: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
-        return model(noisy.to(dtype), timestep, given["states"].to(dtype)).sample
+class SdExporter(PipelineExporter):
+    """Also writes the whole model as one file. That file and every adapter state the noise schedule."""
+
+    model: SdModel
+    lora_component = "unet"
+    formats: ClassVar = {
+        "comfyui": "One checkpoint with the VAE and the text encoders, in the original layout, which ComfyUI loads.",
+        "comfyui-fp16": "The same, all in fp16.",
+    }
 
     def export_as(self, format: str, path: Path, weights: ExportedWeights) -> None:
-        config = self.scheduler().config
-        markers = {"v_pred": config.prediction_type == "v_prediction", "ztsnr": config.get("rescale_betas_zero_snr")}
-        self.pipeline.write(path, weights, [name for name in markers if markers[name]], in_fp16=format.endswith("fp16"))
+        dtype = torch.float16 if format == "comfyui-fp16" else None
+        tensors: dict[str, Stored] = {}
+        for component, locate in self.model.locators().items():
+            if component == "unet":
+                own = {name: (weights.spec(name), functools.partial(weights.read, name)) for name in weights.names}
+                tensors |= pack(locate, own, dtype)
+            else:
+                tensors |= pack(locate, self.model.pipeline.frozen_tensors(component), dtype)
+        schedule = self._schedule()
+        for marker in schedule.markers:
+            tensors[marker] = (torch.float32, (0,)), lambda: torch.zeros(0)
+        write_stored(path, tensors, schedule.metadata)
+
+    def adapter_metadata(self) -> dict[str, str]:
+        return self._schedule().metadata
 
     def comfyui_layer(self, name: str) -> str | None:
-        return unet_name(name, self.config) if original_place(name, self.config) else None
+        if not original_place(name, self.model.config):
+            return None
+        return original_unet_name(name, self.model.config)
 
+    def kohya_layer(self, name: str) -> str | None:
+        """Return the layer's own name, because kohya's trainer uses diffusers' UNet for Stable Diffusion 1.5."""
+        return name
 
-FAMILY = StableDiffusion
+    def _schedule(self) -> Schedule:
+        return Schedule.of_config(self.model.pipeline.config("scheduler"))

@@ -24,6 +24,7 @@ def write_tiny(folder: Path) -> Recipe:
 
 
 def write_shrunk(folder: Path, model: ModelSpec, **shrunk: dict[str, Any]) -> Recipe:
+    """Write a released model with these changes to its networks' configs, and with a tiny VAE and CLIP."""
     shrunk |= {"vae": tiny.TINY_VAE, "text_encoder": TINY_CLIP}
     pipeline = tiny.write_pipeline(folder / "model", model, shrunk, [torch.float32, torch.float16])
     options = {"resolution": "48", "caption_dropout": 0.1, "sample_steps": 2}

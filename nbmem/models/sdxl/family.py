@@ -1,64 +1,107 @@
-"""SDXL: Stable Diffusion with two text encoders, and told each picture's original size and its crop."""
+"""SDXL: Stable Diffusion with two text encoders, which is also told each picture's original size and its crop."""
 
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from nbmem.data.examples import Example
-from nbmem.models.diffusion.text_encoders import TextEncoder
-from nbmem.models.model import LoadedModel, Tensors
-from nbmem.models.sd.family import WINDOW, Clip, StableDiffusion
-from nbmem.models.sdxl.spec import ENCODERS
-
-_OF_TEXT = "states", "more_states", "pooled"
-
-
-def _run_clip(clip: Any, tokens: Tensors) -> Tensors:
-    """Both encoders give the states before their last layer."""
-    ids = tokens["input_ids"]
-    return {"states": clip(ids.view(-1, WINDOW), output_hidden_states=True).hidden_states[-2].view(*ids.shape, -1)}
-
-
-def _run_open_clip(clip: Any, tokens: Tensors) -> Tensors:
-    ids = tokens["input_ids"]
-    output = clip(ids.view(-1, WINDOW), output_hidden_states=True)
-    first_windows = output.text_embeds[:: ids.shape[1] // WINDOW].contiguous()
-    return {"more_states": output.hidden_states[-2].view(*ids.shape, -1), "pooled": first_windows}
+from nbmem.data.pictures import Picture
+from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion.buckets import zoom
+from nbmem.models.diffusion.options import SampleOptions, TrainOptions
+from nbmem.models.diffusion.original_names import clip_at, open_clip_at
+from nbmem.models.diffusion.pipeline import Pipeline
+from nbmem.models.diffusion.sampler import PromptSampler
+from nbmem.models.diffusion.text_to_image import TextToImageTask
+from nbmem.models.family import Family
+from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
+from nbmem.models.sd.clip import WINDOW, Clip
+from nbmem.models.sd.family import SdExporter, SdModel
+from nbmem.models.sdxl.spec import CLIP_PREFIX, OPEN_CLIP_PREFIX
+from nbmem.models.source import Source
 
 
-class Sdxl(StableDiffusion):
-    sample_guidance = 5.0
+def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
+    model = SdxlModel(source, options["prediction_type"])
+    clip_g = ClipG(model.pipeline, options["caption_tokens"])
+    clip_l = ClipL(model.pipeline, options["caption_tokens"], clip_g)
+    sampling = SampleOptions.read(options, steps=25, guidance=5.0)
+    task = SdxlTask(model, [clip_l, clip_g], TrainOptions.read(options), sampling)
+    return Family(spec, source, options, model, task, SdxlSampler(task, sampling), SdxlExporter(task))
+
+
+class ClipG(Clip):
+    """The larger text encoder. It gives the states before its last layer, and a summary of the first window."""
+
+    def __init__(self, pipeline: Pipeline, caption_tokens: str) -> None:
+        super().__init__("CLIP-G", pipeline, "text_encoder_2", caption_tokens, self._states_and_summary)
+
+    def network(self) -> NetworkSpec:
+        """Return the whole model, because the summary needs its projection."""
+        return self.pipeline.network(self.component)
+
+    def _states_and_summary(self, clip: Any, tokens: Tensors) -> Tensors:
+        ids = tokens["input_ids"]
+        output = clip(ids.view(-1, WINDOW), output_hidden_states=True)
+        windows_per_caption = ids.shape[1] // WINDOW
+        pooled = output.text_embeds[::windows_per_caption].contiguous()
+        return {"more_states": output.hidden_states[-2].view(*ids.shape, -1), "pooled": pooled}
+
+
+class ClipL(Clip):
+    """The smaller text encoder. It gives the states before its last layer."""
+
+    def __init__(self, pipeline: Pipeline, caption_tokens: str, clip_g: ClipG) -> None:
+        super().__init__("CLIP-L", pipeline, "text_encoder", caption_tokens, self._states)
+        self._clip_g = clip_g
+
+    def length_of(self, text: str) -> int:
+        """Return CLIP-G's length. Their states are joined token by token, and their counts differ at "!!"."""
+        return self._clip_g.length_of(text)
+
+    def _states(self, clip: Any, tokens: Tensors) -> Tensors:
+        ids = tokens["input_ids"]
+        output = clip(ids.view(-1, WINDOW), output_hidden_states=True)
+        return {"states": output.hidden_states[-2].view(*ids.shape, -1)}
+
+
+class SdxlModel(SdModel):
     pipeline_defaults: ClassVar = {"height": 1024, "width": 1024}
-    encoders_in_file = ENCODERS
+    text_encoders_in_file: ClassVar = {
+        "text_encoder": clip_at(CLIP_PREFIX),
+        "text_encoder_2": open_clip_at(OPEN_CLIP_PREFIX),
+    }
 
-    def text_encoders(self) -> list[TextEncoder]:
-        return [
-            Clip("CLIP-L", self.pipeline, "text_encoder", self.text_tokens, _run_clip),
-            Clip("CLIP-G", self.pipeline, "text_encoder_2", self.text_tokens, _run_open_clip),
-        ]
-
-    def inputs(self, example: Example, generator: torch.Generator, training: bool) -> Tensors:
-        """A picture is scaled to cover its bucket, and cropped at the centre."""
-        target = self.bucket(example)
-        original = (example.height, example.width) if example.height else target
-        zoom = max(side / own for side, own in zip(target, original, strict=True))
-        crop = [round((own * zoom - side) / 2) for side, own in zip(target, original, strict=True)]
-        return super().inputs(example, generator, training) | {
-            "sizes": torch.tensor([*original, *crop, *target]).float()
-        }
-
-    def run_network(self, model: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
+    def predict(self, network: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
         states = torch.cat([given["states"], given["more_states"]], -1).to(dtype)
         added = {"text_embeds": given["pooled"].to(dtype), "time_ids": given["sizes"]}
-        return model(noisy.to(dtype), timestep, states, added_cond_kwargs=added).sample
-
-    def conditions(self, trainer: LoadedModel, request: Example) -> list[Tensors]:
-        """The stock pipeline steers away from zeros, and not from the empty caption."""
-        given, *empty = super().conditions(trainer, request)
-        if empty and self.pipeline.index.get("force_zeros_for_empty_prompt", True):
-            return [given, given | {name: torch.zeros_like(given[name]) for name in _OF_TEXT}]
-        return [given, *empty]
+        return network(noisy.to(dtype), timestep, states, added_cond_kwargs=added).sample
 
 
-FAMILY = Sdxl
+class SdxlTask(TextToImageTask):
+    def inputs(self, example: Picture, generator: torch.Generator, training: bool) -> Tensors:
+        """Add `sizes`: the picture's own size, the top left corner of its crop after scaling, and its bucket's size."""
+        target = self.size_of(example)
+        original = example.size if example.height else target
+        factor = zoom(target, *original)
+        crop = [round((own * factor - side) / 2) for side, own in zip(target, original, strict=True)]
+        sizes = torch.tensor([*original, *crop, *target]).float()
+        return super().inputs(example, generator, training) | {"sizes": sizes}
+
+
+class SdxlSampler(PromptSampler):
+    def conditions(self, trainer: LoadedModel, request: Picture) -> list[Tensors]:
+        """Steer away from zeros, and not from the empty prompt, where the stock pipeline does so."""
+        conditions = super().conditions(trainer, request)
+        if self.options.is_guided and self.task.model.pipeline.index.get("force_zeros_for_empty_prompt", True):
+            given = conditions[0]
+            zeros = {name: torch.zeros_like(given[name]) for name in ("states", "more_states", "pooled")}
+            return [given, given | zeros]
+        return conditions
+
+
+class SdxlExporter(SdExporter):
+    def kohya_layer(self, name: str) -> str | None:
+        """Return the layer's original name, because kohya's trainer uses the original UNet for SDXL."""
+        return self.comfyui_layer(name)

@@ -1,20 +1,24 @@
-"""Stable Diffusion XL. Illustrious, Pony and NoobAI are single files of it."""
+"""The catalog's entry for Stable Diffusion XL. Illustrious, Pony and NoobAI are single files of it."""
 
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.sd import spec as sd
 from nbmem.models.source import ModelSpec
 
-ENCODERS = "conditioner.embedders.0.transformer.", "conditioner.embedders.1.model."
-_UNET_PARAMETERS, _OPEN_CLIP_PARAMETERS = 2_567_463_684, 694_659_840
+# Where a single file keeps the two text encoders.
+CLIP_PREFIX = "conditioner.embedders.0.transformer."
+OPEN_CLIP_PREFIX = "conditioner.embedders.1.model."
+_UNET_PARAMETERS = 2_567_463_684
+_OPEN_CLIP_PARAMETERS = 694_659_840
 
 _MODEL = ModelSpec(
     name="sdxl",
     hub_id="stabilityai/stable-diffusion-xl-base-1.0",
     parameters=_UNET_PARAMETERS,
-    download_bytes=2 * (_UNET_PARAMETERS + sd.CLIP_PARAMETERS + _OPEN_CLIP_PARAMETERS) + 4 * sd.VAE_PARAMETERS,
+    download_bytes=2 * (_UNET_PARAMETERS + configs.CLIP_L_PARAMETERS + _OPEN_CLIP_PARAMETERS) + 4 * sd.VAE_PARAMETERS,
     licence="CreativeML Open RAIL++-M",
-    configs=diffusion.pipeline_configs(
+    configs=configs.pipeline_configs(
         "StableDiffusionXLPipeline",
         unet={
             "_class_name": "UNet2DConditionModel",
@@ -30,13 +34,12 @@ _MODEL = ModelSpec(
             "projection_class_embeddings_input_dim": 2816,
             "sample_size": 128,
         },
-        text_encoder=sd.CLIP,
-        text_encoder_2=diffusion.encoder_config("CLIPTextModelWithProjection", "clip_text_model", 1280, 20, 32)
-        | sd.CLIP_TOKENS
+        text_encoder=configs.CLIP_L,
+        text_encoder_2=configs.clip_text_config("CLIPTextModelWithProjection", width=1280, heads=20, layers=32)
         | {"hidden_act": "gelu", "projection_dim": 1280},
         tokenizer="CLIPTokenizer",
         tokenizer_2="CLIPTokenizer",
-        vae=diffusion.vae_config(scaling_factor=0.13025),
+        vae=configs.vae_config(scaling_factor=0.13025),
         scheduler={"_class_name": "EulerDiscreteScheduler", **sd.SCHEDULE, "timestep_spacing": "leading"},
     ),
 )
@@ -48,12 +51,12 @@ SPEC = FamilySpec(
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("StableDiffusionXLPipeline"),
     models=(_MODEL,),
-    open_file=sd.file_opener(_MODEL, ENCODERS, lambda tensors: f"{sd.UNET}label_emb.0.0.weight" in tensors),
+    open_file=sd.file_opener(_MODEL, (CLIP_PREFIX, OPEN_CLIP_PREFIX), is_sdxl=True),
     batch_size=1,
     lr=3e-6,
     epochs=40,
     max_steps=2000,
-    options=sd.options("1024"),
-    check_options=diffusion.check_picture_options,
+    options=sd.unet_options("1024"),
+    check_options=options.check_picture_options,
     splits=sd.SPLITS,
 )

@@ -1,17 +1,19 @@
-"""Stable Video Diffusion, image to video."""
+"""The catalog's entry for Stable Video Diffusion, image to video."""
 
 from collections.abc import Mapping
 from typing import Any
 
 from nbmem import settings as parse
 from nbmem.data.examples import Listing
+from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.source import ModelSpec
 from nbmem.settings import Setting
 
 _PARAMETERS = 1_524_623_082
-_CONFIGS = diffusion.pipeline_configs(
+_CONFIGS = configs.pipeline_configs(
     "StableVideoDiffusionPipeline",
     unet={
         "_class_name": "UNetSpatioTemporalConditionModel",
@@ -22,7 +24,7 @@ _CONFIGS = diffusion.pipeline_configs(
         "num_frames": 25,
         "sample_size": 96,
     },
-    image_encoder=diffusion.encoder_config(
+    image_encoder=configs.encoder_config(
         "CLIPVisionModelWithProjection", "clip_vision_model", width=1280, heads=16, layers=32
     )
     | {"hidden_act": "gelu", "image_size": 224, "patch_size": 14, "projection_dim": 1024},
@@ -32,7 +34,7 @@ _CONFIGS = diffusion.pipeline_configs(
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     },
-    vae=diffusion.vae_config("AutoencoderKLTemporalDecoder", scaling_factor=0.18215),
+    vae=configs.vae_config("AutoencoderKLTemporalDecoder", scaling_factor=0.18215),
     scheduler={
         "_class_name": "EulerDiscreteScheduler",
         "beta_schedule": "scaled_linear",
@@ -49,14 +51,15 @@ _CONFIGS = diffusion.pipeline_configs(
 )
 
 
-def _read_clips(path: str, options: Mapping[str, Any]) -> Listing:
+def _read_clips(data: DataSource, values: Mapping[str, Any]) -> Listing:
     from nbmem.data.video import read_videos
 
-    return read_videos(path, frames=options["frames"], stride=options["frame_stride"])
+    return read_videos(data, frames=values["frames"], stride=values["frame_stride"])
 
 
-def _dropout(value: Any) -> float:
-    if (share := parse.share(value)) > 1 / 3:
+def _parse_dropout(value: Any) -> float:
+    share = parse.share(value)
+    if share > 1 / 3:
         raise ValueError("a share from 0 to 0.33, as three cases each happen that often")
     return share
 
@@ -83,13 +86,14 @@ SPEC = FamilySpec(
     epochs=20,
     max_steps=1000,
     options={
-        **diffusion.clip_options(frames=25),
-        **diffusion.diffusion_options(resolution="576x1024"),
+        "frames": Setting(25, "Frames in each clip.", parse.count, traits=options.CLIP_TRAITS),
+        "frame_stride": Setting(1, "Take every Nth frame of the video.", parse.count, traits=options.CLIP_TRAITS),
+        **options.diffusion_options(resolution="576x1024"),
         "fps": Setting(
             "auto", "The frame rate that the model is told. auto is each clip's own.", parse.count, ("auto",)
         ),
         "motion": Setting(127, "The motion bucket that the model is told. Higher means more movement.", parse.whole),
-        "conditioning_dropout": Setting(0.1, "How often the first frame is hidden, for guidance.", _dropout),
+        "conditioning_dropout": Setting(0.1, "How often the first frame is hidden, for guidance.", _parse_dropout),
     },
     splits={
         "temporal": ("*.temporal_transformer_blocks.*",),

@@ -34,7 +34,8 @@ def write_tiny(folder: Path) -> Recipe:
     model = tiny.write_pipeline(folder / "model", SPEC.models[0], shrunk, [torch.float32, torch.float16])
     data = folder / "data"
     for index, size in enumerate(((8, 16), (16, 8))):
-        (clip_folder := data / f"pan-{index}").mkdir(parents=True, exist_ok=True)
+        clip_folder = data / f"pan-{index}"
+        clip_folder.mkdir(parents=True, exist_ok=True)
         for frame in range(6):
             ImageChops.offset(tiny.gradient_picture(index, *size), frame, 0).save(clip_folder / f"{frame}.png")
     options = {"resolution": "8x16", "frames": 3, "sample_steps": 2}

@@ -1,34 +1,61 @@
 """Wan: flow matching on the latents of clips, conditioned on umT5. A picture is a clip of one frame."""
 
 import math
-import re
 import sys
 from collections.abc import Mapping, Sequence
-from statistics import median
+from dataclasses import replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from nbmem.data.examples import Example
-from nbmem.data.video import load_frames
+from nbmem.data.pictures import Picture, Video
+from nbmem.data.video import load_frames, write_video
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion.flow_transformer import FlowTransformer, TransformerExporter
+from nbmem.models.diffusion.options import SampleOptions, TrainOptions
+from nbmem.models.diffusion.original_names import t5_at
 from nbmem.models.diffusion.overflow import widen_outputs
-from nbmem.models.diffusion.text_encoders import TextEncoder
-from nbmem.models.diffusion.text_to_image import FlowTransformer
-from nbmem.models.diffusion.vae import Size, Vae, to_signal
+from nbmem.models.diffusion.sampler import PromptSampler
+from nbmem.models.diffusion.text_encoders import Lengths, TextEncoder
+from nbmem.models.diffusion.text_to_image import TextToImageTask
+from nbmem.models.diffusion.vae import Vae, to_signal
+from nbmem.models.family import Family
 from nbmem.models.model import Tensors
 from nbmem.models.source import Source
-from nbmem.models.wan.spec import LAYOUT
+from nbmem.models.task import Encoder
+from nbmem.models.wan.spec import FPS, FRAMES_PER_LATENT, LAYOUT, MOST_TEXT_TOKENS
 
-FPS, FRAMES_PER_LATENT = 16, 4
+
+def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
+    model = WanModel(source)
+    lengths = Lengths.from_option(options["text_tokens"], default=512, most=MOST_TEXT_TOKENS)
+    umt5 = TextEncoder("umT5", model.pipeline, "text_encoder", lengths, _umt5_states, _cleaned)
+    sampling = SampleOptions.read(options, steps=25, guidance=5.0)
+    task = WanTask(model, umt5, TrainOptions.read(options), sampling, options["frames"], options["frame_stride"])
+    return Family(spec, source, options, model, task, WanSampler(task, sampling), WanExporter(task))
+
+
+def _umt5_states(umt5: Any, tokens: Tensors) -> Tensors:
+    """Return umT5's states with zeros for the padding. The transformer has no mask, and was trained to find those."""
+    states = umt5(tokens["input_ids"], attention_mask=tokens["attention_mask"])[0]
+    return {"states": states * tokens["attention_mask"][..., None]}
+
+
+def _cleaned(text: str) -> str:
+    from diffusers.pipelines.wan.pipeline_wan import prompt_clean
+
+    return prompt_clean(text)
 
 
 class ClipVae(Vae):
-    """Latents are the posterior's mode, standardized by channel. Each frame depends on all before it."""
+    """Its latents are the posterior's mode, standardized by channel, as channels x frames x height x width."""
 
-    tile, overlap, frames_at_once = 32, 8, sys.maxsize
+    tile_side = 32
+    tile_overlap = 8
+    frames_at_once = sys.maxsize  # Each frame depends on all before it.
 
     def encode(self, vae: Any, pixels: Tensor, dtype: torch.dtype) -> Tensor:
         clips = (to_signal(clip).transpose(0, 1)[None].to(dtype) for clip in pixels)
@@ -47,35 +74,26 @@ class ClipVae(Vae):
         return self.frames(vae.decode(latents.transpose(0, 1)[None] * deviation + mean).sample)
 
     def _statistics(self, like: Tensor) -> Tensor:
+        """Return the channels' means and standard deviations, each shaped to broadcast over a clip."""
         return like.new_tensor([self.config["latents_mean"], self.config["latents_std"]]).view(2, -1, 1, 1, 1)
 
 
-def _run_umt5(umt5: Any, tokens: Tensors) -> Tensors:
-    """The transformer has no mask, and learnt to find zeros for the padding."""
-    states = umt5(tokens["input_ids"], attention_mask=tokens["attention_mask"])[0]
-    return {"states": states * tokens["attention_mask"][..., None]}
+class WanModel(FlowTransformer):
+    """Blocks of self-attention over a whole clip, cross-attention to the text, and a feed-forward layer."""
 
-
-def _cleaned(text: str) -> str:
-    from diffusers.pipelines.wan.pipeline_wan import prompt_clean
-
-    return prompt_clean(text)
-
-
-class Wan(FlowTransformer):
-    layout, vae_class = LAYOUT, ClipVae
-    sample_guidance = 5.0
+    layout = LAYOUT
+    vae_class = ClipVae
     pipeline_defaults: ClassVar = {"height": 480, "width": 832, "num_frames": 81, "max_sequence_length": 512}
+    text_encoders_in_file: ClassVar = {"text_encoder": t5_at("text_encoders.umt5xxl.transformer.")}
 
-    def __init__(self, entry: FamilySpec, source: Source, options: Mapping[str, Any]) -> None:
-        super().__init__(entry, source, options)
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
         if "transformer_2" in self.pipeline.components or self.pipeline.index.get("expand_timesteps"):
             raise InputError(f"{source.name} is a Wan 2.2, which nbmem cannot train. Use a Wan 2.1 for text to video.")
 
-    def within_fp16s_range(self, model: Any) -> nn.Module:
-        """As upstream does. diffusers rounds the stream to 16 bits after each sum."""
-        widen_outputs(model.patch_embedding)
-        return model
+    def guard(self, network: Any) -> None:
+        """Keep the stream in fp32, as Wan's authors do. diffusers rounds it to its first dtype after each sum."""
+        widen_outputs(network.patch_embedding)
 
     def blocks(self, model: Any) -> list[nn.Module]:
         return list(model.blocks)
@@ -86,65 +104,84 @@ class Wan(FlowTransformer):
     def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
         return [[block.ffn] for block in model.blocks]
 
-    def text_encoders(self) -> list[TextEncoder]:
-        return [TextEncoder("umT5", self.pipeline, "text_encoder", self.options["text_tokens"], _run_umt5, _cleaned)]
+    def predict(self, network: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
+        return network(noisy.to(dtype), 1000 * timestep, given["states"].to(dtype)).sample
 
-    def run_network(self, model: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
-        return model(noisy.to(dtype), 1000 * timestep, given["states"].to(dtype)).sample
 
-    # Clips and pictures.
+class WanTask(TextToImageTask):
+    """Learns from clips and pictures. The reader has given each clip its stride and its number of frames."""
 
-    def _frames(self, example: Example) -> int:
-        return 1 if example.file and not example.duration_s else self.options["frames"]
+    def __init__(
+        self,
+        model: WanModel,
+        umt5: TextEncoder,
+        options: TrainOptions,
+        sampling: SampleOptions,
+        frames: int,
+        stride: int | str,
+    ) -> None:
+        super().__init__(model, [umt5], options, sampling)
+        self.frames = frames
+        self.stride = stride  # As the option has it, which may be `auto`.
 
-    def latent_shape(self, size: Size, frames: int | None = None) -> tuple[int, ...]:
-        channels, *sides = self.vae.latent_shape(size)
-        return channels, math.ceil((frames or self.options["frames"]) / FRAMES_PER_LATENT), *sides
+    def decide(self, examples: Sequence[Picture]) -> dict[str, Any]:
+        return super().decide(examples) | {"follows_frame_rate": True}
 
-    def latent_shape_of(self, example: Example) -> tuple[int, ...]:
-        return self.latent_shape(self.bucket(example), self._frames(example))
+    def setup(self, examples: Sequence[Picture]) -> None:
+        super().setup(examples)
+        if self.stride == "auto" and not self.from_data["follows_frame_rate"]:
+            self.stride = 1
 
-    def pixels(self, example: Example) -> Tensor:
-        if not example.duration_s:
+    def frames_of(self, example: Picture) -> int:
+        if isinstance(example, Video):
+            return example.frames
+        if example.file:
+            return 1
+        return self.frames  # It is a prompt.
+
+    def latent_shape(self, example: Picture) -> tuple[int, ...]:
+        channels, height, width = super().latent_shape(example)
+        return channels, math.ceil(self.frames_of(example) / FRAMES_PER_LATENT), height, width
+
+    def pixels(self, example: Picture) -> Tensor:
+        if not isinstance(example, Video):
             return super().pixels(example)[None]
-        frames, stride = self.options["frames"], self.options["frame_stride"]
-        return torch.from_numpy(load_frames(example, frames, stride, *self.bucket(example)))
+        return torch.from_numpy(load_frames(example, example.frames, example.stride, *self.size_of(example)))
 
-    def _largest(self, examples: Sequence[Example]) -> Example:
-        return max(examples, key=lambda one: math.prod(self.latent_shape_of(one)), default=Example(""))
+    def pixels_shape(self, example: Picture) -> tuple[int, ...]:
+        return self.frames_of(example), *super().pixels_shape(example)
 
-    def largest_pixels(self, examples: Sequence[Example]) -> tuple[int, ...]:
-        return self._frames(largest := self._largest(examples)), *self.bucket(largest), 3
+    def vae_encoder(self) -> Encoder:
+        encoder = super().vae_encoder()
+        return replace(encoder, settings=(*encoder.settings, self.frames, self.stride))
 
-    def largest_inputs(self, examples: Sequence[Example]) -> Tensors:
-        return self.inputs(self._largest(examples), torch.Generator(), training=True)
-
-    def validation_batches(self, examples: Sequence[Example], batch_size: int) -> list[list[Example]]:
-        pictures, clips = ([one for one in examples if bool(one.duration_s) == is_clip] for is_clip in (False, True))
-        return super().validation_batches(pictures, batch_size) + super().validation_batches(clips, batch_size)
-
-    def data_notices(self, examples: Sequence[Example]) -> list[str]:
-        notices, stride = super().data_notices(examples), self.options["frame_stride"]
-        fps = median([one.fps for one in examples if one.fps] or [FPS * stride])
-        if (better := max(1, round(fps / FPS))) != stride and self.options["frames"] > 1:
+    def data_notices(self, examples: Sequence[Picture]) -> list[str]:
+        notices = super().data_notices(examples)
+        clips = [example for example in examples if isinstance(example, Video) and example.fps and example.frames > 1]
+        off_speed = [clip for clip in clips if clip.stride != max(1, round(clip.fps / FPS))]
+        if off_speed and self.stride != "auto":
+            clip = off_speed[0]
             notices.append(
-                f"Wan plays {FPS} frames a second, and the clips give {fps / stride:.3g}, so it would learn their "
-                f"motion at another speed. frame_stride={better} comes nearest."
+                f"Wan plays {FPS} frames a second. With `frame_stride={self.stride}`, {len(off_speed)} of {len(clips)} "
+                f"clips are further from that than they need be: {clip.file} gives {clip.fps / clip.stride:.3g}. "
+                "Wan will learn their motion at another speed."
             )
         return notices
 
-    # Samples and the export.
-
-    def sample_fps(self, request: Example) -> int:
-        return FPS
-
     def pipeline_call(self) -> dict[str, Any]:
-        more = {"num_frames": self.options["frames"], "max_sequence_length": self.options["text_tokens"]}
-        return super().pipeline_call() | more
+        return super().pipeline_call() | {"num_frames": self.frames}
 
+
+class WanSampler(PromptSampler):
+    def write(self, stem: str, frames: np.ndarray, request: Picture) -> str:
+        if len(frames) == 1:
+            return super().write(stem, frames, request)
+        file = f"{stem}.mp4"
+        write_video(file, frames, FPS)
+        return file
+
+
+class WanExporter(TransformerExporter):
     def comfyui_layer(self, name: str) -> str | None:
-        """ComfyUI reads none of diffusers' names for Wan."""
-        return next(iter(LAYOUT.pieces([name]))) if re.match(r"blocks\.\d", name) else None
-
-
-FAMILY = Wan
+        """Return the original name, because ComfyUI reads none of diffusers' names for Wan."""
+        return self.original_layer(name)

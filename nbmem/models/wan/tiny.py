@@ -6,8 +6,7 @@ import numpy as np
 
 from nbmem.data.video import write_video
 from nbmem.models.diffusion import tiny
-from nbmem.models.wan.family import FPS
-from nbmem.models.wan.spec import SPEC
+from nbmem.models.wan.spec import FPS, SPEC
 from nbmem.recipe import Recipe
 
 _TRANSFORMER = {"num_layers": 3, "num_attention_heads": 2, "attention_head_dim": 16, "ffn_dim": 128, "text_dim": 16}
@@ -20,12 +19,14 @@ def write_tiny(folder: Path) -> Recipe:
         "text_encoder": tiny.TINY_T5 | {"num_layers": 2},
     }
     model = tiny.write_pipeline(folder / "model", SPEC.models[0], shrunk, shards={"text_encoder": 2})
-    (data := folder / "data").mkdir(exist_ok=True)
+    data = folder / "data"
+    data.mkdir(exist_ok=True)
     for index, caption in enumerate(("left", "right", "still", "calm")):
         picture = tiny.gradient_picture(index, 32, 48)
         (data / f"{index}.txt").write_text(caption, encoding="utf-8")
-        if index < 2:
-            pan = np.stack([np.roll(np.asarray(picture), (2 * index - 1) * frame, 1) for frame in range(5)])
+        if caption in ("left", "right"):
+            direction = -1 if caption == "left" else 1
+            pan = np.stack([np.roll(np.asarray(picture), direction * frame, axis=1) for frame in range(5)])
             write_video(str(data / f"{index}.mp4"), pan, FPS)
         else:
             picture.save(data / f"{index}.png")

@@ -1,12 +1,15 @@
-"""Z-Image, the base model. Turbo has the same shapes."""
+"""The catalog's entry for Z-Image, the base model. Turbo has the same shapes."""
 
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.flux import spec as flux
 from nbmem.models.single_file import Layout, in_blocks
 from nbmem.models.source import ModelSpec
 
 _PARAMETERS = 6_154_908_736
+
+# Each layer of the original layout, and diffusers' layers whose rows make it up. The other layers keep their names.
 _ATTENTION = {
     "attention.qkv": ["attention.to_q", "attention.to_k", "attention.to_v"],
     "attention.out": ["attention.to_out.0"],
@@ -29,9 +32,9 @@ _MODEL = ModelSpec(
     name="z-image",
     hub_id="Tongyi-MAI/Z-Image",
     parameters=_PARAMETERS,
-    download_bytes=2 * (_PARAMETERS + diffusion.QWEN3_4B_PARAMETERS + flux.VAE_PARAMETERS),
+    download_bytes=2 * (_PARAMETERS + configs.QWEN3_4B_PARAMETERS + flux.VAE_PARAMETERS),
     licence="Apache-2.0",
-    configs=diffusion.pipeline_configs(
+    configs=configs.pipeline_configs(
         "ZImagePipeline",
         transformer={
             "_class_name": "ZImageTransformer2DModel",
@@ -45,7 +48,7 @@ _MODEL = ModelSpec(
             "axes_dims": [32, 48, 48],
             "axes_lens": [1536, 512, 512],
         },
-        text_encoder={"_class_name": "Qwen3Model", **diffusion.QWEN3_4B},
+        text_encoder={"_class_name": "Qwen3Model", **configs.QWEN3_4B},
         tokenizer="Qwen2Tokenizer",
         vae=flux.VAE,
         scheduler={"_class_name": "FlowMatchEulerDiscreteScheduler", "shift": 6.0},
@@ -59,12 +62,12 @@ SPEC = FamilySpec(
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("ZImagePipeline"),
     models=(_MODEL,),
-    open_file=diffusion.transformer_opener(_MODEL, LAYOUT, "noise_refiner", 2 * _PARAMETERS),
+    open_file=diffusion.transformer_opener(_MODEL, LAYOUT, mark="noise_refiner", transformer_bytes=2 * _PARAMETERS),
     batch_size=1,
     lr=1e-5,
     epochs=40,
     max_steps=1000,
-    options=diffusion.flow_options(resolution="1024", caption_dropout=0.05, shift=3.0),
-    check_options=diffusion.check_picture_options,
+    options=options.flow_options(resolution="1024", caption_dropout=0.05, shift=3.0),
+    check_options=options.check_picture_options,
     splits={"attention": ("*.attention.*",), "layers": ("layers.*",)},
 )
