@@ -1,3 +1,5 @@
+"""Unconditional diffusion against diffusers."""
+
 import numpy as np
 import pytest
 import torch
@@ -9,7 +11,12 @@ from nbmem.models import catalog
 from nbmem.models.family import load_family
 from nbmem.seeds import seed_for
 from nbmem.training.weights import Weights, build_empty
-from tests.models.test_diffusion import assert_same_picture, edited, opened, stock_pipeline
+from tests.models.pictures import (
+    assert_same_picture,
+    edited,
+    opened,
+    stock_pipeline,
+)
 
 
 def test_the_catalogs_unet_with_the_released_weights_is_that_of_diffusers():

@@ -1,9 +1,7 @@
 """What the latent diffusion families share."""
 
-import contextlib
 import dataclasses
 import gc
-import json
 import math
 import random
 import shutil
@@ -11,7 +9,6 @@ import weakref
 from pathlib import Path
 
 import diffusers
-import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -19,94 +16,32 @@ from hypothesis import strategies as st
 from PIL import Image
 from safetensors.torch import load_file
 
-from nbmem import Recipe, hardware, places
-from nbmem.data.examples import Example
+from nbmem import Recipe, hardware
+from nbmem.data.pictures import Picture, Video
 from nbmem.errors import InputError
 from nbmem.memory.device import Device
 from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
-from nbmem.models.diffusion.family import bucket_sizes, nearest
-from nbmem.models.diffusion.objectives import objective_named
-from nbmem.models.diffusion.pipeline import Pipeline
+from nbmem.models.diffusion.buckets import Buckets
+from nbmem.models.diffusion.objectives import Discrete, Edm, Flow
 from nbmem.models.diffusion.tiny import gradient_picture
 from nbmem.models.family import load_family
-from nbmem.models.source import Source
-from nbmem.run_plan import Plan
-from nbmem.training.loop import open_trainer, with_variants
+from nbmem.training.loop import with_variants
 from nbmem.training.weights import build_empty
+from tests.models.pictures import (
+    captioned,
+    edited,
+    notices,
+    opened,
+    overfit,
+    relative_error,
+    stock_pipeline,
+    with_options,
+)
 
 pytest_plugins = ["tests.services"]
 
 FAMILIES = ("flux", "hunyuandit", "klein", "sd", "sdxl", "svd", "wan", "zimage")
-PLAIN = {"optimizer": "adamw", "checkpointing": "off", "step_in_backward": False, "clipping": "off", "offload": "off"}
-
-
-def with_options(recipe, **options):
-    return recipe.replace(options=recipe.options | options)
-
-
-@contextlib.contextmanager
-def opened(recipe, family=None, device=None, precision="fp32", encoders="resident", cached=()):
-    """The tiny model in memory as the engine holds it, and its examples. Only the first and the prior are cached."""
-    family, data = family or load_family(recipe), Dataset.read(recipe)
-    examples = data.training + data.validation
-    family.task.setup(examples)
-    plan = Plan(recipe.replace(precision=precision, encoders=encoders, micro_batch_size=1, **PLAIN))
-    prior = [example for example in examples if example.is_prior]
-    met = with_variants(family, examples[:1] + list(cached) + prior + family.sampler.requests([], examples))
-    with open_trainer(family, plan, device or Device(hardware.this_cpu()), met, lambda *_: None) as trainer:
-        yield trainer, examples
-
-
-def stock_pipeline(folder):
-    pipeline = diffusers.DiffusionPipeline.from_pretrained(folder).to(torch.float32)
-    pipeline.set_progress_bar_config(disable=True)
-    return pipeline
-
-
-def overfit(recipe, train_here):
-    """The stock pipeline before and after, and the only arguments that the export asks it to be called with."""
-    run = train_here(recipe.replace(validation_data=recipe.data, eval_every=recipe.steps, sample_share=0))
-    return stock_pipeline(recipe.model), stock_pipeline(run.model), call_of(run)
-
-
-def call_of(run):
-    return json.loads((run.model / "pipeline_call.json").read_text())
-
-
-def notices(recipe):
-    return " ".join(Dataset.read(recipe).preprocessed(load_family(recipe)).notices)
-
-
-def edited(recipe, folder, changes):
-    """With a copy of the model, some of whose JSON files are changed."""
-    model = shutil.copytree(recipe.model, folder / "model")
-    for name, change in changes.items():
-        (model / name).write_text(json.dumps(json.loads((model / name).read_text()) | change))
-    return recipe.replace(model=model)
-
-
-def captioned(folder, *captions, size=(48, 48)):
-    folder.mkdir(parents=True, exist_ok=True)
-    for index, caption in enumerate(captions):
-        gradient_picture(index, *size).save(folder / f"{index}.png")
-        (folder / f"{index}.txt").write_text(caption, encoding="utf-8")
-    return folder
-
-
-def calls_of(module):
-    """Fills with the arguments of each call."""
-    calls = []
-    module.register_forward_pre_hook(lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True)
-    return calls
-
-
-def relative_error(value, truth):
-    return float((value.float() - truth).norm() / truth.norm())
-
-
-def assert_same_picture(ours, theirs):
-    assert np.abs(np.asarray(ours, int) - np.asarray(theirs, int)).max() <= 1
 
 
 @pytest.mark.slow
@@ -115,13 +50,13 @@ def test_the_catalog_states_the_released_architectures(model, shared):
     def describe(family):
         parts = [
             family.model.network(),
-            family.vae.part("decoder"),
+            family.model.vae.network("decoder"),
             *(encoder.part for encoder in family.task.encoders()),
         ]
         modules = [build_empty(part) for part in parts]
-        scheduler = family.scheduler().config
-        vae = family.vae
-        classes = {name: family.pipeline.index[name] for name in family.pipeline.components}
+        scheduler = family.model.scheduler().config
+        vae = family.model.vae
+        classes = {name: family.model.pipeline.index[name] for name in family.model.pipeline.components}
         facts = [vae.scale, vae.shift, vae.config.get("latents_mean"), vae.config.get("latents_std")]
         facts += [[part.fp32_layers for part in parts], classes]
         return modules, [*map(repr, modules), *facts], {key: scheduler[key] for key in scheduler if key[0] != "_"}
@@ -136,7 +71,7 @@ def test_the_catalog_states_the_released_architectures(model, shared):
 @pytest.mark.parametrize("name", ["epsilon", "v_prediction", "sample", "edm", "flow"])
 def test_diffusers_schedulers_get_the_data_back_from_an_objectives_target(name):
     generator = torch.Generator().manual_seed(0)
-    objective = objective_named(name if name in ("edm", "flow") else None, {"prediction_type": name})
+    objective = {"edm": Edm(), "flow": Flow()}.get(name) or Discrete({"prediction_type": name})
     clean, noise = torch.randn(2, 3, 4, 2, 2, generator=generator)
     draws = [objective.draw(generator) for _ in clean]
     drawn = {key: torch.stack([draw[key] for draw in draws]) for key in draws[0]}
@@ -159,34 +94,38 @@ def test_diffusers_schedulers_get_the_data_back_from_an_objectives_target(name):
 
 def test_a_prediction_type_or_a_class_that_is_unknown_is_refused(tiny, tmp_path):
     with pytest.raises(InputError, match="prediction_type velocity"):
-        objective_named(None, {"prediction_type": "velocity"})
+        Discrete({"prediction_type": "velocity"})
     recipe = edited(tiny("flux"), tmp_path, {"model_index.json": {"scheduler": ["os", "system"]}})
     with pytest.raises(InputError, match="gives scheduler no class"):
-        load_family(recipe).scheduler()
+        load_family(recipe).model.scheduler()
 
 
 @settings(derandomize=True, database=None, deadline=None)
-@given(st.integers(1, 80), st.integers(1, 80), st.sampled_from([16, 64]))
-def test_no_bucket_needs_more_memory_than_the_resolution(rows, columns, multiple):
+@given(st.integers(1, 80), st.integers(1, 80), st.sampled_from([16, 64]), st.integers(1, 9000), st.integers(1, 9000))
+def test_no_bucket_needs_more_memory_than_the_resolution(rows, columns, multiple, height, width):
     size = rows * multiple, columns * multiple
-    sizes = bucket_sizes(size, multiple)
-    assert all(0 < math.prod(one) <= math.prod(size) and one[0] % multiple == one[1] % multiple == 0 for one in sizes)
-    assert nearest(sizes, *size) == size
+    buckets = Buckets(f"{size[0]}x{size[1]}", multiple, keeps_shapes=True)
+    bucket = buckets.size_for(height, width)
+    assert 0 < math.prod(bucket) <= math.prod(size)
+    assert bucket[0] % multiple == bucket[1] % multiple == 0
+    assert buckets.size_for(*size) == size
+    if min(height, width) >= multiple:
+        assert bucket[0] <= 1.05 * height and bucket[1] <= 1.05 * width
 
 
 def test_a_video_keeps_its_shape_unless_buckets_are_off():
-    upright = Example("phone.mp4", height=1920, width=1080)
-    assert load_family(Recipe("svd-xt")).task.bucket(upright) == (1024, 576)
-    assert load_family(Recipe("svd-xt", options={"buckets": False})).task.bucket(upright) == (576, 1024)
+    upright = Video("phone.mp4", height=1920, width=1080)
+    assert load_family(Recipe("svd-xt")).task.size_of(upright) == (1024, 576)
+    assert load_family(Recipe("svd-xt", options={"buckets": False})).task.size_of(upright) == (576, 1024)
 
 
-def test_a_pass_meets_every_picture_in_full_batches_of_one_size():
+def test_an_epoch_meets_every_picture_in_full_batches_of_one_size():
     family = load_family(Recipe("flux.1-dev"))
-    examples = [Example(f"{index}.png", height=300, width=150 + 40 * index) for index in range(13)]
-    passes = [family.task.batches(examples, 3, random.Random(seed)) for seed in range(2)]
-    assert passes[0] != passes[1] and len(passes[0]) == len(passes[1])
-    assert {example for batch in passes[0] for example in batch} == set(examples)
-    assert all(len(batch) == 3 and len(set(map(family.task.bucket, batch))) == 1 for batch in passes[0])
+    examples = [Picture(f"{index}.png", height=900, width=450 + 120 * index) for index in range(13)]
+    epochs = [family.task.batches(examples, 3, random.Random(seed)) for seed in range(2)]
+    assert epochs[0] != epochs[1] and len(epochs[0]) == len(epochs[1])
+    assert {example for batch in epochs[0] for example in batch} == set(examples)
+    assert all(len(batch) == 3 and len(set(map(family.task.size_of, batch))) == 1 for batch in epochs[0])
 
 
 @pytest.mark.parametrize(
@@ -206,9 +145,9 @@ def test_impossible_options_are_refused(model, options, message):
 
 def test_captions_are_dropped_as_often_as_asked_and_only_into_cached_forms():
     family, rng = load_family(Recipe("flux.1-dev", options={"caption_dropout": 0.25})), random.Random(0)
-    example = Example("cat.png", "a cat")
+    example = Picture("cat.png", "a cat")
     drawn = [family.task.vary(example, rng) for _ in range(2000)]
-    assert set(drawn) == set(family.task.variants(example)) == {example, Example("cat.png", "")}
+    assert set(drawn) == set(family.task.variants(example)) == {example, Picture("cat.png", "")}
     assert drawn.count(example) == pytest.approx(1500, abs=60)
 
 
@@ -218,7 +157,7 @@ def test_one_prompt_stands_in_for_captions_and_is_what_is_sampled(tiny, tmp_path
     recipe = with_options(tiny("flux"), prompt="my dog").replace(data=tmp_path)
     data = Dataset.read(recipe)
     assert [example.text for example in data.training + data.validation] == ["my dog"] * 3
-    assert load_family(recipe).sampler.requests([], data.validation) == [Example("", "my dog")]
+    assert load_family(recipe).sampler.requests([], data.validation) == [Picture("", "my dog")]
     family = load_family(with_options(recipe, sample_prompts="one\ntwo"))
     assert [request.text for request in family.sampler.requests([], [])] == ["one", "two"]
     assert [request.text for request in family.sampler.requests(["three"], [])] == ["three"]
@@ -233,7 +172,7 @@ def test_prior_pictures_take_every_second_step_and_are_cached(tiny, tmp_path):
     assert is_prior == [{False}, {True}] * (len(batches) // 2)
     with opened(recipe, encoders="cache") as (trainer, _):
         assert len(trainer.collator.for_training(batches[1], seed=0)["moments"]) == 2
-    with pytest.raises(InputError, match="without prior_data"):
+    with pytest.raises(InputError, match="without `prior_data`"):
         Dataset.read(with_options(tiny("flux"), prior_prompt="a dog"))
 
 
@@ -241,14 +180,16 @@ def test_a_reg_folder_is_the_prior_and_does_not_decide_the_exports_size(tiny, tm
     captioned(tmp_path / "img/2_zork dog", "a", "b", "c")
     captioned(tmp_path / "reg/1_dog", *["dog"] * 6, size=(32, 72))
     recipe = tiny("flux").replace(data=tmp_path)
-    data = Dataset.read(recipe).preprocessed(family := load_family(recipe))
+    family = load_family(recipe)
+    data = Dataset.read(recipe).preprocessed(family)
     steps = [example for (example,) in family.task.batches(data.training, 1, random.Random(0))]
     assert [example.text == "dog" for example in steps] == [False, True] * 2
-    assert family.pipeline_call() == {"height": 48, "width": 48, "max_sequence_length": 16}
+    assert family.task.pipeline_call() == {"height": 48, "width": 48, "max_sequence_length": 16}
 
 
 def test_each_line_of_a_caption_is_trained_and_cached(tiny, tmp_path):
-    recipe = with_options(tiny("flux"), caption_dropout=0).replace(data=captioned(tmp_path, "red\nblue", "red\nblue"))
+    recipe = with_options(tiny("flux"), caption_dropout=0, caption_lines="alternatives")
+    recipe = recipe.replace(data=captioned(tmp_path, "red\nblue", "red\nblue"))
     with opened(recipe, encoders="cache") as (trainer, (example, _)):
         drawn = {trainer.family.task.vary(example, random.Random(seed)) for seed in range(20)}
         first, second = trainer.collator.for_training(list(drawn), seed=0)["t5"]
@@ -259,14 +200,15 @@ def test_the_trigger_is_filled_into_captions_and_prompts(tiny, tmp_path):
     recipe = with_options(tiny("flux"), trigger="zork", prompt="a [trigger]", sample_prompts="[trigger] asleep")
     data, family = Dataset.read(recipe), load_family(recipe)
     assert {example.text for example in data.training} == {"a zork"}
-    assert family.sampler.requests([], []) == [Example("", "zork asleep")]
+    assert family.sampler.requests([], []) == [Picture("", "zork asleep")]
     family = load_family(with_options(recipe, prompt="a dog", sample_prompts=None))
-    assert family.sampler.requests([], data.validation) == [Example("", "a zork")]
+    assert family.sampler.requests([], data.validation) == [Picture("", "a zork")]
 
 
-def test_cut_captions_and_enlarged_pictures_are_pointed_out(tiny, tmp_path):
+def test_captions_and_pictures_that_options_cut_or_enlarge_are_pointed_out(tiny, tmp_path):
     data = captioned(tmp_path, "red", "green", "a\nblueish")
-    said = notices(with_options(tiny("flux"), resolution=96, text_tokens=5).replace(data=data, validation_data=data))
+    recipe = with_options(tiny("flux"), resolution=96, buckets=False, text_tokens=5, caption_lines="alternatives")
+    said = notices(recipe.replace(data=data, validation_data=data))
     assert "3 of 3 examples have under half the pixels" in said
     assert f"2 of the 4 captions are cut to 5 tokens, such as that of {data / '1.png'}" in said
     assert "cannot read" not in said
@@ -275,10 +217,14 @@ def test_cut_captions_and_enlarged_pictures_are_pointed_out(tiny, tmp_path):
 @pytest.mark.parametrize(("name", "first"), [("flux", "CLIP"), ("hunyuandit", "BERT")])
 def test_what_a_text_encoder_cannot_read_is_named(name, first, tiny, tmp_path):
     data = captioned(tmp_path, "a red cat", "a 猫", "red\nกข", "🐈 cat")
-    said = notices(with_options(tiny(name), sample_prompts="red\n狗").replace(data=data, validation_data=data))
+    said = notices(
+        with_options(tiny(name), sample_prompts="red\n狗", caption_lines="alternatives").replace(
+            data=data, validation_data=data
+        )
+    )
     for encoder in (first, "T5"):
         assert f"{encoder} cannot read all of 3 of the 5 captions, such as that of {data / '1.png'}" in said
-        assert f'{encoder} cannot read all of 1 of the 2 sample_prompts, such as "狗"' in said
+        assert f'{encoder} cannot read all of 1 of the 2 `sample_prompts`, such as "狗"' in said
     assert "lacks 猫 กข 🐈," in said
 
 
@@ -331,12 +277,13 @@ def test_the_encoders_memory_is_returned_before_the_network_loads(name, tiny, tm
 
     family.task.encoders = lambda: list(map(watched, encoders))
     family.model.network = lambda: dataclasses.replace(network, weight_files=weight_files)
-    with opened(tiny(name), family, device, encoders="cache") as (trainer, _):  # Wan's rotary tables come first.
-        assert weights and moments == [(0, sum(one.nbytes for one in trainer.model.buffers()) * (name == "wan"))]
+    with opened(tiny(name), family, device, encoders="cache") as (trainer, _):
+        rotary_table_bytes = sum(buffer.nbytes for buffer in trainer.model.buffers()) if name == "wan" else 0
+    assert weights and moments == [(0, rotary_table_bytes)]  # Wan's tables are loaded before its weights.
 
 
 @pytest.mark.parametrize("name", ["flux", "svd"])
-def test_the_export_loads_in_diffusers_and_links_the_frozen_parts(name, tiny, train_here):
+def test_the_export_loads_in_diffusers_and_shares_no_file_with_the_base(name, tiny, train_here):
     recipe = tiny(name).replace(steps=1)
     run, trained = train_here(recipe), "unet" if name == "svd" else "transformer"
     exported, original = (getattr(stock_pipeline(folder), trained).state_dict() for folder in (run.model, recipe.model))
@@ -345,26 +292,13 @@ def test_the_export_loads_in_diffusers_and_links_the_frozen_parts(name, tiny, tr
     assert sum(not torch.equal(saved[key], original[key]) for key in original) > 0.8 * len(original)
     frozen = [file for file in run.model.glob("*/*.safetensors") if file.parent.name != trained]
     assert len(frozen) == (2 if name == "svd" else 4)
-    assert all(file.samefile(Path(recipe.model, file.relative_to(run.model))) for file in frozen)
+    for file in frozen:
+        original = Path(recipe.model, file.relative_to(run.model))
+        assert file.read_bytes() == original.read_bytes()
+        assert not file.samefile(original)
 
 
-@dataclasses.dataclass(frozen=True)
-class Hub(Source):
-    """A tiny model's folder as a repository, whose files are here only once they have been asked for."""
-
-    remote: Path | None = None
-    cache: Path | None = None
-
-    def local(self, file):
-        return self.cache / file if (self.cache / file).is_file() else None
-
-    def fetch(self, file):
-        if (self.remote / file).is_file() and not self.local(file):
-            (self.cache / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(self.remote / file, self.cache / file)
-        return self.local(file)
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "options", "downloaded"),
     [
@@ -372,35 +306,15 @@ class Hub(Source):
         ("hunyuandit", {"t5": False}, {"transformer/full", "text_encoder/full", "vae/full"}),
     ],
 )
-def test_only_the_weights_that_the_recipe_needs_are_downloaded(name, options, downloaded, tiny, tmp_path):
-    recipe = with_options(tiny(name), **options)
-    local = load_family(recipe)
-    family = type(local)(local.entry, Hub(name, remote=Path(recipe.model), cache=tmp_path), local.options)
-    with opened(recipe, family):
-        files = list(tmp_path.rglob("*.safetensors"))
+def test_only_the_weights_that_the_recipe_needs_are_downloaded(name, options, downloaded, tiny, hub):
+    hub.models[f"nbmem-tests/{name}"] = Path(tiny(name).model)
+    with opened(with_options(tiny(name), **options).replace(model=f"nbmem-tests/{name}")):
+        files = list(hub.cache.glob("*/snapshots/*/*/*.safetensors"))
     assert {f"{file.parent.name}/{'fp16' if 'fp16' in file.name else 'full'}" for file in files} == downloaded
-    assert not (tmp_path / "tokenizer_2").exists()
+    assert not list(hub.cache.glob("*/snapshots/*/tokenizer_2"))
 
 
-@pytest.mark.parametrize("place", ["elsewhere", "kaggle", "colab"])
-def test_across_disks_frozen_parts_are_linked_only_where_the_link_will_last(
-    place, tiny, tmp_path, monkeypatch, request
-):
-    def refuse(*_):
-        raise OSError("Invalid cross-device link")
-
-    if place != "elsewhere":
-        request.getfixturevalue(place)
-    out = (places.DRIVE if place == "colab" else tmp_path) / "out"
-    monkeypatch.setattr(Path, "hardlink_to", refuse)
-    (cache := tmp_path / "cache").mkdir()
-    Pipeline(Hub("svd", remote=Path(tiny("svd").model), cache=cache)).export(out, "", None)
-    file, original = out / "image_encoder/model.safetensors", cache / "image_encoder/model.fp16.safetensors"
-    assert file.read_bytes() == original.read_bytes()
-    assert file.samefile(original) == (place == "elsewhere")
-
-
-def test_a_rehearsal_needs_no_tokenizer_and_a_real_run_says_that_it_is_missing(tiny, tmp_path):
+def test_random_weights_need_no_tokenizer_and_a_real_run_says_that_it_is_missing(tiny, tmp_path):
     model = shutil.copytree(tiny("hunyuandit").model, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     recipe = tiny("hunyuandit").replace(model=model)
     with pytest.raises(InputError, match="no files in tokenizer/"):
@@ -419,9 +333,9 @@ def test_tiles_of_a_large_picture_join_up(tiny):
     """A random decoder is far more sensitive to what surrounds a tile than a trained one."""
     latents = torch.randn(1, 4, 8, 130, generator=torch.Generator().manual_seed(0))
     with opened(tiny("hunyuandit")) as (trainer, _), trainer.evaluating():
-        vae = trainer.family.vae
+        vae = trainer.family.model.vae
         tiled = torch.from_numpy(vae.decode(trainer, latents)).permute(0, 3, 1, 2) / 127.5 - 1
-        with trainer.load_network(vae.part("decoder")) as decoder:
+        with trainer.load_network(vae.network("decoder")) as decoder:
             whole = decoder.decode(latents / vae.scale).sample.clamp(-1, 1)
     assert relative_error(tiled, whole) < relative_error(tiled.roll(8, -1), whole) / 3
 

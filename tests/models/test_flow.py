@@ -1,5 +1,6 @@
 """FLUX.2 klein, Z-Image and Wan against diffusers: the loss, samples, fp16, adapters and the single file."""
 
+import copy
 import random
 import shutil
 
@@ -15,30 +16,29 @@ from nbmem.forecast.trace import Tracer
 from nbmem.memory.device import Device
 from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
-from nbmem.models.diffusion.overflow import guard
+from nbmem.models.diffusion.overflow import guard, guard_with_bias
 from nbmem.models.family import load_family
 from nbmem.training import encoding
 from nbmem.training.weights import build_empty
 from nbmem.units import total_bytes
 from nbmem.worker import jobs
 from nbmem.worker.doctor import plain_plan
-from tests.models.test_diffusion import (
+from tests.models.pictures import (
     assert_same_picture,
     call_of,
     captioned,
     edited,
-    notices,
+    enlarged,
     opened,
     relative_error,
     stock_pipeline,
     with_options,
 )
-from tests.models.test_flux import enlarged
 
 each = pytest.mark.parametrize("name", ["klein", "zimage", "wan"])
 
 
-def klein_errors(stock, pixels, text, noise, sigma):
+def klein_errors(stock, pixels, text, noise, sigma, _posterior_noise):
     clean = stock._encode_vae_image(pixels, None)
     states, text_ids = stock.encode_prompt(text, max_sequence_length=16, text_encoder_out_layers=(1, 2, 3))
     noisy = stock._pack_latents((1 - sigma) * clean + sigma * noise)
@@ -54,12 +54,15 @@ def zimage_errors(stock, pixels, text, noise, sigma, posterior_noise):
     return stock.transformer([noisy.transpose(0, 1)], 1 - sigma, states).sample[0].transpose(0, 1) - (clean - noise)
 
 
-def wan_errors(stock, pixels, text, noise, sigma):
+def wan_errors(stock, pixels, text, noise, sigma, _posterior_noise):
     config = stock.vae.config
     mean, deviation = (torch.tensor(one).view(-1, 1, 1, 1) for one in (config.latents_mean, config.latents_std))
     clean = (stock.vae.encode(pixels.transpose(1, 2)).latent_dist.mode() - mean) / deviation
     states, _ = stock.encode_prompt(text, do_classifier_free_guidance=False, max_sequence_length=16)
     return stock.transformer((1 - sigma) * clean + sigma * noise, 1000 * sigma, states).sample - (noise - clean)
+
+
+STOCK_ERRORS = {"klein": klein_errors, "zimage": zimage_errors, "wan": wan_errors}
 
 
 @each
@@ -75,28 +78,31 @@ def test_a_batchs_loss_is_that_of_the_stock_pipelines_parts_on_the_same_noise(ti
         examples = Dataset.read(recipe.replace(validation_data=recipe.data)).training[:2]
         with opened(recipe, encoders=encoders, cached=examples) as (trainer, _), trainer.evaluating():
             batch = trainer.collator.for_training(examples, seed=3)
-            ours, theirs = trainer.loss(trainer.on_device(batch))[0], 0
+            ours = trainer.loss(trainer.on_device(batch))[0]
+        theirs = 0
         for row, example in enumerate(examples):
-            pixels = trainer.family.pixels(example).movedim(-1, -3)[None] / 127.5 - 1
-            drawn = [batch[key][row, None] for key in ("noise", "timestep", *["posterior_noise"] * (name == "zimage"))]
-            theirs += globals()[f"{name}_errors"](stock, pixels, example.text, *drawn).square().mean()
+            pixels = trainer.family.task.pixels(example).movedim(-1, -3)[None] / 127.5 - 1
+            drawn = [batch[key][row, None] for key in ("noise", "timestep", "posterior_noise")]
+            theirs += STOCK_ERRORS[name](stock, pixels, example.text, *drawn).square().mean()
         assert ours.item() == pytest.approx(theirs.item(), rel=1e-5)
     assert name != "wan" or pixels.shape[1] == 5
 
 
 @each
-def test_the_sampler_draws_what_the_stock_pipeline_does(tiny, tmp_path, monkeypatch, name):
-    recipe, drawn = with_options(tiny(name), sample_steps=3, sample_guidance=3, sample_prompts="red"), []
+def test_the_sampler_draws_what_the_stock_pipeline_does(tiny, tmp_path, name):
+    recipe = with_options(tiny(name), sample_steps=3, sample_guidance=3, sample_prompts="red")
     with opened(recipe, encoders="cache") as (trainer, _), trainer.evaluating():
-        family, write = trainer.family, trainer.family.write_sample
-        monkeypatch.setattr(family, "write_sample", lambda *given: drawn.append(given[1]) or write(*given))
-        (sample,) = family.sampler.sample(trainer, family.sampler.requests([], []), tmp_path / "sample")
-    call = family.pipeline_call() | {"height": family.size[0], "width": family.size[1], "output_type": "np"}
+        family = trainer.family
+        (request,) = family.sampler.requests([], [])
+        ours = family.sampler.draw(trainer, request, seed=0)
+    file = family.sampler.write(str(tmp_path / "sample"), ours, request)
+    height, width = family.task.buckets.size
+    call = family.task.pipeline_call() | {"height": height, "width": width, "output_type": "np"}
     theirs = stock_pipeline(recipe.model)(
         prompt="red", num_inference_steps=3, guidance_scale=3, generator=torch.Generator().manual_seed(0), **call
     )[0]
-    assert_same_picture(drawn[0], (theirs.reshape(drawn[0].shape) * 255).round())
-    assert drawn[0].std() > 5 and sample.file.endswith(".mp4" if name == "wan" else ".png")
+    assert_same_picture(ours, (theirs.reshape(ours.shape) * 255).round())
+    assert ours.std() > 5 and file.endswith(".mp4" if name == "wan" else ".png")
 
 
 @each
@@ -120,27 +126,26 @@ def test_the_export_the_single_file_and_the_adapter_load_in_diffusers(tiny, trai
 
     adapter = tmp_path / "adapter"
     jobs.export(run.folder, str(adapter), "last", "lora", rank=2)
-    files = sorted(adapter.glob("*.safetensors"))
-    assert len(files) == 1 + (name == "wan")
-    for one in files:
-        stock.load_lora_weights(adapter, weight_name=one.name)
-        assert sum(".lora_" in key for key, _ in stock.transformer.named_parameters()) == len(load_file(one)) > 0
-        stock.unload_lora_weights()
-    assert name != "wan" or all(
-        key.removeprefix("diffusion_model.").partition(".lora_")[0] + ".weight" in tensors
-        for key in load_file(files[0])
-    )
+    diffusers_file = adapter / "pytorch_lora_weights.safetensors"
+    stock.load_lora_weights(adapter, weight_name=diffusers_file.name)
+    adapted = [key for key, _ in stock.transformer.named_parameters() if ".lora_" in key]
+    assert len(adapted) == len(load_file(diffusers_file)) > 0
+    assert (adapter / "comfyui.safetensors").exists() == (name == "wan")
+    if name == "wan":
+        layers = {key.partition(".lora_")[0] for key in load_file(adapter / "comfyui.safetensors")}
+        assert {f"{layer.removeprefix('diffusion_model.')}.weight" for layer in layers} <= tensors.keys()
 
 
 @pytest.mark.parametrize(("model", "tensors"), [("flux.2-klein-4b", 149), ("z-image", 453), ("wan2.1-1.3b", 825)])
 def test_a_full_size_file_is_known_by_its_header_and_any_other_is_refused(tmp_path, monkeypatch, model, tensors):
     family = load_family(Recipe(model))
     shapes = {name: weight.shape for name, weight in build_empty(family.model.network()).named_parameters()}
-    pieces = family.layout.pieces(shapes)
+    pieces = family.model.layout.pieces(shapes)
     header = {key: ("BF16", [sum(shapes[name].numel() for name in names)]) for key, names in pieces.items()}
     for module in ("flux.layout", "sd.spec", "diffusion.spec"):
         monkeypatch.setattr(f"nbmem.models.{module}.tensors_in", lambda _: header)
-    save_file({"a": torch.zeros(1)}, file := tmp_path / "model.safetensors")
+    file = tmp_path / "model.safetensors"
+    save_file({"a": torch.zeros(1)}, file)
     entry, source = catalog.find(str(file))
     assert len(pieces) == tensors and (entry, source.hub_id) == (family.spec, family.source.hub_id)
     assert source.entry.download_bytes < family.source.entry.download_bytes
@@ -167,32 +172,43 @@ def test_activations_far_beyond_fp16s_range_still_give_fp32s_output(tiny, tmp_pa
         with opened(recipe, precision=precision) as (trainer, examples), trainer.evaluating():
             batch = trainer.batch(examples[:1])
             inputs = batch["noise"], batch["timestep"], batch
-            outputs[precision] = trainer.family.run_network(trainer.model, *inputs, trainer.dtype)
+            outputs[precision] = trainer.family.model.predict(trainer.model, *inputs, trainer.dtype)
     assert relative_error(outputs["fp16-true"], outputs["fp32"]) < 0.02
 
     def stock(dtype):
         pipeline = stock_pipeline(recipe.model)
-        pipeline.text_encoder.to(dtype), pipeline.transformer.to(dtype)
+        pipeline.text_encoder.to(dtype)
+        pipeline.transformer.to(dtype)
         noise = batch["noise"].to(dtype if name == "klein" else torch.float32)
-        call = {"height": 8, "width": 8} | trainer.family.pipeline_call() | {"output_type": "latent", "latents": noise}
-        call |= dict(zip(("height", "width"), trainer.family.task.bucket(examples[0]), strict=True))
+        call = (
+            {"height": 8, "width": 8}
+            | trainer.family.task.pipeline_call()
+            | {"output_type": "latent", "latents": noise}
+        )
+        call |= dict(zip(("height", "width"), trainer.family.task.size_of(examples[0]), strict=True))
         return pipeline(prompt=examples[0].text, num_inference_steps=1, **call)[0].float()
 
     assert not relative_error(stock(torch.float16), stock(torch.float32)) < 0.1
 
 
-def test_a_guard_changes_nothing_in_fp32_and_keeps_gradients_in_fp16():
+@pytest.mark.parametrize("has_bias", [False, True])
+def test_a_guard_changes_nothing_in_fp32_and_keeps_gradients_in_fp16(has_bias):
     torch.manual_seed(0)
-    plain, guarded = (torch.nn.Linear(64, 8, bias=False) for _ in range(2))
-    guarded.load_state_dict(plain.state_dict())
-    guard(guarded)
+    plain = torch.nn.Sequential(torch.nn.Linear(64, 8, bias=has_bias))
+    guarded = copy.deepcopy(plain)
+    if has_bias:
+        guard_with_bias(guarded, "0")
+    else:
+        guard(guarded[0])
     rows = torch.randn(5, 64) * torch.tensor([0, 1e-2, 1, 1e6, 1e12])[:, None]
-    assert torch.equal(guarded(rows), plain(rows))
+    # A plain layer adds its bias inside the product, which rounds in another order.
+    torch.testing.assert_close(guarded(rows), plain(rows), rtol=1e-6 if has_bias else 0, atol=1e-7 if has_bias else 0)
     with torch.autocast("cpu", torch.float16):
         half = guarded(rows)
     for output in (half, plain(rows)):
         torch.nn.functional.normalize(output[1:]).sum().backward()
-    assert relative_error(guarded.weight.grad, plain.weight.grad) < 0.005
+    for ours, theirs in zip(guarded.parameters(), plain.parameters(), strict=True):
+        assert relative_error(ours.grad, theirs.grad) < 0.005
 
 
 @pytest.mark.parametrize("name", ["klein", "zimage", "wan", "flux", pytest.param("wan", marks=pytest.mark.gpu)])
@@ -214,7 +230,7 @@ def test_umt5_fits_a_gpu_of_half_its_size():
     assert 2 * 2**30 < total_bytes(encoded.peak) < 3 * 2**30
 
 
-def test_wan_batches_clips_and_pictures_apart_and_points_out_their_speed(tiny, tmp_path):
+def test_wan_batches_clips_and_pictures_apart(tiny, tmp_path):
     data = shutil.copytree(tiny("wan").data, tmp_path / "data")
     write_video(str(data / "fast.mp4"), np.zeros((30, 32, 48, 3), np.uint8), 30)
     (data / "fast.txt").write_text("fast")
@@ -227,10 +243,9 @@ def test_wan_batches_clips_and_pictures_apart_and_points_out_their_speed(tiny, t
     batches = family.task.batches(listed.training, 4, random.Random(0)) + family.task.validation_batches(
         listed.validation, 4
     )
-    assert {frozenset(map(family.latent_shape_of, batch)) for batch in batches} == {
+    assert {frozenset(map(family.task.latent_shape, batch)) for batch in batches} == {
         frozenset([(16, frames, 4, 6)]) for frames in (1, 2)
     }
-    assert "frame_stride=2 comes nearest" in notices(recipe) and "frame_stride" not in notices(tiny("wan"))
 
 
 def test_what_these_families_cannot_do_is_refused(tiny, tmp_path):
@@ -239,6 +254,6 @@ def test_what_these_families_cannot_do_is_refused(tiny, tmp_path):
     with pytest.raises(InputError, match=r"Wan 2\.2"):
         load_family(edited(tiny("wan"), tmp_path / "wan", {"model_index.json": {"expand_timesteps": True}}))
     distilled = edited(tiny("klein"), tmp_path, {"model_index.json": {"is_distilled": True}})
-    assert not load_family(distilled).is_guided
+    assert not load_family(distilled).sampler.options.is_guided
     with pytest.raises(InputError, match="is distilled"):
         load_family(with_options(distilled, sample_guidance=4))

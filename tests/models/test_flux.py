@@ -1,25 +1,27 @@
+"""Flux against diffusers: the loss, samples and fp16; and its runs on a short disk."""
+
 import dataclasses
-import shutil
 from pathlib import Path
 
 import pytest
 import torch
 from diffusers import FlowMatchEulerDiscreteScheduler, FluxTransformer2DModel
 from PIL import Image
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from transformers import T5EncoderModel
 
 from nbmem import hardware
 from nbmem.api import launch
-from nbmem.data.examples import Example
 from nbmem.data.images import load_image
+from nbmem.data.pictures import Picture
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import RunFolder
 from nbmem.worker.jobs import export, forecast
 from nbmem.worker.training import train
-from tests.models.test_diffusion import (
+from tests.models.pictures import (
     assert_same_picture,
     edited,
+    enlarged,
     opened,
     relative_error,
     stock_pipeline,
@@ -33,7 +35,7 @@ def test_the_loss_is_flow_matching_as_the_pipeline_and_scheduler_state_it(tiny):
     recipe = with_options(tiny("flux"), guidance=2.0)
     with opened(recipe) as (trainer, examples), trainer.evaluating():
         example = next(one for one in examples if one.height != one.width)
-        batch, (height, width) = trainer.batch([example]), trainer.family.task.bucket(example)
+        batch, (height, width) = trainer.batch([example]), trainer.family.task.size_of(example)
         ours = trainer.loss(batch)
     pipeline, outputs = stock_pipeline(recipe.model), []
     pipeline.scheduler, vae = FlowMatchEulerDiscreteScheduler(), pipeline.vae
@@ -44,7 +46,8 @@ def test_the_loss_is_flow_matching_as_the_pipeline_and_scheduler_state_it(tiny):
         pipeline._pack_latents(tensor, *tensor.shape)
         for tensor in ((latents - vae.config.shift_factor) * vae.config.scaling_factor, batch["noise"])
     )
-    pipeline.scheduler.set_timesteps(sigmas=(sigmas := batch["timestep"].tolist()))
+    sigmas = batch["timestep"].tolist()
+    pipeline.scheduler.set_timesteps(sigmas=sigmas)
     noisy = pipeline.scheduler.scale_noise(clean, pipeline.scheduler.timesteps, noise)
     pipeline.transformer.register_forward_hook(lambda *call: outputs.append(call[2][0]))
     sizes = {"height": height, "width": width, "max_sequence_length": 16}
@@ -62,21 +65,10 @@ def test_a_sample_is_what_the_stock_pipeline_draws(version, tiny, tmp_path):
         }
         recipe = edited(recipe, tmp_path, changes)
     with opened(recipe) as (trainer, _), trainer.evaluating():
-        (sample,) = trainer.family.sampler.sample(trainer, [Example("", "a red dog")], tmp_path / "sample")
+        (sample,) = trainer.family.sampler.sample(trainer, [Picture("", "a red dog")], tmp_path / "sample")
     call = {"height": 32, "width": 64, "num_inference_steps": 3, "max_sequence_length": 16}
     theirs = stock_pipeline(recipe.model)("a red dog", generator=torch.Generator().manual_seed(0), **call).images[0]
     assert_same_picture(Image.open(sample.file), theirs)
-
-
-def enlarged(recipe, folder, component, factors):
-    """The tiny model with some layers scaled up. Their weights stay within fp16's range."""
-    model = shutil.copytree(recipe.model, folder / "model")
-    for file in (model / component).glob("*.safetensors"):
-        tensors = load_file(file)
-        for part, factor in factors.items():
-            tensors = {key: tensor * factor if part in key else tensor for key, tensor in tensors.items()}
-        save_file(tensors, file, {"format": "pt"})
-    return recipe.replace(model=model)
 
 
 def peaks_into(module):
@@ -99,9 +91,9 @@ def test_streams_beyond_fp16s_range_still_match_fp32(precision, factors, tiny, t
         with opened(recipe, precision=name) as (trainer, examples), trainer.evaluating():
             batch, peaks = trainer.batch(examples[:1]), peaks_into(trainer.model.norm_out)
             inputs = batch["noise"], batch["timestep"], batch
-            velocities[name] = trainer.family.run_network(trainer.model, *inputs, trainer.dtype)
+            velocities[name] = trainer.family.model.predict(trainer.model, *inputs, trainer.dtype)
     stock = FluxTransformer2DModel.from_pretrained(recipe.model, subfolder="transformer", torch_dtype=torch.float16)
-    theirs = trainer.family.run_network(stock.requires_grad_(False), *inputs, torch.float16)
+    theirs = trainer.family.model.predict(stock.requires_grad_(False), *inputs, torch.float16)
     assert peaks[0] > 1e5
     assert relative_error(velocities[precision], velocities["fp32"]) < 0.005
     assert not relative_error(theirs, velocities["fp32"]) < 0.1
@@ -119,10 +111,8 @@ def test_training_on_such_streams_follows_fp32(tiny, tmp_path, train_here):
 def test_t5_beyond_fp16s_range_still_matches_fp32(tiny, tmp_path):
     recipe = enlarged(tiny("flux"), tmp_path, "text_encoder_2", {".wi_1.": 32768, ".wo.": 8, ".o.": 16384})
     with opened(recipe, precision="fp16-true") as (trainer, examples), trainer.evaluating():
-        ours, ids = (
-            trainer.batch(examples[:1])["t5"],
-            trainer.family.text_encoders()[1].tokens(examples[0].text)["input_ids"][None],
-        )
+        ours = trainer.batch(examples[:1])["t5"]
+        ids = trainer.family.task.main_encoder.tokens(examples[0].text)["input_ids"][None]
     exact, half = (
         T5EncoderModel.from_pretrained(recipe.model, subfolder="text_encoder_2", dtype=dtype).requires_grad_(False)
         for dtype in (torch.float32, torch.float16)
@@ -147,10 +137,10 @@ def test_a_partial_fine_tune_is_kept_alone_and_merged_later(tiny, train_here):
 
 
 def train_on_a_short_disk(recipe, out):
-    """One byte short of what the run would take if nothing gave way."""
+    """Train on a disk that is one byte too small to keep the download, the checkpoints and the export together."""
     recipe, folder = recipe.replace(steps=2, save_every=1), RunFolder(out)
     roomy = forecast(recipe, hardware.this_cpu())
-    assert not roomy.disk.gives_way(roomy.plan, roomy.tracer.whole(roomy.plan))
+    assert not roomy.plan.storage.prunes_before_export
     short = dataclasses.replace(roomy.hardware, disk_bytes=roomy.estimate.disk_bytes - 1)
     with launch.begin(recipe, folder):
         assert train(recipe, folder, short, False, lambda: False) == "finished"

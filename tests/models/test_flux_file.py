@@ -12,17 +12,23 @@ from safetensors.torch import load_file, save_file
 
 from nbmem import InputError, Recipe, Run
 from nbmem.models import catalog
+from nbmem.models.diffusion.original_names import pack, vae_at
 from nbmem.models.family import load_family
 from nbmem.models.flux.layout import LAYOUT
 from nbmem.training.weights import Weights, build_empty
 from nbmem.worker.jobs import export
-from tests.models.test_diffusion import notices, stock_pipeline
+from tests.models.pictures import (
+    enlarged,
+    notices,
+    set_up,
+    stock_pipeline,
+)
 
 pytest_plugins = ["tests.services"]
 
 
 class Tensors(dict):
-    """As an export is given them."""
+    """Tensors in memory, as an exporter is given a run's."""
 
     names = property(list)
     read = dict.get
@@ -32,9 +38,9 @@ class Tensors(dict):
 
 
 def narrow_weights(model):
-    """The released names and row counts, which diffusers' converter relies on, with two columns to each matrix."""
+    """Return weights of two columns, with the released names and row counts, which diffusers' converter relies on."""
     family, generator = load_family(Recipe(model)), torch.Generator().manual_seed(0)
-    family.pipeline.changes["transformer"] = {"num_layers": 2, "num_single_layers": 2}
+    family.model.pipeline.changes["transformer"] = {"num_layers": 2, "num_single_layers": 2}
     return Tensors(
         (name, torch.randn((len(weight), 2)[: weight.ndim], generator=generator).bfloat16())
         for name, weight in build_empty(family.model.network()).named_parameters()
@@ -108,7 +114,8 @@ SHAPES = {
 
 @pytest.mark.parametrize("name", SHAPES)
 def test_a_file_gives_the_same_network_however_it_was_saved(name, original, truth, beside):
-    (torch.save if name.endswith((".pt", ".ckpt", ".bin")) else save_file)(SHAPES[name](original, truth), beside / name)
+    save = torch.save if name.endswith((".pt", ".ckpt", ".bin")) else save_file
+    save(SHAPES[name](original, truth), beside / name)
     torch.testing.assert_close(read_back(beside / name), dict(truth), rtol=0, atol=0)
 
 
@@ -117,7 +124,8 @@ def test_fp8_is_widened_and_its_scales_are_applied(suffix, original, truth, besi
     for name in [name for name, tensor in original.items() if tensor.ndim == 2]:
         scale = original[name].abs().max().float() / 448 if suffix else 1
         original[name] = (original[name].float() / scale).to(torch.float8_e4m3fn)
-        original |= {name.removesuffix("weight") + suffix: scale} if suffix else {}
+        if suffix:
+            original[name.removesuffix("weight") + suffix] = scale
     save_file(original, beside / "fp8.safetensors")
     torch.testing.assert_close(read_back(beside / "fp8.safetensors"), dict(truth), rtol=0.07, atol=2**-9)
 
@@ -178,7 +186,7 @@ def test_a_forecast_counts_the_files_blocks_and_downloads_no_transformer(origina
     save_file(without("guidance_in", original), file := tmp_path / "pruned.safetensors")
     family = load_family(recipe := Recipe(file))
     model, entry = build_empty(family.model.network()), family.source.entry
-    assert (len(family.model.blocks(model)), family.text_tokens) == (3, 256)
+    assert (len(family.model.blocks(model)), family.task.main_encoder.lengths.padded) == (3, 256)
     assert entry.parameters == model.num_parameters() and "Apache" in entry.licence
     assert entry.download_bytes == pytest.approx(9.94e9, rel=0.01)
     assert forecast_here(recipe, "t4").estimate.fits
@@ -193,7 +201,7 @@ def test_a_file_trains_resumes_and_exports_as_its_pipeline_does(original, beside
     assert (stopped.status, stopped.steps) == ("stopped", 1)
     run = train_here(recipe.replace(model=file), out)
     assert run.losses == whole.losses
-    assert "The file's own are not used" in " ".join(run.history.notices)
+    assert "The file does not hold them whole" in " ".join(run.history.notices)
     torch.testing.assert_close(
         *(stock_pipeline(one.model).transformer.state_dict() for one in (run, whole)), rtol=0, atol=0
     )
@@ -202,11 +210,50 @@ def test_a_file_trains_resumes_and_exports_as_its_pipeline_does(original, beside
     assert changed and all(name.startswith("single_blocks.1.") for name in changed)
 
 
+def test_the_text_encoders_and_the_vae_in_a_file_are_those_that_train_and_are_exported(
+    original, beside, tiny, train_here, tmp_path
+):
+    """The file's differ from those of the pipeline that it lies in, and its T5 is in scaled fp8."""
+    tuned = tiny("flux")
+    for component, layer in (("text_encoder", ".fc2."), ("text_encoder_2", ".wo."), ("vae", "conv_in.")):
+        tuned = enlarged(tuned, tmp_path / component, component, {layer: 4})
+
+    def tensors_of(component):
+        shards = Path(tuned.model, component).glob("*.safetensors")
+        return {name: tensor for shard in shards for name, tensor in load_file(shard).items()}
+
+    t5 = tensors_of("text_encoder_2")
+    layer = "encoder.block.0.layer.1.DenseReluDense.wo"
+    codes = t5[f"{layer}.weight"].to(torch.float8_e4m3fn)
+    t5[f"{layer}.weight"] = 2 * codes.bfloat16()
+    for shard in Path(tuned.model, "text_encoder_2").glob("*.safetensors"):
+        save_file({name: t5[name] for name in load_file(shard)}, shard, {"format": "pt"})
+    t5 |= {f"{layer}.weight": codes, f"{layer}.scale_weight": torch.tensor(2.0)}
+    pipeline = load_family(tuned).model.pipeline
+    vae = pack(vae_at("vae.", pipeline.config("vae")), pipeline.frozen_tensors("vae"))
+    file = beside / "all.safetensors"
+    save_file(
+        prefixed("model.diffusion_model.", original)
+        | prefixed("text_encoders.clip_l.transformer.", tensors_of("text_encoder"))
+        | prefixed("text_encoders.t5xxl.transformer.", t5)
+        | {name: read() for name, (_, read) in vae.items()},
+        file,
+    )
+
+    expected = train_here(tuned.replace(steps=1, sample_share=0))
+    run = train_here(tuned.replace(model=file, steps=1, sample_share=0))
+    assert run.losses == expected.losses
+    exports = stock_pipeline(run.model), stock_pipeline(expected.model)
+    for component in ("text_encoder", "text_encoder_2", "vae"):
+        torch.testing.assert_close(*(getattr(export, component).state_dict() for export in exports), rtol=0, atol=0)
+    assert not set_up(tuned.replace(model=file), from_data={}).model.pipeline.in_file  # As a release stored it.
+
+
 @pytest.mark.slow
 def test_a_file_on_its_own_gets_the_rest_from_the_released_model(original, tiny, tmp_path, hub, train_here):
     hub.models["black-forest-labs/FLUX.1-dev"] = Path(tiny("flux").model)
     save_file(original, file := tmp_path / "mine.safetensors")
     recipe = tiny("flux").replace(steps=1, sample_share=0)
-    assert "those of black-forest-labs/FLUX.1-dev." in notices(recipe.replace(model=file))
+    assert "those of black-forest-labs/FLUX.1-dev: text_encoder" in notices(recipe.replace(model=file))
     assert train_here(recipe.replace(model=file)).losses == train_here(recipe).losses
     assert not list(hub.cache.glob("*/snapshots/*/transformer/*.safetensors*"))

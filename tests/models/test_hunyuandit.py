@@ -1,3 +1,5 @@
+"""HunyuanDiT against diffusers: the loss, samples, and doing without T5."""
+
 import json
 import shutil
 
@@ -6,11 +8,10 @@ import torch
 from diffusers import HunyuanDiT2DModel
 from PIL import Image
 
-from nbmem import InputError, hardware
+from nbmem import hardware
 from nbmem.data.images import load_image
-from nbmem.models.family import load_family
 from nbmem.worker import jobs
-from tests.models.test_diffusion import (
+from tests.models.pictures import (
     assert_same_picture,
     call_of,
     calls_of,
@@ -36,7 +37,7 @@ def test_the_loss_is_the_schedulers_target_on_the_pipelines_inputs(version, targ
         older.save_pretrained(model / "transformer")
     with opened(recipe) as (trainer, examples), trainer.evaluating():
         example = next(one for one in examples if one.text == "红")
-        batch, size = trainer.batch([example]), trainer.family.task.bucket(example)
+        batch, size = trainer.batch([example]), trainer.family.task.size_of(example)
         ours = trainer.loss(batch)
     pipeline = stock_pipeline(recipe.model)
     calls, scheduler = calls_of(pipeline.transformer), pipeline.scheduler
@@ -85,5 +86,4 @@ def test_without_t5_a_run_needs_none_of_its_files_and_its_export_draws_as_it_doe
     assert_same_picture(Image.open(ours["file"]), theirs)
     assert_same_picture(draw(pipeline, "red", **zeros), theirs)
     assert call_of(run)["use_resolution_binning"] is False
-    with pytest.raises(InputError, match="trained without T5"):
-        load_family(tiny("hunyuandit").replace(model=run.model))
+    assert train_here(tiny("hunyuandit").replace(model=run.model, steps=1, sample_share=0)).before == run.after

@@ -1,3 +1,5 @@
+"""Stable Video Diffusion against diffusers: the loss, its conditions and samples."""
+
 import dataclasses
 from collections import Counter
 from pathlib import Path
@@ -10,20 +12,27 @@ from diffusers.pipelines.stable_video_diffusion.pipeline_stable_video_diffusion 
 from PIL import Image, ImageChops
 
 from nbmem import Recipe
-from nbmem.data.examples import Example
+from nbmem.data.pictures import Picture, Video
 from nbmem.data.video import load_frames
 from nbmem.models.dataset import Dataset
 from nbmem.models.diffusion.tiny import gradient_picture
 from nbmem.models.family import load_family
-from nbmem.models.svd.family import NOISE_LEVELS, clip_pixels
+from nbmem.models.svd.task import NOISE_LEVELS, clip_pixels
 from nbmem.seeds import seed_for
 from nbmem.training.build import build_frozen_as_asked
-from tests.models.test_diffusion import assert_same_picture, calls_of, opened, overfit, stock_pipeline, with_options
+from tests.models.pictures import (
+    assert_same_picture,
+    calls_of,
+    opened,
+    overfit,
+    stock_pipeline,
+    with_options,
+)
 
 
 def animate(pipeline, frame, example, **arguments):
-    """With the noise that nbmem adds to this example's first frame."""
-    generator = torch.Generator().manual_seed(seed_for(Path(example.file).name, example.start_s))
+    """Run the stock pipeline with the noise that nbmem adds to this example's first frame."""
+    generator = torch.Generator().manual_seed(seed_for(Path(example.file).name, example.span_s[0]))
     return pipeline(Image.fromarray(frame), *frame.shape[:2], num_frames=3, generator=generator, **arguments).frames
 
 
@@ -31,7 +40,7 @@ def test_the_loss_is_edms_weighted_error_on_the_pipelines_inputs(tiny):
     recipe = with_options(tiny("svd"), fps=12, motion=40)
     with opened(recipe) as (trainer, examples), trainer.evaluating():
         batch, example = trainer.batch(examples[:1]), examples[0]
-        ours, frames = trainer.loss(batch), load_frames(example, 3, 1, *trainer.family.task.bucket(example))
+        ours, frames = trainer.loss(batch), load_frames(example, 3, 1, *trainer.family.task.size_of(example))
     pipeline, sigma = stock_pipeline(recipe.model), batch["sigma"].item()
     posterior = pipeline.vae.encode(pipeline.video_processor.preprocess(list(map(Image.fromarray, frames))))[0]
     clean = (posterior.mean + posterior.std * batch["posterior_noise"]) * pipeline.vae.config.scaling_factor
@@ -43,12 +52,14 @@ def test_the_loss_is_edms_weighted_error_on_the_pipelines_inputs(tiny):
 
 
 def test_a_picture_comes_to_life_as_in_the_stock_pipeline(tiny, tmp_path):
-    (picture := gradient_picture(0, 8, 16)).save(file := tmp_path / "still.png")
+    picture = gradient_picture(0, 8, 16)
+    file = tmp_path / "still.png"
+    picture.save(file)
     noise = torch.randn(1, 3, 4, 4, 8, generator=torch.Generator().manual_seed(0))
     with opened(tiny("svd")) as (trainer, _), trainer.evaluating():
         family = trainer.family
         (request,) = family.sampler.requests([str(file)], [])
-        ours = family.vae.decode(trainer, family.denoise(trainer, noise, family.conditions(trainer, request), None)[0])
+        ours = family.sampler.draw(trainer, request, seed=0)
         (sample,) = family.sampler.sample(trainer, [request], tmp_path / "sample")
     pipeline = stock_pipeline(tiny("svd").model)
     assert_same_picture(ours, animate(pipeline, np.array(picture), request, latents=noise, num_inference_steps=2)[0])
@@ -64,7 +75,7 @@ def test_clip_sees_a_large_frame_as_the_pipeline_shows_it():
 
 def test_noise_levels_and_conditioning_dropout_follow_the_published_recipe(tiny):
     family, generator = load_family(tiny("svd")), torch.Generator().manual_seed(0)
-    draws = [family.task.inputs(Example(""), generator, training=True) for _ in range(2000)]
+    draws = [family.task.inputs(Picture(""), generator, training=True) for _ in range(2000)]
     kept = Counter((bool(draw["keep_context"]), bool(draw["keep_frame"])) for draw in draws)
     expected = {(True, True): 1400, (True, False): 200, (False, True): 200, (False, False): 200}
     assert kept == pytest.approx(expected, abs=50)
@@ -92,14 +103,15 @@ def test_a_video_gives_several_windows_and_tells_its_frame_rate(shared):
 
 
 def test_a_picture_is_animated_at_the_frame_rate_that_was_trained(tiny):
-    clip = Example("a.mp4", duration_s=1, height=16, width=8, fps=30)
-    family = load_family(recipe := with_options(tiny("svd"), frame_stride=2))
+    clip = Video("a.mp4", duration_s=1, height=16, width=8, fps=30)
+    recipe = with_options(tiny("svd"), frame_stride=2)
+    family = load_family(recipe)
     family.task.setup([dataclasses.replace(clip, fps=24), clip, clip])
     later = load_family(recipe)  # As a run is reopened when its data is gone.
-    later.from_data = family.task.from_data
-    later.setup([])
-    assert later.pipeline_call() == {"height": 16, "width": 8, "fps": 15, "motion_bucket_id": 127}
-    assert later.inputs(Example("a.png", height=8, width=8), torch.Generator(), False)["time_ids"][0] == 15 - 1
+    later.task.from_data = family.task.from_data
+    later.task.setup([])
+    assert later.task.pipeline_call() == {"height": 16, "width": 8, "fps": 15, "motion_bucket_id": 127}
+    assert later.task.inputs(Picture("a.png", height=8, width=8), torch.Generator(), False)["time_ids"][0] == 15 - 1
 
 
 @pytest.mark.slow

@@ -50,10 +50,10 @@ class FlowTransformer(LatentDenoiser):
     def objective(self) -> Objective:
         return Flow()
 
-    def read_file(self, *, whole: bool) -> None:
+    def read_file(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """Use the text encoders and the VAE of an all-in-one file, which its author may have tuned or swapped."""
-        if not (self.source.file and whole):
-            return
+        if not (self.source.file and recorded["reads_whole_file"]):
+            return {}
         locators = dict(self.text_encoders_in_file)
         if self.vae.config["_class_name"] == "AutoencoderKL":
             locators["vae"] = vae_at("vae.", self.vae.config)
@@ -61,6 +61,7 @@ class FlowTransformer(LatentDenoiser):
         for component, locate in locators.items():
             if headers and self._is_complete(component, locate, headers):
                 self.pipeline.in_file[component] = locate
+        return {}
 
     def notices(self) -> list[str]:
         if not self.source.file:

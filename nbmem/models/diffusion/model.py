@@ -66,11 +66,13 @@ class LatentDenoiser(Denoiser):
             return 2 ** (len(stages) - 1)
         return 2
 
-    def read_file(self, *, whole: bool) -> None:
-        """Take in what a single file holds beside the network's weights. It is called before a run, and may refuse it.
+    def read_file(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
+        """Take in what a single file holds beside the network's weights, and return what the run should record of it.
 
-        `whole` is false for a stored run that began without some of that, and must go on as it began.
+        `recorded` is the run's `from_data`. Where its `reads_whole_file` is false, the run began without some of what
+        the file holds, and must go on as it began. This may refuse a new run.
         """
+        return {}
 
     def notices(self) -> list[str]:
         """Return what the user should know about the model before its weights are downloaded."""

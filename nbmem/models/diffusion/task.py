@@ -77,7 +77,7 @@ class LatentTask(DenoisingTask):
             self.from_data = diffusion_from_data(self.from_data)
         if not self.from_data["shrinks_buckets"]:
             self.buckets.keep_only_full_sizes()
-        self.model.read_file(whole=self.from_data["reads_whole_file"])
+        self.from_data |= self.model.read_file(self.from_data)
         self.objective = self.model.objective()  # The file may have changed it.
         own = [example for example in examples if not example.is_prior]
         self.from_data = self.commonest(own or [BLANK]) | self.from_data

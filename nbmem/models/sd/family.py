@@ -1,5 +1,6 @@
 """Stable Diffusion: a UNet that predicts the noise or the velocity of latents, conditioned on CLIP's states."""
 
+import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -70,14 +71,23 @@ class SdModel(LatentDenoiser):
         unet = unet_at(UNET_PREFIX, self.config)
         return {"vae": vae_at(VAE_PREFIX, self.vae.config), **self.text_encoders_in_file, "unet": unet}
 
-    def read_file(self, *, whole: bool) -> None:
+    def read_file(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
         """Give the scheduler the file's noise schedule, which training, samples and exports then all follow."""
         file = self.source.file
         if not file:
-            return
-        stated = Schedule.of_file(file) if whole else Schedule.of_markers(file)
-        if whole and not self._asked_prediction_type:
-            stated.require_clear(file)
+            return {}
+        if "schedule" in recorded:
+            stated = Schedule(**recorded["schedule"])
+        elif not recorded["reads_whole_file"]:
+            stated = Schedule.of_markers(file)
+        else:
+            stated = Schedule.of_file(file)
+            if not self._asked_prediction_type:
+                stated.require_clear(file)
+        self._follow(stated)
+        return {"schedule": dataclasses.asdict(stated)}
+
+    def _follow(self, stated: Schedule) -> None:
         prediction_type = self._asked_prediction_type or stated.prediction_type
         if not prediction_type:
             return
