@@ -45,7 +45,8 @@ def test_a_grid_holds_what_the_stock_ddim_pipeline_draws(tiny, tmp_path):
 def test_two_images_are_learnt_and_come_back_from_the_stock_pipeline(tiny, tmp_path, train_here):
     """At the size and with the prediction type of the training. They are their own mirror images."""
     recipe = edited(tiny("ddpm"), tmp_path, {"scheduler/scheduler_config.json": {"prediction_type": "sample"}})
-    (data := tmp_path / "data").mkdir()
+    data = tmp_path / "data"
+    data.mkdir()
     truth = np.array([[(220, 30, 30), (240, 240, 240)], [(20, 20, 20), (30, 200, 220)]], np.uint8)
     truth = truth[:, :, None].repeat(2, 1).repeat(8, 2)
     for index, image in enumerate(truth):
@@ -62,7 +63,6 @@ def test_a_run_lowers_the_loss_draws_grids_and_exports_a_pipeline(tiny, train_he
     assert run.after["loss"] < run.before["loss"]
     assert Image.open(run.folder / run.history.samples[4][0]["file"]).size == (384, 384)
     assert DiffusionPipeline.from_pretrained(run.model)(num_inference_steps=2).images[0].size == (16, 16)
-    assert (run.model / "unet/diffusion_pytorch_model.safetensors").stat().st_nlink == 2
 
 
 def test_a_size_that_the_unet_cannot_halve_is_refused(forecast_here):

@@ -13,7 +13,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image
+from PIL import Image, ImageOps
 from safetensors.torch import load_file
 
 from nbmem import Recipe, hardware
@@ -317,7 +317,7 @@ def test_only_the_weights_that_the_recipe_needs_are_downloaded(name, options, do
 def test_random_weights_need_no_tokenizer_and_a_real_run_says_that_it_is_missing(tiny, tmp_path):
     model = shutil.copytree(tiny("hunyuandit").model, tmp_path / "model", ignore=shutil.ignore_patterns("tokenizer*"))
     recipe = tiny("hunyuandit").replace(model=model)
-    with pytest.raises(InputError, match="no files in tokenizer/"):
+    with pytest.raises(InputError, match="no files in tokenizer_2/"):
         load_family(recipe).task.setup([])
     with opened(recipe.replace(random_weights=True)) as (trainer, examples), trainer.evaluating():
         assert trainer.loss(trainer.batch(examples[:1]))[0].isfinite()
@@ -341,13 +341,19 @@ def test_tiles_of_a_large_picture_join_up(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps", "times_nearer"), [("flux", 400, 4), ("hunyuandit", 1200, 1)])
+@pytest.mark.parametrize(("name", "steps", "caption_dropout"), [("flux", 400, 0.1), ("hunyuandit", 600, 0.3)])
 def test_two_pictures_are_learnt_and_come_back_from_the_stock_pipeline(
-    name, steps, times_nearer, tiny, tmp_path, train_here
+    name, steps, caption_dropout, tiny, tmp_path, train_here
 ):
-    """With its own steps and guidance. A tiny model's VAE is random, so pictures are compared as latents."""
+    """The pipeline keeps its own steps and guidance. A tiny model's VAE is random, so pictures are compared as latents.
+
+    The second picture is the negative of the first. A random VAE gives unrelated pictures latents so alike that the
+    unconditional pass cannot tell them apart under noise, and classifier-free guidance then overshoots to the end.
+    """
     captions = "red", "blue"
-    recipe = with_options(tiny(name), resolution=16).replace(data=captioned(tmp_path, *captions, size=(16, 16)))
+    captioned(tmp_path, *captions, size=(16, 16))
+    ImageOps.invert(Image.open(tmp_path / "0.png")).save(tmp_path / "1.png")
+    recipe = with_options(tiny(name), resolution=16, caption_dropout=caption_dropout).replace(data=tmp_path)
     before, after, call = overfit(recipe.replace(steps=steps, batch_size=8, lr=4e-3), train_here)
     pixels = after.image_processor.preprocess([Image.open(tmp_path / f"{index}.png") for index in range(2)])
     config = after.vae.config
@@ -357,8 +363,9 @@ def test_two_pictures_are_learnt_and_come_back_from_the_stock_pipeline(
         latents = pipeline(caption, generator=torch.manual_seed(0), output_type="latent", **call | more).images
         return (latents.flatten() - truth).square().mean(1)
 
-    for index, caption in enumerate(captions):
-        trained, unguided = errors(after, caption), errors(after, caption, guidance_scale=1.0)
-        # HunyuanDiT's classifier-free guidance overshoots, and a tiny model never learns the way back.
-        assert trained[index] < min(errors(before, caption)[index] / 4, trained[1 - index] / times_nearer)
-        assert unguided[index] < unguided[1 - index] / 10
+    for own, caption in enumerate(captions):
+        other = 1 - own
+        trained = errors(after, caption)
+        unguided = errors(after, caption, guidance_scale=1.0)
+        assert trained[own] < min(errors(before, caption)[own], trained[other]) / 4
+        assert unguided[own] < unguided[other] / 10

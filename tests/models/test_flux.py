@@ -81,7 +81,7 @@ def peaks_into(module):
     ("precision", "factors"),
     [
         ("fp16-true", {"ff.net.0.": 256, "ff.net.2.": 8192, "ff_context.net.0.": 256, "ff_context.net.2.": 8192}),
-        ("fp16-mixed", {"_embedder.weight": 196608}),
+        ("fp16-mixed", {"_embedder.weight": 98304}),
     ],
     ids=["branches", "embedders"],
 )

@@ -88,8 +88,10 @@ def without(part, tensors):
 
 
 def read_back(file):
-    part = load_family(recipe := Recipe(file)).model.network()
-    weights = Weights(part, model := build_empty(part), recipe)
+    recipe = Recipe(file)
+    part = load_family(recipe).model.network()
+    model = build_empty(part)
+    weights = Weights(part, model, recipe)
     return {name: weights.read(name) for name in model.state_dict()}
 
 
@@ -159,7 +161,8 @@ def test_gguf_is_refused_by_name(tmp_path):
 
 @pytest.mark.parametrize("save", [save_file, torch.save])
 def test_half_a_download_is_refused(save, original, tmp_path):
-    save(original, file := tmp_path / "flux")
+    file = tmp_path / "flux"
+    save(original, file)
     file.write_bytes(file.read_bytes()[:-5000])
     with pytest.raises(InputError, match="damaged or incomplete"):
         catalog.find(str(file))
@@ -183,8 +186,10 @@ def test_a_file_is_recognised_without_torch(original, tmp_path):
 
 @pytest.mark.slow
 def test_a_forecast_counts_the_files_blocks_and_downloads_no_transformer(original, tmp_path, hub, forecast_here):
-    save_file(without("guidance_in", original), file := tmp_path / "pruned.safetensors")
-    family = load_family(recipe := Recipe(file))
+    file = tmp_path / "pruned.safetensors"
+    save_file(without("guidance_in", original), file)
+    recipe = Recipe(file)
+    family = load_family(recipe)
     model, entry = build_empty(family.model.network()), family.source.entry
     assert (len(family.model.blocks(model)), family.task.main_encoder.lengths.padded) == (3, 256)
     assert entry.parameters == model.num_parameters() and "Apache" in entry.licence
@@ -194,7 +199,8 @@ def test_a_forecast_counts_the_files_blocks_and_downloads_no_transformer(origina
 
 
 def test_a_file_trains_resumes_and_exports_as_its_pipeline_does(original, beside, tiny, train_here, tmp_path):
-    save_file(all_in_one(original), file := beside / "mine.safetensors")
+    file = beside / "mine.safetensors"
+    save_file(all_in_one(original), file)
     recipe = tiny("flux").replace(train="last:1", steps=2, sample_share=0)
     whole, out = train_here(recipe), tmp_path / "run"
     stopped = train_here(recipe.replace(model=file), out, lambda: bool(Run(out).losses))
@@ -252,7 +258,8 @@ def test_the_text_encoders_and_the_vae_in_a_file_are_those_that_train_and_are_ex
 @pytest.mark.slow
 def test_a_file_on_its_own_gets_the_rest_from_the_released_model(original, tiny, tmp_path, hub, train_here):
     hub.models["black-forest-labs/FLUX.1-dev"] = Path(tiny("flux").model)
-    save_file(original, file := tmp_path / "mine.safetensors")
+    file = tmp_path / "mine.safetensors"
+    save_file(original, file)
     recipe = tiny("flux").replace(steps=1, sample_share=0)
     assert "those of black-forest-labs/FLUX.1-dev: text_encoder" in notices(recipe.replace(model=file))
     assert train_here(recipe.replace(model=file)).losses == train_here(recipe).losses

@@ -124,7 +124,7 @@ def test_small_pictures_train_and_are_exported_at_their_own_size(tiny, train_her
 def test_a_small_picture_is_brought_to_life_at_the_full_resolution():
     task = load_family(Recipe("svd-xt")).task
     assert task.size_of(Picture("a.png", height=288, width=512)) == (576, 1024)
-    assert task.size_of(Video("a.mp4", height=576 // 2 + 40, width=600)) == (256, 512)
+    assert task.size_of(Video("a.mp4", height=320, width=576)) == (320, 576)
 
 
 # Wan's stride.

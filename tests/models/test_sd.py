@@ -202,7 +202,8 @@ def test_a_stored_run_keeps_the_schedule_that_it_began_with(tiny, tmp_path):
 )
 def test_a_file_that_cannot_be_trained_is_refused_by_its_header(tmp_path, keys, channels, message):
     first = {"model.diffusion_model.input_blocks.0.0.weight": torch.zeros(8, channels, 3, 3)}
-    save_file(first | {key: torch.zeros(1) for key in keys}, file := tmp_path / "model.safetensors")
+    file = tmp_path / "model.safetensors"
+    save_file(first | {key: torch.zeros(1) for key in keys}, file)
     with pytest.raises(InputError, match=message):
         catalog.find(str(file))
 
@@ -263,7 +264,8 @@ def test_the_noise_offset_and_the_shift_change_training_and_not_validation():
 
 def test_a_vae_that_overflows_fp16_still_gives_latents_and_pictures(tiny, tmp_path):
     model = shutil.copytree(tiny("sdxl").model, tmp_path / "model")
-    weights = load_file(file := model / "vae/diffusion_pytorch_model.safetensors")
+    file = model / "vae/diffusion_pytorch_model.safetensors"
+    weights = load_file(file)
     save_file({key: one * (1e6 if "conv_in" in key else 1) for key, one in weights.items()}, file)
     results = []
     for precision in ("fp32", "fp16-true"):
