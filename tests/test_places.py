@@ -9,7 +9,8 @@ pytest_plugins = ["tests.services"]
 
 def test_a_colab_secret_is_seen_when_it_is_added_changed_or_granted_late(colab):
     assert places.hub_token() is None and "HF_TOKEN" not in client.worker_environment()
-    colab.secrets["HF_TOKEN"], colab.grants_access = "hf_read\n", False
+    colab.secrets["HF_TOKEN"] = "hf_read\n"
+    colab.grants_access = False
     assert places.hub_token() is None
     colab.grants_access = True
     assert huggingface_hub.get_token() is None  # It keeps its first answer.
@@ -35,7 +36,8 @@ def test_kaggle_is_not_colab_and_has_secrets_of_its_own(kaggle):
 
 
 def test_a_plain_folder_is_not_taken_for_drive(colab):
-    (folder := places.DRIVE / "MyDrive/runs").mkdir(parents=True)
+    folder = places.DRIVE / "MyDrive/runs"
+    folder.mkdir(parents=True)
     (folder / "mine.txt").write_text("kept")
     assert places.mounted_drives() == []
     with pytest.raises(InputError, match="not Google Drive but a plain folder"):
@@ -48,7 +50,8 @@ def test_a_plain_folder_is_not_taken_for_drive(colab):
 def test_drive_is_mounted_for_a_path_or_a_link_there_and_a_flush_uploads(colab, tmp_path):
     places.mount_for(tmp_path, None, "whisper-tiny")
     assert places.mounted_drives() == []
-    (link := tmp_path / "runs").symlink_to(places.DRIVE / "MyDrive")
+    link = tmp_path / "runs"
+    link.symlink_to(places.DRIVE / "MyDrive")
     colab.grants_access = False
     with pytest.raises(InputError, match=r"not mounted .*allow the access"):
         places.mount_for(link / "run")

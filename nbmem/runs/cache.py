@@ -207,12 +207,13 @@ def _working_run(entry: Path) -> list[Path]:
     if not run.first_event():
         return []
     try:
-        backup = RunRecord(entry).backup
+        history = RunRecord(entry).history
     except InputError:
         return []
-    if not backup or entry.name != name_in_cache(RunFolder(backup["folder"])):
+    if not history.backup or entry.name != name_in_cache(RunFolder(history.backup["folder"])):
         return []
-    result_names = {name for name in own_files.result_names(run) if not _was_edited(run, name)}
+    ended_at = history.status.get("time", 0)
+    result_names = {name for name in own_files.result_names(run) if not _was_edited(run, name, ended_at)}
     other_names = {run.skipped.name, run.output.name, run.stop_request.name, run.reserve.name, ".lock"}
     files = []
     for file in files_under(entry):
@@ -222,11 +223,12 @@ def _working_run(entry: Path) -> list[Path]:
     return files
 
 
-def _was_edited(run: RunFolder, name: str) -> bool:
-    """Return whether an exported file is newer than the export's manifest, which was written last."""
+def _was_edited(run: RunFolder, name: str, ended_at: float) -> bool:
+    """Return whether an exported file has changed since both the end of the run and the latest export."""
     folder, _, _ = name.partition("/")
+    exported_at = (run.path / folder / Export.NAME).stat().st_mtime
     file = run.path / name
-    return file.exists() and file.stat().st_mtime_ns > (run.path / folder / Export.NAME).stat().st_mtime_ns
+    return file.exists() and file.stat().st_mtime > max(ended_at, exported_at)
 
 
 # For the kinds whose files can be told without the ledger, a function that finds them in one entry.

@@ -16,7 +16,7 @@ from pathlib import Path
 from nbmem import places
 from nbmem.errors import InputError
 from nbmem.runs import checkpoints
-from nbmem.runs.folder import RunFolder
+from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.folder_backup import FolderRemote
 from nbmem.runs.history import History
 from nbmem.runs.remote import CLAIM_LASTS_S, Claim, Owner, Remote, is_backup
@@ -127,14 +127,15 @@ def _check_folder(run: RunFolder, backup: RunFolder, force: bool) -> None:
             setting="backup",
         )
     if backup.is_claimed():
-        raise _refusal(f"{backup.path} belongs to the run that is training in {backup.path}.")
+        raise _refusal(f"Another run is training in {backup.path}.")
 
     claim = Claim.read(backup)
     holds_run = bool(began_at(backup) and checkpoints.kept(backup.saves))
     if not holds_run:
         has_other_runs_model = claim and claim.began_at != began_at(run) and backup.model.exists()
         if not claim or has_other_runs_model:
-            backup.require_free(backup.backup_note)
+            # The manifest of another run's adapter would later pass for this backup's own.
+            backup.require_free(backup.backup_note, backup.export_path("lora") / Export.NAME)
     if not (claim or holds_run or force) and _had_checkpoint_in(run, backup):
         raise InputError(
             f"The run's copy is no longer in {backup.path}. Mount its disk, or set `backup` to where it is now. "

@@ -118,7 +118,7 @@ class Remote(ABC):
     def is_at(self, address: str) -> bool:
         """Return whether `address` names this same place, however it is spelled."""
 
-    # Before a run starts. A folder can be read as it is, so it needs none of the first four.
+    # Before a run starts. A folder is read where it is, and is made by `claim`, so the first four do nothing for it.
 
     def fetch_records(self) -> None:  # noqa: B027
         """Bring enough into `view` to tell which run the backup holds, and how far that is."""

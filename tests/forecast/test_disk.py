@@ -1,4 +1,5 @@
 import dataclasses
+import json
 import shutil
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from nbmem.forecast.trace import Tracer
 from nbmem.memory.budget import Budget
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
-from nbmem.run_plan import Plan
+from nbmem.run_plan import Plan, StoragePlan
 from nbmem.units import GIB
 from nbmem.worker.jobs import forecast
 
@@ -34,12 +35,12 @@ def disk_of(recipe, machine):
 def test_each_filesystem_is_budgeted_on_its_own(on_the_hub, hub, monkeypatch):
     together = forecast(on_the_hub, hardware.this_cpu(hub.cache)).estimate
     assert together.download_bytes > 0
-    room_bytes = {True: together.download_bytes, False: 2 * together.disk_bytes}
+    room_bytes = {hub.cache: together.download_bytes}
     monkeypatch.setattr(places, "disk_id", lambda path: int(path == hub.cache))
-    monkeypatch.setattr(places, "free_bytes", lambda path: room_bytes[path == hub.cache])
+    monkeypatch.setattr(places, "free_bytes", lambda path: room_bytes.get(path, 2 * together.disk_bytes))
     apart = forecast(on_the_hub, hardware.this_cpu()).estimate
     assert apart.fits and apart.disk_bytes == together.disk_bytes - together.download_bytes
-    room_bytes[True] //= 2
+    room_bytes[hub.cache] //= 2
     assert f"on the disk of {hub.cache} (the download" in forecast(on_the_hub, hardware.this_cpu()).estimate.verdict
 
 
@@ -62,8 +63,9 @@ def test_an_export_needs_room_for_copies_of_the_frozen_encoders(tiny):
 def test_a_killed_download_is_not_counted_as_done_and_is_named(on_the_hub, hub):
     first = forecast(on_the_hub, hardware.this_cpu())
     assert first.disk.notices(first.plan) == []
-    blobs, weights = hub.cache / "models--owner--tiny/blobs", hub.models["owner/tiny"] / "model.safetensors"
-    expected_bytes, leftover = first.disk.download_bytes, shutil.copy(weights, blobs / "ab12.0f3c.incomplete")
+    blobs = hub.cache / "models--owner--tiny/blobs"
+    expected_bytes = first.disk.download_bytes
+    leftover = shutil.copy(hub.models["owner/tiny"] / "model.safetensors", blobs / "ab12.0f3c.incomplete")
     disk = forecast(on_the_hub, hardware.this_cpu()).disk
     assert disk.download_bytes == expected_bytes > 0
     assert f"delete {blobs}/*.incomplete" in disk.notices(first.plan)[0]
@@ -81,3 +83,45 @@ def test_a_free_drive_takes_the_last_blocks_of_flux_though_not_their_export(cola
     assert "has room for the checkpoints, but not for the export (22." in disk.notices(Plan(recipe.decided()))[0]
     whole = recipe.replace(train="all", frozen_precision="auto")
     assert not disk_of(whole, hardware.find("t4")).has_room_for_saves(whole)
+
+
+def test_a_run_whose_backup_is_off_is_not_planned_for_a_drive():
+    recipe = Recipe("whisper-large-v3", precision="fp32", optimizer="adamw")
+    disk = disk_of(recipe, hardware.find("t4"))
+    assert not disk.has_room_for_saves(recipe)
+    assert disk.has_room_for_saves(recipe.replace(backup="off"))
+
+
+def test_a_short_disk_gives_up_the_older_checkpoint_and_then_the_merged_model(tiny):
+    recipe = tiny("whisper").replace(train="last:1")
+    roomy = forecast(recipe, hardware.this_cpu())
+    assert roomy.plan.storage == StoragePlan(keeps_best=True)
+
+    def storage_with(disk_bytes):
+        machine = dataclasses.replace(roomy.hardware, disk_bytes=disk_bytes)
+        short = dataclasses.replace(roomy, hardware=machine)
+        assert short.estimate.fits
+        return short.plan.storage
+
+    needed_bytes = roomy.estimate.disk_bytes
+    freed_bytes = min(roomy.estimate.save_bytes, roomy.estimate.result_bytes)
+    assert storage_with(needed_bytes - 1) == StoragePlan(prunes_before_export=True)
+    assert storage_with(needed_bytes - freed_bytes - 1).result_formats(is_lora=False) == ["delta"]
+
+
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [
+        ({"keeps_best": True, "gives_way": None}, StoragePlan(keeps_best=True)),
+        ({"gives_way": "older save"}, StoragePlan(prunes_before_export=True)),
+        ({"gives_way": "download"}, StoragePlan(deletes_download=True, prunes_before_export=True)),
+        (
+            {"gives_way": "model", "backs_up_deltas": True},
+            StoragePlan(backs_up_deltas=True, prunes_before_export=True, exports_model=False),
+        ),
+    ],
+)
+def test_a_plan_of_an_earlier_release_keeps_its_storage(stored, expected):
+    plan = Plan.from_dict(stored | {"recipe": {"model": "whisper-tiny"}})
+    assert plan.storage == expected
+    assert Plan.from_dict(json.loads(json.dumps(plan.to_dict()))).storage == expected

@@ -171,8 +171,10 @@ def test_a_copy_is_one_runs_and_one_machines(recipe, drive, start, tmp_path):
 
 def test_on_kaggle_checkpoints_go_to_the_working_folder_and_resume_from_an_input(recipe, start, tmp_path, monkeypatch):
     monkeypatch.setenv("KAGGLE_KERNEL_RUN_TYPE", "Interactive")
-    monkeypatch.setattr(places, "KAGGLE_WORKING", working := tmp_path / "working")
-    monkeypatch.setattr(places, "KAGGLE_INPUT", inputs := tmp_path / "input")
+    working = tmp_path / "working"
+    inputs = tmp_path / "input"
+    monkeypatch.setattr(places, "KAGGLE_WORKING", working)
+    monkeypatch.setattr(places, "KAGGLE_INPUT", inputs)
     first = start(recipe, tmp_path / "scratch/run", stop_after=2, backup_keeps_up=True)
     assert first.backup["confirmed_step"] == 2 and copied_steps(working / "runs/run") == [1, 2]
 
@@ -323,8 +325,10 @@ def test_where_checkpoints_do_not_fit_the_copy_keeps_deltas_and_a_resume_says_th
 ):
     monkeypatch.setattr(folder_backup, "SLOW_UPLOAD_BYTES_PER_S", 1e12)
     recipe = recipe.replace(optimizer="adafactor", ema=True, steps=4)
-    exact, save_bytes = start(recipe, tmp_path / "exact"), forecast_here(recipe).estimate.save_bytes
-    drive.quota_bytes, recipe = int(0.6 * save_bytes), recipe.replace(backup=drive.run)
+    exact = start(recipe, tmp_path / "exact")
+    save_bytes = forecast_here(recipe).estimate.save_bytes
+    drive.quota_bytes = int(0.6 * save_bytes)
+    recipe = recipe.replace(backup=drive.run)
     if not has_disk:
         machine = dataclasses.replace(hardware.this_cpu(), disk_bytes=save_bytes)
         monkeypatch.setattr(hardware, "this_cpu", lambda *_: machine)

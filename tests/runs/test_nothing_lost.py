@@ -66,9 +66,8 @@ def test_a_folder_where_a_name_is_taken_is_refused(small, start, tmp_path, place
 def test_other_files_outlast_starts_checkpoints_and_exports(small, start, tmp_path):
     out, copy = tmp_path / "out", tmp_path / "copy"
     recipe = small.replace(data=shutil.copytree(small.data, out / "downloads/clips"), backup=copy, save_every=2)
-    mine = (
-        contents(out) | put(out, "downloads/thesis.docx", "backup.json", "trained.safetensors") | put(copy, "notes.txt")
-    )
+    mine = contents(out) | put(out, "downloads/thesis.docx", "backup.json", "trained.safetensors")
+    mine |= put(copy, "notes.txt")
     assert start(recipe, out, stop_after=0).status == "stopped"
     mine |= put(out, "samples/reference.wav", "saves/notes.partial", "saves/step-2-liked/weights.safetensors")
     assert start(recipe, out).backup["model"]
@@ -103,7 +102,8 @@ def test_what_is_written_aside_appears_whole_or_not_at_all(tmp_path):
 
     cached = tmp_path / "cached"
     with files.atomic_write(cached, shared=True) as slow, files.atomic_write(cached, shared=True) as quick:
-        put(slow, "slow"), put(quick, "quick")
+        put(slow, "slow")
+        put(quick, "quick")
     assert [file.name for file in tmp_path.glob("*cached*/*")] == ["quick"]
 
 
@@ -113,7 +113,7 @@ def test_what_is_written_aside_appears_whole_or_not_at_all(tmp_path):
 @pytest.mark.parametrize(("lr", "steps", "most_steps"), [(1e4, 50, 6), (1e4, 1, 1), (1e30, 2, 2), (1e30, 50, 5)])
 def test_an_absurd_rate_is_questioned_and_if_forced_fails(small, start, tmp_path, lr, steps, most_steps):
     recipe = small.replace(lr=lr, steps=steps, warmup_steps=0, save_every=steps, eval_every=steps)
-    with pytest.raises(InputError, match="use force"):
+    with pytest.raises(InputError, match="use `?force"):
         start(recipe, tmp_path)
     run = start(recipe, tmp_path, force=True)
     assert (run.status, run.model, run.history.saved_step) == ("failed", None, 0) and run.steps <= most_steps
@@ -183,8 +183,9 @@ def test_changed_data_is_named_and_the_run_stays_finished(small, own_data, start
 def test_a_resume_that_the_worker_refuses_leaves_the_run_and_its_copy_finished(small, start, tmp_path, monkeypatch):
     monkeypatch.setattr(Forecast, "advised", lambda forecast: forecast.estimate)  # Its search is slow.
     recipe = small.replace(backup=tmp_path / "copy")
-    before = (run := start(recipe, tmp_path / "run")).to_dict()
-    with pytest.raises(InputError, match="use force"):
+    run = start(recipe, tmp_path / "run")
+    before = run.to_dict()
+    with pytest.raises(InputError, match="use `?force"):
         start(recipe.replace(steps=6, host_memory="2KiB"), run.folder).watch()
     assert run.to_dict() == before and "stays as it finished" in run.history.notices[-1]
     assert nbmem.Run(tmp_path / "copy").status == start(recipe, run.folder).watch().status == "finished"
@@ -217,8 +218,14 @@ def test_a_long_run_opens_without_parsing_its_steps(small, start, tmp_path, monk
     lines = (tmp_path / "events.jsonl").read_text().splitlines(keepends=True)
     at = next(at for at, line in enumerate(lines) if json.loads(line)["kind"] == "step")
     (tmp_path / "events.jsonl").write_text("".join(lines[:at] + [lines[at]] * 5000 + lines[at:]))
-    parsed, parse = [], history._parse
-    monkeypatch.setattr(history, "_parse", lambda line: parsed.append(line) or parse(line))
+    parsed = []
+    parse = history._parse
+
+    def parse_and_note(line):
+        parsed.append(line)
+        return parse(line)
+
+    monkeypatch.setattr(history, "_parse", parse_and_note)
     run = nbmem.Run(tmp_path)
     assert run.recipe.steps == 4 and not parsed
     assert (run.status, run.history.saved_step) == ("finished", 4) and len(parsed) < len(lines)
@@ -240,7 +247,9 @@ def test_a_disk_that_fills_midway_leaves_room_to_say_so(small, start, tmp_path, 
 
     def log_until_full(folder, kind, **fields):
         is_full = checkpoints.kept(folder.saves) and folder.reserve.exists() and kind != "save"
-        raise_full() if is_full else log(folder, kind, **fields)
+        if is_full:
+            raise FULL
+        log(folder, kind, **fields)
 
     monkeypatch.setattr(RunFolder, "log", log_until_full)
     run = start(small.replace(save_every=2), tmp_path)
