@@ -1,19 +1,13 @@
 """Talking to the Hugging Face Hub: large transfers in a process of their own, and clear errors for refused writes."""
 
 import contextlib
-import importlib
-import json
-import os
 import re
-import subprocess
-import sys
-import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from nbmem import places
-from nbmem.errors import InputError, RunError, error_from
+from nbmem import places, questions
+from nbmem.errors import InputError, RunError
 from nbmem.files import NoRoom, disk_problem
 
 if TYPE_CHECKING:
@@ -31,43 +25,10 @@ def call_in_subprocess(what: str, function: Callable[..., T], *arguments: Any) -
     The Hub's transfer library, Xet, takes gigabytes for buffers, which would count as the run's peak of host RAM.
     `what` names the transfer in the error that is raised if the process is killed.
     """
-    call = json.dumps([function.__module__, function.__name__, arguments], default=str)
-    command = [sys.executable, "-Pc", f"from {__name__} import _serve; _serve()", call]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
-    token = places.secret_token()
-    if token:  # Only the notebook's own process can read its secrets.
-        environment["HF_TOKEN"] = token
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=environment) as child:
-        assert child.stdout
-        lines = child.stdout.readlines()
-    if child.returncode:
-        raise RunError(f"The {what} was killed, perhaps for want of RAM. HF_HUB_DISABLE_XET=1 needs less.")
-    reply = json.loads(lines[-1])  # Libraries may have printed before it.
-    if reply.get("is_full"):
-        raise NoRoom(reply["error"])
-    if "error" in reply:
-        raise error_from(reply)
-    return reply["answer"]
-
-
-def _serve() -> None:
-    """Make the call that `call_in_subprocess` asked for, and print the reply."""
-
-    def exit_with_parent() -> None:
-        os.read(sys.stdin.fileno(), 1)  # The parent writes nothing, so this returns when the parent has ended.
-        os._exit(1)
-
-    threading.Thread(target=exit_with_parent, daemon=True).start()
-    module, name, arguments = json.loads(sys.argv[1])
-    function = getattr(importlib.import_module(module), name)
     try:
-        reply = {"answer": function(*arguments)}
-    except InputError as error:
-        reply = {"error": str(error), "is_input_error": True, **error.question()}
-    except RunError as error:
-        reply = {"error": str(error), "is_full": isinstance(error, NoRoom)}
-    print(json.dumps(reply), flush=True)
-    os._exit(0)
+        return questions.call_once(function, *arguments)
+    except questions.Died:
+        raise RunError(f"The {what} was killed, perhaps for want of RAM. HF_HUB_DISABLE_XET=1 needs less.") from None
 
 
 @contextlib.contextmanager

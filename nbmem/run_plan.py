@@ -68,10 +68,6 @@ class Plan:
     # With `max_hours`: the steps that were asked for, or as many as there is time to encode the data for.
     most_steps: int | None = None
 
-    def __post_init__(self) -> None:  # TEMPORARY: until worker/planning.py uses `from_dict`.
-        if isinstance(self.storage, dict):
-            object.__setattr__(self, "storage", StoragePlan(**self.storage))
-
     def to_dict(self) -> dict[str, Any]:
         """Return the plan as values that JSON can hold."""
         return dataclasses.asdict(self)
@@ -80,7 +76,7 @@ class Plan:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Read a plan.json of any release. Missing fields get their defaults, and other keys are left out."""
         fields = _known_fields(cls, stored)
-        fields["recipe"] = Recipe(**stored["recipe"]).decided()
+        fields["recipe"] = Recipe.from_stored(stored["recipe"]).decided()
         fields["storage"] = StoragePlan.from_stored_plan(stored)
         return cls(**fields)
 

@@ -1,20 +1,19 @@
 import huggingface_hub
 import pytest
 
-from nbmem import InputError, places
-from nbmem.api import client
+from nbmem import InputError, places, questions
 
 pytest_plugins = ["tests.services"]
 
 
 def test_a_colab_secret_is_seen_when_it_is_added_changed_or_granted_late(colab):
-    assert places.hub_token() is None and "HF_TOKEN" not in client.worker_environment()
+    assert places.hub_token() is None and "HF_TOKEN" not in questions.child_environment()
     colab.secrets["HF_TOKEN"] = "hf_read\n"
     colab.grants_access = False
     assert places.hub_token() is None
     colab.grants_access = True
     assert huggingface_hub.get_token() is None  # It keeps its first answer.
-    assert places.hub_token() == client.worker_environment()["HF_TOKEN"] == "hf_read"
+    assert places.hub_token() == questions.child_environment()["HF_TOKEN"] == "hf_read"
     colab.secrets["HF_TOKEN"] = "hf_write"
     assert places.hub_token() == "hf_write"
 
@@ -30,7 +29,7 @@ def test_a_login_comes_before_a_secret(colab, tmp_path, monkeypatch):
 def test_kaggle_is_not_colab_and_has_secrets_of_its_own(kaggle):
     assert places.on_kaggle() and not places.on_colab() and places.hub_token() is None
     kaggle["HF_TOKEN"] = "hf_kaggle"
-    assert places.hub_token() == client.worker_environment()["HF_TOKEN"] == "hf_kaggle"
+    assert places.hub_token() == questions.child_environment()["HF_TOKEN"] == "hf_kaggle"
     with pytest.raises(InputError, match="Only a Colab notebook"):
         places.mount_for(places.DRIVE / "MyDrive")
 

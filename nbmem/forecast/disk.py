@@ -127,12 +127,6 @@ class DiskModel:
         small_files = {file.resolve() for file in self._downloaded_files() if file.suffix not in WEIGHT_SUFFIXES}
         return self._trained_base_bytes <= coming_bytes + sum(file.stat().st_size for file in small_files)
 
-    def gives_way(self, plan: Plan, trace: Trace) -> str | None:  # TEMPORARY
-        storage = self.storage_plan(plan, trace)
-        if storage.deletes_download or not storage.exports_model:
-            return "download" if storage.deletes_download else "model"
-        return "older save" if storage.prunes_before_export else None
-
     # Room on the disks.
 
     def needs(self, plan: Plan, trace: Trace) -> list[Need]:

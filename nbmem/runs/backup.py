@@ -30,7 +30,7 @@ from nbmem.runs.folder import RunFolder
 from nbmem.runs.folder_backup import FolderRemote
 from nbmem.runs.history import History
 from nbmem.runs.hub_backup import HubRemote
-from nbmem.runs.remote import CLAIM_LASTS_S, BackupState, Claim, Remote  # noqa: F401  # TEMPORARY: Claim.
+from nbmem.runs.remote import CLAIM_LASTS_S, BackupState, Remote
 
 POLL_EVERY_S = 1.0
 LONGEST_PAUSE_S = 60.0  # Between two tries after a failure.
@@ -205,7 +205,3 @@ def _describe(error: BaseException) -> str:
     """Return an error as a sentence without its full stop."""
     text = disk_problem(error) or getattr(error, "strerror", None) or str(error)
     return text.rstrip(".")
-
-
-def FolderCopier(run: RunFolder, backup: RunFolder) -> Copier:  # TEMPORARY
-    return Copier(run, FolderRemote(backup))

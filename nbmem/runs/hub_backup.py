@@ -11,7 +11,6 @@ import math
 import shutil
 from collections.abc import Collection, Iterable
 from pathlib import Path
-from typing import Any
 
 from nbmem import places
 from nbmem.cache_ledger import files_under
@@ -137,16 +136,11 @@ class HubRemote(Remote):
         try:
             _stage(files, staged)
             arguments = [self.repository, str(staged.path), Owner.of(run), list(replaces), model]
-            call_in_subprocess(f"upload to {self}", hub_commits.commit, *arguments)
+            no_room = call_in_subprocess(f"upload to {self}", hub_commits.commit, *arguments)
         finally:
             remove(staged.path)
-
-    @property
-    def mirror(self) -> RunFolder:  # TEMPORARY
-        return self.view
-
-    def __eq__(self, other: object) -> bool:  # TEMPORARY
-        return self.is_at(str(other))
+        if no_room:
+            raise NoRoom(no_room)
 
 
 def downloaded_files(view: RunFolder) -> list[Path]:
@@ -180,10 +174,3 @@ def _stage(files: dict[str, Path], staged: RunFolder) -> None:
     best = staged.saves / checkpoints.BEST
     if best.exists() and not checkpoints.verified(best):
         raise OSError("The best checkpoint was replaced before it could be sent")
-
-
-HubCopy = HubRemote  # TEMPORARY
-
-
-def HubCopier(run: RunFolder, remote: HubRemote) -> Any:  # TEMPORARY
-    return __import__("nbmem.runs.backup", fromlist=["Copier"]).Copier(run, remote)

@@ -78,22 +78,29 @@ def claim(repository: str, run: RunFolder) -> None:
 
 def commit(
     repository: str, staged: str, owner: Sequence, replaces: Collection[str], model: dict[str, int] | None
-) -> None:
+) -> str | None:
     """Commit the files in the folder `staged`, and free the room of what they replace.
 
-    This runs in a process of its own. `replaces` holds the parts whose other files are removed. Unless `model` is None,
-    it becomes the claim's list of exported files.
+    `replaces` holds the parts whose other files are removed. Unless `model` is None, it becomes the claim's list of
+    exported files.
+
+    This runs in a process of its own, and an error loses its class on the way back. So a full quota is not raised: its
+    message is returned.
     """
     ours = Owner(*owner)
     try:
         _commit(repository, RunFolder(staged), ours, replaces, model)
-    except NoRoom:
+    except NoRoom as first_refusal:
         # A killed process or an earlier release may have left superseded files behind.
         if not _delete_superseded(repository, ours):
-            raise
-        _commit(repository, RunFolder(staged), ours, replaces, model)
+            return str(first_refusal)
+        try:
+            _commit(repository, RunFolder(staged), ours, replaces, model)
+        except NoRoom as second_refusal:
+            return str(second_refusal)
     with contextlib.suppress(InputError, RunError):  # The commit has arrived, and the next one tries this again.
         _delete_superseded(repository, ours)
+    return None
 
 
 def _commit(

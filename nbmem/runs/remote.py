@@ -65,11 +65,6 @@ class Claim:
             results.update(earlier.results)
         return cls(*Owner.of(run), time.time() + lasts_s, earlier.model if earlier else {}, sorted(results))
 
-    @classmethod
-    def make(cls, run: RunFolder, backup: RunFolder) -> None:  # TEMPORARY
-        backup.path.mkdir(parents=True, exist_ok=True)
-        cls.for_start(run, backup, CLAIM_LASTS_S).write(backup)
-
     def write(self, backup: RunFolder) -> None:
         write_record(self, backup.backup_note)
 

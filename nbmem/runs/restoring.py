@@ -9,6 +9,7 @@ A run always trains in a writable folder on the local disk. The user may name it
 """
 
 import dataclasses
+import os
 import shutil
 import socket
 import sys
@@ -35,7 +36,6 @@ from nbmem.runs.ownership import (
     has_progress,
     original_of,
     recorded_backup,
-    records_of,  # noqa: F401  # TEMPORARY: others import it from here.
 )
 from nbmem.runs.record import has_whole_model
 from nbmem.runs.remote import BackupState, Claim, Remote, is_backup
@@ -84,18 +84,6 @@ class RunFolders:
         if self.remote:
             return self.remote.address
         return "off" if self.is_backup_off else None
-
-    @property
-    def backup_place(self) -> str | None:  # TEMPORARY
-        return self.remote.address if self.remote else None
-
-    @property
-    def backup(self) -> RunFolder | None:  # TEMPORARY
-        return self.remote.view if isinstance(self.remote, FolderRemote) else None
-
-    @property
-    def hub(self) -> Any:  # TEMPORARY
-        return self.remote if isinstance(self.remote, HubRemote) else None
 
     @property
     def sources(self) -> list[RunFolder]:
@@ -260,15 +248,12 @@ def default_place() -> Path:
     return places.KAGGLE_WORKING / "runs" if places.on_kaggle() else Path("runs")
 
 
-usual_place = default_place  # TEMPORARY
-
-
 def name_in_cache(backup: RunFolder) -> str:
     """Return the name of the working folder in nbmem's cache, for a run that is named by this backup."""
     return f"{backup.path.name}-{seed_for(str(backup.path)):x}"
 
 
-def named_by_hub_backup(recipe: Recipe, address: str) -> tuple[Recipe, Path]:
+def named_by_hub_backup(recipe: Recipe, address: str | os.PathLike) -> tuple[Recipe, Path]:
     """Return the recipe and the working folder for a run whose `out` is an address on the Hub."""
     remote = HubRemote.at(str(address))
     if recipe.backup_place and not remote.is_at(recipe.backup_place):
@@ -280,11 +265,7 @@ def named_by_hub_backup(recipe: Recipe, address: str) -> tuple[Recipe, Path]:
     return recipe.replace(backup=remote.address), work.path
 
 
-def work_for_hub(address: str) -> RunFolder:  # TEMPORARY
-    return RunFolder(named_by_hub_backup(Recipe(), address)[1])
-
-
-def records_on_hub(address: str) -> RunFolder:
+def records_on_hub(address: str | os.PathLike) -> RunFolder:
     """Download the records of the run that is backed up at `address`, and return the folder that has them."""
     remote = HubRemote.at(str(address))
     remote.fetch_records()

@@ -18,15 +18,14 @@ from nbmem.memory.tensor_files import Spec, in_file_order, write_tensors
 from nbmem.memory.torch_compat import on_host
 from nbmem.models.family import Family
 from nbmem.recipe import Recipe
-from nbmem.run_plan import Plan, StoragePlan
+from nbmem.run_plan import StoragePlan
 from nbmem.runs import checkpoints
 from nbmem.runs.base_pin import BasePin
 from nbmem.runs.checkpoints import AVERAGE, BEST, OPTIMIZER, WEIGHTS, Checkpoint
 from nbmem.techniques.ema import Ema
-from nbmem.training import delta, resuming
+from nbmem.training import delta
 from nbmem.training.engines.whole import Engine
 from nbmem.training.reporter import Reporter
-from nbmem.training.result import export_result
 from nbmem.training.weights import Weights, build_empty
 
 SAVE_EVERY_S = 30 * 60  # The longest time between two checkpoints, whatever `save_every` says.
@@ -171,32 +170,3 @@ class CheckpointWriter:
             specs = delta.stored_specs(contents.specs) if contents.as_delta else contents.specs
             for name in in_file_order(specs):
                 contents.read(name)
-
-
-class Saver:  # TEMPORARY: until training/loop.py uses the parts.
-    def __init__(self, family: Family, plan: Plan, reporter: Reporter) -> None:
-        self._family, self._plan, self._reporter = family, plan, reporter
-        self.last = resuming.find_checkpoint(reporter)
-        self.step = self.last.step if self.last else 0
-
-    def files_to_load(self) -> list[Path]:
-        return resuming.weights_to_load(self.last, self._family, self._plan.recipe, self._plan.storage, self._reporter)
-
-    def take_up(self, engine: Engine, average: Ema | None) -> None:
-        base, self._engine = lazy_base(self._family, self._plan.recipe), engine
-        if self.last:
-            resuming.restore_state(self.last, engine, average, base, self._reporter)
-        self._writer = CheckpointWriter(
-            engine, average, base, self._family.pin(), self._plan.storage, self._reporter, self.last
-        )
-        self.is_overdue, self.keep_if_best = self._writer.is_overdue, self._writer.keep_if_best
-
-    def write(self, step: int) -> None:
-        self._writer.write(step)
-        self.last, self.step = self._writer.last, step
-
-    def load_best(self) -> Checkpoint | None:
-        return resuming.load_best(self._engine, self._reporter)
-
-    def export(self, result: Checkpoint | None, recipe: Recipe) -> None:
-        export_result(self._family, recipe, self._plan.storage, result, self.step, self._reporter)

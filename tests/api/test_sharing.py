@@ -13,7 +13,6 @@ from torch.testing import assert_close
 import nbmem
 from nbmem import InputError, RunError, cli
 from nbmem.api.model_card import model_card
-from nbmem.api.upload import upload
 from nbmem.runs import checkpoints
 from nbmem.runs.base_pin import BasePin
 from nbmem.runs.folder import Export
@@ -84,7 +83,7 @@ def test_another_model_in_the_repository_is_replaced_only_with_force(run, hub, n
     with pytest.raises(InputError, match=f"would replace them: {name}"):
         run.upload("me/own")
     assert repository.commits == 1
-    upload(run, "me/own", public=False, force=True)
+    run.upload("me/own", force=True)
     files = repository.history[-1]
     assert files.get(name) != b"mine"
     assert (files["README.md"], files["notes.txt"]) == (b"my card", b"my notes")
