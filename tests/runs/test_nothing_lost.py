@@ -113,7 +113,7 @@ def test_what_is_written_aside_appears_whole_or_not_at_all(tmp_path):
 @pytest.mark.parametrize(("lr", "steps", "most_steps"), [(1e4, 50, 6), (1e4, 1, 1), (1e30, 2, 2), (1e30, 50, 5)])
 def test_an_absurd_rate_is_questioned_and_if_forced_fails(small, start, tmp_path, lr, steps, most_steps):
     recipe = small.replace(lr=lr, steps=steps, warmup_steps=0, save_every=steps, eval_every=steps)
-    with pytest.raises(InputError, match="use `?force"):
+    with pytest.raises(InputError, match="use `force`"):
         start(recipe, tmp_path)
     run = start(recipe, tmp_path, force=True)
     assert (run.status, run.model, run.history.saved_step) == ("failed", None, 0) and run.steps <= most_steps
@@ -185,7 +185,7 @@ def test_a_resume_that_the_worker_refuses_leaves_the_run_and_its_copy_finished(s
     recipe = small.replace(backup=tmp_path / "copy")
     run = start(recipe, tmp_path / "run")
     before = run.to_dict()
-    with pytest.raises(InputError, match="use `?force"):
+    with pytest.raises(InputError, match="use `force`"):
         start(recipe.replace(steps=6, host_memory="2KiB"), run.folder).watch()
     assert run.to_dict() == before and "stays as it finished" in run.history.notices[-1]
     assert nbmem.Run(tmp_path / "copy").status == start(recipe, run.folder).watch().status == "finished"
