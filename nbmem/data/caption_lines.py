@@ -10,6 +10,7 @@ import itertools
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from enum import Enum
 
 from nbmem.data.cutting import join_texts
@@ -20,6 +21,7 @@ ONE = "one"
 ALTERNATIVES = "alternatives"
 NARROWEST_WRAP = 38  # In columns. A shorter line was ended on purpose.
 WRAP_SLACK = 4  # How many columns short of the longest line a wrapped one may stop, beyond the next word.
+MAJORITY = 3  # How many times more files must go one way than the other, to settle an unclear break.
 SHARED_WORDS = 0.3  # The share of the shorter line's words that an alternative has in common with the other.
 
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’)]*$""")
@@ -33,6 +35,8 @@ _PREPOSITION_END = re.compile(
 )
 _PRONOUN_START = re.compile(r"(?:It|Its|He|She|His|Her|They|Their|Overall|Additionally)\b")
 _SEQUEL_START = re.compile(r"(?:The|There|In|Behind|To|On|Above|Below)\b")
+_PART_OF_PICTURE = re.compile(r"\b[Tt]he (?:background|foreground|lighting|overall|mood|composition)\b")
+_CAPTION_START = re.compile(r"(?:A|An|Two|Three|Some|Several|There|This) ")
 _LONG_WORD = re.compile(r"[\u3040-\u9fff]|[^\W\d_]{3,}")
 _FILLERS = frozenset({"the", "and", "with", "that", "are", "its", "for", "from", "his", "her", "has", "this"})
 
@@ -48,23 +52,20 @@ class _Break(Enum):
 
 def split_captions(lines_by_file: Mapping[str, Sequence[str]], setting: str = AUTO) -> dict[str, list[str]]:
     """Return the captions of each file, from its lines. `setting` is the option `caption_lines`."""
-    breaks_by_file = {file: _judge(lines, setting) for file, lines in lines_by_file.items()}
-    seen = {one for breaks in breaks_by_file.values() for one in breaks}
-    if _Break.UNCLEAR in seen and (_Break.WRAP in seen) == (_Break.NEW_CAPTION in seen):
-        unclear = next(file for file, breaks in breaks_by_file.items() if _Break.UNCLEAR in breaks)
-        raise InputError(
-            f"The caption of {unclear} has several lines, which may be one caption or alternatives. "
-            f"Set `caption_lines={ONE}` or `caption_lines={ALTERNATIVES}`.",
-            setting="caption_lines",
-            choices={ONE: "each file is one caption", ALTERNATIVES: "each line is a caption, and each step draws one"},
-        )
-    ending = {_Break.NEW_CAPTION} if _Break.WRAP in seen else {_Break.NEW_CAPTION, _Break.UNCLEAR}
+    if setting == AUTO:
+        breaks_by_file = _judge_together(lines_by_file)
+    else:
+        stated = _Break.WRAP if setting == ONE else _Break.NEW_CAPTION
+        breaks_by_file = {
+            file: [_Break.COMMA if pair.before.endswith(",") else stated for pair in _pairs(lines)]
+            for file, lines in lines_by_file.items()
+        }
     captions_by_file = {}
     for file, breaks in breaks_by_file.items():
         first, *rest = (line for line in lines_by_file[file] if line)
         captions = [[first]]
         for line, before in zip(rest, breaks, strict=True):
-            if before in ending:
+            if before is _Break.NEW_CAPTION:
                 captions.append([])
             captions[-1].append(line)
         captions_by_file[file] = [_joined(lines) for lines in captions]
@@ -76,25 +77,58 @@ def _joined(lines: list[str]) -> str:
     return join_texts(re.sub(r"(?<=\w-)\n", "", "\n".join(lines)).split("\n"))
 
 
-def _judge(lines: Sequence[str], setting: str) -> list[_Break]:
-    """Return what stands between each two lines that are not blank."""
+@dataclass(frozen=True, slots=True)
+class _Pair:
+    """Two lines that follow each other."""
+
+    before: str
+    after: str
+    are_adjacent: bool  # Whether no blank line stands between them.
+
+    def is_wrapped_at(self, width: int) -> bool:
+        """Return whether wrapping at a width would have made this break, because the next word did not fit."""
+        next_word = self.after.split()[0][:20]
+        needed = _width(self.before) + 1 + _width(next_word)
+        return self.are_adjacent and _width(self.before) <= width and needed > max(width - WRAP_SLACK, NARROWEST_WRAP)
+
+
+def _pairs(lines: Sequence[str]) -> list[_Pair]:
     numbers = [number for number, line in enumerate(lines) if line]
+    return [_Pair(lines[first], lines[second], second == first + 1) for first, second in itertools.pairwise(numbers)]
+
+
+def _judge_together(lines_by_file: Mapping[str, Sequence[str]]) -> dict[str, list[_Break]]:
+    """Return the breaks of each file, with the unclear ones settled by the other files. Raise if they cannot be."""
+    breaks_by_file = {file: _judge_file(lines) for file, lines in lines_by_file.items()}
+    wrapped = [file for file, breaks in breaks_by_file.items() if _Break.WRAP in breaks]
+    divided = [file for file, breaks in breaks_by_file.items() if _Break.NEW_CAPTION in breaks]
+    unclear = [file for file, breaks in breaks_by_file.items() if _Break.UNCLEAR in breaks]
+    are_mostly_wrapped = len(wrapped) > MAJORITY * len(divided)
+    if unclear and not are_mostly_wrapped and not len(divided) > MAJORITY * len(wrapped):
+        raise InputError(
+            f"The caption of {unclear[0]} has several lines, which may be one caption or alternatives. "
+            f"Set `caption_lines={ONE}` or `caption_lines={ALTERNATIVES}`.",
+            setting="caption_lines",
+            choices={ONE: "each file is one caption", ALTERNATIVES: "each line is a caption, and each step draws one"},
+        )
+    wrap_width = max((_width(line) for file in wrapped for line in lines_by_file[file]), default=0)
+    for file, breaks in breaks_by_file.items():
+        for index, pair in enumerate(_pairs(lines_by_file[file])):
+            if are_mostly_wrapped and (breaks[index] is _Break.UNCLEAR or pair.is_wrapped_at(wrap_width)):
+                breaks[index] = _Break.WRAP
+            elif breaks[index] is _Break.UNCLEAR:
+                breaks[index] = _Break.NEW_CAPTION
+    return breaks_by_file
+
+
+def _judge_file(lines: Sequence[str]) -> list[_Break]:
+    """Return what stands between each two lines that are not blank, by this file's evidence alone."""
+    pairs = _pairs(lines)
+    if not pairs:
+        return []
     widest = max(_width(line) for line in lines)
-    is_prose = bool(_SENTENCE_END.search(lines[numbers[-1]])) or lines[numbers[0]][0].isupper()
-    breaks = []
-    are_full = []
-    for number, following in itertools.pairwise(numbers):
-        before = lines[number]
-        after = lines[following]
-        are_full.append(following == number + 1 and _is_full(before, after, widest))
-        if before.endswith(","):
-            breaks.append(_Break.COMMA)
-        elif setting != AUTO:
-            breaks.append(_Break.WRAP if setting == ONE else _Break.NEW_CAPTION)
-        else:
-            breaks.append(_judge_break(before, after, is_full=are_full[-1], is_prose=is_prose))
-    if setting != AUTO:
-        return breaks
+    are_full = [pair.is_wrapped_at(widest) for pair in pairs]
+    breaks = [_judge_break(pair, is_full, pairs) for pair, is_full in zip(pairs, are_full, strict=True)]
     # In a wrapped text, a line may happen to end where a sentence does. And alternatives are hardly ever as evenly
     # long as three wrapped lines.
     is_wrapped = _Break.WRAP in breaks or (len(breaks) > 1 and all(are_full) and _Break.NEW_CAPTION not in breaks)
@@ -103,33 +137,45 @@ def _judge(lines: Sequence[str], setting: str) -> list[_Break]:
     return breaks
 
 
-def _judge_break(before: str, after: str, *, is_full: bool, is_prose: bool) -> _Break:
+def _judge_break(pair: _Pair, is_full: bool, file: list[_Pair]) -> _Break:
+    """Judge one break. `is_full` says whether the line before it is as long as wrapping would have made it."""
+    before = pair.before
+    after = pair.after
+    if before.endswith(","):
+        return _Break.COMMA
     if _SENTENCE_END.search(before):
-        if _PRONOUN_START.match(after):
-            return _Break.WRAP
-        if _SEQUEL_START.match(after) and not _say_the_same(before, after):
-            return _Break.UNCLEAR
-        return _Break.NEW_CAPTION
+        return _judge_after_sentence(before, after)
     if _OPEN_END.search(before) or _OPEN_START.match(after):
         return _Break.WRAP
     if not is_full:
         return _Break.NEW_CAPTION
-    if _is_tag_list(before) != _is_tag_list(after) and _say_the_same(before, after):
+    say_the_same = _say_the_same(before, after)
+    if say_the_same and _is_tag_list(before) != _is_tag_list(after):
         return _Break.NEW_CAPTION
     if _PREPOSITION_END.search(before):
         return _Break.WRAP
-    if _say_the_same(before, after):
-        return _Break.NEW_CAPTION
-    if is_prose and not after[0].isupper() and not _is_tag_list(after):  # A sentence began, and has not ended.
+    # The text has full stops, and this line has none, so its sentence goes on.
+    has_full_stop = bool(_SENTENCE_END.search(file[-1].after))
+    if has_full_stop and not _CAPTION_START.match(after) and not (say_the_same and after[0].isupper()):
         return _Break.WRAP
-    are_both_whole = re.match("an? ", before, re.IGNORECASE) and re.match("an? ", after, re.IGNORECASE)
-    return _Break.NEW_CAPTION if are_both_whole else _Break.UNCLEAR
+    if say_the_same:
+        return _Break.NEW_CAPTION
+    # Captions here begin with a capital, and this line does not.
+    if file[0].before[0].isupper() and not after[0].isupper() and not _is_tag_list(after):
+        return _Break.WRAP
+    if _CAPTION_START.match(before.capitalize()) and _CAPTION_START.match(after.capitalize()):
+        return _Break.NEW_CAPTION
+    return _Break.UNCLEAR
 
 
-def _is_full(line: str, following: str, widest: int) -> bool:
-    """Return whether a line is as long as wrapping would have made it: the next word would not have fitted."""
-    next_word = following.split()[0][:20]
-    return _width(line) + 1 + _width(next_word) > max(widest - WRAP_SLACK, NARROWEST_WRAP)
+def _judge_after_sentence(before: str, after: str) -> _Break:
+    """Judge the break after a whole sentence. What follows is another caption, unless it leans on that sentence."""
+    if _PRONOUN_START.match(after):
+        return _Break.WRAP
+    may_lean = _SEQUEL_START.match(after) and not _SEQUEL_START.match(before)
+    if (may_lean or _PART_OF_PICTURE.search(after[:40])) and not _say_the_same(before, after):
+        return _Break.UNCLEAR
+    return _Break.NEW_CAPTION
 
 
 def _width(text: str) -> int:

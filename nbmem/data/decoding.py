@@ -7,6 +7,7 @@ A file is read a block at a time, so that a caller who takes it by lines or by b
 """
 
 import codecs
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -21,6 +22,8 @@ MOST_TEXT_BYTES = 2 * GIB
 MOST_CAPTION_BYTES = MIB
 BLOCK_BYTES = MIB
 SAMPLE_BYTES = 256 * 1024  # Of lines that are not ASCII. The detector is sure long before that.
+SAMPLED_CAPTIONS = 500
+SENTENCE_BYTES = 12
 # Bytes of another encoding are valid UTF-8 by chance only in a few short lines. A larger share is UTF-8 itself.
 MIXED_SHARE = 0.25
 # UTF-32's marks come first, because one begins with UTF-16's.
@@ -31,7 +34,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 # The detector names encodings as the web does. There, these names stand for the larger sets that Windows writes.
-_CODECS = {"shift_jis": "cp932", "gbk": "gb18030", "euc-kr": "cp949", "big5": "big5hkscs", "windows-874": "cp874"}
+_CODECS = {"shift_jis": "cp932", "euc-kr": "cp949", "big5": "big5hkscs"}
 _LINE_END = re.compile(r"(?<!\r)\r*\n|\r")  # A file that was written twice on Windows ends its lines in \r\r\n.
 _CURE = "save it as UTF-8, or set `encoding` (such as gbk, cp1251 or utf-16-le)"
 
@@ -117,13 +120,13 @@ def _unicode_encoding(path: Path) -> str | None:
 
 def _other_encoding(path: Path, reading: Reading, is_caption: bool) -> str:
     """Return the encoding of a file that is not Unicode, and note it with a word of the file."""
-    lines = _lines_beyond_ascii([path])
+    lines = _lines_beyond_ascii(path)
     if reading.encoding:
         encoding = reading.encoding
     elif reading.is_legacy:
         encoding = "cp1252"
     elif is_caption:
-        encoding = _encoding_of_captions(path, reading)
+        encoding = _encoding_of_caption(path, reading)
     else:
         encoding = detect(lines)
     if not reading.encoding and _has_utf8_lines(lines, encoding):
@@ -142,29 +145,31 @@ def detect(lines: Iterable[bytes]) -> str:
     return codecs.lookup(_CODECS.get(name, name)).name
 
 
-def _encoding_of_captions(path: Path, reading: Reading) -> str:
-    """Return the one encoding of the files like this one in its folder, apart from those that are UTF-8."""
+def _encoding_of_caption(path: Path, reading: Reading) -> str:
+    """Return the encoding of the captions in its folder, taken together, as one alone is often too short to tell."""
     folder = path.parent
     if folder not in reading.caption_encodings:
-        alike = [file for file in sorted(folder.iterdir()) if file.suffix == path.suffix and file.is_file()]
-        lines = _lines_beyond_ascii(file for file in alike if not _is_encoded_in(file, "utf-8"))
-        reading.caption_encodings[folder] = detect(line for line in lines if b"\0" not in line)
-    return reading.caption_encodings[folder]
+        alike = (file for file in sorted(folder.iterdir()) if file.suffix == path.suffix and file.is_file())
+        others = itertools.islice((file for file in alike if not _is_encoded_in(file, "utf-8")), SAMPLED_CAPTIONS)
+        captions = [b"\n".join(_lines_beyond_ascii(file)) for file in others]
+        together = detect(captions)
+        # Where most whole sentences say otherwise, the files come from several machines, and each speaks for itself.
+        sentences = [caption for caption in captions if len(caption) >= SENTENCE_BYTES]
+        agreeing = [caption for caption in sentences if detect([caption]) == together]
+        is_shared = not sentences or len(agreeing) > len(sentences) / 2
+        reading.caption_encodings[folder] = together if is_shared else None
+    return reading.caption_encodings[folder] or detect(_lines_beyond_ascii(path))
 
 
-def _lines_beyond_ascii(paths: Iterable[Path]) -> list[bytes]:
-    """Return the first lines that tell anything about an encoding."""
+def _lines_beyond_ascii(path: Path) -> list[bytes]:
+    """Return a file's first lines that tell anything about its encoding."""
     lines = []
     size_bytes = 0
-    for path in paths:
-        with path.open("rb") as stream:
-            for line in stream:
-                if line.isascii():
-                    continue
+    with path.open("rb") as stream:
+        while size_bytes < SAMPLE_BYTES and (line := stream.readline()):
+            if not line.isascii():
                 lines += line.splitlines()
                 size_bytes += len(line)
-                if size_bytes > SAMPLE_BYTES:
-                    return lines
     return lines
 
 

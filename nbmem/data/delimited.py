@@ -45,6 +45,11 @@ def filled_width(cells: Sequence[str]) -> int:
     return width
 
 
+def is_code_fence(line: str) -> bool:
+    """Return whether a line is only the ``` around a table that was copied from a chat or a README."""
+    return line.startswith("```") and bool(re.fullmatch(r"```\w*\s*", line))
+
+
 # The separator.
 
 
@@ -253,6 +258,7 @@ class Head:
 def find_head(top: dict[int, Cells], separator: str, clues: Clues) -> Head:
     """Return the head of a table, from its first rows that are not empty, by their numbers."""
     if clues.is_file:
+        top = _without_titles(top, clues.is_file)
         number = _header_above_files(top, separator, clues, clues.is_file)
     else:
         number = _header_above_texts(top, clues)
@@ -263,6 +269,15 @@ def find_head(top: dict[int, Cells], separator: str, clues: Clues) -> Head:
         return Head(None, _wide_rows(top)[0], width)
     first_row = _first_with_file(top) or min(top)
     return Head(None, first_row, _width_of_list([cells for at, cells in top.items() if at >= first_row], separator))
+
+
+def _without_titles(top: dict[int, Cells], is_file: IsFile) -> dict[int, Cells]:
+    """Return the rows of a list of ids from the first that names a file, or is as wide as the others."""
+    if _first_with_file(top) is not None:
+        return top
+    width = _commonest_width(top.values())
+    first = next(number for number, cells in top.items() if filled_width(cells) >= width or any(map(is_file, cells)))
+    return {number: cells for number, cells in top.items() if number >= first}
 
 
 def _commonest_width(rows: Iterable[Cells]) -> int:

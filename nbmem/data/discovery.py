@@ -125,7 +125,7 @@ class _FolderSearch:
     def _named_elsewhere(self, chosen: Path) -> set[str]:
         """Return the stems of the files in the tables beside a list, such as Common Voice's dev.tsv and test.tsv."""
         if chosen not in self._stems_elsewhere:
-            stems = set()
+            stems: set[str] = set()
             for file in chosen.parent.iterdir():
                 if file != chosen and file.name.lower().endswith(_TABLES):
                     with suppress(UnusableError):

@@ -33,9 +33,8 @@ def visible(names: Iterable[str], *, is_legacy: bool = False) -> list[str]:
     return sorted(shown, key=lambda name: (order(fold(name)), name))
 
 
-def walk(root: Path, reading: Reading | None = None) -> dict[Path, list[str]]:
+def walk(root: Path, reading: Reading) -> dict[Path, list[str]]:
     """Return each folder with the names of its visible files, parents first."""
-    reading = reading or Reading()  # TEMPORARY
     tree = {}
     file_count = 0
     real_root = root.resolve()

@@ -29,6 +29,12 @@ HUB_TIMEOUT_S = 3
 HUB_COPIES = 3  # As it is downloaded, as the library's Arrow table, and as plain files.
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))??(?::(?P<split>[\w.-]+))?")
 _KINDS = {"Audio": Kind.SPEECH, "Image": Kind.PICTURES, "Video": Kind.VIDEOS}  # By the class of a column's feature.
+# A video has speech in its sound, and a picture is a video of one frame.
+_USABLE_FOR = {
+    Kind.SPEECH: {Kind.SPEECH, Kind.VIDEOS},
+    Kind.PICTURES: {Kind.PICTURES},
+    Kind.VIDEOS: {Kind.VIDEOS, Kind.PICTURES},
+}
 # These only name the files, and a run's fingerprint holds the names. The decoders go by the content.
 _SUFFIXES = {b"RIFF....WAVE": ".wav", b"fLaC": ".flac", b"OggS": ".ogg", b"\x89PNG": ".png", b"\xff\xd8": ".jpg"}
 _DEFAULT_SUFFIXES = {Kind.SPEECH: ".mp3", Kind.PICTURES: ".webp", Kind.VIDEOS: ".mp4"}
@@ -155,8 +161,7 @@ def _check_features(features: Mapping[str, Any], source: DataSource, needs: Kind
         return
     if not media:
         raise WrongKindError(source, needs=needs, holds=Kind.TEXT)
-    usable_kinds = {Kind.SPEECH: {Kind.VIDEOS}, Kind.VIDEOS: {Kind.PICTURES}}.get(needs, set()) | {needs}
-    if not usable_kinds & set(media.values()):
+    if not _USABLE_FOR[needs] & set(media.values()):
         raise WrongKindError(source, needs=needs, holds=next(iter(media.values())))
     sample = Record(1, {name: f"0{_DEFAULT_SUFFIXES[kind]}" for name, kind in media.items()})
     table = Table(Path(source.path), lambda: [sample])

@@ -7,6 +7,7 @@ give each column one type, which turns the transcript 1.50 into 1.5.
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 from nbmem.data.decoding import TextFile
@@ -29,11 +30,28 @@ class WrittenFloat(float):
 
 
 _DECODER = json.JSONDecoder(parse_float=WrittenFloat, parse_constant=lambda _: None, strict=False)
+# Strings are matched too, so that what only looks like one of these inside a string is kept.
+_STRING_OR_SLIP = re.compile(r'("(?:[^"\\]++|\\.)*+")|^[ \t]*(?://|#|```).*|,(?=\s*+[]}])', re.MULTILINE)
+
+
+def _decode(text: str) -> Any:
+    """Decode JSON, with the slips of a file that was edited by hand: lines of comment, and a comma at a list's end."""
+    try:
+        return _DECODER.decode(text)
+    except json.JSONDecodeError as error:
+        with suppress(json.JSONDecodeError):
+            return _DECODER.decode(_STRING_OR_SLIP.sub(lambda found: found[1] or "", text))
+        raise error
+
+
+def _is_blank(line: str) -> bool:
+    """Return whether a line holds no data: nothing, a comment, or the ``` around copied code."""
+    return not line or line.isspace() or line.lstrip().startswith(("//", "#", "```"))
 
 
 def looks_like_json(file: TextFile) -> bool:
     """Return whether the file begins with an object, or with an array of objects."""
-    return bool(re.match(r'\s*(\[\s*)?\{\s*"', next(file.blocks())))
+    return bool(re.match(r'(```\w*)?\s*+(\[\s*+)?\{\s*"', next(file.blocks())))
 
 
 def row_reader(file: TextFile, lists_files: bool) -> Callable[[], NumberedRows]:
@@ -44,7 +62,7 @@ def row_reader(file: TextFile, lists_files: bool) -> Callable[[], NumberedRows]:
     if not _is_json_lines(file):
         text = file.read()
         try:
-            document = _DECODER.decode(text)
+            document = _decode(text)
         except (ValueError, RecursionError) as error:
             has_whole_lines = re.search(r"^[ \t]*(\{.*\}|\[\s*\{.*\}\s*\]),?[ \t]*$", text, re.MULTILINE)
             if not has_whole_lines:
@@ -57,12 +75,12 @@ def row_reader(file: TextFile, lists_files: bool) -> Callable[[], NumberedRows]:
 
 def _is_json_lines(file: TextFile) -> bool:
     """Return whether the first line is a whole value, and more follows."""
-    lines = (line for line in file.lines() if line.strip())
+    lines = (line for line in file.lines() if not _is_blank(line))
     first = next(lines, "")
     if next(lines, None) is None:
         return False
     try:
-        _DECODER.decode(first)
+        _decode(first)
     except (ValueError, RecursionError):
         return False
     return True
@@ -70,10 +88,10 @@ def _is_json_lines(file: TextFile) -> bool:
 
 def _line_rows(file: TextFile, lists_files: bool) -> Iterator[tuple[int, dict[str, Any] | None]]:
     for number, line in enumerate(file.lines(), 1):
-        if not line.strip("[] \t"):  # An array that is written a row to a line reads in the same way.
+        if _is_blank(line) or not line.strip("[] \t"):  # An array may be written a row to a line.
             continue
         try:
-            value = _DECODER.decode(line.rstrip(", \t"))
+            value = _decode(line.rstrip(", \t"))
         except (ValueError, RecursionError):
             yield number, None
         else:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from nbmem.data.decoding import TextFile
 from nbmem.data.examples import UnusableError
-from nbmem.data.rows import Row, make_row
+from nbmem.data.rows import Row, make_row, without_codes
 from nbmem.data.source import Reading
 
 
@@ -39,9 +39,10 @@ def _read_pairs(file: Path, reading: Reading) -> dict[str, str]:
     """Return the rest of each line, by its first word."""
     values: dict[str, str] = {}
     for line in TextFile(file, reading).lines():
-        if not line.strip():
+        words = without_codes(line.replace("\t", " ")).split(maxsplit=1)
+        if not words:
             continue
-        key, *rest = line.split(maxsplit=1)
+        key, *rest = words
         value = "".join(rest).strip()
         if values.setdefault(key, value) != value:
             raise UnusableError(file, f"has two different lines for {key}: keep one")

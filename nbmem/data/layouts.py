@@ -267,8 +267,10 @@ def _no_layout_error(
     stated_only = set(stated.values()) - {IGNORE}
     candidates = [layout for layout in layouts if not layout.refusal and stated_only <= layout.names.keys()]
     if not candidates:
-        roles = ", ".join(sorted(stated_only))
-        return NoLayoutError(f"No layout of a table has all of the roles {roles}. Change `columns`.", setting="columns")
+        listed = ", ".join(sorted(stated_only))
+        return NoLayoutError(
+            f"No layout of a table has all of the roles {listed}. Change `columns`.", setting="columns"
+        )
 
     def closeness(layout: Layout) -> tuple[int, bool, bool]:
         roles = assign_roles(table, layout, stated, spell)

@@ -13,7 +13,7 @@ from typing import Any
 from nbmem.data import times
 from nbmem.data.delimited import IsFile, filled_width
 from nbmem.data.layouts import Layout, is_bookkeeping, plain
-from nbmem.data.media_layouts import holds_files, spell
+from nbmem.data.media_layouts import holds_files, holds_pairs, spell
 from nbmem.data.tables import SAMPLED_VALUES, Column, Table
 
 FILES_TRIED = 20  # How many of a column's values are looked for on the disk.
@@ -24,6 +24,13 @@ _UNSPACED_WORDS = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{2}")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)?%?")
 # A number under such a name says which part of a file to use, or how much it counts.
 _MEANINGFUL_NUMBER = re.compile("start|begin|^end|end$|endf|stop|offset|^from|^to$|crop|weight|repeat|^channel$")
+_VERDICT = re.compile(
+    r"-?[01](?:\.0)?|true|false|yes|no|y|n|x|ok|good|bad|wrong|(?:in)?correct|(?:in)?valid|accept(?:ed)?|reject(?:ed)?"
+    "|approved|pending|keep|skip|drop|delete|exclude|include|pass|fail",
+    re.IGNORECASE,
+)
+_LANGUAGE_OR_TASK = re.compile("[a-z]{2}(?:[-_][A-Za-z]{2})?|transcribe|translate")
+_LABEL = re.compile(r"[^\s,;\[{\u0e00-\u0eff\u3040-\u9fff]{1,30}|\S{1,4}")
 _COUNT = re.compile("^(n_|num)|(count|len|length|size|score|bytes)$", re.IGNORECASE)
 
 
@@ -81,6 +88,7 @@ def is_like_ljspeech(table: Table) -> bool:
 
 def find_text_column(table: Table, columns: Sequence[Column]) -> str | None:
     """Return the name of the one column that can be the text."""
+    columns = [column for column in columns if not holds_files(column)]
     if len(columns) == 1:
         return columns[0].name
     if table.separator not in (",", ";"):
@@ -118,8 +126,14 @@ class Leftovers:
     """Tells which of the columns without a role cannot change what a row means."""
 
     def __init__(self, table: Table, layout: Layout, roles: Mapping[str, str]) -> None:
-        self._needs_text = "text" in layout.names or "pieces" in layout.names
-        self._files = next((table.columns[name] for name, role in roles.items() if role == "file"), Column(""))
+        by_role = {role: table.columns[name] for name, role in roles.items()}
+        # A model that takes no text is to ignore what is said of a file. And in a list with no header, the text is
+        # the only column that could be one.
+        self._weighs_words = "text" in layout.names and table.has_header
+        self._uses_language = "language" in layout.names
+        self._has_sentences = _holds_sentences([str(text) for text in by_role.get("text", Column("")).values])
+        self._row_count = table.row_count
+        self._files = by_role.get("file", Column(""))
         self._other_spellings = {name for role in roles.values() for name in layout.names.get(role, [])}
         metadata = {plain(name) for name in layout.metadata.split()}
         unexplained = [
@@ -131,27 +145,36 @@ class Leftovers:
         self._times = find_times(unexplained, whole_numbers=True) or ()
 
     def is_harmless(self, column: Column) -> bool:
+        """Return whether a column can be left out without asking."""
+        is_other_spelling = spell(column.name) in self._other_spellings  # Such as `normalized_text` beside `text`.
         if holds_files(column):
-            return _stems(column.values) == _stems(self._files.values)
-        if spell(column.name) in self._other_spellings:  # Such as `normalized_text` beside `text`.
+            is_for_other_rows = is_other_spelling and column.filled + self._files.filled <= self._row_count
+            return is_for_other_rows or _stems(column.values) == _stems(self._files.values)
+        if is_other_spelling:
             return True
-        are_numbers = all(_NUMBER.fullmatch(str(value).strip()) for value in column.values)
-        if column.name in self._times or (are_numbers and _MEANINGFUL_NUMBER.search(spell(column.name))):
+        values = [str(value).strip() for value in column.values]
+        are_numbers = all(_NUMBER.fullmatch(value) for value in values)
+        if column.name in self._times or holds_pairs(column):
             return False
-        if not self._needs_text:  # This model was to take no notice of what is said of a file.
+        if are_numbers and _MEANINGFUL_NUMBER.search(spell(column.name)):
+            return False
+        if not self._weighs_words:
             return True
-        if are_numbers:  # A measurement, unless it is a flag that may mark a row as bad.
-            return not {str(value).strip() for value in column.values} <= {"0", "1", "-1"}
-        is_in_metadata = column.name.lower().startswith(("meta.", "metadata.", "speaker."))
-        return is_in_metadata or all(_is_like_an_id(value) for value in column.values)
+        if all(_VERDICT.fullmatch(value) for value in values):  # It may mark some rows as bad.
+            return False
+        if are_numbers or column.name.lower().startswith(("meta.", "metadata.", "speaker.")):
+            return True
+        if self._uses_language and all(_LANGUAGE_OR_TASK.fullmatch(value) for value in values):
+            return False
+        # Single words are a label, such as a speaker's name. Beside texts of single words they may be other texts.
+        return all(_is_like_an_id(value) or (self._has_sentences and _LABEL.fullmatch(value)) for value in values)
 
 
 def _stems(names: Sequence[Any]) -> list[str]:
     return [PureWindowsPath(str(name).strip()).stem for name in names]
 
 
-def _is_like_an_id(value: Any) -> bool:
-    """Return whether it is one word with a digit, such as LJ001-0042. A span of time, such as 1.5-3, is none."""
-    if not isinstance(value, str) or not re.fullmatch(r"[\w./#-]+", value.strip(), re.ASCII):
-        return False
-    return bool(re.search(r"\d", value) and re.search("[a-zA-Z_]", value))
+def _is_like_an_id(value: str) -> bool:
+    """Return whether it is one word with a digit, such as LJ001-0042. A span of time, such as 1-3, is none."""
+    is_one_word = re.fullmatch(r"[\w./#-]+", value, re.ASCII)
+    return bool(is_one_word and re.search(r"\d", value) and re.search("[a-zA-Z_]", value))

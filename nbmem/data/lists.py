@@ -79,8 +79,6 @@ class _ListReader:
         if self._is_legacy or not refused:
             self._fix_roles_by_content(is_file)
         leftovers = list_columns.Leftovers(table, self._layout, self._roles())
-        # The columns of a list with no header are judged by what they hold, or else the text would not be known.
-        asks = asks and table.has_header
         self._match: Match = match_layout(
             table,
             layouts,
@@ -109,7 +107,8 @@ class _ListReader:
         by_spelling = {spell(name): name for name in columns}
         if "onset" in by_spelling:  # Beside an onset, an offset is the end. On its own it is the start.
             self._fix(by_spelling.get("offset"), "end")
-        if self._is_legacy:  # nbmem 0.1 took nothing from a nested object but its path.
+        if self._is_legacy:  # nbmem 0.1 took no two times from one cell, and only the path from a nested object.
+            self._fix(self._column("times"), IGNORE)
             for name in columns:
                 if self._table.has_objects and "." in name and not name.endswith(".path"):
                     self._fix(name, IGNORE)
@@ -168,7 +167,8 @@ class _ListReader:
         if self._table.separator:
             records = _with_whole_texts(self._table, self._match.column("text"))
         names = {role: name for name, role in self._match.roles.items()}
-        return [self._row(record, names) for record in records]
+        rows = (self._row(record, names) for record in records)
+        return [row for row in rows if not _is_annotation(row)]
 
     def _row(self, record: Record, names: dict[str, str]) -> Row:
         if not record.cells:
@@ -202,6 +202,11 @@ class _ListReader:
                 return []
             rows.append(make_row({role: cells[name] for role, name in names.items()}, names))
         return rows
+
+
+def _is_annotation(row: Row) -> bool:
+    """Return whether a row is a spreadsheet's line of units or of totals, which was never meant as an example."""
+    return not row.text and not row.pieces and row.file.lower().rstrip(":") in ("", "total", "sum")
 
 
 def _with_whole_texts(table: Table, text_column: str | None) -> Iterator[Record]:

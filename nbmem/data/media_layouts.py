@@ -28,11 +28,9 @@ def _holds_times(column: Column) -> bool:
     return not column.values or any(times.is_time(value) for value in column.values)
 
 
-def _holds_pairs(column: Column) -> bool:
-    def is_pair(value: object) -> bool:
-        return isinstance(value, list) and len(value) == 2 and times.is_time(value[0])
-
-    return any(is_pair(value) for value in column.values)
+def holds_pairs(column: Column) -> bool:
+    """Return whether a column has a start and an end in each cell."""
+    return sum(1 for value in column.values if times.as_pair(value)) > len(column.values) / 2
 
 
 def holds_objects(column: Column) -> bool:
@@ -64,7 +62,7 @@ _CHECKS = {
     "start": _holds_times,
     "end": _holds_times,
     "duration": _holds_times,
-    "times": _holds_pairs,
+    "times": holds_pairs,
     "pieces": holds_objects,
     "text": lambda column: not holds_objects(column),
 }

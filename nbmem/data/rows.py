@@ -34,8 +34,12 @@ def tidy(text: str) -> str:
     """Return a text on one line, with plain spaces, no control codes, and accents composed as tokenizers expect."""
     # The look-behind tries a run of spaces once, and not again from each of them.
     one_line = re.sub(r"(?<! ) *[\t\n\r\xa0\u202f\u2028]\s*", " ", text)
-    printable = re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f\ud800-\udfff]", "", one_line)
-    return unicodedata.normalize("NFC", printable).strip()
+    return unicodedata.normalize("NFC", without_codes(one_line)).strip()
+
+
+def without_codes(line: str) -> str:
+    """Return a line without a terminal's colour codes, control codes, and halves of surrogate pairs."""
+    return re.sub(r"\x1b\[[\d;]*m|[\x00-\x1f\x7f\ud800-\udfff]", "", line)
 
 
 def make_row(cells: Mapping[str, Any], names: Mapping[str, str] | None = None) -> Row:
@@ -53,10 +57,12 @@ def make_row(cells: Mapping[str, Any], names: Mapping[str, str] | None = None) -
     for role in ("text", "language", "task"):
         if SPREADSHEET_ERROR.fullmatch(written.get(role, "")):
             row.problem = f"has a {role} that a spreadsheet turned into a date or an error: format it as text"
-    pair = cells.get("times")
-    if isinstance(pair, list) and len(pair) == 2:
-        written["start"] = _as_text(pair[0])
-        written["end"] = _as_text(pair[1]) or "-1"  # transformers' pipeline gives its last piece no end.
+    pair = times.as_pair(cells.get("times"))
+    if pair:
+        written["start"] = pair[0]
+        written["end"] = pair[1] or "-1"  # transformers' pipeline gives its last piece no end.
+    elif written.get("times"):
+        row.problem = f"is listed at {written['times']!r}: give a start and a later end, as 1:02.5-1:04"
     if written.get("start") or written.get("end"):
         try:
             row.span_s = _span_s(written, names or {})

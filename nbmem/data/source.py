@@ -37,7 +37,7 @@ class Reading:
     named_columns: set[str] = field(default_factory=set)  # Those names in `columns` that a table had.
     folders: set[str] = field(default_factory=set)  # Only a change in one of these can change the result.
     last_encoding: str = ""  # Of the last file that was not Unicode.
-    caption_encodings: dict[Path, str] = field(default_factory=dict)  # By folder, so that each is detected once.
+    caption_encodings: dict[Path, str | None] = field(default_factory=dict)  # The one that a folder's captions share.
     # By file: each thing that is said of it, with how to name the file in that notice.
     _notes: dict[str, dict[str, str]] = field(default_factory=dict)
 

@@ -145,7 +145,7 @@ def _table_of_objects(
 
 def expanded(row: dict[str, Any], expand: Callable[[str], bool], prefix: str = "") -> dict[str, Any]:
     """Return the row with the keys of its objects as cells of their own, at any depth."""
-    cells = {}
+    cells: dict[str, Any] = {}
     for key, value in row.items():
         name = f"{prefix}{key}"
         if isinstance(value, dict) and expand(name):
@@ -157,7 +157,10 @@ def expanded(row: dict[str, Any], expand: Callable[[str], bool], prefix: str = "
 
 def _table_of_cells(file: Path, rows: Callable[[], Iterable[Cells]], separator: str, clues: Clues) -> Table:
     def filled_rows() -> Iterator[tuple[int, Cells]]:
-        return ((number, cells) for number, cells in enumerate(rows(), 1) if filled_width(cells))
+        for number, cells in enumerate(rows(), 1):
+            width = filled_width(cells)
+            if width > 1 or (width == 1 and not delimited.is_code_fence(cells[0])):
+                yield number, cells
 
     top = dict(itertools.islice(filled_rows(), delimited.TOP_ROWS))
     if not top:

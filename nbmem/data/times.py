@@ -29,6 +29,18 @@ def is_time(value: object) -> bool:
     return True
 
 
+def as_pair(value: object) -> tuple[str, str] | None:
+    """Return the start and the end in a cell such as [1.5, 3] or "0:01-0:03". An end that is left open is empty."""
+    if isinstance(value, list) and len(value) == 2 and is_time(value[0]):
+        return str(value[0]), "" if value[1] is None else str(value[1])
+    if not isinstance(value, str) or not re.search(r"[.:\[(]", value):  # Such as 2024-05 or 1-2 may be anything.
+        return None
+    parts = re.split(r"-+>?|–|, | to ", value.strip("[]() "))
+    if len(parts) == 2 and all(map(is_time, parts)):
+        return parts[0].strip(), parts[1].strip()
+    return None
+
+
 def bare_name(plain_name: str) -> str:
     """Return `start` for a name such as `segmentstarttimes`, and any name that is no time's as it is."""
     time = _NAME.fullmatch(plain_name)

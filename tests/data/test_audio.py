@@ -242,9 +242,17 @@ def test_a_late_cut_of_an_mp3_is_read_through_an_index(tmp_path, ffmpeg, monkeyp
     sound = np.zeros(70 * 16000)
     sound[66 * 16000 : 66 * 16000 + 1600] = 0.5 * np.sin(np.arange(1600) / 4)
     soundfile.write(tmp_path / "source.wav", sound, 16000)
-    ffmpeg("-i", tmp_path / "source.wav", "-q:a", 4, *options, file := tmp_path / "talk.mp3")
-    whole, read, run = load_audio(Clip(str(file)), 16000), [], decoder.run
-    monkeypatch.setattr(decoder, "run", lambda file, *rest, **more: read.append(file) or run(file, *rest, **more))
+    file = tmp_path / "talk.mp3"
+    ffmpeg("-i", tmp_path / "source.wav", "-q:a", 4, *options, file)
+    whole = load_audio(Clip(str(file)), 16000)
+    read = []
+    run = decoder.run
+
+    def record_and_run(file, *arguments, **options):
+        read.append(file)
+        return run(file, *arguments, **options)
+
+    monkeypatch.setattr(decoder, "run", record_and_run)
     for start_s in (65, 65.5):
         cut = load_audio(Clip(str(file), start_s=start_s, duration_s=2), 16000)
         onset, expected = (np.argmax(abs(one) > 0.2) for one in (cut, whole))

@@ -94,6 +94,16 @@ def test_a_zip_is_read_and_read_again_when_it_changes(tmp_path, write_tone):
         assert texts(shutil.make_archive(tmp_path / "clips", "zip", tmp_path / "set")) == [text]
 
 
+def test_a_zip_from_a_chinese_windows_finds_its_files(tmp_path, write_tone):
+    name = "今天天气很好.wav"
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.write(write_tone("a.wav"), "x" * 12 + ".wav")
+        archive.writestr("metadata.csv", f"file,text\n{name},one\n")
+    in_gbk = (tmp_path / "a.zip").read_bytes().replace(b"x" * 12 + b".wav", name.encode("gbk"))
+    (tmp_path / "a.zip").write_bytes(in_gbk)
+    assert texts(tmp_path / "a.zip") == ["one"]
+
+
 @pytest.mark.parametrize("name", ["../../../escaped.wav", "{}/escaped.wav", "a\\..\\..\\escaped.wav"])
 def test_a_zip_cannot_write_outside_its_folder(tmp_path, monkeypatch, name):
     monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / "cache"))

@@ -10,8 +10,10 @@ import threading
 
 import pyarrow.parquet
 import pytest
+from PIL import Image
 
 from nbmem.data.audio import read_audio
+from nbmem.data.images import read_images
 from nbmem.errors import InputError
 
 
@@ -39,6 +41,22 @@ def test_a_saved_dataset(tmp_path, digits):
     clips = read_audio(str(tmp_path / "saved"), min_s=0.1, max_s=30).examples
     assert [(clip.text, clip.duration_s, clip.speaker) for clip in clips] == [("007", 1, "1"), ("NA", 2, "2")]
     assert [clip.text for clip in read_audio(str(tmp_path / "saved/test"), min_s=0.1, max_s=30).examples] == ["NA"]
+
+
+@pytest.mark.slow
+def test_no_column_of_a_dataset_is_lost(tmp_path, digits):
+    import datasets
+
+    digits.add_column("translation", ["null null sieben", "nicht da"]).save_to_disk(tmp_path / "translated")
+    with pytest.raises(InputError, match="may change what a row means: translation"):
+        read_audio(str(tmp_path / "translated"), min_s=0.1, max_s=30)
+    with pytest.raises(InputError, match="needs pictures, and this is speech"):
+        read_images(str(tmp_path / "translated"), captions=True)
+    picture = Image.new("RGB", (8, 8))
+    edits = datasets.Dataset.from_dict({"input_image": [picture], "edited_image": [picture], "prompt": ["bluer"]})
+    edits.save_to_disk(tmp_path / "edits")
+    with pytest.raises(InputError, match="before and after an edit"):
+        read_images(str(tmp_path / "edits"), captions=True)
 
 
 @pytest.mark.slow

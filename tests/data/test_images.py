@@ -75,8 +75,9 @@ def test_skipping_a_file_shifts_no_caption(tmp_path, listed):
     captions = {name: f"of {name}" for name in names if name != "5.png"}
     if listed:
         (tmp_path / "captions.csv").write_text("image,caption\n" + "\n".join(map(",".join, captions.items())))
-    for name, caption in {} if listed else captions.items():
-        (tmp_path / name).with_suffix(".txt").write_text(caption)
+    else:
+        for name, caption in captions.items():
+            (tmp_path / name).with_suffix(".txt").write_text(caption)
     listing = read_images(str(tmp_path), captions=True)
     assert [(Path(image.file).name, image.text) for image in listing.examples] == [
         (name, f"of {name}") for name in ["1.jpg", "6.png", "10.png"]
@@ -116,7 +117,8 @@ def test_a_colour_profile_is_applied(tmp_path, name, image, profile, colour):
 
 def draw(folder, captions):
     for name, caption in captions.items():
-        (file := folder / name).parent.mkdir(parents=True, exist_ok=True)
+        file = folder / name
+        file.parent.mkdir(parents=True, exist_ok=True)
         Image.new("RGB", (8, 8)).save(file)
         if caption:
             file.with_suffix(".txt").write_text(caption)
@@ -155,6 +157,11 @@ def test_kohyas_folders(tmp_path):
     assert len(read_captioned(str(tmp_path / "reg")).examples) == 2
     with pytest.raises(InputError, match="no effect without `prior_data`"):
         read_captioned(str(tmp_path / "img"), prior_prompt="a dog")
+
+
+def test_a_reg_folder_needs_no_captions_beside_a_prior_prompt(tmp_path):
+    listing = read_captioned(draw(tmp_path, {"own/0.png": "zork", "reg/0.png": ""}), prior_prompt="a dog")
+    assert ([one.text for one in listing.prior], listing.skipped) == (["a dog"], [])
 
 
 @pytest.mark.parametrize(

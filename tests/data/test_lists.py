@@ -95,6 +95,9 @@ FORMS = {
     ),
     "speakers' numbers last": written((name, text, 0) for name, text in ROWS),
     "stray nul": CLEAN.replace("twice", "twi\0ce"),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "units and totals": "file,text,duration\n,,s\n" + written((*row, 0.5) for row in ROWS) + "Total,,2.5\n",
+    "title above ids": "My recordings\n" + joined("|", [(name[:-4], text, text) for name, text in ROWS]),
     "json mapping": json.dumps(dict(ROWS)),
 }
 

@@ -5,7 +5,8 @@ import pytest
 from PIL import Image
 
 from nbmem.data import ffmpeg as decoder
-from nbmem.data.video import load_frames, read_videos
+from nbmem.data.source import DataSource
+from nbmem.data.video import load_frames, read_clips_and_pictures, read_videos
 from nbmem.errors import InputError
 
 
@@ -99,7 +100,8 @@ def test_masks_among_frames_are_no_frames(stills):
 
 def test_a_variable_rate_gives_each_window_its_own_and_none_that_jumps(tmp_path, stills, ffmpeg):
     times = "setpts='if(lt(N,15),N,60+2*N)/30/TB'"
-    ffmpeg("-r", 30, "-i", stills / "frame%d.png", "-vf", times, "-fps_mode", "vfr", file := tmp_path / "phone.mp4")
+    file = tmp_path / "phone.mp4"
+    ffmpeg("-r", 30, "-i", stills / "frame%d.png", "-vf", times, "-fps_mode", "vfr", file)
     listing = read_videos(str(file), frames=4, stride=3)
     assert [window.fps for window in listing.examples] == pytest.approx([30, 30, 15, 15])
     assert numbers(file) == WINDOWS[:2] + WINDOWS[3:]
@@ -108,7 +110,8 @@ def test_a_variable_rate_gives_each_window_its_own_and_none_that_jumps(tmp_path,
 
 @pytest.mark.parametrize("transfer", ["arib-std-b67", "smpte2084"])
 def test_hdr_has_the_colours_of_its_original(tmp_path, ffmpeg, transfer):
-    Image.new("RGB", (32, 32), colour := (200, 60, 40)).save(tmp_path / ".sdr.png")
+    colour = (200, 60, 40)
+    Image.new("RGB", (32, 32), colour).save(tmp_path / ".sdr.png")
     linear = "format=gbrp,zscale=tin=bt709:pin=bt709:t=linear:p=bt709:npl=203,format=gbrpf32le"
     hdr = f"{linear},zscale=p=bt2020:t={transfer}:m=bt2020nc:r=tv:npl=203,format=yuv420p10le"
     ffmpeg("-loop", 1, "-i", tmp_path / ".sdr.png", "-frames:v", 2, "-vf", hdr, "-c:v", "ffv1", tmp_path / "hdr.mkv")
@@ -129,14 +132,35 @@ def test_hdr_has_the_colours_of_its_original(tmp_path, ffmpeg, transfer):
 def test_a_late_window_of_an_old_container_is_sought_and_exact(tmp_path, ffmpeg, monkeypatch, name, options):
     ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x32:d=40:r=25", *options, tmp_path / name)
     windows = read_videos(str(tmp_path), frames=4, stride=3).examples[-22::7]
-    starts_s, run = [], decoder.run
-    monkeypatch.setattr(decoder, "run", lambda *some, start_s: starts_s.append(start_s) or run(*some, start_s=start_s))
+    starts_s = []
+    run = decoder.run
+
+    def record_and_run(*arguments, start_s):
+        starts_s.append(start_s)
+        return run(*arguments, start_s=start_s)
+
+    monkeypatch.setattr(decoder, "run", record_and_run)
     sought = [load_frames(window, 4, 3, 32, 64) for window in windows]
     assert min(starts_s) > 10
     monkeypatch.setattr("nbmem.data.frames.SEEK_LEADS_S", [99])
     assert np.array_equal(sought, [load_frames(window, 4, 3, 32, 64) for window in windows])
 
 
-def test_a_list_that_a_folder_of_videos_does_not_follow_is_named(stills):
-    (stills / "cuts.csv").write_text("video,start,end\n")
-    assert read_videos(str(stills), frames=4, stride=3).notices[0].startswith("cuts.csv: not read")
+def test_a_folder_of_videos_follows_a_list_only_if_that_has_times(tmp_path, ffmpeg):
+    ffmpeg("-f", "lavfi", "-i", "testsrc2=s=64x32:d=3:r=10", tmp_path / "a.mp4")
+    (tmp_path / "cuts.csv").write_text("video,caption\na.mp4,a test card\n")
+    listing = read_videos(str(tmp_path), frames=10, stride=1)
+    assert [window.start_s for window in listing.examples] == pytest.approx([0, 0.5, 1, 1.5, 2])
+    assert listing.notices[0].startswith("cuts.csv: not read")
+    (tmp_path / "cuts.csv").write_text("video,start,end\na.mp4,1.45,2.45\n")
+    assert [window.start_s for window in read_videos(str(tmp_path), frames=10, stride=1).examples] == [1.5]
+
+
+@pytest.mark.parametrize(("fps", "count", "frames", "stride"), [(16, 33, 33, 1), (30, 33, 17, 2), (60, 129, 33, 4)])
+def test_the_stride_can_follow_the_rate(tmp_path, ffmpeg, fps, count, frames, stride):
+    ffmpeg("-f", "lavfi", "-i", f"testsrc2=s=64x32:r={fps}", "-frames:v", count, tmp_path / "a.mp4")
+    [window] = read_clips_and_pictures(str(tmp_path), captions=False, frames=33, stride=None).examples
+    assert (window.frames, window.stride) == (frames, stride)
+    assert len(load_frames(window, frames, stride, 8, 8)) == frames
+    stored = read_clips_and_pictures(DataSource(str(tmp_path), is_legacy=True), captions=False, frames=33, stride=None)
+    assert {(window.frames, window.stride) for window in stored.examples} == {(33, 1)}
