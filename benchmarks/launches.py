@@ -6,7 +6,6 @@ With `colab:` before its name, a model steps with the plan that it gets on a fre
 """
 
 import collections
-import contextlib
 import dataclasses
 import sys
 from unittest import mock
@@ -30,84 +29,111 @@ from nbmem.worker.jobs import forecast
 from tests import simulated_gpu
 
 LEAN = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "blocks"}
-MODELS = {"whisper-large-v3": 8, "qwen3-8b": 2, "flux.1-dev": 1}  # With their batches.
+BATCH_SIZES = {"whisper-large-v3": 8, "qwen3-8b": 2, "flux.1-dev": 1}
 PLANNED = "flux.1-dev", "flux.2-klein-4b", "z-image", "wan2.1-1.3b"
 T4 = hardware.find("t4")
+COLUMNS = "model", "launches in updates, plain", "fused", "in all, plain", "fused", "bytes a parameter", "waits", "peak"
 
 
-def unwritten(_, model, *__):
-    """A reader whose weights take no RAM."""
+@dataclasses.dataclass
+class Figures:
+    """Of one step."""
+
+    update_launches: int = 0
+    all_launches: int = 0
+    waits: int = 0
+    update_bytes: int = 0  # That the fused updates read and write.
+    parameters: int = 0
+    peak_bytes: int = 0
+
+
+def reader_without_values(_, model, *__):
+    """Return a reader whose weights are never written, and so take no RAM."""
     tensors = stored_tensors(model)
-    return lambda name: torch.empty(
-        tensors[name].shape, dtype=torch.half if tensors[name].is_meta else tensors[name].dtype
-    )
+
+    def read(name: str) -> torch.Tensor:
+        return torch.empty(tensors[name].shape, dtype=torch.half if tensors[name].is_meta else tensors[name].dtype)
+
+    return read
 
 
-def step(plan: Plan, is_fused: bool) -> dict:
-    recipe, tracer = plan.recipe, forecast(plan.recipe, T4).tracer
-    model, device = build_frozen_as_asked(tracer.family, recipe), Device(dataclasses.replace(T4, has_triton=is_fused))
+def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
+    """Take one step on the worst batch. Without `caps`, the GPU's memory is no limit."""
+    recipe = plan.recipe
+    tracer = forecast(recipe, T4).tracer
+    model = build_frozen_as_asked(tracer.family, recipe)
+    device = Device(dataclasses.replace(T4, has_triton=is_fused), caps=caps)
     cached = cached_encoders(tracer.family, model, recipe)
     worst = tracer._worst_batches(recipe, cached)[0]
     batch = {name: device.pinned(torch.ones(one.shape, dtype=one.dtype)) for name, one in worst.items()}
-    counts, figures = collections.Counter(), collections.Counter()
+    counts = collections.Counter()
+    figures = Figures()
+    update_each = Updater._update_each
+    launch = fused.launch
 
-    def update(*arguments, update=Updater._update_alone):
+    def counted_update(*arguments):
         counts.update(simulated_gpu.counts())
-        update(*arguments)
-        counts.update(own := simulated_gpu.counts())
-        figures["in updates"] += sum(own.values())
+        update_each(*arguments)
+        own_counts = simulated_gpu.counts()
+        counts.update(own_counts)
+        figures.update_launches += sum(own_counts.values())
 
-    def launch(kernel, grid, read, edited=(), filled=(), floats=(), integers=(), by_address=((), ()), run=fused.launch):
-        once, twice = [*read, *filled, *by_address[0]], [*edited, *by_address[1]]
-        figures["traffic"] += sum(one.nbytes for one in once + 2 * twice) * (kernel != "unpack")
-        run(kernel, grid, read, edited, filled, floats, integers, by_address)
+    def counted_launch(kernel, grid, **arguments):
+        if kernel != "unpack":
+            for role, crossings in {"read": 1, "filled": 1, "edited": 2}.items():
+                tensors = [*arguments.get(role, ()), *arguments.get(f"{role}_by_address", ())]
+                figures.update_bytes += crossings * sum(tensor.nbytes for tensor in tensors)
+        launch(kernel, grid, **arguments)
 
     with (
-        mock.patch.object(training, "reader", unwritten),
+        mock.patch.object(training, "reader", reader_without_values),
         mock.patch.object(whole, "fused_problem", lambda *_: None),  # It has no values to compare.
-        mock.patch.object(Updater, "_update_alone", update),
-        mock.patch.object(fused, "launch", launch),
-        device.computing(in_16_bits=True),
+        mock.patch.object(Updater, "_update_each", counted_update),
+        mock.patch.object(fused, "launch", counted_launch),
         training.Trainer(tracer.family, model, plan, device, Collator(tracer.family, [None] * len(cached))) as trainer,
     ):
         simulated_gpu.counts()
         trainer.train_step(1, batch, 1e-5).item()
         counts.update(simulated_gpu.counts())
-        waits = sum(count for name, count in counts.items() if name.startswith("sync:"))
-        figures["traffic"] /= sum(one.numel() for one in trainer.engine.trained().values())
-        return {**figures, "all": counts.total() - waits, "waits": waits, "peak": total_bytes(device.meter.peak())}
+        figures.waits = sum(count for name, count in counts.items() if name.startswith("sync:"))
+        figures.all_launches = counts.total() - figures.waits
+        figures.parameters = sum(weight.numel() for weight in trainer.engine.trained().values())
+        figures.peak_bytes = total_bytes(device.meter.peak())
+    return figures
+
+
+def planned_row(model: str) -> list:
+    answer = forecast(Recipe(model), T4)
+    plan = answer.plan
+    forecast_bytes = total_bytes(answer.tracer.step(plan).peak)
+    settings = f"{plan.recipe.precision}, {plan.recipe.optimizer}, offload={plan.recipe.offload}"
+    title = f"{model} as planned: {settings}, forecast {format_bytes(forecast_bytes)}"
+    simulated_gpu.set_capacity()
+    ours = measure_step(plan, is_fused=True, caps=True)
+    return [title, "", f"{ours.update_launches:,}", "", f"{ours.all_launches:,}", *last_cells(ours)]
+
+
+def lean_row(model: str) -> list:
+    encoders = "cache" if "flux" in model else "resident"
+    plan = Plan(Recipe(model, batch_size=BATCH_SIZES[model], encoders=encoders, **LEAN).decided())
+    simulated_gpu.set_capacity(2**50)  # Without offload they need a larger GPU.
+    plain = measure_step(plan, is_fused=False, caps=False)
+    ours = measure_step(plan, is_fused=True, caps=False)
+    launches = plain.update_launches, ours.update_launches, plain.all_launches, ours.all_launches
+    return [model, *(f"{count:,}" for count in launches), *last_cells(ours)]
+
+
+def last_cells(figures: Figures) -> list:
+    return [f"{figures.update_bytes / figures.parameters:.1f}", figures.waits, format_bytes(figures.peak_bytes)]
 
 
 def row(name: str) -> list:
-    is_planned, plain = name.startswith("colab:"), {}
-    if is_planned:
-        answer = forecast(Recipe(model := name.removeprefix("colab:")), T4)
-        plan, forecast_bytes = answer.plan, total_bytes(answer.tracer.step(answer.plan).peak)
-        settings = f"{plan.recipe.precision}, {plan.recipe.optimizer}, offload={plan.recipe.offload}"
-        name = f"{model} as planned: {settings}, forecast {format_bytes(forecast_bytes)}"
-    else:
-        encoders = "cache" if "flux" in name else "resident"
-        plan = Plan(Recipe(name, batch_size=MODELS[name], encoders=encoders, **LEAN).decided())
-    with contextlib.ExitStack() as stack:
-        if not is_planned:  # Without offload they need a larger GPU.
-            stack.callback(simulated_gpu._ask, "limit", simulated_gpu.TOTAL_BYTES)
-            simulated_gpu._ask("limit", 2**50)
-            plain = step(plan, is_fused=False)
-        ours = step(plan, is_fused=True)
-    launches = (f"{one[key]:,}" if one else "" for key in ("in updates", "all") for one in (plain, ours))
-    return [name, *launches, f"{ours['traffic']:.1f}", ours["waits"], format_bytes(ours["peak"])]
+    if name.startswith("colab:"):
+        return planned_row(name.removeprefix("colab:"))
+    return lean_row(name)
 
 
 if __name__ == "__main__":
     torch.fx.experimental._config.meta_nonzero_assume_all_nonzero = True
-    columns = (
-        "model",
-        "launches in updates, plain",
-        "fused",
-        "in all, plain",
-        "fused",
-        "bytes a parameter",
-        "waits",
-        "peak",
-    )
-    harness.print_table(columns, map(row, sys.argv[1:] or [*MODELS, *(f"colab:{name}" for name in PLANNED)]))
+    names = sys.argv[1:] or [*BATCH_SIZES, *(f"colab:{name}" for name in PLANNED)]
+    harness.print_table(COLUMNS, map(row, names))

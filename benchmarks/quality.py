@@ -19,7 +19,7 @@ from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.seeds import seed_for
-from nbmem.techniques.precision import Rounder
+from nbmem.techniques.rounding import Rounder
 from nbmem.training.loader import Schedule
 from nbmem.training.loop import open_trainer
 from nbmem.worker.doctor import plain_plan
@@ -28,13 +28,17 @@ SEEDS = 0, 1, 2
 WITH_ALL = "--all" in sys.argv  # Also fp16-true, and rounding to nearest.
 
 
+def quiet(*_: object) -> None:
+    """Report no progress."""
+
+
 def fine_tune(recipe: Recipe, data: Dataset, *, nearest: bool = False, scored: bool = False, **changes) -> dict:
-    """The steps of the loop without its saves and samples. Gives the scores on the validation data."""
+    """Take the steps of a run, without its checkpoints and samples, and return the scores on the validation data."""
     steps = changes.get("steps", recipe.steps)
     plan = plain_plan(recipe, **{"steps": steps, "warmup_steps": steps // 10} | changes)
     family = load_family(plan.recipe)
     data = data.preprocessed(family)
-    schedule, quiet = Schedule(family, data.training, plan.recipe), lambda *_: None
+    schedule = Schedule(family, data.training, plan.recipe)
     to_nearest = mock.patch.object(Rounder, "round_into", lambda _, target, exact, seed: target.copy_(exact))
     examples = [*schedule.examples_used(), *data.validation]
     with (
@@ -48,22 +52,34 @@ def fine_tune(recipe: Recipe, data: Dataset, *, nearest: bool = False, scored: b
 
 
 def compare_rounding(recipe: Recipe, data: Dataset, **settings) -> None:
-    """Each precision's gain is from its own starting loss, because rounding the weights once shifts that too."""
+    """Print each precision's gain as a share of fp32's.
+
+    A gain is from that precision's own starting loss, because rounding the weights once shifts that too.
+    """
     settings |= {"optimizer": "adafactor", "step_in_backward": True, "clipping": "previous"}
+    precisions = ["fp32", "int12", "bf16-true"]
+    if WITH_ALL:
+        precisions.append("fp16-true")
+
+    def roundings(precision: str) -> list[str]:
+        if precision == "fp32":
+            return [""]
+        if WITH_ALL and precision.endswith("true"):
+            return ["stochastic", "to nearest"]
+        return ["stochastic"]
 
     def rows() -> Iterator[list[str]]:
-        reference = None
-        for precision in ("fp32", "int12", "bf16-true", *["fp16-true"] * WITH_ALL):
+        gain_in_fp32 = None
+        for precision in precisions:
             before = fine_tune(recipe, data, precision=precision, **settings | {"steps": 1, "lr": 1e-30})["loss"]
-            for nearest in (False, True) if WITH_ALL and precision.endswith("true") else (False,):
-                runs = [
-                    fine_tune(recipe, data, nearest=nearest, precision=precision, seed=n, **settings) for n in SEEDS
-                ]
-                gain = before - statistics.mean(run["loss"] for run in runs)
-                reference = reference or gain
-                rounding = "" if precision == "fp32" else "to nearest" if nearest else "stochastic"
-                losses = ", ".join(f"{run['loss']:.4g}" for run in runs)
-                yield [precision, rounding, f"{before:.4g}", losses, f"{gain / reference:.1%}"]
+            for rounding in roundings(precision):
+                how = settings | {"precision": precision, "nearest": rounding == "to nearest"}
+                losses = [fine_tune(recipe, data, seed=seed, **how)["loss"] for seed in SEEDS]
+                gain = before - statistics.mean(losses)
+                if gain_in_fp32 is None:
+                    gain_in_fp32 = gain
+                by_seed = ", ".join(f"{loss:.4g}" for loss in losses)
+                yield [precision, rounding, f"{before:.4g}", by_seed, f"{gain / gain_in_fp32:.1%}"]
 
     print(f"\n{recipe.model}, train={recipe.train}, {recipe.steps} steps of {recipe.batch_size}, lr {recipe.lr:g}")
     harness.print_table(["precision", "rounding", "loss before", "after, by seed", "share of fp32's gain"], rows())
@@ -75,14 +91,14 @@ def spoken_digits(**settings) -> Recipe:
 
 
 def whisper() -> None:
-    """Only the decoder trains, on a cached encoder, so that so many runs take minutes."""
+    """Compare on spoken digits. Only the decoder trains, on a cached encoder, so that all the runs take minutes."""
     recipe = spoken_digits(train="decoder", batch_size=2, steps=15, lr=5e-6)
     data = Dataset.read(recipe)
     compare_rounding(recipe, Dataset(data.training[10::40], data.validation[::21]), encoders="cache")
 
 
 def ddpm() -> None:
-    """On squares of a photographed page: the model knows ordinary photographs too well to gain from them."""
+    """Compare on squares of a photographed page. The model knows ordinary photographs too well to gain from them."""
     with tempfile.TemporaryDirectory() as folder, Image.open(harness.shared("data/photos/text.png")) as page:
         for left, top in itertools.product(range(0, page.width - 63, 64), (0, 64)):
             page.crop((left, top, left + 64, top + 64)).save(f"{folder}/{left:03d}-{top}.png")
@@ -99,7 +115,7 @@ def smollm2() -> None:
 
 
 def digits() -> None:
-    """The run of `benchmarks.pretrained digits`, at the leanest. Checkpointing and offload would change no number."""
+    """Repeat `benchmarks.pretrained digits` at the leanest. Checkpointing and offload would change no number."""
     recipe = spoken_digits(batch_size=4, steps=60, lr=5e-5)
     leanest = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "clipping": "previous"}
     scores = fine_tune(recipe, Dataset.read(recipe), scored=True, **leanest)

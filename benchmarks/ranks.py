@@ -7,7 +7,7 @@ from pathlib import Path
 from benchmarks import harness
 from nbmem import Recipe, hardware
 from nbmem.data.keypad import write_keypad_clips
-from nbmem.forecast.explanations import describe
+from nbmem.forecast.wording import describe
 from nbmem.units import format_bytes
 from nbmem.worker.jobs import forecast
 
@@ -26,6 +26,8 @@ FORECASTS = [  # Each with a batch of one clip for each GPU.
 
 
 def forecasts() -> None:
+    """Print the forecasts that docs/several-gpus.md quotes."""
+
     def row(recipe: Recipe, card: str) -> list:
         answer = forecast(recipe, hardware.find(card)).estimate
         names = "engine", "precision", "optimizer", "checkpointing", "step_in_backward", "offload"
@@ -51,6 +53,7 @@ def forecasts() -> None:
 
 
 def measured(engines: tuple[str, ...] = ("ddp", "fsdp")) -> None:
+    """Train whisper-small on two CPU ranks, and print its memory beside the forecast."""
     with tempfile.TemporaryDirectory() as folder:
         write_keypad_clips(Path(folder), clips=3, seed=0)
         whole = {"data": folder, "gpus": 2, "batch_size": 2, "steps": 2, "checkpointing": "blocks", "sample_share": 0}

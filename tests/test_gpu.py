@@ -1,5 +1,6 @@
 """The CUDA path. `pytest -m gpu` runs it on a real GPU, and every other test run on the simulated one."""
 
+import contextlib
 import copy
 import dataclasses
 import gc
@@ -13,11 +14,13 @@ import nbmem
 from nbmem import hardware
 from nbmem.memory.budget import Budget
 from nbmem.memory.device import Device
+from nbmem.memory.out_of_memory import is_out_of_memory
 from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.history import History
+from nbmem.techniques.offload import Offloader
 from nbmem.training.loader import Schedule
 from nbmem.training.loop import Loop
 from nbmem.worker import jobs
@@ -25,6 +28,7 @@ from nbmem.worker.doctor import plain_plan, take_steps
 from tests import simulated_gpu
 
 pytestmark = pytest.mark.gpu
+only_simulated = pytest.mark.skipif(not simulated_gpu.is_installed(), reason="counts on the simulated GPU")
 
 # Between them, every technique that a T4 can run.
 TECHNIQUES = {
@@ -43,7 +47,7 @@ CASES = [
 
 
 def run_loop(plan, path, stop_at=None):
-    """Without the planner, which would never offload a tiny model."""
+    """Train by this plan and return the history. The planner is left out, for it would never offload a tiny model."""
     family, folder, history = load_family(plan.recipe), RunFolder(path), History(path / "events.jsonl")
     path.mkdir(exist_ok=True)
     data, budget = Dataset.read(plan.recipe).preprocessed(family), Budget.of(plan.recipe, hardware.find("here"))
@@ -56,9 +60,8 @@ def run_loop(plan, path, stop_at=None):
 def test_a_run_stops_resumes_samples_and_exports_as_if_resident_and_undisturbed(tiny, tmp_path, family, techniques):
     changes = dict(pair.split("=") for pair in TECHNIQUES[techniques].split())
     recipe = tiny(family).replace(batch_size=2)
-    if techniques not in ("mixed", "lora") and any(
-        not isinstance(one.part, str) for one in load_family(recipe).task.encoders()
-    ):
+    has_separate_encoder = any(not isinstance(one.part, str) for one in load_family(recipe).task.encoders())
+    if has_separate_encoder and techniques not in ("mixed", "lora"):
         changes["encoders"] = "cache"
     plan = plain_plan(recipe, steps=2, sample_share=0, **changes)
     undisturbed = run_loop(dataclasses.replace(plan, offload_bytes=0), tmp_path / "undisturbed")
@@ -112,7 +115,8 @@ def two_steps(model, settings, place):
     optimizer, losses = nbmem.prepare(model, lr=1e-3, clipping="off", **settings), []
     for _ in range(2):
         ids = (torch.arange(512, device=place) % 50)[None]
-        optimizer.backward(loss := model(ids, labels=ids, use_cache=False).loss)
+        loss = model(ids, labels=ids, use_cache=False).loss
+        optimizer.backward(loss)
         optimizer.step()
         losses.append(loss.item())
     optimizer.undo()
@@ -132,7 +136,8 @@ def test_a_prepared_model_with_grouped_queries_trains_in_linear_memory_as_foreca
     plain, ids, expected = llama(), (torch.arange(512) % 50)[None], []
     model, optimizer = copy.deepcopy(plain), torch.optim.AdamW(plain.parameters(), lr=1e-3, weight_decay=0)
     for _ in range(2):
-        (loss := plain(ids, labels=ids).loss).backward()
+        loss = plain(ids, labels=ids).loss
+        loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         expected.append(loss.item())
@@ -149,7 +154,8 @@ def test_a_prepared_model_with_grouped_queries_trains_in_linear_memory_as_foreca
 
 
 def test_a_part_of_a_prepared_model_is_recomputed_as_it_ran():
-    optimizer = nbmem.prepare(model := llama(), checkpointing="blocks")
+    model = llama()
+    optimizer = nbmem.prepare(model, checkpointing="blocks")
     optimizer.backward(model.model(torch.arange(16, device="cuda")[None]).last_hidden_state.square().mean())
     assert model.model.embed_tokens.weight.grad.any()
 
@@ -162,12 +168,12 @@ def test_a_dry_run_forecasts_the_quadratic_kernel_for_a_model_that_was_not_prepa
 
 @pytest.mark.slow
 def test_transformers_trainer_trains_a_prepared_model(tmp_path):
-    optimizer = nbmem.prepare(model := llama(), lr=1e-3, precision="fp16-true", checkpointing="blocks")
+    model = llama()
+    optimizer = nbmem.prepare(model, lr=1e-3, precision="fp16-true", checkpointing="blocks")
     arguments = transformers.TrainingArguments(tmp_path, max_steps=4, learning_rate=1e-3, logging_steps=1, report_to=[])
     rows = [{"input_ids": row, "labels": row} for row in (torch.arange(128) % 50).view(8, 16)]
-    optimizer.attach(
-        trainer := transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
-    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
+    optimizer.attach(trainer)
     trainer.train()
     assert model.device.type == "cuda" and trainer.state.log_history[3]["loss"] < trainer.state.log_history[0]["loss"]
 
@@ -187,6 +193,52 @@ def test_the_budget_caps_the_allocator():
         torch.ones(2**29, device=memory.device)
 
 
+def fill_the_allocator():
+    """Return tensors that take all that the allocator will give, to the last MiB. They take no real memory."""
+    held = []
+    simulated_gpu.hollow(True)
+    for size_bytes in (2**30, 2**25, 2**20):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                held.append(torch.empty(size_bytes, dtype=torch.uint8, device="cuda"))
+    simulated_gpu.hollow(False)
+    return held[:-1]  # With room for a small result.
+
+
+@only_simulated
+@pytest.mark.parametrize("work", [lambda one: one[0] @ one[0], lambda one: F.conv1d(one, one)], ids=["cuBLAS", "cuDNN"])
+def test_by_default_the_allocator_leaves_room_for_the_libraries(work):
+    operand = torch.ones(4, 4, 4, device="cuda")
+    simulated_gpu.set_capacity()
+    held = fill_the_allocator()
+    with pytest.raises(RuntimeError, match="ALLOC_FAILED") as failure:
+        work(operand)
+    assert is_out_of_memory(failure.value) and not isinstance(failure.value, torch.OutOfMemoryError)
+    held.clear()
+
+    Device(hardware.find("here"))
+    held = fill_the_allocator()
+    assert work(operand).isfinite().all()
+    assert sum(tensor.nbytes for tensor in held) > 0.97 * simulated_gpu.TOTAL_BYTES
+    held.clear()
+
+
+@only_simulated
+def test_a_start_that_runs_out_of_memory_gives_back_its_pinned_ram(tiny, monkeypatch):
+    pinned_at_failure = []
+
+    def run_out(*_):
+        pinned_at_failure.append(simulated_gpu.registered_buffers())
+        raise torch.OutOfMemoryError("CUDA out of memory.")
+
+    pinned_before = simulated_gpu.registered_buffers()
+    monkeypatch.setattr(Offloader, "zeros_for", run_out)  # After the weights have been loaded.
+    with pytest.raises(torch.OutOfMemoryError):
+        take_steps(plain_plan(tiny("whisper"), offload="cpu"), hardware.find("here"))
+    assert pinned_at_failure[0] > pinned_before
+    assert simulated_gpu.registered_buffers() == pinned_before
+
+
 def test_the_emulated_autocast_gives_the_dtypes_of_the_real_one():
     def dtypes(device, dtype):
         with device.computing(in_16_bits=True), device.autocast(torch.float16):
@@ -199,34 +251,22 @@ def test_the_emulated_autocast_gives_the_dtypes_of_the_real_one():
             results |= {"conv1d": F.conv1d(x[None], x[..., None]), "interpolate": F.interpolate(x[None], 16)}
             return {name: result.dtype for name, result in results.items()}
 
-    unary = (
-        "exp",
-        "log",
-        "log1p",
-        "reciprocal",
-        "rsqrt",
-        "sqrt",
-        "square",
-        "sum",
-        "mean",
-        "norm",
-        "tanh",
-        "sin",
-        "sigmoid",
-    )
+    unary = ["exp", "log", "log1p", "reciprocal", "rsqrt", "sqrt", "square"]
+    unary += ["sum", "mean", "norm", "tanh", "sin", "sigmoid"]
     binary = "linear", "mse_loss", "l1_loss", "cross_entropy", "cosine_similarity"
     for dtype in (torch.float16, torch.float32):
         assert dtypes(Device(hardware.this_cpu()), dtype) == dtypes(Device(hardware.find("here")), dtype)
 
 
-@pytest.mark.skipif(not simulated_gpu.is_installed(), reason="counts on the simulated GPU")
+@only_simulated
 @pytest.mark.parametrize("offload", ["off", "cpu"])
 @pytest.mark.parametrize("family", ["whisper", "language", "flux"])
 def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload, monkeypatch):
     # Every block travels, and no activation: those are staged by a thread, which waits for each.
     monkeypatch.setattr("nbmem.techniques.activation_offload.SMALLEST_BYTES", 2**50)
     settings = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "blocks"}
-    settings |= {"encoders": "cache"} if family == "flux" else {}
+    if family == "flux":
+        settings["encoders"] = "cache"
     counts = {}
 
     def count_a_step(trainer):

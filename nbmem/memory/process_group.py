@@ -1,4 +1,4 @@
-"""The processes of one run, and what passes between them."""
+"""The processes (ranks) of one run, and what passes between them."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
@@ -16,33 +16,38 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class ProcessGroup:
-    """Every rank must make the same calls in the same order. Alone, or in a dry run, nothing is sent."""
+    """This rank's view of the group. Every rank must make the same calls in the same order."""
 
     count: int = 1
     index: int = 0
-    local_count: int = 1  # On this machine.
+    local_count: int = 1  # Of the ranks on this machine.
     local_index: int = 0
-    are_real: bool = False
+    are_real: bool = False  # Alone, or in a dry run, there is nobody to talk to and nothing is sent.
 
     @property
     def is_main(self) -> bool:
-        """Whether this is the one that writes to the run's folder."""
+        """Whether this is the rank that writes to the run's folder."""
         return self.index == 0
 
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
-        """Adds up a tensor of the device in place. Call the result before reading it."""
-        return dist.all_reduce(tensor, async_op=True).wait if self.are_real else lambda: None
+        """Start adding up a device tensor over the ranks, in place. Call the result before reading the tensor."""
+        if not self.are_real:
+            return lambda: None
+        return dist.all_reduce(tensor, async_op=True).wait
 
     def sum(self, tensor: Tensor) -> Tensor:
-        self.start_sum(tensor)()
+        """Add up a device tensor over the ranks, in place, and return it."""
+        wait = self.start_sum(tensor)
+        wait()
         return tensor
 
     def broadcast_tensor(self, tensor: Tensor) -> None:
+        """Overwrite a tensor with the main rank's."""
         if self.are_real:
             dist.broadcast(tensor, 0)
 
     def join(self, piece: Tensor, size: int) -> Tensor:
-        """Every rank's flat piece, padded to `size`, as the rows of a matrix on the host."""
+        """Return every rank's flat piece, padded with zeros to `size`, as the rows of a matrix on the host."""
         with on_host():
             rows = torch.zeros(self.count, size, dtype=piece.dtype, device="cpu")
             rows[self.index, : len(piece)] = piece
@@ -51,7 +56,7 @@ class ProcessGroup:
         return rows
 
     def gather(self, value: Any) -> list:
-        """Every rank's value. It travels as JSON, because torch's own way is to unpickle what arrives."""
+        """Return every rank's value. It travels as JSON, because torch's own way is to unpickle what arrives."""
         if not self.are_real:
             return [value] * self.count
         with on_host():
@@ -60,18 +65,25 @@ class ProcessGroup:
             return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in self.join(text, longest)]
 
     def broadcast(self, value: T) -> T:
-        """For whatever is decided by a clock or by files."""
+        """Return the main rank's value. Whatever a clock or a file decides must pass through here."""
         return self.gather(value)[0]
 
     def wait(self) -> None:
+        """Wait until every rank has come this far."""
         self.gather(None)
 
     def in_rounds(self, own: Sequence[T], each_round: Callable[[int, int], None]) -> Iterator[T]:
-        """This rank's share of some work. `each_round(done, total)` is called as often on every rank."""
+        """Yield this rank's share of some work, an item in each round.
+
+        `each_round(done, total)` counts the items of all ranks. Every rank calls it equally often, even if its share is
+        smaller, so it may talk to the others.
+        """
         sizes = self.gather(len(own))
         for turn in range(max(sizes)):
-            each_round(sum(min(size, turn) for size in sizes), sum(sizes))
-            yield from own[turn : turn + 1]
+            done = sum(min(size, turn) for size in sizes)
+            each_round(done, sum(sizes))
+            if turn < len(own):
+                yield own[turn]
 
 
 ALONE = ProcessGroup()

@@ -4,7 +4,6 @@ import contextlib
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
-from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -21,26 +20,30 @@ from nbmem.memory.device import Device
 from nbmem.memory.tracker import tensors_in
 from nbmem.places import in_notebook
 from nbmem.recipe import Recipe
-from nbmem.standalone.meta_patches import meta_patches
+from nbmem.standalone.dry_models import models_without_data
 from nbmem.units import Breakdown, format_bytes, total_bytes
 
-watched: ContextVar[Device | None] = ContextVar("watched", default=None)  # `prepare` joins it.
+_watched: list[Device] = []  # That of the open `dry_run` or `track`. Their hooks are the process's, so there is one.
 
 
 class Memory:
-    """The figures stay readable after the `with` block."""
+    """What `dry_run` and `track` give. The figures stay readable after the `with` block."""
 
     def __init__(self, device: Device, budget: Budget) -> None:
         self.device = device.place
-        self._meter, self._budget, self._dry = device.meter, budget, device.dry
-        self._worst = self._meter.peak()
+        self._meter = device.meter
+        self._budget = budget
+        self._is_forecast = device.dry
+        self._worst = self._meter.peak()  # Of the finished steps.
         self._steps: list[dict[str, Any]] = []
         self._is_open = True
 
     @property
     def breakdown(self) -> Breakdown:
-        """Weights, gradients, optimizer state and activations at the worst moment."""
-        return max(self._worst, self._meter.peak(), key=total_bytes) if self._is_open else self._worst
+        """The bytes of weights, gradients, optimizer state and activations at the worst moment."""
+        if self._is_open:
+            return max(self._worst, self._meter.peak(), key=total_bytes)
+        return self._worst
 
     @property
     def peak_bytes(self) -> int:
@@ -48,46 +51,53 @@ class Memory:
 
     @property
     def fits(self) -> bool:
-        """With the context, workspaces and fragmentation that a GPU adds."""
+        """Whether the peak fits, with the context, workspaces and fragmentation that a GPU adds."""
         return self.peak_bytes + self._budget.overhead_bytes(self.peak_bytes) <= self._budget.device_bytes(0)
 
     def __repr__(self) -> str:
         parts = ", ".join(f"{category} {format_bytes(size)}" for category, size in self.breakdown.items())
-        title, peak = self._budget.hardware.title, format_bytes(self.peak_bytes)
-        if self._dry:
-            return f"Forecast peak {peak} ({parts}). It {'fits' if self.fits else 'does not fit'} {title}."
-        return f"Peak {peak} measured on {title} ({parts})."
+        title = self._budget.hardware.title
+        peak = format_bytes(self.peak_bytes)
+        if not self._is_forecast:
+            return f"Peak {peak} measured on {title} ({parts})."
+        verdict = "fits" if self.fits else "does not fit"
+        return f"Forecast peak {peak} ({parts}). It {verdict} {title}."
 
     def _end_step(self) -> None:
         peak = self._meter.take_peak()
         self._worst = max(self._worst, peak, key=total_bytes)
-        sizes = {"breakdown": peak, "peak_bytes": total_bytes(peak), "host_bytes": resident_bytes()}
-        self._steps.append({"step": len(self._steps) + 1} | sizes)
+        step = len(self._steps) + 1
+        self._steps.append(
+            {"step": step, "breakdown": peak, "peak_bytes": total_bytes(peak), "host_bytes": resident_bytes()}
+        )
 
     def _close(self) -> None:
-        self._worst, self._is_open = self.breakdown, False
+        self._worst = self.breakdown
+        self._is_open = False
 
 
 @contextlib.contextmanager
 def dry_run(hardware: str = "here") -> Iterator[Memory]:
-    """Tensors made inside land on `memory.device` and hold no data, so a model of any size builds and steps at once.
+    """Forecast the memory of the code inside, on this hardware.
 
+    Tensors made inside land on `memory.device` and hold no data, so a model of any size builds and steps at once.
     Take two steps: an optimizer makes its state during the first.
     """
     machine = machines.find(hardware)
     device = Device(machine, dry=True)
-    with _watch(device, Budget(machine)) as memory, device.emulation.for_user_code(), meta_patches(device):
+    with _watch(device, Budget(machine)) as memory, device.emulation.for_user_code(), models_without_data(device.meter):
         yield memory
 
 
 @contextlib.contextmanager
 def track(gpu_memory: str | None = None) -> Iterator[Memory]:
-    """Measures what runs inside, with a live plot in a notebook. `gpu_memory`, such as `6GiB`, is enforced."""
+    """Measure the memory of the code inside, with a live plot in a notebook. `gpu_memory` is enforced."""
+    _refuse_nesting()
     budget = Budget.of(Recipe(gpu_memory=gpu_memory), this_machine())
-    device = Device(budget.hardware, limit_bytes=budget.enforced_bytes)
+    device = Device(budget.hardware, limit_bytes=budget.enforced_bytes, caps=bool(gpu_memory))
     with _watch(device, budget) as memory, ExitStack() as stack:
         if gpu_memory and device.is_cuda:
-            stack.callback(cuda.cap, device.place, None)
+            stack.callback(cuda.lift_cap, device.place)
         if in_notebook():
             from nbmem.ui.live import memory_view
 
@@ -98,40 +108,64 @@ def track(gpu_memory: str | None = None) -> Iterator[Memory]:
 
 
 def this_machine() -> Hardware:
+    """Return this machine as torch can use it, which is without its GPU if torch is a CPU build."""
     return machines.find("here") if cuda.is_available() else machines.this_cpu()
+
+
+def watched_device() -> Device | None:
+    """Return the device of the `dry_run` or `track` that is open, which `prepare` must then use."""
+    return _watched[0] if _watched else None
+
+
+def _refuse_nesting() -> None:
+    if _watched:
+        raise InputError("`dry_run` and `track` cannot be nested. Use one after the other.")
 
 
 @contextlib.contextmanager
 def _watch(device: Device, budget: Budget) -> Iterator[Memory]:
-    """Learns what tensors are for from the modules that run and the optimizers that step."""
-    if watched.get():
-        raise InputError("dry_run and track cannot be nested. Use one after the other.")
-    memory, seen = Memory(device, budget), weakref.WeakSet[nn.Module]()
-
-    def tag(tensor: Tensor | None, category: str) -> None:
-        if tensor is not None and tensor.device == device.place and not tensor.is_sparse:
-            device.meter.tag(tensor, category)
-
-    def meet_module(module: nn.Module, _: Any) -> None:
-        if module in seen:
-            return
-        seen.update(module.modules())
-        for tensor in (*module.parameters(), *module.buffers()):
-            tag(tensor, "weights")
-            if tensor.requires_grad and tensor.is_leaf:
-                tag(tensor.grad, "gradients")
-                stack.enter_context(tensor.register_post_accumulate_grad_hook(lambda one: tag(one.grad, "gradients")))
-
-    def meet_optimizer(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for tensor in tensors_in([list(state.values()) for state in optimizer.state.values()]):
-            tag(tensor, "optimizer")
-
+    _refuse_nesting()
+    memory = Memory(device, budget)
     with ExitStack() as stack:
-        stack.callback(watched.reset, watched.set(device))
+        _watched.append(device)
+        stack.callback(_watched.clear)
         stack.callback(memory._close)
-        stack.enter_context(register_module_forward_pre_hook(meet_module))
-        stack.enter_context(register_optimizer_step_pre_hook(meet_optimizer))
-        stack.enter_context(register_optimizer_step_post_hook(meet_optimizer))
+        tagger = _Tagger(device, stack)
+        stack.enter_context(register_module_forward_pre_hook(tagger.meet_module))
+        stack.enter_context(register_optimizer_step_pre_hook(tagger.meet_optimizer))
+        stack.enter_context(register_optimizer_step_post_hook(tagger.meet_optimizer))
         stack.enter_context(register_optimizer_step_post_hook(lambda *_: memory._end_step()))
         stack.enter_context(device.counting())
         yield memory
+
+
+class _Tagger:
+    """Learns what tensors are for from the modules that run and the optimizers that step, and tells the meter."""
+
+    def __init__(self, device: Device, undo: ExitStack) -> None:
+        self._device = device
+        self._undo = undo
+        self._seen = weakref.WeakSet[nn.Module]()
+
+    def meet_module(self, module: nn.Module, _: Any) -> None:
+        if module in self._seen:
+            return
+        self._seen.update(module.modules())
+        for tensor in (*module.parameters(), *module.buffers()):
+            self._tag(tensor, "weights")
+            if tensor.requires_grad and tensor.is_leaf:
+                self._tag_gradient(tensor)
+                self._undo.enter_context(tensor.register_post_accumulate_grad_hook(self._tag_gradient))
+
+    def meet_optimizer(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for state in optimizer.state.values():
+            for tensor in tensors_in(list(state.values())):
+                self._tag(tensor, "optimizer")
+
+    def _tag_gradient(self, weight: Tensor) -> None:
+        if weight.grad is not None:
+            self._tag(weight.grad, "gradients")
+
+    def _tag(self, tensor: Tensor, category: str) -> None:
+        if tensor.device == self._device.place and not tensor.is_sparse:
+            self._device.meter.tag(tensor, category)

@@ -1,8 +1,12 @@
-"""The outputs of frozen encoders, kept on disk so that the encoders can leave memory."""
+"""The outputs of frozen encoders, kept on disk so that the encoders can leave memory.
 
-import dataclasses
+Entries outlive runs and releases. An entry's name is a digest of the `repr` of some values, so those values, their
+types and their order are a stored format: change any, and users encode all their data again.
+"""
+
 import functools
 import hashlib
+from collections.abc import Hashable
 from pathlib import Path
 
 from torch import Tensor
@@ -17,22 +21,28 @@ FORMAT_VERSION = 1
 
 
 class EncoderCache:
-    """One file for each input, named by its content. `encoder` is everything else that the outputs depend on."""
+    """One encoder's entries: a file for each input, named by the input's content.
+
+    `encoder` is everything else that the outputs depend on. `reads` is "text" for an encoder of an example's text, and
+    anything else for one of its file.
+    """
 
     def __init__(self, encoder: object, reads: str) -> None:
-        self.folder, self._reads = cache_folder(f"encoded/{_digest(FORMAT_VERSION, encoder)}"), reads
-        self._content = functools.cache(_content)  # Each file is read once a run, however often it is looked up.
+        self.folder = cache_folder(f"encoded/{_digest(FORMAT_VERSION, encoder)}")
+        self._reads = reads
+        self._content_digest = functools.cache(_content_digest)  # So that a run reads each file only once.
 
     def path(self, example: Example) -> Path:
+        """Return where this example's entry is, or will be."""
         if self._reads == "text":
-            return self.folder / f"{_digest(example.text)}.safetensors"
-        clip = example.start_s, example.duration_s, example.height, example.width, example.variant
-        converted = ("sRGB",) * example.is_recoloured  # nbmem 0.1.0 encoded such files as they were.
-        return self.folder / f"{_digest(self._content(example.file), clip, *converted)}.safetensors"
+            name = _digest(example.text)
+        else:
+            name = _digest(self._content_digest(example.file), *example.encoder_key)
+        return self.folder / f"{name}.safetensors"
 
     @staticmethod
     def holds(path: Path) -> bool:
-        """An entry cut short by a power cut counts as missing."""
+        """Return whether there is a whole entry at this path. One that a power cut left short counts as missing."""
         try:
             return bool(TensorFile(path).specs)
         except (OSError, InputError):
@@ -48,17 +58,19 @@ class EncoderCache:
             write_tensors(partial, specs, outputs.__getitem__, durable=False)
 
 
-def identity(example: Example, reads: str) -> object:
-    """Examples with the same identity have the same outputs. Unlike `path`, it reads no file."""
-    return example.text if reads == "text" else dataclasses.replace(example, text="", segments=())
+def identity(example: Example, reads: str) -> Hashable:
+    """Return a key that examples share only if they share an entry. Unlike `EncoderCache.path`, it reads no file."""
+    if reads == "text":
+        return example.text
+    return example.file, example.encoder_key
 
 
 def _digest(*values: object) -> str:
     return hashlib.sha256(repr(values).encode()).hexdigest()[:32]
 
 
-def _content(file: str) -> str:
-    """A file's hash, or that of a folder of frames."""
+def _content_digest(file: str) -> str:
+    """Return the digest of a file, or of all the files in a folder of frames."""
     path = Path(file)
     parts = sorted(part for part in path.iterdir() if part.is_file()) if path.is_dir() else [path]
     return _digest([sha256(part) for part in parts])

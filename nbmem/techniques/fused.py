@@ -1,11 +1,9 @@
-"""The fused update, as the host sees it: five kernels for a matrix, and one for many small tensors together.
+"""The fused update, as the host sees it: which kernels of kernels.py are launched, and with what.
 
-Each launch is one torch operation, so that the dry run and the simulated GPU see its tensors. Triton is imported only
-by a real launch.
+A matrix takes five launches with Adafactor and three with AdamW, and any number of small tensors share one. Each launch
+is one torch operation, so that the dry run and the simulated GPU see its tensors. Only a real launch imports Triton.
 """
 
-import functools
-import importlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,14 +13,21 @@ from torch import Tensor
 
 from nbmem.memory.device import Device
 from nbmem.memory.torch_compat import on_host
-from nbmem.recipe import Decided
-from nbmem.techniques import int12
+from nbmem.techniques import tiling
+from nbmem.techniques.tiling import CHUNK, MOST_TILES, TILE_COLUMNS, Tiles, count_stretches
 
-LANES, TILE_COLUMNS, CHUNK, MOST_TILES, TABLE_COLUMNS = 128, 256, 512, 2048, 9
-STRIP_ROWS, FEWEST_TILE_ROWS = LANES * int12.BLOCK // TILE_COLUMNS, 64
-SMALL = 2**16  # One program takes a tensor of up to so many parameters.
 OPTIMIZERS = "adamw", "adafactor"
-_KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.uint8: 3}
+SMALL_SIZE = 2**16  # One program of AdamW takes a whole tensor of up to so many weights.
+# Triton compiles a kernel anew for pointers and integers that divide by this, and for integers that need 64 bits.
+TRITON_ALIGNMENT = 16
+LARGEST_SIZE = 2**31 - 1
+_NOISE_PERIOD = 2**16  # A multiple of the rounding noise's period in any dtype.
+_KINDS = {
+    torch.float32: tiling.FP32,
+    torch.float16: tiling.FP16,
+    torch.bfloat16: tiling.BF16,
+    torch.uint8: tiling.INT12,
+}
 
 _library = torch.library.Library("nbmem", "DEF")
 _library.define(
@@ -31,118 +36,196 @@ _library.define(
 )
 
 
-def _run(
-    kernel: str, grid: list[int], read: list, edited: list, filled: list, floats: list, integers: list, *_: list
+def _run_kernel(
+    name: str, grid: list[int], read: list, edited: list, filled: list, floats: list, integers: list, *_: list
 ) -> None:
     with on_host():
-        compiled = getattr(importlib.import_module("nbmem.techniques.kernels"), kernel)
-        compiled[tuple(grid)](*read, *edited, *filled, *floats, *integers, num_warps=8)
+        from nbmem.techniques import kernels
+
+        kernel = getattr(kernels, name)
+        kernel[tuple(grid)](*read, *edited, *filled, *floats, *integers, num_warps=8)
 
 
-_library.impl("launch", _run, "CompositeExplicitAutograd")
+_library.impl("launch", _run_kernel, "CompositeExplicitAutograd")
 _library.impl("launch", lambda *_: None, "Meta")
 
 
 def launch(
     kernel: str,
     grid: Sequence[int],
+    *,
     read: Sequence[Tensor],
     edited: Sequence[Tensor] = (),
     filled: Sequence[Tensor] = (),
     floats: Sequence[float] = (),
     integers: Sequence[int] = (),
-    by_address: tuple[Sequence[Tensor], Sequence[Tensor]] = ((), ()),
+    read_by_address: Sequence[Tensor] = (),
+    edited_by_address: Sequence[Tensor] = (),
 ) -> None:
-    torch.ops.nbmem.launch(kernel, grid, read, edited, filled, floats, integers, *by_address)
+    """Launch a kernel, which gets its arguments in this order. It finds those `by_address` through a table."""
+    torch.ops.nbmem.launch(kernel, grid, read, edited, filled, floats, integers, read_by_address, edited_by_address)
+
+
+def takes(weight: Tensor) -> bool:
+    """Return whether the kernels can update this weight. One program adds up all partial sums, which bounds a side."""
+    if weight.numel() > LARGEST_SIZE:  # No check of a small stand-in would cover the kernels for such a size.
+        return False
+    if weight.ndim < 2:
+        return True
+    return len(weight) <= MOST_TILES * CHUNK and weight.shape[1:].numel() <= MOST_TILES * TILE_COLUMNS
+
+
+def is_small(optimizer: str, shape: Sequence[int]) -> bool:
+    """Return whether one program updates a whole tensor of this shape. Adafactor has no other way for a vector."""
+    if optimizer == "adamw":
+        return math.prod(shape) <= SMALL_SIZE
+    return len(shape) < 2
 
 
 def unpack_into(codes: Tensor, weight: Tensor) -> None:
-    launch("unpack", [_stretches(weight)], [codes], filled=[weight], integers=[weight.numel()])
+    """Unpack int12 codes into an fp16 weight."""
+    size = weight.numel()
+    launch("unpack", [count_stretches(size)], read=[codes], filled=[weight], integers=[size])
 
 
 @dataclass(frozen=True)
-class Trained:
+class Operands:
     """One tensor, as its update needs it."""
 
     stored: Tensor  # The weight, or its int12 codes.
     gradient: Tensor
     state: dict[str, Tensor]
-    norm: Tensor  # Receives the gradient's, without the loss scale.
+    norm: Tensor  # Receives the gradient's norm, without the loss scale.
     has_norm: bool  # Whether it holds that already.
-    seed: int
+    seed: int  # Of the rounding noise.
 
 
 class FusedOptimizer:
-    """`shared` is on the device: what undoes the loss scale, the least norm to clip by, and the joint norm or 0."""
+    """Launches the kernels of one optimizer. `noise` is a `Rounder`'s, or None if every weight is fp32."""
 
-    def __init__(self, recipe: Decided, device: Device, noise: Tensor | None) -> None:
-        self._device, self._is_adamw, self._decay = device, recipe.optimizer == "adamw", recipe.weight_decay
-        self._max_norm = math.inf if recipe.clipping == "off" else recipe.max_grad_norm
+    def __init__(
+        self, optimizer: str, weight_decay: float, max_norm: float, device: Device, noise: Tensor | None
+    ) -> None:
+        self._is_adamw = optimizer == "adamw"
+        self._weight_decay = weight_decay
+        self._max_norm = max_norm
+        self._device = device
         self._noise = torch.zeros(1, dtype=torch.int32, device=device.place) if noise is None else noise
 
-    def is_small(self, weight: Tensor) -> bool:
-        """Adafactor's vectors, however long, have no other kernel."""
-        return weight.numel() <= SMALL if self._is_adamw else weight.ndim < 2
+    def scalars(self, unscale: Tensor | float, least_norm: Tensor | float, joint_norm: Tensor | float) -> Tensor:
+        """Return, on the device, the numbers that all of a step's updates share.
 
-    def update_small(self, tensors: Sequence[Trained], shared: Tensor, lr: float) -> None:
+        They are the factor that undoes the loss scale, the least norm to clip by, and the joint norm, which is 0 where
+        it is unknown. Each is filled in by a launch, because a copy from the host would wait for the device.
+        """
+        scalars = torch.empty(3, device=self._device.place)
+        for place, value in zip(scalars, (unscale, least_norm, joint_norm), strict=True):
+            place.fill_(value)
+        return scalars
+
+    def update_small(self, tensors: Sequence[Operands], scalars: Tensor, lr: float) -> None:
+        """Update tensors that are `is_small`, in one launch for each dtype."""
         for dtype in dict.fromkeys(one.stored.dtype for one in tensors):
-            rows, gradients, edited = [], [], []
-            for one in (one for one in tensors if one.stored.dtype == dtype):
-                moments = [one.state.get("mean", one.state["mean_square"]), one.state["mean_square"]]
-                gradients.append(one.gradient.contiguous())
-                edited += [one.stored, one.norm, *one.state.values()]
-                addressed = gradients[-1], one.stored, one.norm, one.state["steps"], *moments
-                rows.append(
-                    [*map(Tensor.data_ptr, addressed), one.stored.numel(), one.seed % 2**16, one.stored.ndim > 1]
-                )
+            alike = [one for one in tensors if one.stored.dtype == dtype]
+            gradients = [one.gradient.contiguous() for one in alike]
+            rows = [_table_row(one, gradient) for one, gradient in zip(alike, gradients, strict=True)]
             with on_host():
                 table = self._device.pinned(torch.tensor(rows, dtype=torch.int64))
-            read, floats = [self._device.upload(table), shared, self._noise], [lr, self._decay, self._max_norm]
-            launch("small", [len(rows)], read, (), (), floats, [self._is_adamw, _KINDS[dtype]], (gradients, edited))
-
-    def update(self, one: Trained, shared: Tensor, lr: float) -> None:
-        gradient, state, factor = one.gradient.contiguous(), one.state, shared.new_empty(())
-        floats, last = (
-            [lr, self._decay * (gradient.ndim > 1)],
-            [gradient.numel(), one.seed % 2**16, _KINDS[one.stored.dtype]],
-        )
-        begin = functools.partial(
-            launch, "begin", [1], edited=[state["steps"]], filled=[one.norm, factor], floats=[self._max_norm]
-        )
-        if self._is_adamw:
-            norm = one.norm if one.has_norm else torch.linalg.vector_norm(gradient, dtype=torch.float32)
-            begin(read=[norm, shared], integers=[1, False, not one.has_norm])
-            edited = [one.stored, state["mean"], state["mean_square"]]
             launch(
-                "adamw",
-                [_stretches(gradient)],
-                [gradient, factor, state["steps"], self._noise],
-                edited,
-                (),
-                floats,
-                last,
+                "small",
+                [len(alike)],
+                read=[self._device.upload(table), scalars, self._noise],
+                floats=[lr, self._weight_decay, self._max_norm],
+                integers=[self._is_adamw, _KINDS[dtype]],
+                read_by_address=gradients,
+                edited_by_address=[tensor for one in alike for tensor in (one.stored, one.norm, *one.state.values())],
             )
-            return
-        rows, columns, moments = len(state["rows"]), len(state["columns"]), [state["rows"], state["columns"]]
-        across = -(-columns // TILE_COLUMNS)
-        tile_rows = max(FEWEST_TILE_ROWS, -(-rows // (MOST_TILES // across * STRIP_ROWS)) * STRIP_ROWS)
-        grid, chunks = [-(-rows // tile_rows), across], [-(-length // CHUNK) for length in (rows, columns)]
-        sizes = across * rows, grid[0] * columns, grid[0] * across, chunks[0]
-        by_row, by_column, by_tile, row_totals = map(shared.new_empty, sizes)
-        shape = [rows, columns, tile_rows]
-        launch("squares", grid, [gradient], filled=[by_row, by_column, by_tile], integers=shape)
-        begin(read=[by_tile, shared], integers=[len(by_tile), True, True])
-        read = [by_row, by_column, factor, state["steps"]]
-        launch("moments", [sum(chunks)], read, moments, [row_totals], integers=[rows, columns, *grid])
-        read = [gradient, factor, *moments, row_totals]
-        launch("step_size", grid, read, filled=[by_tile], integers=shape)
-        launch("adafactor", grid, [*read, by_tile, self._noise], [one.stored], (), floats, shape + last)
+
+    def update(self, one: Operands, scalars: Tensor, lr: float) -> None:
+        """Update one tensor that is large, or packed."""
+        gradient = one.gradient.contiguous()
+        if gradient.storage_offset() * gradient.itemsize % TRITON_ALIGNMENT:
+            gradient = gradient.clone()  # Some lie so in a bucket, and would need kernels that were never checked.
+        factor = scalars.new_empty(())  # `begin` puts here what the gradient is multiplied by.
+        decay = self._weight_decay if gradient.ndim > 1 else 0.0
+        if self._is_adamw:
+            self._adamw(one, gradient, factor, scalars, [lr, decay])
+        else:
+            self._adafactor(one, gradient, factor, scalars, [lr, decay])
+
+    def _begin(
+        self, one: Operands, partials: Tensor, factor: Tensor, scalars: Tensor, *, are_squares: bool, are_scaled: bool
+    ) -> None:
+        """Find the gradient's norm and its factor, and count the step unless it is skipped."""
+        launch(
+            "begin",
+            [1],
+            read=[partials, scalars],
+            edited=[one.state["steps"]],
+            filled=[one.norm, factor],
+            floats=[self._max_norm],
+            integers=[partials.numel(), are_squares, are_scaled],
+        )
+
+    def _adamw(self, one: Operands, gradient: Tensor, factor: Tensor, scalars: Tensor, rates: list[float]) -> None:
+        state = one.state
+        norm = one.norm if one.has_norm else torch.linalg.vector_norm(gradient, dtype=torch.float32)
+        self._begin(one, norm, factor, scalars, are_squares=False, are_scaled=not one.has_norm)
+        launch(
+            "adamw",
+            [count_stretches(gradient.numel())],
+            read=[gradient, factor, state["steps"], self._noise],
+            edited=[one.stored, state["mean"], state["mean_square"]],
+            floats=rates,
+            integers=_how_to_write(one),
+        )
+
+    def _adafactor(self, one: Operands, gradient: Tensor, factor: Tensor, scalars: Tensor, rates: list[float]) -> None:
+        moments = [one.state["rows"], one.state["columns"]]
+        rows, columns = map(len, moments)
+        tiles = Tiles.of(rows, columns)
+        grid = [tiles.down, tiles.across]
+        shape = [rows, columns, tiles.tile_rows]
+        row_chunks = math.ceil(rows / CHUNK)
+        column_chunks = math.ceil(columns / CHUNK)
+
+        # Each program leaves partial sums, and the next kernel adds them up in a fixed order.
+        by_row = scalars.new_empty(tiles.across * rows)
+        by_column = scalars.new_empty(tiles.down * columns)
+        by_tile = scalars.new_empty(tiles.down * tiles.across)
+        row_totals = scalars.new_empty(row_chunks)
+
+        launch("squares", grid, read=[gradient], filled=[by_row, by_column, by_tile], integers=shape)
+        self._begin(one, by_tile, factor, scalars, are_squares=True, are_scaled=True)
+        launch(
+            "moments",
+            [row_chunks + column_chunks],
+            read=[by_row, by_column, factor, one.state["steps"]],
+            edited=moments,
+            filled=[row_totals],
+            integers=[rows, columns, *grid],
+        )
+        direction = [gradient, factor, *moments, row_totals]  # All that the direction is computed from.
+        launch("step_size", grid, read=direction, filled=[by_tile], integers=shape)
+        launch(
+            "adafactor",
+            grid,
+            read=[*direction, by_tile, self._noise],
+            edited=[one.stored],
+            floats=rates,
+            integers=shape + _how_to_write(one),
+        )
 
 
-def takes(weight: Tensor) -> bool:
-    """Partial sums are added up by one program, which bounds the sides of a matrix."""
-    return weight.ndim < 2 or max(len(weight) / CHUNK, weight.shape[1:].numel() / TILE_COLUMNS) <= MOST_TILES
+def _how_to_write(one: Operands) -> list[int]:
+    """Return the last arguments of a kernel that writes weights: their count, the seed, and how they are stored."""
+    return [one.gradient.numel(), one.seed % _NOISE_PERIOD, _KINDS[one.stored.dtype]]
 
 
-def _stretches(tensor: Tensor) -> int:
-    return -(-tensor.numel() // (LANES * int12.BLOCK))
+def _table_row(one: Operands, gradient: Tensor) -> list[int]:
+    """Describe a small tensor by the `TABLE_COLUMNS` numbers that `kernels.small` reads."""
+    mean_square = one.state["mean_square"]
+    mean = one.state.get("mean", mean_square)  # Adafactor has none, and never reads this address.
+    tensors = gradient, one.stored, one.norm, one.state["steps"], mean, mean_square
+    is_matrix = one.stored.ndim > 1
+    return [*(tensor.data_ptr() for tensor in tensors), one.stored.numel(), one.seed % _NOISE_PERIOD, is_matrix]

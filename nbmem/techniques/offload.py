@@ -1,34 +1,55 @@
-"""Blocks that live off the device, and visit it to compute and to be updated."""
+"""Offload of weights: whole blocks live in host RAM or on disk, and come to the GPU to compute and to be updated.
+
+The problem: a block that is away must be on the GPU in time for its forward pass, its recomputation, its backward pass
+and its update. The transfers should hide behind the computation, and autograd must not keep the block there in between.
+
+The method: each offloaded tensor has a slot in `Tiers`, and the tensor object itself never changes: only its data is
+swapped. A wrapper on each block's `forward` waits for that block, starts fetching the one that runs next, and evicts
+the others. An evicted block is written back only if it was updated. Where autograd would save a view of such a weight,
+activation_offload.py saves a `reference` to it, which fetches the block again.
+
+The invariants:
+
+- At most three offloaded blocks are on the device: one computing, one arriving, and one being written back.
+- A tensor that is away keeps its shape and dtype, and reads as NaN. A missing transfer thus shows at once.
+- A slot is up to date whenever its block is away and `settle` has returned.
+"""
 
 import functools
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, nn
 
 from nbmem.memory.device import Device
-from nbmem.memory.tiers import Departures, Move, Slot, Tiers
+from nbmem.memory.tiers import Departures, Move, Pairs, Slot, Tiers
 from nbmem.memory.torch_compat import in_backward, on_host, wrap_forward
+
+GOLDEN_RATIO = 0.6180339887  # Less one. Its multiples fall evenly between 0 and 1, however few of them are taken.
 
 
 def own_weights(model: nn.Module, blocks: Sequence[nn.Module]) -> list[list[nn.Parameter]]:
-    """Each block's parameters, but for those tied to another module, which must stay on the device."""
+    """Return each block's parameters, but for those tied to another module, which must stay on the device."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     return [[weight for weight in block.parameters() if uses[id(weight)] == 1] for block in blocks]
 
 
 def choose_blocks(sizes_bytes: Sequence[int], wanted_bytes: int) -> list[int]:
-    """Blocks that add up to `wanted_bytes`, spread out so that each transfer hides behind its neighbours' work."""
+    """Return the indices of blocks that add up to `wanted_bytes`.
+
+    They are spread through the model, so that each transfer hides behind the work of blocks that stay.
+    """
     chosen = []
-    # Multiples of the golden ratio fall evenly over an interval, however few of them are taken.
-    for index in sorted(range(len(sizes_bytes)), key=lambda index: index * 0.6180339887 % 1):
-        if wanted_bytes > 0:
-            chosen.append(index)
-            wanted_bytes -= sizes_bytes[index]
+    for index in sorted(range(len(sizes_bytes)), key=lambda index: index * GOLDEN_RATIO % 1):
+        if wanted_bytes <= 0:
+            break
+        chosen.append(index)
+        wanted_bytes -= sizes_bytes[index]
     return sorted(chosen)
 
 
@@ -36,76 +57,100 @@ def choose_blocks(sizes_bytes: Sequence[int], wanted_bytes: int) -> list[int]:
 class _Group:
     """Tensors that travel together: a block's weights, or their optimizer state."""
 
-    category: str
-    members: dict[Tensor, Slot] = field(default_factory=dict)
+    category: str  # For the memory meter.
+    slots: dict[Tensor, Slot] = field(default_factory=dict)
     arrival: Move | None = None  # None while they are away.
-    changed: bool = False
+    is_changed: bool = False
 
-    def pairs(self) -> list[tuple[UntypedStorage, Slot]]:
-        return [(tensor.untyped_storage(), slot) for tensor, slot in self.members.items()]
+    def pairs(self) -> Pairs:
+        return [(tensor.untyped_storage(), slot) for tensor, slot in self.slots.items()]
 
 
 @dataclass(eq=False)
-class _Visitor:
+class _Block:
     weights: _Group = field(default_factory=lambda: _Group("weights"))
     state: _Group = field(default_factory=lambda: _Group("optimizer"))
 
 
 class Offloader:
-    """Holds every weight and every piece of optimizer state, on the device or off it.
-
-    At most three offloaded blocks are on the device: one computing, one arriving, and one being written back.
-    """
+    """Holds every weight and every piece of optimizer state, on the device or off it."""
 
     def __init__(self, device: Device, tiers: Tiers, updates_in_backward: bool, undo: ExitStack) -> None:
-        self._device, self._tiers, self._updates_in_backward, self._undo = device, tiers, updates_in_backward, undo
-        self._visitors: list[_Visitor] = []
-        self._index_of: dict[int, int] = {}  # From the id of a weight to its block's place in `_visitors`.
+        self._device = device
+        self._tiers = tiers
+        self._updates_in_backward = updates_in_backward  # Then a block's optimizer state comes along in backward.
+        self._undo = undo
+        self._blocks: list[_Block] = []  # The offloaded ones, in the order in which they run.
+        self._block_index: dict[int, int] = {}  # From the id of a weight to its block's place in that list.
         self._slots: dict[Tensor, Slot] = {}
-        self._present: list[_Group] = []
+        self._present: list[_Group] = []  # On the device, or on their way there.
         self._leaving = Departures(tiers)
-        self._voids: dict[torch.dtype, Tensor] = {}
+        self._placeholders: dict[torch.dtype, Tensor] = {}
+        undo.callback(self._drop_slots)
 
     def offload(self, block: nn.Module, weights: Sequence[Tensor]) -> None:
-        """Call it for blocks in the order in which they run, before their weights are `put`."""
-        self._index_of |= {id(weight): len(self._visitors) for weight in weights}
-        wrap_forward(block, functools.partial(self._forward, len(self._visitors)), self._undo)
-        self._visitors.append(_Visitor())
+        """Keep these weights of a block off the device. Call it for blocks in their order, before `put`."""
+        index = len(self._blocks)
+        self._blocks.append(_Block())
+        self._block_index |= {id(weight): index for weight in weights}
+        wrap_forward(block, functools.partial(self._forward, index), self._undo)
 
     def is_away(self, tensor: Tensor) -> bool:
+        """Return whether this tensor's home is off the device, wherever it is just now."""
         return tensor in self._slots
 
+    # Giving tensors their values, and reading them.
+
     def put(self, weight: Tensor, value: Tensor, dtype: torch.dtype) -> None:
-        """Gives a weight its first value."""
-        if (index := self._index_of.get(id(weight))) is not None:
-            self._store(weight, value, dtype, self._visitors[index].weights)
+        """Give a weight its first value. If that is the weight itself, and is as it should be, nothing is copied."""
+        block = self._block_of(weight)
+        if block:
+            self._store(weight, [value], dtype, block.weights)
             return
-        in_place = value is weight and value.device == self._device.place and value.dtype == dtype
-        if not (in_place and value.is_contiguous()):
-            _hold(weight, self._device.upload(value, dtype))
+        is_in_place = value is weight and value.device == self._device.place and value.dtype == dtype
+        if not (is_in_place and value.is_contiguous()):
+            _swap_data(weight, self._device.upload(value, dtype))
         self._device.meter.tag(weight, "weights")
 
+    def put_slices(self, weight: Tensor, slices: Iterable[Tensor], dtype: torch.dtype) -> None:
+        """Give a weight its first value from consecutive slices, so that the host never holds all of it."""
+        block = self._block_of(weight)
+        if block:
+            self._store(weight, slices, dtype, block.weights)
+            return
+        _swap_data(weight, self.upload_slices(weight.shape, slices, dtype))
+        self._device.meter.tag(weight, "weights")
+
+    def upload_slices(self, shape: Sequence[int], slices: Iterable[Tensor], dtype: torch.dtype) -> Tensor:
+        """Return a new tensor on the device, filled from consecutive slices."""
+        whole = torch.empty(tuple(shape), dtype=dtype, device=self._device.place)
+        start = 0
+        for piece in slices:
+            whole.view(-1)[start : start + piece.numel()].view(piece.shape).copy_(piece.detach())
+            start += piece.numel()
+        return whole
+
     def zeros_for(self, weight: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """A piece of optimizer state, which lives where its weight does."""
-        place = self._device.place
-        if (index := self._index_of.get(id(weight))) is not None and shape:
-            zeros = torch.zeros((), dtype=dtype, device=place).expand(tuple(shape))
-            self._store(zeros, zeros, dtype, self._visitors[index].state)
+        """Return a new piece of optimizer state, which lives where its weight does. A lone number always stays."""
+        block = self._block_of(weight)
+        if block and shape:
+            zeros = torch.zeros((), dtype=dtype, device=self._device.place).expand(tuple(shape))
+            self._store(zeros, [zeros], dtype, block.state)
         else:
-            zeros = torch.zeros(tuple(shape), dtype=dtype, device=place)
+            zeros = torch.zeros(tuple(shape), dtype=dtype, device=self._device.place)
             self._device.meter.tag(zeros, "optimizer")
         return zeros
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> None:
-        if tensor not in self._slots:
+        if not self.is_away(tensor):
             tensor.data.copy_(value)
             return
         self.settle()
-        self._write(self._slots[tensor], value, tensor.dtype)
+        self._write(self._slots[tensor], [value], tensor.dtype)
 
     def get(self, tensor: Tensor) -> Tensor:
-        """A copy on the host."""
-        if tensor not in self._slots:
+        """Return a copy on the host."""
+        if not self.is_away(tensor):
             return self._device.download(tensor)
         self.settle()
         with on_host():
@@ -114,88 +159,119 @@ class Offloader:
         return value
 
     def vacate(self, tensor: Tensor, dtype: torch.dtype) -> None:
-        """Leaves the shape and dtype, with no bytes behind them. Any use of it gives NaN, not a plausible number."""
-        if dtype not in self._voids:
-            fill = torch.nan if dtype.is_floating_point else 0
-            self._voids[dtype] = torch.full((), fill, dtype=dtype, device=self._device.place)
-        _hold(tensor, self._voids[dtype].expand(tensor.shape))
+        """Leave a tensor its shape, with no bytes behind it. Any use of it gives NaN, not a plausible number."""
+        if dtype not in self._placeholders:
+            fill = math.nan if dtype.is_floating_point else 0
+            self._placeholders[dtype] = torch.full((), fill, dtype=dtype, device=self._device.place)
+        _swap_data(tensor, self._placeholders[dtype].expand(tensor.shape))
+
+    def _block_of(self, weight: Tensor) -> _Block | None:
+        index = self._block_index.get(id(weight))
+        return None if index is None else self._blocks[index]
+
+    def _store(self, tensor: Tensor, slices: Iterable[Tensor], dtype: torch.dtype, group: _Group) -> None:
+        slot = self._tiers.reserve(tensor.numel() * dtype.itemsize, lasts=True)
+        self._write(slot, slices, dtype)  # First, so that a tensor is left as it was if this fails.
+        self._slots[tensor] = slot
+        group.slots[tensor] = slot
+        self.vacate(tensor, dtype)
+
+    def _write(self, slot: Slot, slices: Iterable[Tensor], dtype: torch.dtype) -> None:
+        if self._device.dry:
+            return
+        offset = 0
+        for piece in slices:
+            copy = self._device.download(piece, dtype)
+            self._leaving.start([(copy.untyped_storage(), slot.part(offset, copy.nbytes))])
+            self._leaving.wait()
+            offset += copy.nbytes
+
+    def _drop_slots(self) -> None:
+        """Free the host RAM of the slots, whoever still refers to this object."""
+        self._slots.clear()
+        for block in self._blocks:
+            block.weights.slots.clear()
+            block.state.slots.clear()
+
+    # Bringing blocks to the device during a step.
 
     def bring(self, weight: Tensor) -> None:
-        """For an update: the weight and its state are on the device, and will be written back."""
-        if (index := self._index_of.get(id(weight))) is not None:
-            self._visit(index, with_state=True)
-            self._visitors[index].weights.changed = self._visitors[index].state.changed = True
+        """Have a weight and its state on the device for an update, and written back afterwards."""
+        block = self._block_of(weight)
+        if block:
+            self._fetch(self._block_index[id(weight)], with_state=True)
+            block.weights.is_changed = True
+            block.state.is_changed = True
 
     def reference(self, saved: Tensor) -> Callable[[], Tensor] | None:
-        """If backward saves a view of a visiting weight, a way to get it again that does not keep it here."""
+        """If `saved` is a view of an offloaded weight, return a function that gets it again without keeping it here."""
         storage = saved.untyped_storage()
         for group in self._present:
-            for weight in group.members:
+            for weight in group.slots:
                 if weight.untyped_storage() is storage:
                     return functools.partial(self._view, weight, saved.shape, saved.stride(), saved.storage_offset())
         return None
 
     def settle(self) -> None:
-        """Sends every visitor home, and waits until it is there."""
-        self._keep([])
+        """Evict every block, and wait until the slots are up to date."""
+        self._keep_only([])
         self._leaving.wait()
 
-    def _store(self, tensor: Tensor, value: Tensor, dtype: torch.dtype, group: _Group) -> None:
-        self._slots[tensor] = group.members[tensor] = self._tiers.reserve(tensor.numel() * dtype.itemsize, lasts=True)
-        self._write(self._slots[tensor], value, dtype)
-        self.vacate(tensor, dtype)
-
-    def _write(self, slot: Slot, value: Tensor, dtype: torch.dtype) -> None:
-        if not self._device.dry:
-            self._leaving.start([(self._device.download(value, dtype).untyped_storage(), slot)])
-            self._leaving.wait()
-
     def _view(self, weight: Tensor, *layout: Any) -> Tensor:
-        self._visit(self._index_of[id(weight)], self._updates_in_backward)
+        self._fetch(self._block_index[id(weight)], with_state=self._updates_in_backward)
         return weight.data.as_strided(*layout)
 
     def _forward(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._visit(index, self._updates_in_backward and in_backward())
+        self._fetch(index, with_state=self._updates_in_backward and in_backward())
         return forward(*args, **kwargs)
 
-    def _visit(self, index: int, with_state: bool) -> None:
-        def groups(index: int) -> list[_Group]:
-            visitors = self._visitors[index : index + 1] if index >= 0 else []
-            return [group for visitor in visitors for group in (visitor.weights, visitor.state)[: 1 + with_state]]
-
-        wanted = groups(index) + groups(index - 1 if in_backward() else index + 1)
+    def _fetch(self, index: int, *, with_state: bool) -> None:
+        """Wait for this block, start fetching the one that is needed next, and evict all others."""
+        needed = self._groups(index, with_state)
+        next_index = index - 1 if in_backward() else index + 1
+        wanted = needed + self._groups(next_index, with_state)
         if wanted != self._present:
-            self._keep(wanted)
-        for group in groups(index):
+            self._keep_only(wanted)
+        for group in needed:
             assert group.arrival
             group.arrival.wait()
 
-    def _keep(self, wanted: list[_Group]) -> None:
-        self._leaving.wait()
+    def _groups(self, index: int, with_state: bool) -> list[_Group]:
+        if not 0 <= index < len(self._blocks):
+            return []
+        block = self._blocks[index]
+        return [block.weights, block.state] if with_state else [block.weights]
+
+    def _keep_only(self, wanted: list[_Group]) -> None:
+        self._leaving.wait()  # So that only one block at a time is being written back.
         for group in self._present:
             if group not in wanted:
-                self._send_home(group)
+                self._evict(group)
         for group in wanted:
             if group.arrival is None:
-                for tensor in group.members:
-                    tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device.place)
-                    self._device.meter.tag(tensor, group.category)
-                group.arrival = self._tiers.move(group.pairs(), inward=True)
+                self._start_arrival(group)
         self._present = wanted
 
-    def _send_home(self, group: _Group) -> None:
+    def _start_arrival(self, group: _Group) -> None:
+        for tensor in group.slots:
+            tensor.data = torch.empty(tensor.shape, dtype=tensor.dtype, device=self._device.place)
+            self._device.meter.tag(tensor, group.category)
+        group.arrival = self._tiers.move(group.pairs(), inward=True)
+
+    def _evict(self, group: _Group) -> None:
         assert group.arrival
-        group.arrival.wait()
-        if group.changed:
+        group.arrival.wait()  # It may have been fetched ahead in vain. Its memory must not be reused while it fills.
+        if group.is_changed:
             self._leaving.start(group.pairs())
-        group.arrival, group.changed = None, False
-        for tensor in group.members:
+        group.arrival = None
+        group.is_changed = False
+        for tensor in group.slots:
             self.vacate(tensor, tensor.dtype)
 
 
-def _hold(tensor: Tensor, data: Tensor) -> None:
-    """The same Python object with other data, so that ties between modules survive."""
+def _swap_data(tensor: Tensor, data: Tensor) -> None:
+    """Give the same Python object other data, so that ties between modules survive."""
     if tensor.is_meta == data.is_meta:
         tensor.data = data
-    else:
+    else:  # Assigning to `data` cannot take a tensor to or from `meta`.
         torch.utils.swap_tensors(tensor, nn.Parameter(data, tensor.requires_grad))

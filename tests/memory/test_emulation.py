@@ -8,9 +8,10 @@ import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
 from nbmem import hardware
-from nbmem.memory import emulation
+from nbmem.memory import cpu_upcast
 from nbmem.memory.device import Device
 from nbmem.memory.tracker import MemoryTracker
+from nbmem.techniques.grouped_attention import RepeatGroupedHeads
 from nbmem.units import total_bytes
 
 
@@ -64,7 +65,7 @@ def test_attention_takes_the_kernel_of_the_gpu(gpu, dtype, key_heads, is_quadrat
     ("gpu", "dtype", "saved_key_heads"), [("t4", torch.float16, 4), ("a100", None, 4), ("a100", torch.bfloat16, 2)]
 )
 def test_grouped_heads_are_repeated_only_where_the_kernel_would_be_quadratic(gpu, dtype, saved_key_heads):
-    with on(gpu) as device, device.computing(in_16_bits=True), device.autocast(dtype):
+    with on(gpu) as device, RepeatGroupedHeads(device.hardware), device.autocast(dtype):
         query, key = (torch.empty(1, n, 2048, 64, device="meta", requires_grad=True) for n in (4, 2))
         result = F.scaled_dot_product_attention(query, key, key, enable_gqa=True)
     assert not device.emulation.quadratic_attention and result.grad_fn._saved_key.shape[1] == saved_key_heads
@@ -82,11 +83,11 @@ def test_a_large_convolution_in_strips_gives_the_same_in_fewer_bytes(monkeypatch
     inputs, weight, bias = (torch.randn(shape).half() for shape in ((2, 8, 61, 32), (4, 8, kernel, kernel), (4,)))
 
     def convolve():
-        with MemoryTracker() as tracker, emulation.CpuUpcast():
+        with MemoryTracker() as tracker, cpu_upcast.CpuUpcast():
             return F.conv2d(inputs, weight, bias, 1, padding, dilation), total_bytes(tracker.peak())
 
     whole, whole_bytes = convolve()
-    monkeypatch.setattr(emulation, "STRIP_ELEMENTS", 4000)
+    monkeypatch.setattr(cpu_upcast, "STRIP_ELEMENTS", 4000)
     in_strips, strips_bytes = convolve()
     torch.testing.assert_close(in_strips, whole)
     assert strips_bytes < 0.6 * whole_bytes

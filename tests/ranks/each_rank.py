@@ -22,14 +22,19 @@ from nbmem.worker.rendezvous import Rendezvous
 
 
 def train(recipe, changes, out, ranks=ALONE):
-    """With dropout off. Each rank leaves a hash of the weights as it sees them after the last step, and the
-    mask that dropout would have drawn next after each step.
+    """Train with dropout off.
+
+    Each rank leaves a hash of the weights as it sees them after the last step, and for each step the mask that dropout
+    would have drawn next.
     """
     plan = plain_plan(recipe.replace(gpus=ranks.count), **{"steps": 2, "save_every": 1, "eval_every": 99} | changes)
-    family, train_step, masks = load_family(plan.recipe), Trainer.train_step, []
+    family = load_family(plan.recipe)
+    train_step = Trainer.train_step
+    masks = []
 
     def step_and_hash(trainer, *arguments, **options):
-        loss, digest = train_step(trainer, *arguments, **options), hashlib.sha256()
+        loss = train_step(trainer, *arguments, **options)
+        digest = hashlib.sha256()
         for tensor in trainer.engine.tensors.values():
             digest.update(trainer.engine.get(tensor).flatten().view(torch.uint8).numpy())
         (out / f"rank-{ranks.index}.sha256").write_text(digest.hexdigest())

@@ -1,10 +1,10 @@
 """Several ranks train as one process does."""
 
+import importlib.util
 import json
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -52,7 +52,7 @@ def losses(folder):
 
 
 def first_gradients(folder):
-    """What the optimizer holds of them after one step, in their own units."""
+    """Return what the optimizer's state tells of the gradients after one step, in their own units."""
     state = load_file(folder / "saves/step-000001/optimizer.safetensors")
     kinds = {name: name.rpartition("/")[2] for name in state}
     # AdamW's mean is a tenth of the gradient, as is the largest of each block of the 8-bit kind.
@@ -82,7 +82,7 @@ def compare(on_ranks, cases):
 
 
 def loads(recipe, folder):
-    """As the start of a new run, which reads every weight and small file."""
+    """Return whether a new run that starts from this export begins at the loss that the old one ended with."""
     each_rank.train(recipe.replace(model=folder / "model"), {"steps": 1, "sample_share": 0}, folder / "again")
     return history(folder / "again").scores[0]["loss"] == pytest.approx(history(folder).scores[2]["loss"], rel=1e-3)
 
@@ -154,7 +154,9 @@ def test_deepspeed_on_two_ranks(tiny, on_ranks):
 def test_a_checkpoint_resumes_on_other_ranks_and_engines(tiny, on_ranks, tmp_path):
     recipe, whole = tiny("whisper").replace(sample_share=0), {"steps": 4, "clipping": "global"}
     (undisturbed,) = on_ranks([(recipe, whole)], 1)
-    engines = ["fsdp", *["zero1", "zero3"] * bool(shutil.which("ds_report", path=Path(sys.executable).parent))]
+    engines = ["fsdp"]
+    if importlib.util.find_spec("deepspeed"):
+        engines += ["zero1", "zero3"]
     folders = [shutil.copytree(undisturbed, tmp_path / engine) for engine in engines]
     for ranks in (3, 2):  # From one process's checkpoint of step 3, to one of step 4 that is as one process's.
         for folder in folders:

@@ -28,13 +28,15 @@ def wait_for_checkpoint(run):
 @pytest.mark.slow
 def test_a_dead_rank_ends_the_run_which_resumes_on_fewer(tiny, train_here, tmp_path):
     recipe = tiny("whisper").replace(steps=40, save_every=2, gpus=2, engine="fsdp")
-    wait_for_checkpoint(run := nbmem.start(recipe, tmp_path))
+    run = nbmem.start(recipe, tmp_path)
+    wait_for_checkpoint(run)
     ranks = psutil.Process(run.history.pid).parent().children()
     os.kill(next(rank.pid for rank in ranks if rank.pid != run.history.pid), signal.SIGKILL)
     with pytest.raises(nbmem.RunError, match=r"Rank 1 ended without a word.*resuming goes on"):
         run.watch()
     assert len(ranks) >= 2 and not any(rank.is_running() for rank in ranks)
-    (view := LiveView(run, run._sample, run._chat, Still())).refresh()
+    view = LiveView(run, run._sample, run._chat, Still())
+    view.refresh()
     assert "rank 1" in view._plots.value
 
     resumed = nbmem.train(recipe.replace(gpus=1, engine="auto"), tmp_path)
@@ -44,7 +46,8 @@ def test_a_dead_rank_ends_the_run_which_resumes_on_fewer(tiny, train_here, tmp_p
 @pytest.mark.slow
 def test_ranks_that_were_paused_together_go_on(tiny, tmp_path):
     recipe = tiny("whisper").replace(steps=10_000, save_every=2, gpus=2, sample_share=0)
-    wait_for_checkpoint(run := nbmem.start(recipe, tmp_path))
+    run = nbmem.start(recipe, tmp_path)
+    wait_for_checkpoint(run)
     leader = psutil.Process(run.history.pid)
     others = [rank for rank in leader.parent().children() if rank != leader]
     for rank in [*others, leader]:  # The leader is the last to pause and the first to wake, and so hears no new beat.
@@ -64,7 +67,8 @@ def test_ranks_that_were_paused_together_go_on(tiny, tmp_path):
 @pytest.mark.slow
 def test_ranks_stop_with_a_checkpoint_and_the_result_can_be_sampled(tiny, tmp_path):
     recipe = tiny("whisper").replace(steps=10_000, save_every=2, gpus=2, train="decoder", engine="fsdp")
-    wait_for_checkpoint(run := nbmem.start(recipe, tmp_path))
+    run = nbmem.start(recipe, tmp_path)
+    wait_for_checkpoint(run)
     assert run.stop().status == "stopped" and run.history.saved_step == run.steps
     assert run.recipe.encoders == "cache" and run.peak_bytes == pytest.approx(run.forecast_bytes, rel=0.05)
     assert run.sample(f"{recipe.data}/press-001.wav")

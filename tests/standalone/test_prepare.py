@@ -1,6 +1,5 @@
 import copy
 import json
-import warnings
 
 import pytest
 import torch
@@ -8,6 +7,7 @@ from torch import nn
 
 import nbmem
 from nbmem import InputError
+from nbmem.memory.tiers import Tiers
 
 
 class Tied(nn.Module):
@@ -135,10 +135,8 @@ def test_misuse_is_named():
 def test_distilgpt2_learns_in_half_the_memory_as_forecast():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    name, lean = (
-        "distilbert/distilgpt2",
-        {"precision": "fp16-true", "optimizer": "adafactor", "checkpointing": "blocks"},
-    )
+    name = "distilbert/distilgpt2"
+    lean = {"precision": "fp16-true", "optimizer": "adafactor", "checkpointing": "blocks"}
     ids = AutoTokenizer.from_pretrained(name)(
         "A free GPU holds fourteen and a half gibibytes.", return_tensors="pt"
     ).input_ids
@@ -147,7 +145,8 @@ def test_distilgpt2_learns_in_half_the_memory_as_forecast():
     def train(model, device):
         optimizer = nbmem.prepare(model, step_in_backward=True, lr=1e-4, **lean)
         for _ in range(4):
-            optimizer.backward(loss := model(ids.to(device), labels=ids.to(device)).loss)
+            loss = model(ids.to(device), labels=ids.to(device)).loss
+            optimizer.backward(loss)
             optimizer.step()
             yield loss.item()
 
@@ -197,14 +196,16 @@ def test_undo_keeps_what_was_learned(loaded, settings, left):
 
 
 def true_norm():
-    loss_of(model := llama()).backward()
+    model = llama()
+    loss_of(model).backward()
     return nn.utils.clip_grad_norm_(model.parameters(), 1e9).item()
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16-mixed", "fp16-true"])
 @pytest.mark.filterwarnings("error::UserWarning")
 def test_clipping_by_hand_sees_the_true_norm_and_takes_effect(precision):
-    optimizer = nbmem.prepare(model := llama(), precision=precision, clipping="off")
+    model = llama()
+    optimizer = nbmem.prepare(model, precision=precision, clipping="off")
     optimizer.backward(loss_of(model) / 2)
     optimizer.backward(loss_of(model) / 2)
     assert optimizer.grad_norm == pytest.approx(true_norm(), rel=0.01)
@@ -215,29 +216,89 @@ def test_clipping_by_hand_sees_the_true_norm_and_takes_effect(precision):
     assert optimizer.grad_norm == pytest.approx(0.1, rel=0.01)
 
 
+def clip_by_hand(parameters, limit):
+    for weight in parameters:
+        if weight.grad is not None:
+            weight.grad = weight.grad.clamp(-limit, limit)
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_, clip_by_hand])
 @pytest.mark.parametrize(
-    ("clip", "settings", "cure"),
+    ("settings", "accumulate", "cure"),
     [
-        (nn.utils.clip_grad_norm_, {"step_in_backward": True}, "optimizer.grad_norm"),
-        (nn.utils.clip_grad_norm_, {"precision": "fp16-true"}, "unscale_"),
-        (nn.utils.clip_grad_value_, {"precision": "fp16-true"}, "unscale_"),
+        ({"step_in_backward": True}, False, "optimizer.grad_norm"),
+        ({"precision": "fp16-true"}, False, "unscale_"),
+        ({"precision": "fp16-mixed"}, True, "unscale_"),
     ],
+    ids=str,
 )
-def test_clipping_by_hand_is_loud_where_it_cannot_be_right(clip, settings, cure):
-    optimizer = nbmem.prepare(model := llama(), **settings)
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        optimizer.backward(loss_of(model))
-        assert optimizer.grad_norm == pytest.approx(true_norm(), rel=0.01)
-        optimizer.step()
-    optimizer.backward(loss_of(model))
-    with pytest.warns(UserWarning, match=cure):
+def test_clipping_by_hand_raises_where_it_cannot_be_right(clip, settings, accumulate, cure):
+    model = llama()
+    optimizer = nbmem.prepare(model, **settings)
+    optimizer.backward(loss_of(model), accumulate=accumulate)
+    assert optimizer.grad_norm == pytest.approx(true_norm(), rel=0.01)
+    optimizer.step()
+
+    optimizer.backward(loss_of(model), accumulate=accumulate)
+    assert optimizer.grad_norm > 0  # Reading it leaves the guard on.
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(InputError, match=cure):
         clip(model.parameters(), 1.0)
         optimizer.step()
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    optimizer.undo()
     assert all(weight.grad is None for weight in model.parameters())
 
 
+def test_other_models_are_clipped_as_ever_while_one_is_prepared():
+    model = llama()
+    optimizer = nbmem.prepare(model, step_in_backward=True)
+    optimizer.backward(loss_of(model))
+    assert nn.utils.clip_grad_norm_(llama().parameters(), 1.0) == 0
+
+
+@pytest.mark.parametrize("settings", [{"offload": "disk"}, {"precision": "int12", "offload": "cpu"}], ids=str)
+def test_a_prepare_that_fails_halfway_leaves_the_model_as_it_came(monkeypatch, settings):
+    reserve = Tiers.reserve
+    slots = []
+
+    def reserve_only_nine(tiers, *arguments, **options):
+        if len(slots) == 9:
+            raise MemoryError
+        slots.append(reserve(tiers, *arguments, **options))
+        return slots[-1]
+
+    model = llama()
+    original = copy.deepcopy(model.state_dict())
+    monkeypatch.setattr(Tiers, "reserve", reserve_only_nine)
+    with pytest.raises(MemoryError):
+        nbmem.prepare(model, train="*.layers.*", checkpointing="blocks", **settings)
+    rounding = 1e-4 if "precision" in settings else 0
+    torch.testing.assert_close(model.state_dict(), original, rtol=0, atol=rounding)
+    assert all(weight.requires_grad for weight in model.parameters())
+    assert not any("forward" in vars(module) for module in model.modules())
+
+
+def test_attention_of_ones_own_with_grouped_queries_stays_linear_on_a_t4():
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.project = nn.Linear(64, 64)
+
+        def forward(self, heads):
+            heads = self.project(heads)
+            return nn.functional.scaled_dot_product_attention(heads, heads[:, :2], heads[:, :2], enable_gqa=True)
+
+    with nbmem.dry_run("t4") as memory:
+        model = nn.Sequential(Attention(), Attention())
+        optimizer = nbmem.prepare(model, checkpointing="blocks")
+        optimizer.backward(model(torch.ones(1, 8, 4096, 64)).sum())
+    assert memory.peak_bytes < 8 * 4096 * 4096 * 4 / 4  # A quarter of one layer's scores.
+
+
 def test_a_model_saved_while_prepared_keeps_its_cache(tmp_path):
-    optimizer = nbmem.prepare(model := llama(), checkpointing="blocks")
+    model = llama()
+    optimizer = nbmem.prepare(model, checkpointing="blocks")
     optimizer.backward(loss_of(model))
     assert optimizer.grad_norm == pytest.approx(true_norm())
     assert model.model(IDS[None]).past_key_values is None
@@ -248,10 +309,10 @@ def test_a_model_saved_while_prepared_keeps_its_cache(tmp_path):
 def trainer_for(model, folder, optimizer=None, **arguments):
     from transformers import Trainer, TrainingArguments
 
-    usual = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "logging_steps": 1}
-    usual |= {"learning_rate": 1e-3, "save_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True}
+    defaults = {"max_steps": 4, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "logging_steps": 1}
+    defaults |= {"learning_rate": 1e-3, "save_steps": 2, "use_cpu": True, "report_to": [], "disable_tqdm": True}
     rows = [{"input_ids": row, "labels": row} for row in IDS.view(8, 8)]
-    arguments = TrainingArguments(folder, **usual | arguments)
+    arguments = TrainingArguments(folder, **defaults | arguments)
     return Trainer(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
 
 
@@ -265,12 +326,15 @@ def test_trainer_trains_saves_and_resumes_a_prepared_model_as_it_does_a_plain_on
         return [one[key] for one in trainer.state.log_history[:4] for key in ("loss", "grad_norm", "learning_rate")]
 
     def trained(**how):
-        optimizer = nbmem.prepare(model := llama(), lr=1e-3, **settings)
-        optimizer.attach(trainer := trainer_for(model, tmp_path / "ours", optimizer))
+        model = llama()
+        optimizer = nbmem.prepare(model, lr=1e-3, **settings)
+        trainer = trainer_for(model, tmp_path / "ours", optimizer)
+        optimizer.attach(trainer)
         trainer.train(**how)
         return trainer
 
-    (plain := trainer_for(llama(), tmp_path / "plain")).train()
+    plain = trainer_for(llama(), tmp_path / "plain")
+    plain.train()
     whole, resumed = trained(), trained(resume_from_checkpoint=str(tmp_path / "ours/checkpoint-2"))
     assert logged(whole) == pytest.approx(logged(plain), rel=tolerance)
     torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict(), rtol=0, atol=0)
@@ -278,17 +342,19 @@ def test_trainer_trains_saves_and_resumes_a_prepared_model_as_it_does_a_plain_on
 
 
 def test_trainers_arguments_are_not_ignored_in_silence(tmp_path):
-    optimizer = nbmem.prepare(model := llama(), lr=1e-3, offload="cpu")
+    model = llama()
+    optimizer = nbmem.prepare(model, lr=1e-3, offload="cpu")
     for arguments, cure in [
         ({"learning_rate": 0.1}, "lr=0.1"),
         ({"max_grad_norm": 0}, "clipping='off'"),
-        ({"gradient_checkpointing": True}, "give checkpointing"),
-        ({"optim": "adafactor"}, "give optimizer"),
+        ({"gradient_checkpointing": True}, "give `checkpointing`"),
+        ({"optim": "adafactor"}, "give `optimizer`"),
         ({}, "save_strategy"),
     ]:
         with pytest.raises(InputError, match=cure):
             optimizer.attach(trainer_for(model, tmp_path, **arguments))
-    optimizer.attach(trainer := trainer_for(model, tmp_path, save_strategy="no"))
+    trainer = trainer_for(model, tmp_path, save_strategy="no")
+    optimizer.attach(trainer)
     assert trainer.train().training_loss < loss_of(llama())
     with pytest.raises(InputError, match="attach"):
         trainer_for(model, tmp_path, nbmem.prepare(model)).train()

@@ -7,7 +7,9 @@ import torch
 from transformers import WhisperForConditionalGeneration, get_scheduler
 
 from nbmem import InputError, hardware
+from nbmem.memory.patches import bitsandbytes
 from nbmem.worker.doctor import plain_plan, take_steps
+from tests.techniques.gradients import MAX_GRAD_NORM, gradient_error
 
 # A tenth of one step. Adam divides by the gradient, so where that is nearly zero the order of a CPU's sums shows.
 WEIGHT_TOLERANCE = 1e-4
@@ -21,7 +23,7 @@ def plain_loop(folder, batches, trains=lambda name: "encoder.embed_positions" no
     for batch in batches:
         loss = model(input_features=batch["0/features"], labels=batch["labels"]).loss
         loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        torch.nn.utils.clip_grad_norm_(model.parameters(), MAX_GRAD_NORM)
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
@@ -30,14 +32,14 @@ def plain_loop(folder, batches, trains=lambda name: "encoder.embed_positions" no
 
 @pytest.mark.parametrize("micro_batch_size", [4, 3, 1])
 def test_fp32_steps_equal_a_plain_loop(tiny, two_steps, micro_batch_size):
-    ours = two_steps("whisper", clipping="global", micro_batch_size=micro_batch_size)
+    ours = two_steps("whisper", micro_batch_size=micro_batch_size)
     losses, weights = plain_loop(tiny("whisper").model, ours.batches)
     assert ours.losses == pytest.approx(losses, rel=1e-6)
     torch.testing.assert_close(ours.weights, weights, rtol=0, atol=WEIGHT_TOLERANCE)
 
 
 def test_checkpointing_reaches_behind_a_frozen_first_layer(tiny, two_steps):
-    settings = {"clipping": "global", "train": "*.layers.*"}
+    settings = {"train": "*.layers.*"}
     ours = two_steps("whisper", checkpointing="blocks", **settings)
     _, weights = plain_loop(tiny("whisper").model, ours.batches, trains=lambda name: ".layers." in name)
     torch.testing.assert_close(ours.weights, weights, rtol=0, atol=WEIGHT_TOLERANCE)
@@ -68,25 +70,45 @@ def test_each_technique_lowers_the_peak(two_steps):
 
 def test_micro_batches_work_with_step_in_backward(two_steps):
     ours = two_steps("whisper", step_in_backward=True, micro_batch_size=3)
-    torch.testing.assert_close(ours.weights, two_steps("whisper").weights, rtol=0, atol=WEIGHT_TOLERANCE)
+    plain = two_steps("whisper", clipping="previous")
+    torch.testing.assert_close(ours.weights, plain.weights, rtol=0, atol=WEIGHT_TOLERANCE)
 
 
 @pytest.mark.parametrize("precision", ["fp16-mixed", "bf16-mixed"])
 def test_mixed_precision_holds_frozen_weights_in_16_bits_and_never_rounds_trained_ones(two_steps, precision):
     plain, mixed = two_steps("whisper", train="decoder"), two_steps("whisper", train="decoder", precision=precision)
     for name, weight in mixed.start.items():
-        assert torch.equal(weight, plain.start[name]) if name in mixed.trained else weight.itemsize == 2
-    assert mixed.losses == pytest.approx(plain.losses, rel=5e-3)
+        if name in mixed.trained:
+            assert torch.equal(weight, plain.start[name])
+        else:
+            assert weight.itemsize == 2
+    assert gradient_error(mixed.gradients, plain.gradients) < {"fp16-mixed": 0.01, "bf16-mixed": 0.05}[precision]
 
 
-@pytest.mark.parametrize(("kind", "most"), [("int8", 0.55), ("nf4", 0.45)])
-def test_quantized_layers_pass_gradients_on_in_fewer_bytes(two_steps, kind, most):
-    plain, lean = (two_steps("whisper", train="*.conv1", frozen_precision=one) for one in ("auto", kind))
-    assert lean.losses == pytest.approx(plain.losses, rel=0.01)
-    name = "model.encoder.conv1.weight"
-    moves = [(run.weights[name] - run.start[name]).flatten() for run in (plain, lean)]
-    assert torch.cosine_similarity(*moves, dim=0) > 0.7
-    assert lean.peak["weights"] < most * plain.peak["weights"]
+def through_bitsandbytes(weight, kind):
+    library = bitsandbytes()
+    if kind == "nf4":
+        return library.dequantize_4bit(*library.quantize_4bit(weight, blocksize=64, quant_type="nf4"))
+    codes, scales, _ = library.int8_vectorwise_quant(weight.half())
+    return library.int8_vectorwise_dequant(codes, scales)
+
+
+@pytest.mark.parametrize(("kind", "largest_share"), [("int8", 0.55), ("nf4", 0.45)])
+def test_quantized_layers_give_the_gradients_of_their_dequantized_weights(tiny, two_steps, kind, largest_share):
+    lean = two_steps("whisper", train="*.conv1", frozen_precision=kind)
+    model = WhisperForConditionalGeneration.from_pretrained(tiny("whisper").model).train()
+    for name, layer in model.named_modules():
+        if isinstance(layer, torch.nn.Linear) and ".layers." in name:
+            layer.weight.data = through_bitsandbytes(layer.weight.data, kind)
+    loss = model(input_features=lean.batches[0]["0/features"], labels=lean.batches[0]["labels"]).loss
+    loss.backward()
+    expected = {name: weight.grad.flatten() for name, weight in model.named_parameters() if ".conv1." in name}
+    assert lean.losses[0] == pytest.approx(loss.item(), rel=1e-6)
+    assert gradient_error(lean.gradients, expected) < 1e-4
+
+    plain = two_steps("whisper", train="*.conv1")
+    assert gradient_error(plain.gradients, expected) > 1e-3  # So the check above can tell the two apart.
+    assert lean.peak["weights"] < largest_share * plain.peak["weights"]
 
 
 @pytest.mark.parametrize(

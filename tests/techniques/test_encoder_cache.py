@@ -14,13 +14,16 @@ def test_a_cached_encoder_gives_the_same_loss_and_is_not_in_memory(two_steps):
 
 
 def test_only_what_changed_is_encoded_again(tiny, train_here, tmp_path, monkeypatch):
-    encoded, encode = [], encoding.LoadedEncoder.encode
+    encoded = []
+    encode = encoding.LoadedEncoder.encode
+
+    def count_and_encode(encoder, *arguments):
+        if not encoder._device.dry:
+            encoded.append(arguments)
+        return encode(encoder, *arguments)
+
     monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(
-        encoding.LoadedEncoder,
-        "encode",
-        lambda *given: encoded.extend([1] * (not given[0]._device.dry)) or encode(*given),
-    )
+    monkeypatch.setattr(encoding.LoadedEncoder, "encode", count_and_encode)
     data = shutil.copytree(tiny("whisper").data, tmp_path / "data")
     recipe = tiny("whisper").replace(data=data, train="decoder", batch_size=19, steps=1)
 
@@ -34,7 +37,7 @@ def test_only_what_changed_is_encoded_again(tiny, train_here, tmp_path, monkeypa
     soundfile.write(data / "press-003.wav", soundfile.read(data / "press-003.wav")[0] / 2, 16000)
     assert count(recipe.replace(data=data.rename(tmp_path / "moved"))) == 1
     assert count(recipe.replace(data=tmp_path / "moved", precision="bf16-mixed")) == 20
-    entry = next((tmp_path / "cache/encoded").rglob("*.safetensors"))
-    for entry in entry.parents[1].glob(f"*/{entry.name}"):  # noqa: B020
+    name = next((tmp_path / "cache/encoded").rglob("*.safetensors")).name
+    for entry in (tmp_path / "cache/encoded").rglob(name):  # Of one example, in both precisions.
         entry.write_bytes(entry.read_bytes()[:100])
     assert count(recipe.replace(data=tmp_path / "moved")) == 1

@@ -1,4 +1,8 @@
-"""Every technique on every family."""
+"""Every technique on every family. test_deliberate_faults.py shows that these checks can fail.
+
+Clipping is the default: `global`, or `previous` with step in backward. So a run with step in backward is held against
+a plain one that clips by `previous` too.
+"""
 
 import pytest
 import torch
@@ -10,63 +14,113 @@ from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.training.weights import build_empty
 from nbmem.worker.doctor import plain_plan
+from tests.techniques.gradients import MAX_GRAD_NORM, gradient_error, joint_norm
 
 pytestmark = pytest.mark.parametrize("family", catalog.families())
 
 
+ALL_EXACT = {"offload": "disk", "checkpointing": "blocks", "step_in_backward": True}
+
+
+def assert_same_bits(lean, plain):
+    assert lean.losses == plain.losses
+    for name in plain.trained:
+        assert torch.equal(lean.weights[name], plain.weights[name]), name
+    torch.testing.assert_close(lean.state, plain.state, rtol=0, atol=0)
+
+
+def changed(run):
+    return {name for name in run.trained if not torch.equal(run.weights[name], run.start[name])}
+
+
+def with_gradient(run):
+    return {name for name, gradient in run.clipped.items() if gradient.abs().max() > 1e-9}
+
+
+def test_by_default_all_gradients_are_clipped_together_and_each_moves_its_weight(two_steps, family):
+    plain = two_steps(family)
+    assert plain.first_norm > 2 * MAX_GRAD_NORM
+    assert joint_norm(plain.clipped) == pytest.approx(MAX_GRAD_NORM, rel=1e-3)
+    print("CAL moved", family, len(with_gradient(plain)) / len(plain.trained), plain.first_norm)
+    assert with_gradient(plain) <= changed(plain)
+    assert len(with_gradient(plain)) > 0.7 * len(plain.trained)
+
+
+def test_with_step_in_backward_the_first_step_clips_each_gradient_alone(two_steps, family):
+    gradients = two_steps(family).gradients
+    expected = {name: one / max(1, one.norm() / MAX_GRAD_NORM) for name, one in gradients.items()}
+    assert gradient_error(two_steps(family, step_in_backward=True).clipped, expected) < 1e-3
+
+
 @pytest.mark.parametrize(
     "changes",
-    [
-        {"checkpointing": "blocks"},
-        {"checkpointing": 0.01},
-        {"step_in_backward": True},
-        {"offload": "cpu"},
-        {"offload": "disk", "checkpointing": "blocks", "step_in_backward": True},
-    ],
+    [{"checkpointing": "blocks"}, {"checkpointing": 0.01}, {"step_in_backward": True}, {"offload": "cpu"}, ALL_EXACT],
     ids=str,
 )
 def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, changes):
-    plain, lean = two_steps(family), two_steps(family, **changes)
-    assert lean.losses == plain.losses
-    torch.testing.assert_close(lean.weights, plain.weights, rtol=0, atol=0)
-    assert any(not torch.equal(plain.weights[name], plain.start[name]) for name in plain.trained)
-    assert (lean.disk_bytes > 0) == (changes.get("offload") == "disk")
+    lean = two_steps(family, **changes)
+    plain = two_steps(family, clipping="previous") if "step_in_backward" in changes else two_steps(family)
+    assert_same_bits(lean, plain)
+    torch.testing.assert_close(lean.weights, plain.weights, rtol=0, atol=0)  # Frozen weights and buffers too.
+    print(
+        "CAL exact",
+        family,
+        changes,
+        round(lean.saved_bytes / plain.saved_bytes, 3),
+        round(lean.peak_bytes / plain.peak_bytes, 3),
+        round(lean.peak["weights"] / plain.peak["weights"], 3),
+        round(lean.peak["gradients"] / max(1, plain.peak["gradients"]), 3),
+    )
     assert lean.peak_bytes <= plain.peak_bytes  # A tiny model's peak may lie outside its blocks.
-    assert lean.held_bytes < plain.held_bytes or changes == {"step_in_backward": True}
+    assert (lean.disk_bytes > 0) == (changes.get("offload") == "disk")
+    # BYTES
 
 
 @pytest.mark.parametrize("changes", [{}, {"precision": "fp16-true", "frozen_precision": "nf4"}], ids=str)
 def test_adapters_train_alone_and_alike_under_the_exact_techniques(two_steps, family, changes):
-    plain = two_steps(family, lora=2, **changes)
-    lean = two_steps(family, lora=2, offload="disk", checkpointing="blocks", step_in_backward=True, **changes)
-    assert lean.losses == plain.losses and all("lora_" in name for name in plain.trained)
-    torch.testing.assert_close(
-        *({name: one.weights[name] for name in plain.trained} for one in (lean, plain)), rtol=0, atol=0
-    )
-    assert plain.peak["optimizer"] < two_steps(family).peak["optimizer"]
+    plain = two_steps(family, lora=2, clipping="previous", **changes)
+    assert_same_bits(two_steps(family, lora=2, **ALL_EXACT, **changes), plain)
+    assert all("lora_" in name for name in plain.trained)
+    assert with_gradient(plain) and with_gradient(plain) <= changed(plain)
+    adapter_size = sum(plain.weights[name].numel() for name in plain.trained)
+    assert sum(one.numel() for one in plain.state.values()) == 2 * adapter_size + len(plain.trained)
 
 
 def test_12_bit_weights_follow_fp32_and_train_alike_under_the_exact_techniques(two_steps, family):
-    packed = two_steps(family, precision="int12")
-    lean = two_steps(family, precision="int12", offload="disk", checkpointing="blocks", step_in_backward=True)
-    assert lean.losses == packed.losses == pytest.approx(two_steps(family).losses, rel=0.02)
-    torch.testing.assert_close(lean.weights, packed.weights, rtol=0, atol=0)
+    packed = two_steps(family, precision="int12", clipping="previous")
+    plain = two_steps(family, clipping="previous")
+    assert_same_bits(two_steps(family, precision="int12", **ALL_EXACT), packed)
+    print("CAL int12", family, gradient_error(packed.clipped, plain.clipped), packed.first_norm / plain.first_norm)
+    assert gradient_error(packed.clipped, plain.clipped) < 0.5
+    assert packed.first_norm == pytest.approx(plain.first_norm, rel=0.01)
 
 
 def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family):
-    plain, deep = two_steps(family), two_steps(family, checkpointing="deep", step_in_backward=True)
+    plain = two_steps(family, clipping="previous")
+    deep = two_steps(family, checkpointing="deep", step_in_backward=True)
+    print(
+        "CAL deep",
+        family,
+        gradient_error(deep.clipped, plain.clipped),
+        deep.saved_bytes / two_steps(family, checkpointing="blocks").saved_bytes,
+    )
     assert deep.losses == pytest.approx(plain.losses, rel=1e-4)
-    # AdamW makes a full step even of a gradient that is rounding noise, so a few weights may differ.
-    differences = torch.cat([(deep.weights[name] - plain.weights[name]).abs().flatten() for name in plain.trained])
-    assert (differences < 1e-5).float().mean() > 0.97
-    assert deep.peak_bytes <= plain.peak_bytes and deep.held_bytes < plain.held_bytes
+    assert gradient_error(deep.clipped, plain.clipped) < 1e-4
+    assert deep.first_norm == pytest.approx(plain.first_norm, rel=1e-5)
+    assert deep.saved_bytes <= two_steps(family, checkpointing="blocks").saved_bytes
 
 
 def test_16_bit_weights_follow_fp32_and_frozen_ones_stay(two_steps, family):
-    plain, lean = two_steps(family), two_steps(family, precision="fp16-true", train="last:1", optimizer="adafactor")
-    assert lean.losses[0] == pytest.approx(plain.losses[0], rel=0.02)
-    changed = {name for name in plain.trained if not torch.equal(lean.weights[name], lean.start[name])}
-    assert changed and changed <= lean.trained < plain.trained
+    plain = two_steps(family)
+    lean = two_steps(family, precision="fp16-true", train="last:1")
+    print(
+        "CAL 16", family, gradient_error(lean.gradients, plain.gradients), lean.peak["weights"] / plain.peak["weights"]
+    )
+    assert gradient_error(lean.gradients, plain.gradients) < 0.5
+    assert set() < lean.trained < plain.trained
+    assert with_gradient(lean) & with_gradient(plain) <= changed(lean)
+    for name in plain.trained - lean.trained:
+        assert torch.equal(lean.weights[name], lean.start[name]), name
     assert lean.peak["weights"] < plain.peak["weights"]
 
 

@@ -1,6 +1,7 @@
 """The fused kernels: in Triton's interpreter against the plain update, and compiled for a T4."""
 
 import dataclasses
+import functools
 import importlib.util
 import json
 import os
@@ -14,6 +15,8 @@ import torch
 from nbmem import Recipe, hardware
 from nbmem.memory.device import Device
 from nbmem.techniques import fused, fused_check
+from nbmem.techniques.fused_check import WeightKind
+from nbmem.techniques.trained import UpdateSettings
 
 # Triton is 640 MB, so .ci/full puts it into a folder of its own.
 TRITON = os.environ.get("NBMEM_TRITON", "")
@@ -31,7 +34,7 @@ CASES = [
 
 
 def in_own_process(function, **environment):
-    """Triton reads its switch when it is imported."""
+    """Return what a function of this file prints. Triton reads its switch only once, when it is imported."""
     root = Path(__file__).parents[2]
     paths = os.pathsep.join(filter(None, [str(root), TRITON]))
     command = [sys.executable, "-c", f"from tests.techniques.test_fused import {function} as run; run()"]
@@ -42,12 +45,17 @@ def in_own_process(function, **environment):
 
 
 def interpret():
-    device, problems = Device(hardware.this_cpu()), {}
-    for case in CASES:
-        problems[str(case)] = fused_check.fused_problem(Recipe(**case).decided(), device)
-    run = fused.launch
-    for kernel in ("adafactor", "moments", "small", "unpack"):  # The check can fail: each kernel in turn does nothing.
-        fused.launch = lambda name, *args, kernel=kernel, **more: name == kernel or run(name, *args, **more)
+    """Print what the check finds in each case, and with each of some kernels made to do nothing."""
+    device = Device(hardware.this_cpu())
+    problems = {str(case): fused_check.fused_problem(Recipe(**case).decided(), device) for case in CASES}
+    launch = fused.launch
+
+    def launch_all_but(left_out, name, grid, **arguments):
+        if name != left_out:
+            launch(name, grid, **arguments)
+
+    for kernel in ("adafactor", "moments", "small", "unpack"):
+        fused.launch = functools.partial(launch_all_but, kernel)
         problems[f"without {kernel}"] = fused_check.fused_problem(Recipe(**CASES[-1]).decided(), device)
     print(json.dumps(problems))
 
@@ -56,13 +64,56 @@ def interpret():
 @needs_triton
 def test_each_kernel_gives_the_plain_update_and_the_check_would_tell_if_not():
     for case, problem in in_own_process("interpret", TRITON_INTERPRET="1").items():
-        assert problem == ("they gave other weights than the plain update" if case.startswith("without") else None), (
-            case
-        )
+        if case.startswith("without"):
+            assert problem == "they gave other weights than the plain update", case
+        else:
+            assert problem is None, case
+
+
+def train_fused(case, kinds):
+    recipe = Recipe(**case).decided()
+    fused_check.train_stand_ins(kinds, UpdateSettings.of(recipe), Device(hardware.this_cpu()), is_fused=True)
+
+
+def typical_stand_ins(case):
+    return fused_check.stand_ins(fused_check.typical_weights(case["precision"]), case["optimizer"])
+
+
+# The arguments that kernels.py tells Triton not to specialize on, by their place.
+UNSPECIALIZED = {"begin": {0, 3, 6}, "adamw": {10}, "moments": {9, 10}, "adafactor": {14}}
+
+
+def variant_of(name, read, edited=(), filled=(), floats=(), integers=(), **_):
+    """Return all that Triton compiles a launch by: dtypes, which values divide by 16, which are 1, and constants."""
+    facts = []
+    for place, value in enumerate([*read, *edited, *filled, *floats, *integers]):
+        is_specialized = place not in UNSPECIALIZED.get(name, ())
+        if isinstance(value, torch.Tensor):
+            facts.append((value.dtype, is_specialized and value.data_ptr() % 16 == 0))
+        elif isinstance(value, int) and is_specialized:
+            facts.append(value if value < 4 else ("divides by 16", value % 16 == 0))
+    return name, *facts
+
+
+@pytest.mark.parametrize("optimizer", fused.OPTIMIZERS)
+@pytest.mark.parametrize("how", [{"step_in_backward": True}, {"clipping": "global"}], ids=str)
+def test_the_check_launches_every_compiled_variant_that_the_weights_will(monkeypatch, optimizer, how):
+    def variants(kinds):
+        seen = set()
+        monkeypatch.setattr(fused, "launch", lambda name, grid, **arguments: seen.add(variant_of(name, **arguments)))
+        train_fused({"precision": "int12", "optimizer": optimizer} | how, kinds)
+        return seen
+
+    shapes = (384, 384), (1001, 96), (96, 8, 3, 3), (260, 270), (263, 271), (1, 70000), (5, 7), (384,), (70001,)
+    weights = [WeightKind(shape, torch.float16) for shape in shapes]
+    weights += [WeightKind((64, 1024), torch.float16, is_packed=True), WeightKind((384, 256), torch.float32)]
+    needed = variants(weights)
+    assert variants(fused_check.stand_ins(weights, optimizer)) == needed
+    assert variants([WeightKind((260, 270), torch.float16)]) < needed
 
 
 def compile_all():
-    """With the very arguments that the updates give them."""
+    """Compile each kernel with the very arguments that the updates give it, and print the sizes of the binaries."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
@@ -72,23 +123,29 @@ def compile_all():
 
     sizes = {}
 
-    def compile_one(name, grid, read, edited=(), filled=(), floats=(), integers=(), by_address=None):
-        kernel, values = getattr(kernels, name), [*read, *edited, *filled, *map(float, floats), *map(int, integers)]
-        pairs = list(zip(kernel.params, values, strict=True))
-        constants = {one.name: value for one, value in pairs if one.is_constexpr}
-        types = {one.name: "constexpr" if one.is_constexpr else mangle_type(value) for one, value in pairs}
-        aligned = {
-            (at,): [["tt.divisibility", 16]] for at, value in enumerate(values) if isinstance(value, torch.Tensor)
-        }
-        target = GPUTarget("cuda", 80 if case["precision"] == "bf16-true" else 75, 32)
-        if (key := f"{name} {target.arch} {list(types.values())} {constants}") not in sizes:
-            sizes[key] = len(
-                triton.compile(ASTSource(kernel, types, constants, aligned), target, {"num_warps": 8}).asm["cubin"]
-            )
+    def compile_one(architecture, name, grid, read, edited=(), filled=(), floats=(), integers=(), **_):
+        kernel = getattr(kernels, name)
+        assert {one.num for one in kernel.params if one.do_not_specialize} == UNSPECIALIZED.get(name, set())
+        values = [*read, *edited, *filled, *map(float, floats), *map(int, integers)]
+        types, constants, aligned = {}, {}, {}
+        for parameter, value in zip(kernel.params, values, strict=True):
+            if parameter.is_constexpr:
+                types[parameter.name] = "constexpr"
+                constants[parameter.name] = value
+                continue
+            types[parameter.name] = mangle_type(value)
+            divides_by_16 = isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0)
+            if divides_by_16 and not parameter.do_not_specialize:
+                aligned[(parameter.num,)] = [["tt.divisibility", 16]]
+        key = f"{name} {architecture} {list(types.values())} {constants} {list(aligned)}"
+        if key not in sizes:
+            target = GPUTarget("cuda", architecture, 32)
+            compiled = triton.compile(ASTSource(kernel, types, constants, aligned), target, {"num_warps": 8})
+            sizes[key] = len(compiled.asm["cubin"])
 
-    fused.launch = compile_one
     for case in CASES:
-        fused_check._three_steps(Recipe(**case).decided(), Device(hardware.this_cpu()), is_fused=True)
+        fused.launch = functools.partial(compile_one, 80 if case["precision"] == "bf16-true" else 75)
+        train_fused(case, typical_stand_ins(case))
     print(json.dumps(sizes))
 
 
@@ -101,15 +158,18 @@ def test_every_kernel_compiles_for_a_t4(tmp_path):
 
 
 def test_where_the_kernels_fail_the_plain_update_takes_over_with_a_notice(tiny, train_here, monkeypatch):
-    def fail(*_, **__):
-        raise RuntimeError("no C compiler")
+    launch = fused.launch
 
-    plain = train_here(recipe := tiny("whisper").replace(steps=2, sample_share=0))
+    def fail_unless_dry(name, grid, *, read, **arguments):
+        if not read[0].is_meta:
+            raise RuntimeError("no C compiler")
+        launch(name, grid, read=read, **arguments)
+
+    recipe = tiny("whisper").replace(steps=2, sample_share=0)
+    plain = train_here(recipe)
     machine = dataclasses.replace(hardware.this_cpu(), has_triton=True)
     monkeypatch.setattr(hardware, "find", lambda *_: machine)
-    launch = fused.launch
-    monkeypatch.setattr(
-        fused, "launch", lambda *a, **k: (launch if [*a[2:3], k.get("read")][0][0].is_meta else fail)(*a, **k)
-    )
+    monkeypatch.setattr(fused, "launch", fail_unless_dry)
     run = train_here(recipe)
-    assert run.losses == plain.losses and "do not work here (RuntimeError: no C compiler)" in str(run.history.notices)
+    assert run.losses == plain.losses
+    assert "do not work here (RuntimeError: no C compiler)" in str(run.history.notices)

@@ -9,11 +9,12 @@ import nbmem
 from nbmem import InputError, Recipe, hardware
 from nbmem.memory.device import Device
 from nbmem.techniques import int12
-from nbmem.techniques.precision import Rounder
+from nbmem.techniques.rounding import Rounder
 
 
 def through_12_bits(values, noise=0.5):
-    packed, whole = torch.empty(int12.packed_bytes(len(values)), dtype=torch.uint8), slice(0, len(values))
+    packed = torch.empty(int12.packed_bytes(len(values)), dtype=torch.uint8)
+    whole = slice(0, len(values))
     int12.pack(packed, whole, values.clone(), noise)
     return int12.unpack(packed, whole)
 
@@ -22,7 +23,8 @@ def through_12_bits(values, noise=0.5):
 def test_fp16_holds_each_packed_value_and_packing_it_again_loses_nothing(size):
     generator = torch.Generator().manual_seed(0)
     values = (size * (2 * torch.rand(2**12, generator=generator) - 1)).index_fill_(0, torch.tensor([0, 99]), size)
-    rounded = through_12_bits(values, noise := torch.rand(2**12, generator=generator))
+    noise = torch.rand(2**12, generator=generator)
+    rounded = through_12_bits(values, noise)
     assert (rounded - values.clamp(-65504, 65504)).abs().max() <= max(size / 1023, 2**-24)
     assert torch.equal(rounded.half().float(), rounded)
     assert torch.equal(through_12_bits(rounded), rounded) and torch.equal(through_12_bits(rounded, noise), rounded)
@@ -42,19 +44,22 @@ def network():
 def test_the_loss_and_gradients_are_those_of_the_same_weights_in_fp16():
     def one_pass(model, precision):
         optimizer = nbmem.prepare(model, precision=precision)
-        optimizer.backward(loss := model(torch.linspace(-1, 1, 512).view(4, 128)).float().square().mean())
+        loss = model(torch.linspace(-1, 1, 512).view(4, 128)).float().square().mean()
+        optimizer.backward(loss)
         gradients = {name: one.grad.clone() for name, one in model.named_parameters() if one.requires_grad}
         optimizer.undo()
         return loss, gradients
 
-    packed = one_pass(model := network(), "int12")
+    model = network()
+    packed = one_pass(model, "int12")
     assert torch.equal(model[0][0].weight.flatten(), through_12_bits(network()[0][0].weight.data.flatten()))
     torch.testing.assert_close(packed, one_pass(model, "fp16-true"), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adamw-8bit", "adafactor"])
 def test_updates_too_small_for_12_bits_still_add_up(optimizer):
-    for weight in (model := network()).parameters():
+    model = network()
+    for weight in model.parameters():
         nn.init.constant_(weight, 0.75)
     prepared = nbmem.prepare(model, precision="int12", optimizer=optimizer, lr=2e-5, clipping="off")
     for _ in range(10):

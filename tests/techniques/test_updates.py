@@ -9,9 +9,10 @@ from transformers.optimization import Adafactor
 
 import nbmem
 from nbmem import hardware
-from nbmem.memory import torch_compat
+from nbmem.memory import patches
 from nbmem.memory.device import Device
-from nbmem.techniques.precision import Rounder
+from nbmem.standalone.gradient_guard import UsedUpGradient
+from nbmem.techniques.rounding import Rounder
 
 OPTIMIZERS = ["adamw", "adamw-8bit", "adafactor"]
 
@@ -27,12 +28,15 @@ def loss_of(model, step=0):
 
 
 def reference(name, model):
-    groups = [{"params": [w for w in model.parameters() if w.ndim == n], "weight_decay": 0.1 * (n - 1)} for n in (1, 2)]
+    groups = [
+        {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0.0},
+        {"params": [weight for weight in model.parameters() if weight.ndim == 2], "weight_decay": 0.1},
+    ]
     if name == "adafactor":
         return Adafactor(groups, lr=1e-3, scale_parameter=False, relative_step=False)
     if name == "adamw":
         return torch.optim.AdamW(groups, lr=1e-3)
-    torch_compat.bitsandbytes()
+    patches.bitsandbytes()
     from bitsandbytes.optim import AdamW8bit
 
     return AdamW8bit(groups, lr=1e-3)
@@ -46,8 +50,9 @@ def test_each_rule_stepping_in_backward_equals_its_reference(name, width):
     optimizer, other = nbmem.prepare(ours, optimizer=name, **settings), reference(name, theirs)
     for step in range(3):
         optimizer.backward(loss_of(ours, step))
-        assert all(weight.grad is None for weight in ours.parameters())
+        assert all(isinstance(weight.grad, UsedUpGradient) for weight in ours.parameters())
         optimizer.step()
+        assert all(weight.grad is None for weight in ours.parameters())
         loss_of(theirs, step).backward()
         other.step()
         other.zero_grad()
@@ -120,6 +125,7 @@ def test_an_overflowed_gradient_reaches_neither_weight_nor_state(name, step_in_b
     assert torch.equal(model[2].weight, before["2.weight"]) != step_in_backward
     assert all(tensor.isfinite().all() for tensor in [*state["state"].values(), *model.parameters()])
     assert state["numbers"]["loss_scale"] == 2**9
+    assert optimizer.skipped_steps == 1
     optimizer.backward(loss_of(model))
     optimizer.step()
     assert not torch.equal(model[0].weight, before["0.weight"]) and model[0].weight.isfinite().all()
@@ -132,7 +138,8 @@ def test_lasting_overflow_names_the_first_layer_and_its_cure_works():
         model[1].weight.data.uniform_(0, 1000)
         optimizer = nbmem.prepare(model, precision="fp16-true", step_in_backward=True, **settings)
         for _ in range(6):
-            optimizer.backward(loss := loss_of(model))
+            loss = loss_of(model)
+            optimizer.backward(loss)
             optimizer.step()
         return loss
 

@@ -1,4 +1,9 @@
-"""What FSDP and DeepSpeed have in common."""
+"""What the FSDP and DeepSpeed engines have in common: no rank holds whole tensors, and checkpoints want them whole.
+
+So `tensors` and `optimizer_state` hold a stand-in for each sharded tensor. It has the whole shape and no data, and
+`get` and `overwrite` know how to gather and scatter it. A checkpoint is thus the same on any engine and any count of
+ranks.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
@@ -14,7 +19,10 @@ T = TypeVar("T")
 
 
 class Root(nn.Module):
-    """Both libraries want each pass to enter through one `forward`, and a loss may call any part of its model."""
+    """A module around the model whose `forward` runs any function.
+
+    Both libraries want each pass to enter through one `forward`, and a loss may call any part of its model.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
@@ -25,18 +33,18 @@ class Root(nn.Module):
 
 
 class Access(NamedTuple):
+    """How to read and write the whole of one sharded tensor. Every rank must call these together."""
+
     get: Callable[[], Tensor]
     overwrite: Callable[[Tensor], object]
 
 
 class ShardedEngine(Engine):
-    """Checkpoints see whole tensors: `tensors` and `optimizer_state` hold one without data for each sharded one."""
-
     in_lockstep = True
-    _root: Any
+    _root: Any  # The `Root`, as the library has wrapped it.
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._access: dict[Tensor, Access] = {}
+        self._access: dict[Tensor, Access] = {}  # By the stand-in.
         super().__init__(*args, **kwargs)
 
     def run(self, work: Callable[[], T]) -> T:
@@ -44,19 +52,26 @@ class ShardedEngine(Engine):
 
     def get(self, tensor: Tensor) -> Tensor:
         with on_host():
-            return self._access[tensor].get() if tensor in self._access else super().get(tensor)
+            if tensor in self._access:
+                return self._access[tensor].get()
+            return super().get(tensor)
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> None:
         with on_host(), torch.no_grad():
-            self._access[tensor].overwrite(value) if tensor in self._access else super().overwrite(tensor, value)
+            if tensor in self._access:
+                self._access[tensor].overwrite(value)
+            else:
+                super().overwrite(tensor, value)
 
     def unload(self) -> None:
-        """Nothing else holds the shards, and the process ends soon after."""
+        """Drop the optimizer's shards. The weights' are the library's, and the process ends soon after."""
         self._access.clear()
         self.optimizer_state.clear()
 
     def _stand_in(self, spec: Spec, access: Access, trains: bool = False) -> Tensor:
+        """Return a tensor without data that stands for a whole one, which `access` reaches."""
+        dtype, shape = spec
         with on_host():
-            stand_in = nn.Parameter(torch.empty(tuple(spec[1]), dtype=spec[0], device="meta"), trains)
+            stand_in = nn.Parameter(torch.empty(tuple(shape), dtype=dtype, device="meta"), requires_grad=trains)
         self._access[stand_in] = access
         return stand_in

@@ -1,7 +1,11 @@
-"""One network, whole on each rank, with the techniques of a plan applied to it."""
+"""The ordinary engine: one network, whole on each rank, with the techniques of a plan applied to it.
+
+An engine owns everything that lies under a training step: the techniques' wrappers and hooks, the weights, the
+optimizer's state, and the room for what is offloaded. The sharded engines are subclasses.
+"""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 
@@ -15,164 +19,218 @@ from nbmem.run_plan import Plan
 from nbmem.techniques import fused
 from nbmem.techniques.activation_offload import ActivationOffload
 from nbmem.techniques.apply import Layout, apply
-from nbmem.techniques.fused_check import fused_problem
+from nbmem.techniques.fused_check import WeightKind, fused_problem
 from nbmem.techniques.offload import Offloader
 from nbmem.techniques.optimizers import OPTIMIZERS
-from nbmem.techniques.updater import Updater
-from nbmem.training.weights import stored_tensors
+from nbmem.techniques.trained import TrainedWeight, UpdateSettings
+from nbmem.techniques.updater import BaseUpdater, Updater
+from nbmem.training.weights import Weights, stored_tensors
 
 T = TypeVar("T")
+Reader = Callable[[str], Tensor]  # Gives a tensor by its name. `Weights` can also give it in slices.
 
 
 class Engine:
-    """Fills the model from `read`, by name. Without `trains` there is no optimizer. `close` takes everything off."""
+    """Applies the plan's techniques to the model, and fills it from `read`. Without `trains` there is no optimizer.
+
+    `close` takes everything off again. An engine that fails to start has closed itself.
+    """
 
     in_lockstep = False  # Whether a rank can run the model only while all the others do.
+    updater: BaseUpdater
 
-    def __init__(
-        self, layout: Layout, plan: Plan, device: Device, read: Callable[[str], Tensor], *, trains: bool = True
-    ) -> None:
-        self.layout, self.model, self.device, self.recipe = layout, layout.model, device, plan.recipe
-        self.tensors = stored_tensors(self.model)
-        self.tiers = Tiers(device, plan.host_room_bytes)
-        self._undo = undo = ExitStack()
-        undo.callback(self.tiers.close)
-        self.store = Offloader(device, self.tiers, trains and self.recipe.step_in_backward, undo)
-
-        self.precision, self.quantized, self.packed, activation_bytes = apply(
-            layout, self.recipe, plan.offload_bytes, self.store, device, undo
-        )
-        self.optimizer_state: dict[str, dict[str, Tensor]] = {}
+    def __init__(self, layout: Layout, plan: Plan, device: Device, read: Reader, *, trains: bool = True) -> None:
+        self.layout = layout
+        self.model = layout.model
+        self.device = device
+        self.recipe = plan.recipe
+        self.tensors = stored_tensors(self.model)  # The weights and buffers that a checkpoint holds, by name.
+        self.optimizer_state: dict[str, dict[str, Tensor]] = {}  # By the weight's name.
         self.notices: list[str] = []
+        self.quantized: dict[Tensor, Any] = {}
+        self.packed: dict[Tensor, Any] = {}
+        self._activation_offload: ActivationOffload | None = None
+        self._undo = ExitStack()
+        self.tiers = self._undo.enter_context(contextlib.closing(Tiers(device, plan.host_room_bytes)))
+        self.store = Offloader(device, self.tiers, trains and self.recipe.step_in_backward, self._undo)
+        try:
+            self._start(plan, read, trains)
+        except BaseException:
+            self.close()  # Pinned host RAM is never collected as garbage, and a second try will need it.
+            raise
+
+    def _start(self, plan: Plan, read: Reader, trains: bool) -> None:
+        applied = apply(self.layout, self.recipe, plan.offload_bytes, self.store, self.device, self._undo)
+        self.precision = applied.precision
+        self.quantized = applied.quantized
+        self.packed = applied.packed
+        self._absent_ids = {id(weight) for module in self.layout.absent for weight in module.parameters()}
         with without_emulation():
-            self._is_fused = self._may_fuse(trains)
-            for packed in self.packed.values() if self._is_fused else ():
-                packed.unpack_into = fused.unpack_into
+            self._is_fused = self._may_fuse(trains)  # Before the weights fill the device.
+            if self._is_fused:
+                for packed in self.packed.values():
+                    packed.unpack_into = fused.unpack_into
             self._load_buffers(read)
-            self._load_weights(read, {id(weight) for module in layout.absent for weight in module.parameters()})
+            self._load_weights(read)
             if trains:
                 self._start_training()
-        self._activation_offload = (
-            ActivationOffload(activation_bytes, self.store, device, self.tiers) if plan.offload_bytes else None
-        )
+        if plan.offload_bytes:
+            self._activation_offload = ActivationOffload(applied.activation_bytes, self.store, self.device, self.tiers)
+
+    # Running the model.
+
+    @contextlib.contextmanager
+    def forward_pass(self) -> Iterator[None]:
+        """Turn on autocast and, if gradients are taken, activation offload."""
+        with ExitStack() as stack:
+            stack.enter_context(self.device.autocast(self.precision.autocast_dtype))
+            if self._activation_offload and torch.is_grad_enabled():
+                stack.enter_context(self._activation_offload.forward_pass())
+            yield
+
+    def run(self, work: Callable[[], T]) -> T:
+        """Run a forward pass that a backward pass will follow."""
+        return work()
+
+    def gathered(self) -> contextlib.AbstractContextManager:
+        """Allow any part of the model to be called, without gradients."""
+        return contextlib.nullcontext()
+
+    # Reading and writing its state.
 
     def trained(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self.tensors.items() if tensor.requires_grad}
 
-    @contextlib.contextmanager
-    def forward_pass(self) -> Iterator[None]:
-        offload = self._activation_offload if torch.is_grad_enabled() else None
-        with (
-            self.device.autocast(self.precision.autocast_dtype),
-            offload.forward_pass() if offload else contextlib.nullcontext(),
-        ):
-            yield
-
-    def run(self, work: Callable[[], T]) -> T:
-        """A forward pass that a backward pass will follow."""
-        return work()
-
-    def gathered(self) -> contextlib.AbstractContextManager:
-        """Inside, any part of the model may be called, without gradients."""
-        return contextlib.nullcontext()
-
     def get(self, tensor: Tensor) -> Tensor:
-        """One of `tensors` or of the optimizer's, whole and on the host."""
-        if not (packed := self.packed.get(tensor)):
+        """Return a whole copy on the host of one of `tensors`, or of the optimizer's."""
+        if tensor not in self.packed:
             return self.store.get(tensor)
+        packed = self.packed[tensor]
         with on_host():
-            codes = (
-                self.device.upload(self.store.get(packed.codes)) if self.store.is_away(packed.codes) else packed.codes
-            )
-            return self.device.download(packed.unpack(codes.data))
+            codes = packed.codes.data
+            if self.store.is_away(packed.codes):
+                codes = self.device.upload(self.store.get(packed.codes))
+            return self.device.download(packed.unpack(codes))
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> None:
-        if packed := self.packed.get(tensor):
-            with on_host():
-                tensor, value = packed.codes, packed.pack(value)
-        self.store.overwrite(tensor, value)
+        """Give a whole value to one of `tensors`, or of the optimizer's."""
+        if tensor not in self.packed:
+            self.store.overwrite(tensor, value)
+            return
+        packed = self.packed[tensor]
+        with on_host():
+            codes = packed.pack([value])
+        self.store.overwrite(packed.codes, codes)
 
     def state(self) -> tuple[dict[str, Tensor], dict[str, Any]]:
-        """The optimizer's tensors, to be read with `get`, and its numbers."""
-        updater = self.updater
-        numbers = {"steps": updater.steps, "previous_norm": updater.previous_norm}
-        numbers |= {"loss_scale": updater.scale.value, "calm_steps": updater.scale.calm_steps}
-        states = self.optimizer_state.items()
-        return {f"{name}/{key}": tensor for name, state in states for key, tensor in state.items()}, numbers
+        """Return the optimizer's tensors by name, which are to be read with `get`, and its plain numbers."""
+        return self._state_tensors(), self.updater.numbers()
 
-    def load_state(self, read: Callable[[str], Tensor], numbers: dict[str, Any]) -> None:
-        updater = self.updater
-        updater.steps, updater.previous_norm = numbers["steps"], numbers["previous_norm"]
-        updater.scale.value, updater.scale.calm_steps = numbers["loss_scale"], numbers["calm_steps"]
-        for name, state in self.optimizer_state.items():
-            for key, tensor in state.items():
-                with on_host():
-                    value = read(f"{name}/{key}")
-                self.overwrite(tensor, value)
+    def load_state(self, read: Reader, numbers: dict[str, Any]) -> None:
+        """Take up what `state` gave, with the tensors coming from `read`."""
+        self.updater.load_numbers(numbers)
+        for name, tensor in self._state_tensors().items():
+            with on_host():
+                value = read(name)
+            self.overwrite(tensor, value)
+
+    def _state_tensors(self) -> dict[str, Tensor]:
+        return {f"{name}/{key}": one for name, state in self.optimizer_state.items() for key, one in state.items()}
+
+    # Ending.
 
     def close(self) -> None:
+        """Take the techniques off the model, and give back the host RAM and the disk of what is offloaded."""
         self._undo.close()
 
     def unload(self) -> None:
-        """Frees the device's memory now, whoever still refers to the model."""
+        """Free the device's memory now, whoever still refers to the model."""
         self.optimizer_state.clear()
         with on_host():
             for tensor in [*self.model.parameters(), *self.model.buffers()]:
                 self.store.vacate(tensor, tensor.dtype)
         self.device.release()
 
-    def _may_fuse(self, trains: bool) -> bool:
-        """Before the weights take up the device."""
-        has_use = (trains and self.recipe.optimizer in fused.OPTIMIZERS) or self.packed
-        if not (has_use and self.device.hardware.has_triton) or self.in_lockstep:
-            return False
-        problem = None if self.device.dry else fused_problem(self.recipe, self.device)
-        # Ranks must make the very same update.
-        if problem := next(filter(None, self.device.ranks.gather(problem)), None):
-            self.notices.append(
-                f"The fused kernels do not work here ({problem}), so the plain and slower update is used."
-            )
-        return not problem
+    # Starting.
 
-    def _load_weights(self, read: Callable[[str], Tensor], absent: set[int]) -> None:
+    def _may_fuse(self, trains: bool) -> bool:
+        """Return whether the fused kernels have a use here, and work on every rank."""
+        has_use = bool(self.packed) or (trains and self.recipe.optimizer in fused.OPTIMIZERS)
+        if not has_use or not self.device.hardware.has_triton or self.in_lockstep:
+            return False
+        own_problem = None if self.device.dry else fused_problem(self.recipe, self.device, self._weight_kinds())
+        # Ranks must make the very same update, so a problem on one counts for all.
+        problems = [problem for problem in self.device.ranks.gather(own_problem) if problem]
+        if problems:
+            self.notices.append(
+                f"The fused kernels do not work here ({problems[0]}), so the plain and slower update is used."
+            )
+        return not problems
+
+    def _weight_kinds(self) -> list[WeightKind]:
+        weights = self.trained().values()
+        return [WeightKind(tuple(weight.shape), self.precision.of(weight), weight in self.packed) for weight in weights]
+
+    def _load_buffers(self, read: Reader) -> None:
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            is_stored = name in self.tensors  # The others were computed when the model was built.
+            value = self.device.upload(read(name) if is_stored else buffer)
+            owner, _, attribute = name.rpartition(".")
+            setattr(self.model.get_submodule(owner), attribute, value)
+            self.device.meter.tag(value, "weights")
+            if is_stored:
+                self.tensors[name] = value
+
+    def _load_weights(self, read: Reader) -> None:
         for name, weight in self.tensors.items():
             if isinstance(weight, nn.Parameter):
-                self._load_weight(name, weight, read, absent)
+                self._load_weight(name, weight, read)
 
-    def _load_weight(self, name: str, weight: Tensor, read: Callable[[str], Tensor], absent: set[int]) -> None:
+    def _load_weight(self, name: str, weight: Tensor, read: Reader) -> None:
         dtype = self.precision.of(weight)
-        if id(weight) in absent:
+        if id(weight) in self._absent_ids:
             self.store.vacate(weight, dtype)
-        elif quantized := self.quantized.get(weight):
-            values = quantized.quantize(self.device.upload(read(name), dtype))
-            for tensor, value in zip((quantized.codes, quantized.scales), values, strict=True):
-                self.store.put(tensor, value, value.dtype)
+        elif weight in self.quantized:
+            quantized = self.quantized[weight]
+            codes, scales = quantized.quantize(self._upload(name, weight.shape, read, dtype))
+            self.store.put(quantized.codes, codes, codes.dtype)
+            self.store.put(quantized.scales, scales, scales.dtype)
             self.store.vacate(weight, dtype)
-        elif packed := self.packed.get(weight):
-            self.store.put(packed.codes, packed.pack(read(name)), torch.uint8)
+        elif weight in self.packed:
+            packed = self.packed[weight]
+            self.store.put(packed.codes, packed.pack(_slices(read, name)), torch.uint8)
             self.store.vacate(weight, dtype)
+        elif isinstance(read, Weights):
+            self.store.put_slices(weight, read.slices(name), dtype)
         else:
             self.store.put(weight, read(name), dtype)
 
-    def _load_buffers(self, read: Callable[[str], Tensor]) -> None:
-        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
-            value = self.device.upload(read(name) if name in self.tensors else buffer)
-            owner, _, key = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), key, value)
-            self.device.meter.tag(value, "weights")
-            if name in self.tensors:
-                self.tensors[name] = value
+    def _upload(self, name: str, shape: torch.Size, read: Reader, dtype: torch.dtype) -> Tensor:
+        if isinstance(read, Weights):
+            return self.store.upload_slices(shape, read.slices(name), dtype)
+        return self.device.upload(read(name), dtype)
 
     def _start_training(self) -> None:
-        weights = [(name, weight) for name, weight in self.model.named_parameters() if weight.requires_grad]
-        state = {name: self._start_state(name, weight) for name, weight in weights}
-        codes: dict[Tensor, Tensor] = {weight: packed.codes for weight, packed in self.packed.items()}
+        weights = []
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                weights.append(TrainedWeight(name, weight, self._stored(weight), self._start_state(name, weight)))
+        settings = UpdateSettings.of(self.recipe)
         self.updater = Updater(
-            self.model, state, self.recipe, self.device, self.store, self._undo, codes=codes, is_fused=self._is_fused
+            self.model, weights, settings, self.device, self.store, self._undo, is_fused=self._is_fused
         )
 
     def _start_state(self, name: str, weight: Tensor) -> dict[str, Tensor]:
-        specs = OPTIMIZERS[self.recipe.optimizer].state(weight.shape).items()
-        stored = self.packed[weight].codes if weight in self.packed else weight
-        self.optimizer_state[name] = {key: self.store.zeros_for(stored, shape, dtype) for key, (dtype, shape) in specs}
-        return self.optimizer_state[name]
+        """Make the optimizer's state for one weight, and return what the updater is to work on."""
+        specs = OPTIMIZERS[self.recipe.optimizer].state(weight.shape)
+        state = {key: self.store.zeros_for(self._stored(weight), shape, dtype) for key, (dtype, shape) in specs.items()}
+        self.optimizer_state[name] = state
+        return state
+
+    def _stored(self, weight: Tensor) -> Tensor:
+        """Return the tensor that holds this weight's values: its int12 codes, or itself."""
+        return self.packed[weight].codes if weight in self.packed else weight
+
+
+def _slices(read: Reader, name: str) -> Iterable[Tensor]:
+    return read.slices(name) if isinstance(read, Weights) else [read(name)]

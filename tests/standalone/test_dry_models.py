@@ -119,7 +119,7 @@ def test_from_pretrained_needs_only_the_config(build, loader, options, tmp_path)
     [
         (DDPMPipeline, {}, "subfolder"),
         (UNet2DModel, {"quantization_config": {"load_in_4bit": True}}, "frozen_precision"),
-        (T5ForConditionalGeneration, {"device_map": {"encoder": "cpu"}}, "Leave out device_map"),
+        (T5ForConditionalGeneration, {"device_map": {"encoder": "cpu"}}, "Leave out `device_map`"),
     ],
 )
 def test_loading_that_cannot_run_dry_names_the_fix(loader, options, fix, tmp_path):

@@ -1,0 +1,63 @@
+"""Which kernel `scaled_dot_product_attention` takes, on each kind of hardware.
+
+Two of CUDA's kernels need memory linear in the tokens: flash attention, from Ampere on, and the memory-efficient one.
+Where neither applies, torch falls in silence to plain products, which hold a tokens x tokens matrix for each head.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from nbmem.hardware import Hardware
+
+aten: Any = torch.ops.aten
+WIDEST_FLASH_HEAD = 256
+
+
+def has_flash_attention(hardware: Hardware) -> bool:
+    return hardware.has_bf16  # Both came with Ampere.
+
+
+def takes_flash_attention(hardware: Hardware, query: Tensor, value: Tensor, mask: Tensor | None) -> bool:
+    """Return whether this GPU would choose flash attention, the only linear kernel that takes grouped queries."""
+    if not has_flash_attention(hardware) or mask is not None:
+        return False
+    is_16_bits = query.itemsize == 2 or torch.is_autocast_enabled("cuda" if query.is_cuda else "cpu")
+    return is_16_bits and value.shape[-1] == query.shape[-1] <= WIDEST_FLASH_HEAD
+
+
+def attend_in_linear_memory(
+    hardware: Hardware, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, is_causal: bool
+) -> Tensor | None:
+    """Run `meta` tensors through the linear kernel that this hardware would choose. Return None if it has none."""
+    if query.ndim != 4:
+        return None
+    if not hardware.is_gpu:
+        if dropout or value.shape[-1] != query.shape[-1] or (mask is not None and mask.requires_grad):
+            return None
+        return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
+    if takes_flash_attention(hardware, query, value, mask):
+        return aten._scaled_dot_product_flash_attention(query, key, value, dropout, is_causal)[0]
+    if not _takes_efficient_attention(hardware, query, key, value):
+        return None
+    if mask is not None:
+        mask = _aligned(mask, query, keys=key.shape[-2])
+    keeps_sums = torch.is_grad_enabled()
+    return aten._scaled_dot_product_efficient_attention(query, key, value, mask, keeps_sums, dropout, is_causal)[0]
+
+
+def _takes_efficient_attention(hardware: Hardware, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    if query.dtype == torch.bfloat16 and not hardware.has_bf16:
+        return False
+    heads_are_aligned = all(tensor.shape[-1] * query.itemsize % 16 == 0 for tensor in (query, value))
+    heads_are_grouped = query.shape[1] != key.shape[1]
+    return heads_are_aligned and not heads_are_grouped
+
+
+def _aligned(mask: Tensor, query: Tensor, keys: int) -> Tensor:
+    """Return the mask as torch hands it to the memory-efficient kernel: each row begins at a multiple of 8."""
+    if keys % 8:
+        mask = F.pad(mask, (0, -keys % 8))[..., :keys]
+    return mask.expand(*query.shape[:-1], keys)
