@@ -41,7 +41,6 @@ def test_by_default_all_gradients_are_clipped_together_and_each_moves_its_weight
     plain = two_steps(family)
     assert plain.first_norm > 2 * MAX_GRAD_NORM
     assert joint_norm(plain.clipped) == pytest.approx(MAX_GRAD_NORM, rel=1e-3)
-    print("CAL moved", family, len(with_gradient(plain)) / len(plain.trained), plain.first_norm)
     assert with_gradient(plain) <= changed(plain)
     assert len(with_gradient(plain)) > 0.7 * len(plain.trained)
 
@@ -62,18 +61,8 @@ def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, c
     plain = two_steps(family, clipping="previous") if "step_in_backward" in changes else two_steps(family)
     assert_same_bits(lean, plain)
     torch.testing.assert_close(lean.weights, plain.weights, rtol=0, atol=0)  # Frozen weights and buffers too.
-    print(
-        "CAL exact",
-        family,
-        changes,
-        round(lean.saved_bytes / plain.saved_bytes, 3),
-        round(lean.peak_bytes / plain.peak_bytes, 3),
-        round(lean.peak["weights"] / plain.peak["weights"], 3),
-        round(lean.peak["gradients"] / max(1, plain.peak["gradients"]), 3),
-    )
     assert lean.peak_bytes <= plain.peak_bytes  # A tiny model's peak may lie outside its blocks.
     assert (lean.disk_bytes > 0) == (changes.get("offload") == "disk")
-    # BYTES
 
 
 @pytest.mark.parametrize("changes", [{}, {"precision": "fp16-true", "frozen_precision": "nf4"}], ids=str)
@@ -90,7 +79,6 @@ def test_12_bit_weights_follow_fp32_and_train_alike_under_the_exact_techniques(t
     packed = two_steps(family, precision="int12", clipping="previous")
     plain = two_steps(family, clipping="previous")
     assert_same_bits(two_steps(family, precision="int12", **ALL_EXACT), packed)
-    print("CAL int12", family, gradient_error(packed.clipped, plain.clipped), packed.first_norm / plain.first_norm)
     assert gradient_error(packed.clipped, plain.clipped) < 0.5
     assert packed.first_norm == pytest.approx(plain.first_norm, rel=0.01)
 
@@ -98,12 +86,6 @@ def test_12_bit_weights_follow_fp32_and_train_alike_under_the_exact_techniques(t
 def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family):
     plain = two_steps(family, clipping="previous")
     deep = two_steps(family, checkpointing="deep", step_in_backward=True)
-    print(
-        "CAL deep",
-        family,
-        gradient_error(deep.clipped, plain.clipped),
-        deep.saved_bytes / two_steps(family, checkpointing="blocks").saved_bytes,
-    )
     assert deep.losses == pytest.approx(plain.losses, rel=1e-4)
     assert gradient_error(deep.clipped, plain.clipped) < 1e-4
     assert deep.first_norm == pytest.approx(plain.first_norm, rel=1e-5)
@@ -113,9 +95,6 @@ def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family)
 def test_16_bit_weights_follow_fp32_and_frozen_ones_stay(two_steps, family):
     plain = two_steps(family)
     lean = two_steps(family, precision="fp16-true", train="last:1")
-    print(
-        "CAL 16", family, gradient_error(lean.gradients, plain.gradients), lean.peak["weights"] / plain.peak["weights"]
-    )
     assert gradient_error(lean.gradients, plain.gradients) < 0.5
     assert set() < lean.trained < plain.trained
     assert with_gradient(lean) & with_gradient(plain) <= changed(lean)
