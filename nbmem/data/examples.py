@@ -9,7 +9,6 @@ or a stored run would not recognise its own data.
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
@@ -19,7 +18,6 @@ from nbmem.errors import InputError
 
 MOST_FILES = 2_000_000  # In a folder or a zip, and rows in a table. Far above real use: it stops a wrong path at once.
 SKIPPED_NAMED = 3  # How many skipped files a refusal names.
-Turn = tuple[str, str, bool]  # TEMPORARY: conversations.py is to define it.
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,23 +33,6 @@ class Example:
     variant: int = 0  # Tells apart several examples made from one, such as a picture and its mirror image.
     repeats: int = 1  # How often an epoch trains on it.
     is_prior: bool = False  # Whether it only keeps the model close to its base, as a picture of the class does.
-    # TEMPORARY: the fields below belong to the subclasses.
-    start_s: float = 0.0
-    duration_s: float = 0.0
-    height: int = 0
-    width: int = 0
-    segments: tuple[tuple[float, float, str], ...] = ()
-    speaker: str = ""
-    fps: float = 0.0
-    language: str = ""
-    task: str = ""
-    captions: tuple[str, ...] = ()
-    is_recoloured: bool = False
-    row: int = 0
-    turns: tuple[Turn, ...] = ()
-    tokens: int = 0
-    trained_tokens: int = 0
-    trained: tuple[tuple[int, int], ...] = ()
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -60,27 +41,27 @@ class Example:
     @property
     def span_s(self) -> tuple[float, float]:
         """Return where in its file it starts, and how long it lasts. Both are 0 for what has no time."""
-        return self.start_s, self.duration_s  # TEMPORARY: 0.0, 0.0
+        return 0.0, 0.0
 
     @property
     def size(self) -> tuple[int, int]:
         """Return its height and its width in pixels. Both are 0 for what has no picture."""
-        return self.height, self.width  # TEMPORARY: 0, 0
+        return 0, 0
 
     @property
     def texts(self) -> tuple[str, ...]:
         """Return every text that it may train with."""
-        return self.captions or (self.text,)  # TEMPORARY: (self.text,)
+        return (self.text,)
 
     @property
     def group(self) -> str:
         """Return the name that it shares with examples that are too alike to validate it, or "" if there are none."""
-        return self.speaker  # TEMPORARY: ""
+        return ""
 
     @property
     def place(self) -> str:
         """Return where a user finds it: the file, and the row if that is a table."""
-        return f"{self.file}, row {self.row}" if self.row else self.file  # TEMPORARY: self.file
+        return self.file
 
     @property
     def identity(self) -> Hashable:
@@ -123,10 +104,6 @@ class Example:
         other_start_s, other_duration_s = other.span_s
         shared_s = min(start_s + duration_s, other_start_s + other_duration_s) - max(start_s, other_start_s)
         return self.file == other.file and shared_s > 1e-3
-
-    def pieces(self) -> list[tuple[str, bool]]:  # TEMPORARY: conversations.py is to define it.
-        edges = [0, *(edge for span in self.trained for edge in span), len(self.text)]
-        return [(self.text[start:end], bool(at % 2)) for at, (start, end) in enumerate(itertools.pairwise(edges))]
 
     def to_dict(self) -> dict[str, Any]:
         """Return its kind and that kind's fields, for JSON."""

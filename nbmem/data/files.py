@@ -9,7 +9,7 @@ from pathlib import Path
 import natsort
 
 from nbmem import migrations_data
-from nbmem.data.examples import MOST_FILES, UnusableError, usable  # noqa: F401 TEMPORARY: usable
+from nbmem.data.examples import MOST_FILES, UnusableError
 from nbmem.data.source import Reading
 
 # The name of a folder or file that is meant for validation. The longer ones are LibriSpeech's.
