@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from benchmarks.published_rows import Row
-from nbmem.memory import torch_compat
+from nbmem.memory import patches
 
 # What the rows' notes say also sits on the card, where no config is given for it. Its own passes are not traced.
 _FROZEN_BYTES = {
@@ -128,7 +128,7 @@ def _optimizer(weights: list[nn.Parameter], name: str) -> torch.optim.Optimizer 
             weight.register_post_accumulate_grad_hook(update)
         return None
     if "8bit" in name:
-        torch_compat.bitsandbytes()  # Imports bitsandbytes without letting it ask the hub for a kernel.
+        patches.bitsandbytes()  # Imports bitsandbytes without letting it ask the hub for a kernel.
         return importlib.import_module("bitsandbytes.optim").AdamW8bit(weights)
     if name.startswith("adafactor"):
         import transformers

@@ -7,7 +7,8 @@ body:
       label: Doctor's report
       description: >-
         On the same machine run `nbmem doctor --report doctor.json`, or `nbmem.doctor(report="doctor.json")` in a
-        notebook, and drop that file here. It names no user, host or folder.
+        notebook. If one model fails, add `--models NAME`. Paste the tables that it prints, or drop the file here.
+        Neither names a user, a host or a folder.
     validations:
       required: true
   - type: textarea

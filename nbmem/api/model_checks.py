@@ -17,10 +17,10 @@ from typing import Any
 
 import psutil
 
-from nbmem.api import client
 from nbmem.api.doctor_report import anonymous
 from nbmem.errors import InputError
 from nbmem.models import catalog, downloads
+from nbmem.questions import cause_of_death, child_environment
 from nbmem.units import format_seconds
 
 MOST_TRIAL_S = 40 * 60
@@ -100,7 +100,7 @@ def check(chosen: ChosenModel, scratch: Path, measured: dict[str, float], left_s
         if exit_code is None:
             cause = f"It was given up after {format_seconds(allowed_s)}."
         findings["ok"] = False
-        findings["note"] = f"Failed while {stage}. {cause or client.cause_of_death(exit_code)}"
+        findings["note"] = f"Failed while {stage}. {cause or cause_of_death(exit_code)}"
     private = [str(scratch)]
     if not catalog.look_up(chosen.model):
         private += [chosen.model, chosen.hub_id or Path(chosen.model).name]
@@ -110,7 +110,7 @@ def check(chosen: ChosenModel, scratch: Path, measured: dict[str, float], left_s
 
 def _run_trial(request: dict[str, Any], scratch: Path, allowed_s: float) -> int | None:
     """Run the trial's process and return its exit code, or None if it ran out of time and was killed."""
-    environment = client.worker_environment() | {
+    environment = child_environment() | {
         "NBMEM_CACHE": str(scratch / "cache"),
         "HF_HUB_CACHE": str(scratch / "hub"),
         "HF_XET_CACHE": str(scratch / "xet"),

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from nbmem.forecast.footprint import Footprint
+from nbmem.forecast.footprint import Footprint, reading_bytes
 from nbmem.forecast.trace import EncoderTrace, Trace, Tracer
 from nbmem.memory.budget import Budget, resident_bytes
 from nbmem.recipe import Recipe, allows
@@ -32,11 +32,12 @@ class CostModel:
         self.model = tracer.model(recipe)
         self._hardware = budget.hardware
         self._weights: list[Tensor] = list(self.model.parameters())
-        self._file_itemsize = self.family.source.itemsize()
         # This process has imported what a run imports, and holds the same list of examples.
         imported_bytes = tracer.remember("process", resident_bytes)
         assumed_runtime_bytes = CUDA_RUNTIME_BYTES if self._hardware.is_gpu else CPU_RUNTIME_BYTES
-        self._bare_process_bytes = imported_bytes + (self._hardware.runtime_bytes or assumed_runtime_bytes)
+        runtime_bytes = self._hardware.runtime_bytes or assumed_runtime_bytes
+        preprocessed_bytes = tracer.remember("preprocessing", self._preprocessing_bytes)
+        self._bare_process_bytes = imported_bytes + runtime_bytes + preprocessed_bytes
 
     def footprint(self, recipe: Recipe) -> Footprint:
         """Return the sizes that follow from the weights alone."""
@@ -106,6 +107,11 @@ class CostModel:
             peaks_bytes += [total_bytes(encoder.peak), encoder.loading_bytes]
         return self._bare_process_bytes + max(peaks_bytes)
 
+    def _preprocessing_bytes(self) -> int:
+        """Return what a run adds to the examples before it trains, such as token ids, unless they have it already."""
+        task = self.family.task
+        return task.preprocessing_bytes(self.data.training) + task.preprocessing_bytes(self.data.validation)
+
     def _host_use_bytes(self, recipe: Recipe, trace: Trace | None) -> int:
         """Return the host RAM for all but the GPU's tensors and what is offloaded."""
         transient_bytes = max(self._transient_bytes(recipe, trace).values())
@@ -114,21 +120,30 @@ class CostModel:
     def _transient_bytes(self, recipe: Recipe, trace: Trace | None) -> dict[str, int]:
         """Return, for each phase, what is in host RAM only while that phase lasts."""
         step_bytes = BATCHES_ON_HOST * trace.batch_bytes + trace.engine_host_bytes if trace else 0
-        transient_bytes = {"training": step_bytes, "validation": step_bytes, "sampling": step_bytes}
-
-        # Weights are loaded one tensor at a time: from the base, or from a checkpoint, which may hold fp32.
-        largest_weight = max(weight.numel() for weight in self._weights)
-        read_itemsize = self._file_itemsize if recipe.compute_precision.endswith("true") else 4
-        transient_bytes["loading"] = read_itemsize * largest_weight
-        if self._hardware.is_gpu or (trace and trace.offloaded_bytes):  # It is converted to 16 bits on its way.
-            transient_bytes["loading"] += 2 * largest_weight
-
         encoders = self._cached_encoder_traces(recipe).values()
-        transient_bytes["encoding"] = 4 * max((encoder.largest_weight for encoder in encoders), default=0)
+        largest_encoder_weight = max((encoder.largest_weight for encoder in encoders), default=0)
+        return {
+            "encoding": reading_bytes(self.family.source, 4 * largest_encoder_weight),
+            # A checkpoint is written between steps, when the GPU holds just what it held after loading.
+            "loading": max(self._loading_bytes(), self._checkpointing_bytes(recipe)),
+            "training": step_bytes,
+            "validation": step_bytes,
+            "sampling": step_bytes,
+        }
 
-        if recipe.backup and not recipe.lora:  # A backup may need deltas: a tensor, its base, and their codes.
-            transient_bytes["saving"] = (read_itemsize + self._file_itemsize + 1) * largest_weight
-        return transient_bytes
+    def _loading_bytes(self) -> int:
+        """Return the host RAM for loading the largest tensor: in up to 4 bytes as read, and in 2 as converted."""
+        largest_weight = max(weight.numel() for weight in self._weights)
+        return reading_bytes(self.family.source, (4 + 2) * largest_weight)
+
+    def _checkpointing_bytes(self, recipe: Recipe) -> int:
+        """Return the host RAM for writing or reading a checkpoint, which moves one whole tensor at a time."""
+        largest_trained = max((weight.numel() for weight in self._weights if weight.requires_grad), default=0)
+        has_fp32_tensors = not recipe.compute_precision.endswith("true") or recipe.optimizer == "adamw" or recipe.ema
+        size_bytes = (4 if has_fp32_tensors else 2) * largest_trained
+        if recipe.backup and not recipe.lora:  # A backup may need a delta: the base is read, and codes are made.
+            size_bytes += self._loading_bytes() + largest_trained
+        return size_bytes
 
     # The encoders' cache.
 
@@ -165,6 +180,12 @@ class CostModel:
 
         _, offloaded_to_disk_bytes = self.offloaded_bytes(plan, trace)
         disk_share = offloaded_to_disk_bytes / max(1, trace.offloaded_bytes)
-        linked_bytes = trace.moved_bytes + self.footprint(recipe).sent_bytes(recipe)
-        moving_s = linked_bytes / hardware.link_bytes_per_s + disk_share * trace.moved_bytes / hardware.disk_bytes_per_s
-        return max(compute_s, moving_s) + UNHIDDEN_SHARE * min(compute_s, moving_s)
+        disk_s = disk_share * trace.moved_bytes / hardware.disk_bytes_per_s
+        offloading_s = trace.moved_bytes / hardware.link_bytes_per_s + disk_s
+
+        footprint = self.footprint(recipe)
+        sending_s = footprint.sent_bytes(recipe) / hardware.link_bytes_per_s
+        # The all-reduce of an offloaded block's gradients is waited for at once, because the block is about to leave.
+        waiting_s = sending_s * min(1.0, trace.offloaded_bytes / footprint.resting_bytes)
+        moving_s = offloading_s + sending_s - waiting_s
+        return max(compute_s, moving_s) + UNHIDDEN_SHARE * min(compute_s, moving_s) + waiting_s

@@ -3,7 +3,6 @@
 from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.trace import Trace
 from nbmem.forecast.training_defaults import steps_per_epoch
-from nbmem.forecast.wording import describe as describe  # TEMPORARY
 from nbmem.forecast.wording import quote_settings
 from nbmem.recipe import MEMORY_SETTINGS, SETTINGS, Recipe, examples_per_rank, uses_deepspeed
 from nbmem.run_plan import Plan

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from nbmem.memory.tensor_files import spec_bytes
+from nbmem.memory.tensor_files import SLICE_BYTES, spec_bytes
 from nbmem.models.family import Family
+from nbmem.models.source import Source
 from nbmem.recipe import Recipe, examples_per_rank
 from nbmem.techniques.apply import held_bytes
 from nbmem.techniques.ema import Ema
@@ -105,6 +106,16 @@ class Footprint:
         else:
             size_bytes = 2 * self.gradient_bytes
         return size_bytes * (recipe.gpus - 1) // recipe.gpus
+
+
+def reading_bytes(source: Source, whole_bytes: int) -> int:
+    """Return the host RAM that loading one of a model's tensors takes, if reading it whole would take `whole_bytes`.
+
+    A large tensor comes in slices. At worst the host holds one, the one before it, and a copy in twice the bits.
+    """
+    if source.file:  # A single file's tensors are converted first, and that needs them whole.
+        return whole_bytes
+    return min(whole_bytes, 4 * SLICE_BYTES)
 
 
 def micro_batches_per_step(recipe: Recipe) -> int:

@@ -24,7 +24,7 @@ import torch
 from torch import nn
 
 from nbmem.errors import RunError
-from nbmem.forecast.footprint import Footprint
+from nbmem.forecast.footprint import Footprint, reading_bytes
 from nbmem.forecast.zero_formula import ZeroMemory, without_zero
 from nbmem.hardware import Hardware
 from nbmem.memory.device import Device
@@ -75,7 +75,7 @@ class EncoderTrace:
     outputs: Tensors
     seconds: float
     largest_weight: int  # In parameters.
-    loading_bytes: int  # The worst sum of the weights loaded so far, and of one more as it is read in fp32.
+    loading_bytes: int  # The worst sum of the weights loaded so far, and of the next one as it is read.
 
 
 class _UniformBatch(NamedTuple):
@@ -188,7 +188,7 @@ class Tracer:
             loaded_bytes, loading_bytes = 0, 0
             for weight in weights:
                 loaded_bytes += weight.nbytes
-                loading_bytes = max(loading_bytes, loaded_bytes + 4 * weight.numel())
+                loading_bytes = max(loading_bytes, loaded_bytes + reading_bytes(self.family.source, 4 * weight.numel()))
             largest_weight = max(weight.numel() for weight in weights)
             return EncoderTrace(tracker.peak(), outputs, tracker.seconds, largest_weight, loading_bytes)
 

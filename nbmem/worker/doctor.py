@@ -4,6 +4,7 @@ Each technique trains a Whisper with random weights for a few steps on one batch
 those of transformers' own model, its losses against a run without the technique, and its peak against the forecast.
 """
 
+import contextlib
 import functools
 import gc
 import importlib
@@ -30,6 +31,7 @@ from nbmem.recipe import Recipe, examples_per_rank
 from nbmem.run_plan import Plan
 from nbmem.techniques import fused
 from nbmem.techniques.fused_check import fused_problem
+from nbmem.techniques.grouped_attention import RepeatGroupedHeads
 from nbmem.techniques.optimizers import BETAS
 from nbmem.training.loader import Collator, Schedule
 from nbmem.training.loop import open_trainer
@@ -275,7 +277,9 @@ def _attention_faults(hardware: Hardware) -> list[str]:
     """Check that attention with grouped queries in fp16, as a language model asks for it, takes a fused kernel."""
     device = Device(hardware)
     heads, tokens = 8, 1024
-    with device.counting(), device.computing(in_16_bits=True):
+    # A run enters this mode around its attention layers. A CPU's kernel takes grouped heads as they are.
+    as_in_a_run = RepeatGroupedHeads(hardware) if hardware.is_gpu else contextlib.nullcontext()
+    with device.counting(), device.computing(in_16_bits=True), as_in_a_run:
         query = torch.ones(1, heads, tokens, 64, dtype=torch.half, device=device.place)
         key = torch.ones(1, 2, tokens, 64, dtype=torch.half, device=device.place)
         before_bytes = total_bytes(device.meter.take_peak())

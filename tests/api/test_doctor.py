@@ -162,7 +162,7 @@ def test_a_kernel_that_cannot_load_fails_its_check_and_names_no_folder(quick_doc
     def missing():
         raise OSError(f"{Path.home()}/env/libbitsandbytes.so: no kernel image is available\nMore advice.")
 
-    monkeypatch.setattr("nbmem.memory.torch_compat.bitsandbytes", missing)
+    monkeypatch.setattr("nbmem.memory.patches.bitsandbytes", missing)
     assert cli.main(["doctor", "--json"]) == 1
     checks = json.loads(capsys.readouterr().out)["checks"]
     assert [check["ok"] for check in checks] == [True, True, False]

@@ -6,12 +6,15 @@ import random
 import pytest
 
 from nbmem import InputError, Recipe, hardware, places
+from nbmem.forecast import cost_model
+from nbmem.forecast.trace import Tracer
 from nbmem.forecast.training_defaults import with_training_defaults
+from nbmem.memory.budget import Budget
 from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.recipe import MEMORY_SETTINGS
-from nbmem.units import GIB, format_bytes
+from nbmem.units import GIB, MIB, format_bytes
 from nbmem.worker.jobs import forecast
 
 pytest_plugins = ["tests.services"]
@@ -163,3 +166,28 @@ def test_on_a_free_colab_flux_fits_with_lora_over_nf4_and_in_full_reaches_drive_
     assert lora.fits and lora.recipe.offload == "off"
     full = forecast_here(Recipe("flux.1-dev", backup=places.DRIVE / "MyDrive/flux"), "t4")
     assert full.estimate.fits and full.plan.storage.backs_up_deltas
+
+
+def test_host_ram_counts_the_tokens_of_text_that_is_not_tokenized_yet(tiny, tmp_path, monkeypatch):
+    monkeypatch.setattr(cost_model, "resident_bytes", lambda: GIB)  # This process grows from test to test.
+    t4 = hardware.find("t4")
+
+    def host_bytes(words):
+        (tmp_path / f"{words}.txt").write_text(
+            "\n\n".join(f"Line {line} has five words." for line in range(words // 5))
+        )
+        recipe = tiny("language").replace(data=tmp_path / f"{words}.txt", validation_data=None)
+        return forecast(recipe, t4).estimate.host_bytes
+
+    # Every word is at least one token, of at least two bytes.
+    assert host_bytes(101_000) - host_bytes(1000) > 2 * 100_000
+
+
+def test_a_large_frozen_tensor_is_loaded_in_slices_and_a_trained_one_is_checkpointed_whole(monkeypatch):
+    monkeypatch.setattr(cost_model, "resident_bytes", lambda: 0)
+    t4 = dataclasses.replace(hardware.find("t4"), runtime_bytes=1)
+    full = Recipe("qwen3-0.6b", precision="fp16-true", optimizer="adafactor").decided()
+    tracer = Tracer(load_family(full), Dataset(), t4)
+    for recipe, expected_bytes in ((full, 2 * 151_936 * 1024), (full.replace(lora=8).decided(), 4 * 32 * MIB)):
+        costs = cost_model.CostModel(tracer, recipe, Budget.of(recipe, t4))
+        assert costs._host_use_bytes(recipe, None) == expected_bytes + 1

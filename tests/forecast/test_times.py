@@ -92,3 +92,16 @@ def test_firm_published_times_are_forecast_within_20_percent_or_as_documented(pu
         error = step_times.forecast_seconds(row) / row["seconds_per_step"] - 1
         documented = BEYOND_20_PERCENT.get((row["model"], row["micro_batch"]))
         assert abs(error) <= 0.2 or error == pytest.approx(documented, abs=0.03), (row["model"], row["micro_batch"])
+
+
+def test_the_all_reduce_of_offloaded_blocks_is_waited_for_and_any_other_is_hidden(tiny, forecast_here):
+    forecast = forecast_here(tiny("whisper").replace(gpus=2, engine="ddp"), "kaggle")
+    footprint = forecast.costs.footprint(forecast.plan.recipe)
+    sending_s = footprint.gradient_bytes / T4.link_bytes_per_s  # Each of two ranks sends half of them, twice.
+
+    def seconds_beyond_computing(offloaded_bytes):
+        trace = dataclasses.replace(forecast.tracer.step(forecast.plan), offloaded_bytes=offloaded_bytes)
+        return forecast.costs.step_s(forecast.plan, trace) - trace.compute_s
+
+    assert seconds_beyond_computing(0) == pytest.approx(0.1 * sending_s)
+    assert seconds_beyond_computing(footprint.resting_bytes) == pytest.approx(sending_s)
