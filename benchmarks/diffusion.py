@@ -1,4 +1,4 @@
-"""The picture and video models: `python -m benchmarks.diffusion [NAME ...]`.
+"""Forecasts and runs the picture and video models: `python -m benchmarks.diffusion [NAME ...]`.
 
 `forecasts` and `batches` are dry runs for a free Colab T4, and run by default. The other names each train one model
 here for real, at full size with random weights. That takes many minutes, and for Flux 45 GiB of disk. `allocator`
@@ -79,7 +79,7 @@ REAL_RUNS = {
 
 
 def estimate(recipe: Recipe) -> nbmem.Estimate:
-    """In this process, which keeps the traces that several questions share."""
+    """Forecast a recipe for a T4 in this process, which keeps the traces that several questions share."""
     return forecast(recipe, hardware.find("t4")).estimate
 
 
@@ -94,34 +94,49 @@ def forecast_rows() -> Iterator[list[object]]:
 
 
 def largest_batch(recipe: Recipe) -> int:
-    """That passes at once with nothing offloaded, or 0. Memory grows about in line with it, which guides the search."""
-    fitting, too_large, size, before = 0, sys.maxsize, 1, None
+    """Return the largest batch that passes at once with nothing offloaded, or 0 if none does.
+
+    Memory grows about in line with the batch, so each try aims where the line through the last two meets the limit.
+    """
+    fitting = 0
+    too_large = sys.maxsize
+    size = 1
+    last_size = last_spare_bytes = None
     while too_large - fitting > 1:
         answer = estimate(recipe.replace(batch_size=size, micro_batch_size=size, offload="off"))
-        fitting, too_large = (size, too_large) if answer.fits else (fitting, size)
+        if answer.fits:
+            fitting = size
+        else:
+            too_large = size
         spare_bytes = answer.limit_bytes - answer.peak_bytes - answer.overhead_bytes
-        if before and before[1] != spare_bytes:
-            aim = size + spare_bytes * (size - before[0]) // (before[1] - spare_bytes)
+        if last_size and last_spare_bytes != spare_bytes:
+            aim = size + spare_bytes * (size - last_size) // (last_spare_bytes - spare_bytes)
         else:
             aim = 4 * size
-        before, size = (size, spare_bytes), min(max(aim, fitting + 1), too_large - 1)
+        last_size, last_spare_bytes = size, spare_bytes
+        size = min(max(aim, fitting + 1), too_large - 1)
     return fitting
 
 
 @contextlib.contextmanager
 def prepared(name: str) -> Iterator[tuple[Recipe, Path]]:
-    """With a scratch folder, and an empty cache."""
+    """Give the recipe of a real run and a scratch folder, with an empty cache for as long as this lasts."""
     data, recipe = REAL_RUNS[name]
     options = {**recipe.options, "sample_steps": 1}
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, NBMEM_CACHE=f"{folder}/cache"):
         source = shared(f"data/{data}")
-        if data == "photos":  # One to train on and one to validate on, for each pass takes minutes.
-            (two := Path(folder, "two")).mkdir()
-            for photo in sorted(one for one in source.iterdir() if one.suffix in (".png", ".jpg"))[:2]:
+        if data == "photos":  # One to train on and one to validate on, because each takes minutes.
+            two = Path(folder, "two")
+            two.mkdir()
+            for photo in sorted(file for file in source.iterdir() if file.suffix in (".png", ".jpg"))[:2]:
                 shutil.copy(photo, two)
             source = two
-        whole = {"random_weights": True, "steps": 2 if name.startswith("sd") else 1, "sample_share": 1}
-        yield recipe.replace(data=source, options=options, **whole), Path(folder)
+            options["buckets"] = False  # A small photo would otherwise train below the resolution that is measured.
+        steps = 2 if name.startswith("sd") else 1
+        yield (
+            recipe.replace(data=source, options=options, random_weights=True, steps=steps, sample_share=1),
+            Path(folder),
+        )
 
 
 def real_run(name: str) -> list[str]:
@@ -130,17 +145,21 @@ def real_run(name: str) -> list[str]:
 
 
 def under_the_profiler(name: str) -> list[str]:
-    """A run counts only its tensors. The allocator, like the forecast, counts the kernels' scratch memory too."""
+    """Train under torch's profiler. Like the forecast, it counts the kernels' scratch memory, which a run does not."""
     with prepared(name) as (recipe, scratch):
-        with launch.begin(recipe, folder := RunFolder(scratch / "run")), count_allocations() as profiler:
+        folder = RunFolder(scratch / "run")
+        with launch.begin(recipe, folder), count_allocations() as profiler:
             folder.log("status", status=training.train(recipe, folder, hardware.find("here"), False, lambda: False))
-        run, allocator_bytes = nbmem.Run(folder.path), peak_bytes(profiler)
+        run = nbmem.Run(folder.path)
+        allocator_bytes = peak_bytes(profiler)
         sizes = run.peak_bytes, allocator_bytes, run.forecast_bytes
         return [name, *map(format_bytes, sizes), f"{run.forecast_bytes / allocator_bytes - 1:+.1%}"]
 
 
 def main(names: list[str]) -> None:
-    if unknown := set(names) - set(known := ["forecasts", "batches", "allocator", *REAL_RUNS]):
+    known = ["forecasts", "batches", "allocator", *REAL_RUNS]
+    unknown = set(names) - set(known)
+    if unknown:
         sys.exit(f"There is no benchmark called {unknown.pop()}. Choose from: {', '.join(known)}.")
     if "forecasts" in names:
         columns = "model", "plan", "GPU tensors", "host RAM", "disk", "moved a step", "s a step", "fits"
@@ -154,7 +173,8 @@ def main(names: list[str]) -> None:
     if "allocator" in names:
         columns = "run", "tensors", "allocator's peak", "forecast", "off by"
         print_table(columns, map(under_the_profiler, ("sd", "sdxl")))
-    if real := [name for name in names if name in REAL_RUNS]:
+    real = [name for name in names if name in REAL_RUNS]
+    if real:
         print_table(FORECAST_COLUMNS, map(real_run, real))
 
 

@@ -341,21 +341,21 @@ def test_tiles_of_a_large_picture_join_up(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps", "caption_dropout"), [("flux", 400, 0.1), ("hunyuandit", 600, 0.3)])
-def test_two_pictures_are_learnt_and_come_back_from_the_stock_pipeline(
-    name, steps, caption_dropout, tiny, tmp_path, train_here
-):
+@pytest.mark.parametrize(("name", "steps"), [("flux", 400), ("hunyuandit", 600)])
+def test_two_pictures_are_learnt_and_come_back_from_the_stock_pipeline(name, steps, tiny, tmp_path, train_here):
     """The pipeline keeps its own steps and guidance. A tiny model's VAE is random, so pictures are compared as latents.
 
-    The second picture is the negative of the first. A random VAE gives unrelated pictures latents so alike that the
-    unconditional pass cannot tell them apart under noise, and classifier-free guidance then overshoots to the end.
+    A random VAE gives any two pictures latents that differ far less than the noise does. The unconditional pass could
+    then not tell them apart until the last steps, and classifier-free guidance would overshoot to the end. So one
+    picture is the other's negative, and the latents are scaled up until they differ about as much as real ones.
     """
     captions = "red", "blue"
-    captioned(tmp_path, *captions, size=(16, 16))
-    ImageOps.invert(Image.open(tmp_path / "0.png")).save(tmp_path / "1.png")
-    recipe = with_options(tiny(name), resolution=16, caption_dropout=caption_dropout).replace(data=tmp_path)
+    data = captioned(tmp_path / "data", *captions, size=(16, 16))
+    ImageOps.invert(Image.open(data / "0.png")).save(data / "1.png")
+    recipe = edited(tiny(name), tmp_path, {"vae/config.json": {"scaling_factor": 9.0}})
+    recipe = with_options(recipe, resolution=16, caption_dropout=0.3).replace(data=data)
     before, after, call = overfit(recipe.replace(steps=steps, batch_size=8, lr=4e-3), train_here)
-    pixels = after.image_processor.preprocess([Image.open(tmp_path / f"{index}.png") for index in range(2)])
+    pixels = after.image_processor.preprocess([Image.open(data / f"{index}.png") for index in range(2)])
     config = after.vae.config
     truth = (after.vae.encode(pixels)[0].mean.flatten(1) - (config.shift_factor or 0)) * config.scaling_factor
 
@@ -367,5 +367,6 @@ def test_two_pictures_are_learnt_and_come_back_from_the_stock_pipeline(
         other = 1 - own
         trained = errors(after, caption)
         unguided = errors(after, caption, guidance_scale=1.0)
+        print(trained, unguided, errors(before, caption))
         assert trained[own] < min(errors(before, caption)[own], trained[other]) / 4
         assert unguided[own] < unguided[other] / 10

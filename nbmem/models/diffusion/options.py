@@ -135,7 +135,7 @@ class SampleOptions:
     classifier_free: bool = True  # Whether guidance takes a second forward pass, or is an input of the network.
     seeds: int = 1
     prompts: tuple[str, ...] = ()
-    fallback_prompt: str = "a photo"  # For a run that has no `prompts` and whose data is gone.
+    fallback_prompt: str = "a photo"  # For a run with no `prompts` and no data at hand.
     trigger: str | None = None
 
     @classmethod
