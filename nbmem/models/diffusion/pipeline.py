@@ -197,7 +197,7 @@ class Pipeline:
         if len(files) == 1:
             clone_or_copy(files[0], target / name)
             return
-        weight_map = {}
+        weight_map: dict[str, str] = {}
         for shard in files:
             clone_or_copy(shard, target / shard.name)
             weight_map |= dict.fromkeys(TensorFile(shard).specs, shard.name)
