@@ -276,6 +276,12 @@ def test_a_conversation_that_the_template_refuses_is_named():
     assert len(listing.examples) == 1 and "Too many turns" in listing.skipped[0].reason
 
 
+def test_a_template_that_drops_the_text_is_refused():
+    only_parts = "{% for m in messages %}{% for part in m.content %}{{ part.text }}{% endfor %}<|end|>{% endfor %}"
+    with pytest.raises(InputError, match="leaves out the text"):
+        tokenize(make_tokenizer(only_parts), chat("a", "b"))
+
+
 @pytest.mark.parametrize("special", [False, True])
 def test_a_token_without_an_embedding_row_is_refused_where_it_is_used(special):
     tokenizer = make_tokenizer(TRIMS)

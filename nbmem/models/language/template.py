@@ -201,14 +201,8 @@ class ChatTemplate:
             self.changes.append("The model has no chat template, so it learns a plain one, which its export carries.")
             return "{{ bos_token }}" + PLAIN_TEMPLATE if leading_ids(self._tokenizer) else PLAIN_TEMPLATE
         source = self.own_source.replace(THINKING_OFF, "").replace(THINKING_ON, "")  # The base may be an export.
-        try:
-            default_prompt = self._render([_QUESTION], to_answer=True, source=self._dated(source))
-            self._render([_QUESTION, Turn(ASSISTANT, "b"), _QUESTION], source=self._dated(source))
-        except (TemplateError, TypeError) as error:
-            raise InputError(
-                f"The model's chat template fails on a plain conversation ({error}). "
-                "Mend its chat_template.jinja, in a folder."
-            ) from None
+        self._check_writes_text(source)
+        default_prompt = self._probe(source, [_QUESTION])
         if "enable_thinking" in source and not traits.thinks:
             source = THINKING_OFF + source
             self.changes.append("The answers hold no reasoning, so the model trains and answers with thinking off.")
@@ -222,6 +216,20 @@ class ChatTemplate:
                 "in training and in the export."
             )
         return source
+
+    def _check_writes_text(self, source: str) -> None:
+        """Raise unless a template can write a plain conversation. Some that are meant for pictures drop its text."""
+        turns = [Turn(USER, _WORDS), Turn(ASSISTANT, _WORDS), Turn(USER, _WORDS)]
+        try:
+            written = self._render(turns, to_answer=True, source=self._dated(source))
+            problem = "" if _WORDS in written else "it leaves out the text"
+        except (TemplateError, TypeError) as error:
+            problem = str(error)
+        if problem:
+            raise InputError(
+                f"The model's chat template fails on a plain conversation: {problem}. "
+                "Mend or remove its chat_template.jinja, in a folder."
+            )
 
     def _dated(self, source: str) -> str:
         """Return a template in which the run's first day stands for today."""
