@@ -25,8 +25,9 @@ PLAIN = {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "
 
 
 def restaurants(**settings) -> nbmem.Recipe:
-    usual = {"data": harness.shared("data/text/e2e/train.csv"), "batch_size": 4, "steps": 20, "warmup_steps": 2}
-    return nbmem.Recipe("smollm2-135m", **usual | {"lr": RATES[0], "sample_share": 0} | settings)
+    """Return a short run of SmolLM2 on E2E's descriptions of restaurants."""
+    defaults = {"data": harness.shared("data/text/e2e/train.csv"), "batch_size": 4, "steps": 20, "warmup_steps": 2}
+    return nbmem.Recipe("smollm2-135m", **defaults | {"lr": RATES[0], "sample_share": 0} | settings)
 
 
 def trl(recipe: nbmem.Recipe, folder: Path) -> dict:
@@ -34,12 +35,14 @@ def trl(recipe: nbmem.Recipe, folder: Path) -> dict:
 
 
 def held_out_loss(model_folder: Path | str) -> float:
-    """One judge for both sides: transformers' own loss, in fp32, on the answers of test.csv."""
+    """Return transformers' own loss, in fp32, on the answers of test.csv. It judges both sides."""
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     model = AutoModelForCausalLM.from_pretrained(model_folder, dtype=torch.float32)
-    tokenizer, total, count = AutoTokenizer.from_pretrained(model_folder), 0.0, 0
+    tokenizer = AutoTokenizer.from_pretrained(model_folder)
+    total = 0.0
+    count = 0
     with harness.shared("data/text/e2e/test.csv").open(encoding="utf-8") as file, torch.no_grad():
         for row in csv.DictReader(file):
             asked = [{"role": "user", "content": row["mr"]}]
@@ -52,7 +55,9 @@ def held_out_loss(model_folder: Path | str) -> float:
 
 
 def quality(folder: Path) -> None:
-    before, losses = held_out_loss(catalog.models()["smollm2-135m"][1].hub_id), {}
+    """Compare the held-out loss of nbmem's leanest settings with TRL's plain ones, at three learning rates."""
+    before = held_out_loss(catalog.models()["smollm2-135m"][1].hub_id)
+    losses = {}
 
     def row(lr: float) -> list[str]:
         trl(restaurants(lr=lr), folder)
@@ -66,6 +71,7 @@ def quality(folder: Path) -> None:
 
 
 def speed(folder: Path) -> None:
+    """Compare the speed and the memory of the same plain steps in nbmem and in TRL."""
     recipe = restaurants(steps=13, **PLAIN)
     theirs, ours = in_turns(partial(trl, recipe, folder), partial(harness.train, recipe))
     timed = len(theirs["steps_s"])
@@ -81,19 +87,20 @@ def speed(folder: Path) -> None:
 
 
 def full_size(folder: Path) -> None:
-    """Random weights come with no tokenizer, so each byte is a token."""
+    """Step Qwen3-4B with random weights. Those come with no tokenizer, so each byte is a token."""
     answers = harness.shared("data/text/gsm8k/train.jsonl").read_text(encoding="utf-8")
     (folder / "train.txt").write_text(answers[:1500], encoding="utf-8")
     (folder / "held.txt").write_text(answers[-60:], encoding="utf-8")
-    whole = {"data": folder / "train.txt", "validation_data": folder / "held.txt", "batch_size": 1, "steps": 2}
-    whole |= {"checkpointing": "blocks", "offload": "off", "options": {"max_tokens": 512, "sample_tokens": 2}}
-    result = harness.train(nbmem.Recipe("qwen3-4b", random_weights=True, **whole | LEANEST))
+    settings = {"data": folder / "train.txt", "validation_data": folder / "held.txt", "batch_size": 1, "steps": 2}
+    settings |= {"checkpointing": "blocks", "offload": "off", "options": {"max_tokens": 512, "sample_tokens": 2}}
+    result = harness.train(nbmem.Recipe("qwen3-4b", random_weights=True, **settings | LEANEST))
     harness.print_table(harness.FORECAST_COLUMNS, [harness.against_forecast("qwen3-4b", result)])
     weights_bytes = 2 * catalog.models()["qwen3-4b"][1].parameters
     print(f"\nThe process took {result['host_peak_bytes'] / weights_bytes:.3f} of the weights. {result['losses']}")
 
 
 def gguf(folder: Path) -> None:
+    """Convert an export to GGUF, and print llama.cpp's answer beside nbmem's."""
     run = nbmem.train(restaurants(lr=RATES[1], steps=10, **LEANEST), folder / "run")
     prompt = "name[The Punter], eatType[pub], food[English], area[riverside]"
     subprocess.run(["convert_hf_to_gguf.py", run.model, "--outfile", folder / "model.gguf"], check=True)

@@ -24,6 +24,8 @@ from nbmem.training.loader import Schedule
 
 
 class Clock(TrainerCallback):
+    """Notes when each step ends."""
+
     def __init__(self) -> None:
         self.ends_s: list[float] = []
 
@@ -36,15 +38,12 @@ def main(recipe: nbmem.Recipe, out: str) -> None:
     schedule = Schedule(family, Dataset.read(recipe).preprocessed(family).training, recipe)
     steps = [schedule.examples(step) for step in range(1, recipe.steps + 1)]
     tokenizer = AutoTokenizer.from_pretrained(family.source.hub_id)
-    rows = [
-        {
-            "prompt": tokenizer.apply_chat_template(
-                [{"role": "user", "content": prompt}], tokenize=False, add_generation_prompt=True
-            ),
-            "completion": answer,
-        }
-        for (_, prompt, _), (_, answer, _) in (example.source.turns for step in steps for example in step)
-    ]
+    rows = []
+    for example in itertools.chain.from_iterable(steps):
+        question, answer = example.source.turns
+        asked = [{"role": "user", "content": question.text}]
+        prompt = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
+        rows.append({"prompt": prompt, "completion": answer.text})
     arguments = SFTConfig(
         out,
         per_device_train_batch_size=recipe.batch_size,
@@ -60,7 +59,8 @@ def main(recipe: nbmem.Recipe, out: str) -> None:
         disable_tqdm=True,
         use_cpu=True,
     )
-    model, clock = AutoModelForCausalLM.from_pretrained(family.source.hub_id, dtype=torch.float32), Clock()
+    model = AutoModelForCausalLM.from_pretrained(family.source.hub_id, dtype=torch.float32)
+    clock = Clock()
     trainer = SFTTrainer(model, arguments, None, Rows.from_list(rows), processing_class=tokenizer, callbacks=[clock])
     trainer.train()
     trainer.save_model()
