@@ -29,7 +29,7 @@ REASONING_NAMES = (
     "reasoning_content reasoning thinking think thought thoughts chain_of_thought cot complex_cot rationale analysis "
     "reasoning_trace thinking_content scratchpad"
 )
-CONTEXT_NAMES = "context contexts passage passages paragraph documents docs evidence background"
+CONTEXT_NAMES = "context contexts passage passages paragraph documents docs evidence background support"
 LOSS_FLAG_NAMES = (
     "weight loss loss_mask loss_weight loss_scale step_loss_mask compute_loss train training trainable train_on "
     "train_on_turn should_train learn"
@@ -78,7 +78,7 @@ _FLAGS = {
 }
 # Halves of surrogate pairs, which no tokenizer takes, and the two noncharacters that the chat template's code uses.
 _UNUSABLE_CHARACTERS = re.compile("[\0\ud800-\udfff\ufdd0\ufdd1]")
-_BEGINS_WITH_LABEL = re.compile(r"\s*\(?([A-Za-z]|\d\d?) ?[.):]\D?")
+_LETTER_LABEL = re.compile(r"\s*\(?([A-Za-z]) ?[.):]")  # As in "A. stone", "b) cat" or "(C) otter".
 _ONLY_TEXT = "and nbmem trains a language model on text alone"
 
 
@@ -121,6 +121,11 @@ def unpacked(value: Any) -> Any:
             with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
                 return parse(value.strip())
     return value
+
+
+def is_switch(value: Any) -> bool:
+    """Return whether a value under a name such as `thinking` is a setting of the model, and not its reasoning."""
+    return str(value).strip().lower() in ("true", "false", "on", "off", "none", "low", "medium", "high")
 
 
 def with_reasoning(answer: str, reasoning: str) -> str:
@@ -189,8 +194,9 @@ def read_choices(cells: Mapping[str, Any]) -> list[tuple[str | None, str]]:
 
 def choices_text(choices: Sequence[tuple[str | None, str]], first_label: str) -> str:
     """Return one line for each choice. Those without a label are counted from `first_label`: A, a, 0 or 1."""
-    are_labelled = first_label.isalpha() and all(_BEGINS_WITH_LABEL.match(text) for _, text in choices)
-    are_labelled = are_labelled and choices[0][1].lstrip(" (")[0] in "Aa"
+    beginnings = [_LETTER_LABEL.match(text) for _, text in choices]
+    letters = "".join(beginning[1].upper() for beginning in beginnings if beginning)
+    are_labelled = first_label.isalpha() and letters == string.ascii_uppercase[: len(choices)]
     lines = []
     for index, (label, text) in enumerate(choices):
         if label is None and not are_labelled:
@@ -252,7 +258,7 @@ def read_turns(messages: Sequence[Message], key_roles: Mapping[str, str] | None 
         text = as_text(content) if "parts" not in message else _text_of_gemini_parts(message["parts"])
         for key, value in message.items():
             key_role = key_roles.get(key) if key_roles else None
-            if role == ASSISTANT and (key in _REASONING_KEYS or key_role == "reasoning"):
+            if role == ASSISTANT and (key in _REASONING_KEYS or key_role == "reasoning") and not is_switch(value):
                 text = with_reasoning(text, context_text(value))
             elif role != ASSISTANT and (key in _CONTEXT_KEYS or key_role == "context") and not is_empty(value):
                 text = f"{text}\n\n{context_text(value)}"
@@ -268,8 +274,9 @@ def _plain_keys(item: Mapping[Any, Any]) -> Message:
     for key, value in item.items():
         name = plain(str(key))
         if isinstance(value, dict) and (name not in KNOWN_KEYS or name == "author"):
-            inner = _plain_keys(value)
-            message = {key: inner[key] for key in inner if key in KNOWN_KEYS and key not in _CONTENT_KEYS} | message
+            for inner_name, inner_value in _plain_keys(value).items():
+                if inner_name in KNOWN_KEYS and inner_name not in _CONTENT_KEYS:
+                    message.setdefault(inner_name, inner_value)
         elif value is not None:
             message[name] = value
     return message
@@ -285,13 +292,17 @@ def _list_in_object(value: dict[str, Any]) -> Any:
 
 
 def _messages_of_exchange(exchange: Message) -> Iterator[Message]:
-    """Yield the messages of an object that holds a prompt and its answer. Its other keys go to both."""
+    """Yield the messages of an object that holds a prompt and its answer. A mask in it is the answer's."""
     others = {key: exchange[key] for key in exchange if not any(key in keys for keys in _EXCHANGE_KEYS.values())}
+    keys_by_role = {
+        SYSTEM: {},
+        USER: {key: value for key, value in others.items() if key != _MASK_KEY},
+        ASSISTANT: others,
+    }
     for role, keys in _EXCHANGE_KEYS.items():
         texts = [as_text(exchange[key]) for key in keys if not is_empty(exchange.get(key))]
         if texts:
-            own = {} if role == SYSTEM else {key: others[key] for key in others if role != USER or key != _MASK_KEY}
-            yield own | {"role": role, "content": "\n\n".join(texts)}
+            yield keys_by_role[role] | {"role": role, "content": "\n\n".join(texts)}
 
 
 def _role_name(message: Message) -> str:
@@ -315,8 +326,10 @@ def _checked_role(message: Message) -> str:
 
 def _text_of_gemini_parts(parts: Any) -> str:
     """Return the text of a message whose `parts` are texts, or objects that each hold one."""
-    texts = [part.get("text") if isinstance(part, dict) else part for part in parts] if isinstance(parts, list) else []
-    if not texts or not all(isinstance(text, str) for text in texts):
+    if not isinstance(parts, list):
+        return as_text(parts)
+    texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
+    if not all(isinstance(text, str) for text in texts):
         raise BadRow(f"has a part that is a picture, a file or a tool call, {_ONLY_TEXT}")
     return "".join(as_text(text) for text in texts)
 
@@ -329,7 +342,9 @@ def _trains(message: Message) -> bool:
         flag = as_flag(value)
         if flag is None and key != "label" and not is_empty(value):  # A label may be any remark.
             raise BadRow(f"has an answer whose {key} is {str(value)[:20]}, but it can only train or not: use 1 or 0")
-        if flag is (key in _DOES_NOT_TRAIN_KEYS):
+        if flag is False and key in _TRAINS_KEYS:
+            return False
+        if flag is True and key in _DOES_NOT_TRAIN_KEYS:
             return False
     return True
 

@@ -31,6 +31,7 @@ from nbmem.data.messages import (
     as_text,
     choices_text,
     context_text,
+    is_switch,
     read_choices,
     read_turns,
     unpacked,
@@ -44,7 +45,7 @@ SHORTEST_REPEATED_CONTEXT = 20  # A shorter context may stand in its prompt by c
 MESSAGES = "messages conversations conversation chat chats dialog dialogue turns contents"
 PROMPTS = (
     "instruction instructions prompt question question_stem query problem user user_message user_input user_prompt "
-    "human input inputs input_text source_text src context"
+    "human input inputs input_text source_text src context ctx goal"
 )
 ANSWERS = (
     "output outputs response completion answer answers answer_key correct_answer solution assistant "
@@ -75,7 +76,7 @@ _METADATA = "title meta metadata"
 
 
 def _holds_dialogues(column: Column) -> bool:
-    """A column called `dialogue` may just as well be a text to summarise."""
+    """Return whether a column holds conversations. One called `dialogue` may as well be a text to summarise."""
     return any(as_dialogue(value) for value in column.values[:CHECKED_VALUES])
 
 
@@ -93,7 +94,7 @@ def _holds_flags(column: Column) -> bool:
 
 
 def _holds_one_answer(column: Column) -> bool:
-    """A list under `answers` may be several right answers, or one answer that is a list."""
+    """Return whether a column is plainly the answer. A list under `answers` may be one answer, or several."""
     return plain(column.name) != "answers" or not any(isinstance(value, list) for value in column.values)
 
 
@@ -101,6 +102,10 @@ def _holds_anything(column: Column) -> bool:
     """Return whether a column holds more than empty lists, and more than true or false."""
     filled = (value for value in column.values if not is_empty(unpacked(value)))
     return any(str(value).lower() not in ("true", "false") for value in filled)
+
+
+def _holds_reasoning(column: Column) -> bool:
+    return not column.values or not all(is_switch(value) for value in column.values)
 
 
 def _holds_roles(column: Column) -> bool:
@@ -117,7 +122,7 @@ def _as_list(value: Any) -> list[Any]:
 def _pairs(title: str, prompts: str, answers: str, *, contexts: str = "", **checks: Any) -> Layout:
     """Make a layout with a prompt and an answer in each row. `contexts` are further names for that role."""
     optional = _BESIDE_A_PROMPT | {"context": f"{contexts} {_BESIDE_A_PROMPT['context']}"}
-    checks = {"good": _holds_flags, "answer": _holds_one_answer} | checks
+    checks = {"good": _holds_flags, "reasoning": _holds_reasoning, "answer": _holds_one_answer} | checks
     several = ("context", "choices", "good")
     return Layout(title, {"prompt": prompts, "answer": answers}, optional, several, _METADATA, checks=checks)
 
@@ -163,7 +168,7 @@ LAYOUTS = (
         _BESIDE_A_PROMPT | {"context": CONTEXT_NAMES},
         several=("context", "choices", "good"),
         metadata=_METADATA,
-        checks={"messages": _holds_dialogues, "good": _holds_flags},
+        checks={"messages": _holds_dialogues, "good": _holds_flags, "reasoning": _holds_reasoning},
     ),
     _pairs("prompts and answers", PROMPTS, f"{ANSWERS} {LABELS}"),
     _pairs("texts and what is made of them", DOCUMENTS, f"{ANSWERS} highlights abstract"),
@@ -240,13 +245,15 @@ class RowReader:
         earlier = _untrained(read_turns(as_dialogue(history), self.key_roles))
         if not earlier and not is_empty(history):
             earlier = [Turn(USER, as_text(history))]  # A transcript in one text, which joins the prompt below.
-        systems = [turn for turn in (*earlier[:1], turns[0]) if turn.role == SYSTEM]
-        earlier = earlier[1:] if earlier and earlier[0].role == SYSTEM else earlier
-        turns = turns[1:] if turns[0].role == SYSTEM else turns
+        system_texts = [_system_text(cells.get("system"))]
+        if earlier and earlier[0].role == SYSTEM:
+            system_texts.append(earlier.pop(0).text)
+        if turns[0].role == SYSTEM:
+            system_texts.append(turns[0].text)
+            turns = turns[1:]
         if earlier and earlier[-1].role == turns[0].role == USER:
             turns = [Turn(USER, f"{earlier.pop().text}\n\n{turns[0].text}"), *turns[1:]]
-        system_texts = dict.fromkeys([_system_text(cells.get("system")), *(turn.text for turn in systems)])
-        system = "\n\n".join(text for text in system_texts if text.strip())
+        system = "\n\n".join(text for text in dict.fromkeys(system_texts) if text.strip())
         return [Turn(SYSTEM, system), *earlier, *turns] if system else earlier + turns
 
 

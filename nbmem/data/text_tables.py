@@ -36,8 +36,11 @@ _DESCRIPTIVE_NAMES = names(
     "source sources origin dataset data_source corpus category categories subcategory subject topic domain tags task "
     "task_type task_name type kind language lang locale model model_name generator author annotator difficulty level "
     "year time file file_name file_path path mask turn num_turns round tokens num_tokens n_tokens token_count "
-    "word_count length"
+    "word_count length reasoning thinking"
 )
+_TAGS_THAT_MAY_INSTRUCT = names("task task_type task_name type kind language lang locale level difficulty")
+
+SampledRow = tuple[Mapping[str, Any], list[Turn]]  # A row's cells by their column, and the turns that it would give.
 
 
 class NamedColumns(NamedTuple):
@@ -65,17 +68,23 @@ def open_text_table(file: Path, reading: Reading, named: NamedColumns) -> TextTa
     sample = [record for record in itertools.islice(table.records(), SAMPLED_ROWS) if not record.problem]
 
     stated = layouts.stated_roles(table, LAYOUTS, reading)
-    given = _roles_from_options(table, named)
+    given = _numbers_of_named_classes(table) | _roles_from_options(table, named)
     if reading.is_legacy:
         given = _released_roles(table, given) or given
     likely = layouts.find_layout(table, LAYOUTS, given | stated, _spell)
     if likely is None or likely.layout is PLAIN_TEXT:
         given |= _roles_by_elimination(table, given | stated)
         likely = layouts.find_layout(table, LAYOUTS, given | stated, _spell)
+    conversations = _sample_conversations(likely, sample)
+    if likely is not None and likely.column("prompt"):
+        given = _texts_to_work_on(table, likely, conversations) | given
 
     def is_harmless(column: Column) -> bool:
-        # With both options the user has chosen among the unknown columns already.
-        return all(named) or _is_descriptive(column) or (likely is not None and _is_copy(column, likely, sample))
+        if all(named):  # The user has chosen among the unknown columns already.
+            return True
+        if _is_descriptive(column):
+            return not _decides_answers(column, conversations)
+        return _is_copy(column, conversations)
 
     try:
         match = layouts.match_layout(table, LAYOUTS, reading, given=given, spell=_spell, is_harmless=is_harmless)
@@ -138,36 +147,64 @@ def _roles_from_options(table: Table, named: NamedColumns) -> dict[str, str]:
     return {name: IGNORE for name in table.columns if plain(name) in rivals} | roles
 
 
+def _numbers_of_named_classes(table: Table) -> dict[str, str]:
+    """Return the role ignore for a `label` that has the class's name beside it."""
+    number = layouts.find_column(table, "label")
+    has_names = layouts.find_column(table, "label_text") or layouts.find_column(table, "label_name")
+    return {number: IGNORE} if number and has_names else {}
+
+
+def _texts_to_work_on(table: Table, match: Match, conversations: Sequence[SampledRow]) -> dict[str, str]:
+    """Return the role context for a `text` beside an instruction, unless it may be the whole row in some template."""
+    roles = {}
+    for name in table.columns:
+        if name in match.roles or _spell(name) not in names(DOCUMENTS) or not table.columns[name].values:
+            continue
+        if not any(turns[-1].text.strip() in str(cells.get(name)) for cells, turns in conversations):
+            roles[name] = "context"
+    return roles
+
+
 def _roles_by_elimination(table: Table, known: Mapping[str, str]) -> dict[str, str]:
     """Return the roles that follow from there being no other column. Only a table without names goes by order."""
     free = [column for column in table.columns.values() if column.name not in known and column.values]
     free = [column for column in free if not layouts.is_bookkeeping(column.name)]
+    if "text" in known.values():
+        return {}
     chats = [column.name for column in free if as_messages(column.values[0])]
-    if len(chats) == 1 and not set(known.values()) - {IGNORE}:
+    if len(chats) == 1 and set(known.values()) <= {IGNORE}:
         return {chats[0]: "messages"}
 
-    roles = {role: name for name, role in known.items()}
-    for role, role_names in (("prompt", names(PROMPTS)), ("answer", names(ANSWERS))):
-        by_name = [column.name for name in role_names for column in free if _spell(column.name) == name]
-        if role not in roles and by_name:
-            roles[role] = by_name[0]
-    others = [column for column in free if column.name not in roles.values() and not _is_descriptive(column)]
-    others = [column for column in others if plain(column.name) not in names(PLAIN_TEXT.metadata)]
-    others = [column for column in others if layouts.is_content(column, table)] or others
-    other_names = [column.name for column in others]
-    missing = [role for role in ("prompt", "answer") if role not in roles]
-
-    if "text" in roles or not missing:
-        return {}
+    found = _prompt_and_answer(free, known)
+    missing = [role for role in ("prompt", "answer") if role not in found.values()]
+    others = _possible_texts(table, [column for column in free if column.name not in found])
     if len(missing) == len(others) == 2 and not table.has_header:
-        return dict(zip(other_names, missing, strict=True))
-    if len(missing) == len(others) == 1 and _spell(other_names[0]) not in _KNOWN_NAMES - set(names(DOCUMENTS)):
-        present = "answer" if missing == ["prompt"] else "prompt"
-        return {other_names[0]: missing[0], roles[present]: present}
-    every_text = [*other_names, *(roles[role] for role in ("prompt", "answer") if role in roles)]
-    if len(every_text) == 1 and every_text[0] not in known:
-        return {every_text[0]: "text"}
+        return dict(zip(others, missing, strict=True))
+    if len(missing) == len(others) == 1 and _spell(others[0]) not in _KNOWN_NAMES - set(names(DOCUMENTS)):
+        return found | {others[0]: missing[0]}
+    candidates = [*found, *others]
+    if len(candidates) == 1 and candidates[0] not in known:
+        holds_texts = not any(isinstance(value, list | dict) for value in table.columns[candidates[0]].values)
+        return {candidates[0]: "text"} if holds_texts else {}
     return {}
+
+
+def _prompt_and_answer(free: Sequence[Column], known: Mapping[str, str]) -> dict[str, str]:
+    """Return the columns that are the prompt or the answer, because the user or their names say so."""
+    found = {name: role for name, role in known.items() if role in ("prompt", "answer")}
+    for role, role_names in (("prompt", names(PROMPTS)), ("answer", names(ANSWERS))):
+        named = [column.name for name in role_names for column in free if _spell(column.name) == name]
+        if named and role not in found.values():
+            found[named[0]] = role
+    return found
+
+
+def _possible_texts(table: Table, columns: Sequence[Column]) -> list[str]:
+    """Return the names of the columns that are no metadata. Constants count only where nothing varies."""
+    metadata = names(PLAIN_TEXT.metadata)
+    texts = [column for column in columns if not _is_descriptive(column) and plain(column.name) not in metadata]
+    varying = [column for column in texts if layouts.is_content(column, table)]
+    return [column.name for column in varying or texts]
 
 
 def _released_roles(table: Table, given: Mapping[str, str]) -> dict[str, str]:
@@ -210,6 +247,19 @@ def _check_label(table: Table, match: Match, stated: Mapping[str, str], reading:
 # Leftover columns.
 
 
+def _sample_conversations(match: Match | None, sample: Sequence[Record]) -> list[SampledRow]:
+    """Return the first rows as the likely layout would read them, to compare their other columns with."""
+    if match is None or match.layout.refusal or match.layout is PLAIN_TEXT:
+        return []
+    conversations: list[SampledRow] = []
+    for record in sample:
+        with suppress(BadRow):
+            turns = RowReader().turns(match.cells(record))
+            if turns:
+                conversations.append((record.cells, turns))
+    return conversations
+
+
 def _is_descriptive(column: Column) -> bool:
     """Return whether a column only says where a row is from, or what it is about."""
     if _is_in_metadata(column.name):
@@ -219,18 +269,21 @@ def _is_descriptive(column: Column) -> bool:
     return is_named_so and all(len(str(tag).split()) <= MOST_WORDS_IN_A_TAG for tag in tags)
 
 
-def _is_copy(column: Column, match: Match, sample: Sequence[Record]) -> bool:
-    """Return whether a column only repeats the others: a part of the conversation, or the whole in some template."""
-    if match.layout.refusal or match.layout is PLAIN_TEXT:
+def _decides_answers(column: Column, conversations: Sequence[SampledRow]) -> bool:
+    """Return whether only this column tells apart the answers to equal prompts, as a target language does."""
+    answers_by_prompt: dict[tuple[Turn, ...], list[tuple[str, str]]] = {}
+    for cells, turns in conversations:
+        answers_by_prompt.setdefault(tuple(turns[:-1]), []).append((str(cells.get(column.name)), turns[-1].text))
+    repeated = [answers for answers in answers_by_prompt.values() if len(answers) > 1]
+    if not repeated or _spell(column.name) not in _TAGS_THAT_MAY_INSTRUCT:
         return False
-    verdicts = []
-    for record in sample:
-        value = record.cells.get(column.name)
-        with suppress(BadRow):
-            turns = RowReader().turns(match.cells(record))
-            if turns and not is_empty(value):
-                verdicts.append(_repeats(str(value).strip(), turns))
-    return bool(verdicts) and all(verdicts)
+    return all(len(dict(answers)) == len({text for _, text in answers}) == len(answers) for answers in repeated)
+
+
+def _is_copy(column: Column, conversations: Sequence[SampledRow]) -> bool:
+    """Return whether a column only repeats the others: a part of the conversation, or the whole in some template."""
+    filled = [(cells[column.name], turns) for cells, turns in conversations if not is_empty(cells.get(column.name))]
+    return bool(filled) and all(_repeats(str(value).strip(), turns) for value, turns in filled)
 
 
 def _repeats(text: str, turns: Sequence[Turn]) -> bool:

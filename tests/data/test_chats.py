@@ -174,6 +174,12 @@ MEANINGS = {
         ("Half?", THOUGHT),
     ),
     "a class": ({"label": "glad", "text": "What a day!"}, ("What a day!", "glad")),
+    "a class with its name": ({"text": "What a day!", "label": 1, "label_text": "glad"}, ("What a day!", "glad")),
+    "a text to work on": (
+        {"instruction": "Shorten.", "text": "Ann ran.", "output": "Ran"},
+        ("Shorten.\n\nAnn ran.", "Ran"),
+    ),
+    "a switch that is no reasoning": ({"input": "Half?", "reasoning": "off", "output": "Nine."}, ("Half?", "Nine.")),
     "a class that is true or false": ({"text": "Buy now!", "label": False}, ("Buy now!", "false")),
     "a pair of sentences": ({"hypothesis": "It is wet.", "premise": "Rain.", "label": 0}, ("Rain.\n\nIt is wet.", "0")),
     "an object": ({"prompt": "Order", "output": {"ware": "Käse", "n": None}}, ("Order", '{"ware": "Käse", "n": null}')),
@@ -266,8 +272,13 @@ def test_named_columns_are_never_taken_by_their_order(read):
             "messages.plan=reasoning",
             ("Half?", "<think>\nLet me add it up twice.\n</think>\n\n9"),
         ),
+        (
+            [{"input": "house", "language": code, "output": word} for code, word in (("de", "Haus"), ("fr", "maison"))],
+            "language=context",
+            ("house\n\nde", "Haus"),
+        ),
     ],
-    ids=["a column", "beside a text", "a direction", "a message's key"],
+    ids=["a column", "beside a text", "a direction", "a message's key", "a tag that decides the answer"],
 )
 def test_what_is_unknown_and_varies_is_a_question_whose_choices_work(read, rows, choice, first):
     choices = question_about(read, rows).choices
