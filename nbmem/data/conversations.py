@@ -50,7 +50,7 @@ class Conversation(TextExample):
         return cls(file, text, row=row, outline=outline, thread=thread)
 
     @property
-    def _turns(self) -> tuple[Turn, ...]:
+    def turns(self) -> tuple[Turn, ...]:
         """Return its messages in order."""
         ends = self._turn_ends()
         return tuple(
@@ -84,9 +84,6 @@ class Conversation(TextExample):
             end = start + len(role) + len(": ") + length
             yield end
             start = end + len("\n")
-
-
-Conversation.turns = Conversation._turns.setter(lambda *_: None)  # type: ignore  # TEMPORARY: Example has the field.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

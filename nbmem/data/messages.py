@@ -7,6 +7,7 @@ import ast
 import json
 import re
 import string
+import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -90,8 +91,11 @@ class BadRow(ValueError):
 
 
 def clean(text: str) -> str:
-    """Return a text without the characters that cannot reach a tokenizer."""
-    return _UNUSABLE_CHARACTERS.sub("", text)
+    """Return a text with its accents composed, as people type them, and without what cannot reach a tokenizer.
+
+    All else stays as it is written, spaces and quotes included: the model is to learn those too.
+    """
+    return unicodedata.normalize("NFC", _UNUSABLE_CHARACTERS.sub("", text))
 
 
 def as_text(value: Any) -> str:
@@ -306,7 +310,8 @@ def _messages_of_exchange(exchange: Message) -> Iterator[Message]:
 
 
 def _role_name(message: Message) -> str:
-    return next((plain(str(message[key])) for key in _ROLE_KEYS if key in message), "")
+    name = next((str(message[key]) for key in _ROLE_KEYS if key in message), "")
+    return plain(unicodedata.normalize("NFKC", name))  # An East Asian keyboard may type it in full-width letters.
 
 
 def _checked_role(message: Message) -> str:

@@ -69,7 +69,7 @@ _BESIDE_A_PROMPT = {
     "good": f"label kto_tag good is_good correct is_correct desirable accepted thumbs_up mask {LOSS_FLAG_NAMES}",
     "thread": "conversation_id conv_id dialogue_id dialog_id thread_id session_id chat_id",
 }
-_METADATA = "title meta metadata"
+_METADATA = "title meta metadata remark remarks"
 
 
 # What a column holds.

@@ -88,6 +88,7 @@ FORMS = {
     "tagged.jsonl": lines(
         {"question": q, "answer": a, "category": q[:4], "created_at": f"2024-01-0{len(a) % 9}"} for q, a in PAIRS
     ),
+    "decomposed.jsonl": lines({"prompt": q, "answer": a.replace("é", "e\u0301")} for q, a in PAIRS),
     "e2e.csv": table([("mr", "ref")]),
     "one-name-known.csv": table([("sql", "question")], [pair[::-1] for pair in PAIRS]),
     "no-header.csv": table([]),
