@@ -244,7 +244,7 @@ class Loop:
         loss = self._trainer.train_step(step, batch, lr, is_filler=is_filler).item()
         self._step = step
         seconds = time.monotonic() - started_s
-        skipped_steps = 0  # OVERFLOWS
+        skipped_steps = self._trainer.engine.updater.overflows.skipped_steps
         memory = self._reporter.measure()
         self._reporter.log("step", step=step, loss=loss, lr=lr, seconds=seconds, skipped_steps=skipped_steps, **memory)
         if self._average:
@@ -321,7 +321,7 @@ class Loop:
     def _conclude(self) -> Checkpoint | None:
         """Validate and sample the result, and return it: the last checkpoint or, with `patience`, the best."""
         evaluator = self._evaluator
-        # OVERFLOWS
+        self._report_overflows()
         if self._average:
             self._average.replace_weights()
         if not self.data.validation:
@@ -337,6 +337,14 @@ class Loop:
         evaluator.sample(step, is_last=True)
         evaluator.find_worst(validation, step)
         return best or self._checkpoints.last
+
+    def _report_overflows(self) -> None:
+        """Say how many steps were skipped because their gradients overflowed. Raise if that was too many."""
+        overflows = self._trainer.engine.updater.overflows
+        overflows.check_finished_run()
+        summary = overflows.summary()
+        if summary:
+            self._reporter.notify(summary)
 
     def _load_best(self) -> Checkpoint | None:
         """Validate the last weights, then load the best checkpoint and return it. None if the last is the best."""

@@ -68,11 +68,11 @@ def _svg_html(figure: Figure) -> str:
     file = io.StringIO()
     # Text stays text. This is not rc_context, which would also undo what the user's cell sets meanwhile.
     users_setting = matplotlib.rcParams["svg.fonttype"]
-    matplotlib.rcParams["svg.fonttype"] = "none"
+    matplotlib.rc("svg", fonttype="none")
     try:
         FigureCanvasSVG(figure).print_svg(file)
     finally:
-        matplotlib.rcParams["svg.fonttype"] = users_setting
+        matplotlib.rc("svg", fonttype=users_setting)
     document = file.getvalue()
     svg = document[document.index("<svg") :]
     # Its style sheet would apply to the whole page, and its font may not be the page's.

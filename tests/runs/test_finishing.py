@@ -112,6 +112,8 @@ def overfitting(tiny, tmp_path):
     rows = list(csv.reader((data := shutil.copytree(recipe.data, tmp_path / "other")).joinpath("metadata.csv").open()))
     with (data / "metadata.csv").open("w") as file:
         csv.writer(file).writerows([rows[0], *([name, "seven zq <b>"] for name, _ in rows[1:4])])
+    for clip in sorted(data.glob("*.wav"))[3:]:
+        clip.unlink()
     return recipe.replace(
         validation_data=data, steps=40, eval_every=3, lr=1e-2, warmup_steps=0, schedule="constant", sample_share=0
     )
@@ -174,11 +176,12 @@ def test_the_worst_clips_stand_beside_what_the_model_heard(overfitting, start, t
 def test_a_wrong_answer_is_the_worst_example_of_a_language_model(tiny, start, tmp_path):
     rows = [{"prompt": f"Say yes {number}", "answer": "yes yes"} for number in range(12)]
     (tmp_path / "data.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    rows = [{"prompt": f"Say yes {number}", "answer": "yes yes"} for number in range(20, 32)]
     rows[7]["answer"] = "qzxjkw"
     (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, rows)))
     data = {"data": tmp_path / "data.jsonl", "validation_data": tmp_path / "held.jsonl"}
     run = start(tiny("language").replace(**data, steps=25, lr=1e-2, sample_share=1), tmp_path / "run")
-    assert [run.worst[0][key] for key in ("input", "label", "output")] == ["Say yes 7", "qzxjkw", "yes yes"]
+    assert [run.worst[0][key] for key in ("input", "label", "output")] == ["Say yes 27", "qzxjkw", "yes yes"]
     assert run.worst[0]["value"] > 3 * run.worst[1]["value"]
 
 

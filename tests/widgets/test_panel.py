@@ -260,7 +260,7 @@ def test_the_preview_says_which_columns_were_used(open_panel, tiny, tmp_path, mo
     monkeypatch.setattr(ForecastView, "_work", lambda *_: None)
     folder = shutil.copytree(tiny("whisper").data, tmp_path / "clips")
     (folder / "metadata.csv").write_text("file_name,transcription,<u>mood\npress-000.wav,one,glad\n")
-    _, screen = open_panel(Recipe(data=folder))
+    _, screen = open_panel(Recipe(data=folder, columns="<u>mood=ignore"))
     assert all(name in screen.text("data") for name in ("file_name", "transcription", "<u>mood"))
 
 
