@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 def test_every_setting_and_option_is_in_the_manual():
     assert [name for name in SETTINGS if f"`{name}`" not in (ROOT / "docs/recipes.md").read_text()] == []
-    pages = "".join(page.read_text() for page in ROOT.glob("docs/models/*.md"))
+    pages = "".join(page.read_text() for page in (ROOT / "docs/data.md", *ROOT.glob("docs/models/*.md")))
     assert [name for name in catalog.all_options() if f"`{name}`" not in pages] == []
 
 
