@@ -18,7 +18,8 @@ def stored_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
         elif has_default:
             continue
         elif isinstance(field.type, type | GenericAlias):  # Such as int or list[str], and unlike a union.
-            arguments[field.name] = field.type()
+            make_empty: Any = field.type
+            arguments[field.name] = make_empty()
         else:
             arguments[field.name] = None
     return arguments

@@ -83,9 +83,10 @@ def _attention_rates(device: Device, memory_rate: float, is_fast: bool) -> tuple
     heads, tokens = (128, 2048) if is_fast else (2, 512)
     shape = torch.Size([1, heads, tokens, HEAD_TILE])
     inputs = [torch.randn(shape, dtype=torch.float16, device=device.place, requires_grad=True) for _ in "qkv"]
+    query, key, value = inputs
     with device.computing(in_16_bits=True):
-        forward_s = _seconds(device, lambda: F.scaled_dot_product_attention(*inputs))
-        output = F.scaled_dot_product_attention(*inputs)
+        forward_s = _seconds(device, lambda: F.scaled_dot_product_attention(query, key, value))
+        output = F.scaled_dot_product_attention(query, key, value)
         gradient = torch.randn_like(output)
         backward_s = _seconds(device, lambda: torch.autograd.grad(output, inputs, gradient, retain_graph=True))
     # Forward moves the queries, keys, values and output. Backward moves those and their gradients.
