@@ -14,7 +14,7 @@ from transformers import WhisperForConditionalGeneration
 import nbmem
 from nbmem import InputError, hardware
 from nbmem.api import launch
-from nbmem.api.upload import model_card
+from nbmem.api.model_card import model_card
 from nbmem.models.source import Source
 from nbmem.run_plan import Plan
 from nbmem.runs.estimate import Estimate
