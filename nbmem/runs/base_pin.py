@@ -75,7 +75,5 @@ class BasePin:
     @classmethod
     def of_export(cls, folder: Path) -> "BasePin":
         """Read the pin in an export's nbmem.json. It is empty if the folder has none, or a damaged one."""
-        try:
-            return cls.from_dict(json.loads((folder / Export.NAME).read_bytes())["base"])
-        except (OSError, KeyError, ValueError, TypeError, AttributeError):
-            return cls()
+        export = Export.read(folder)
+        return cls.from_dict(export.base) if export and isinstance(export.base, dict) else cls()

@@ -92,12 +92,6 @@ class Adapter:
             factors[layer] = Factors(down.T.contiguous(), up.contiguous())
         return cls(factors, 1.0)
 
-    @classmethod
-    def read(cls, path: Path) -> "Adapter | None":  # TEMPORARY
-        import importlib
-
-        return importlib.import_module("nbmem.training.adapter_files").read_adapter(path)
-
     @property
     def rank(self) -> int:
         return max(len(factors.down) for factors in self.factors.values())

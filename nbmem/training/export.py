@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from nbmem.errors import InputError, suggest
-from nbmem.files import atomic_write, write_text_atomically, writing_to
+from nbmem.files import atomic_write, writing_to
 from nbmem.memory.tensor_files import TensorFile
 from nbmem.models import catalog
 from nbmem.models.family import Family, load_family
@@ -98,6 +98,5 @@ def _write_record(folder: Path, weights: SavedWeights, recipe: Recipe, base: Bas
         steps=recipe.steps if isinstance(recipe.steps, int) else None,
         files=[file.relative_to(folder).as_posix() for file in files],
         frozen=[file.relative_to(folder).as_posix() for file in frozen],
+        base=base.to_dict(),
     ).write(folder)
-    record = json.loads((folder / Export.NAME).read_bytes())
-    write_text_atomically(folder / Export.NAME, json.dumps(record | {"base": base.to_dict()}, indent=1))

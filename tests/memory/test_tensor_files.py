@@ -10,12 +10,12 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from nbmem import InputError, Recipe, hardware
-from nbmem.api.client import worker_environment
 from nbmem.memory import tensor_files, weight_files
 from nbmem.memory.device import Device
 from nbmem.memory.tensor_files import TensorFile, write_tensors
 from nbmem.models.family import load_family
 from nbmem.models.model import NetworkSpec
+from nbmem.questions import child_environment
 from nbmem.training.loop import open_trainer
 from nbmem.training.weights import Weights, build_empty
 from nbmem.worker.doctor import plain_plan
@@ -98,7 +98,7 @@ def test_only_a_slice_is_in_memory_and_nothing_once_it_is_dropped(tmp_path):
     """In a process like the worker's: here, glibc may put a tensor in a hole that other tests left, and keep it."""
     path = tmp_path / "large"
     save_file({"large": torch.ones(2**13, 2**12), "other": torch.ones(2**24)}, path)  # 128 and 64 MiB.
-    output = subprocess.check_output([sys.executable, "-c", READ_AND_DROP, path], env=worker_environment())
+    output = subprocess.check_output([sys.executable, "-c", READ_AND_DROP, path], env=child_environment())
     while_slicing_bytes, afterwards_bytes = map(int, output.split())
     assert while_slicing_bytes < 1.5 * tensor_files.SLICE_BYTES
     assert afterwards_bytes < 2**25
