@@ -79,9 +79,6 @@ def load_family(recipe: Recipe, downloads: Path | None = None, pin: BasePin | No
     source = replace(source, downloads=downloads)
     options = spec.read_options(recipe.options)
     module = importlib.import_module(f"nbmem.models.{spec.name}.family")
-    if not hasattr(module, "build_family"):  # TEMPORARY
-        whole = module.FAMILY(spec, source, options)
-        return Family(spec, source, options, whole, whole, whole, whole)
     return module.build_family(spec, source, options)
 
 

@@ -66,10 +66,6 @@ def _pickled_strings(file: Path) -> list[str]:
     return [argument for argument in arguments if isinstance(argument, str)]
 
 
-def has_encoders(file: Path) -> bool:  # TEMPORARY
-    return any(name.startswith(("text_encoders.", "vae.")) for name in tensors_in(file))
-
-
 def in_blocks(original: str, own: str, layers: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
     """Turn the layers of one block into entries of `Layout.layers`, for every block of a list.
 

@@ -23,8 +23,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from nbmem.errors import InputError
+from nbmem.memory.patches import bitsandbytes
 from nbmem.memory.tensor_files import Spec, TensorFile, write_tensors
-from nbmem.memory.torch_compat import bitsandbytes, on_host
+from nbmem.memory.torch_compat import on_host
 from nbmem.memory.weight_files import Stored, slices_of
 from nbmem.runs.base_pin import BasePin
 

@@ -69,7 +69,8 @@ def test_it_starts_as_the_base_model_in_fewer_bytes_and_resumes_exactly(tiny, tr
     assert lora.forecast_bytes == pytest.approx(lora.peak_bytes, rel=0.03)
     stopped = train_here(recipe, tmp_path, should_stop=lambda: b'"step": 2' in (tmp_path / "events.jsonl").read_bytes())
     assert stopped.steps == 2 and train_here(recipe, tmp_path).losses == lora.losses
-    assert (tmp_path / "lora" / PEFT_FILE).read_bytes() == (lora.folder / "lora" / PEFT_FILE).read_bytes()
+    resumed, undisturbed = (load_file(folder / "lora" / PEFT_FILE) for folder in (tmp_path, lora.folder))
+    torch.testing.assert_close(resumed, undisturbed, rtol=0, atol=0)
 
 
 def test_the_stock_flux_pipeline_loads_an_adapter_that_was_trained_over_nf4(tiny, train_here):
@@ -266,7 +267,7 @@ def test_merge_takes_an_adapter_from_peft_and_refuses_what_it_would_get_wrong(ti
 
 
 def test_settings_that_would_do_nothing_are_refused(tiny, train_here, forecast_here):
-    with pytest.raises(InputError, match="lora_alpha has no effect"):
+    with pytest.raises(InputError, match="`lora_alpha` has no effect"):
         Recipe(lora_alpha=8)
     with pytest.raises(InputError, match=r"train=\*conv1` selects none"):
         forecast_here(tiny("whisper").replace(lora=2, train="decoder,*conv1")).estimate  # noqa: B018
