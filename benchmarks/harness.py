@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import nbmem
-from nbmem.api.client import worker_environment
+from nbmem.questions import child_environment
 from nbmem.units import format_bytes
 
 
@@ -33,7 +33,7 @@ def train_with_peer(module: str, recipe: nbmem.Recipe, folder: Path, *arguments:
     """Another library's run, in a fresh process with our worker's allocator settings. Gives the JSON that it prints."""
     recipe.save(folder / "peer.yaml")
     command = [sys.executable, "-m", f"benchmarks.{module}", folder / "peer.yaml", *arguments]
-    output = subprocess.run(command, env=worker_environment(), stdout=subprocess.PIPE, check=True).stdout
+    output = subprocess.run(command, env=child_environment(), stdout=subprocess.PIPE, check=True).stdout
     return json.loads(output.splitlines()[-1])
 
 

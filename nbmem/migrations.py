@@ -39,6 +39,23 @@ def stored_task_state(plan: Mapping[str, Any]) -> Any:
     return plan.get("from_data") or {}
 
 
+def path_after_a_move(path: str, run_folder: Path) -> str:
+    """Return where a path in a run's recipe is now, for a recipe that does not say where it was saved.
+
+    If the path's whole folder is gone, the project has most likely moved. The path is then looked for in the folders
+    above the run, by the longest ending that matches. That is a guess, which the run checks against its data's digests.
+    """
+    stored = Path(path)
+    if not stored.is_absolute() or os.path.exists(stored.parent):  # noqa: PTH110  It never raises, unlike Path.exists.
+        return path
+    for length in range(len(stored.parts) - 1, 0, -1):
+        for folder in run_folder.parents:
+            candidate = folder.joinpath(*stored.parts[-length:])
+            if os.path.exists(candidate):  # noqa: PTH110
+                return str(candidate)
+    return path
+
+
 # A run's data.
 
 

@@ -58,17 +58,9 @@ def read(file: Path, path_settings: Collection[str]) -> dict[str, Any]:
     return with_paths(values, path_settings, locate)
 
 
-def find_moved(path: Path, near: Path) -> Path | None:
-    """Look for a path that is gone in `near` and in the folders above it, by the longest ending that matches.
-
-    That is a guess. Use it only where the content is then checked, as a resumed run checks its data.
-    """
-    for length in range(len(path.parts) - 1, 0, -1):
-        for folder in (near, *near.parents):
-            candidate = folder.joinpath(*path.parts[-length:])
-            if os.path.exists(candidate):  # noqa: PTH110  Unlike Path.exists, it passes over forbidden folders.
-                return candidate
-    return None
+def says_where_it_was_saved(file: Path) -> bool:
+    """Return whether a recipe's file has `saved_in`, by which `read` follows a project that has moved."""
+    return "saved_in" in yaml.load(file.read_bytes(), _TextLoader)
 
 
 def with_paths(values: dict[str, Any], names: Collection[str], change: Callable[[str, str], str]) -> dict[str, Any]:

@@ -10,6 +10,8 @@ from nbmem import InputError, Recipe, recipe_file
 from nbmem.api import launch
 from nbmem.models import catalog
 from nbmem.recipe import settings_with
+from nbmem.runs.folder import RunFolder
+from nbmem.runs.stored_plan import asked_recipe
 from nbmem.settings import Trait
 from nbmem.worker import jobs
 
@@ -79,3 +81,11 @@ def test_a_run_goes_on_and_exports_after_its_project_has_moved(tiny, train_here,
     assert (asked.model, asked.data) == (str(new / "model"), str(new / "data"))
     run = nbmem.resume(new / "runs/a")
     assert run.status == "finished" and run.losses == pytest.approx(undisturbed.losses, rel=1e-5)
+
+
+def test_a_run_whose_recipe_does_not_say_where_it_was_saved_finds_its_moved_data(project):
+    (project / "runs/a").mkdir(parents=True)
+    run = RunFolder(project / "runs/a")
+    run.recipe.write_text(f"version: 1\ndata: /gone/project/clips\nvalidation_data: {project.parent}/clips\n")
+    recipe = asked_recipe(run, run)
+    assert (recipe.data, recipe.validation_data) == (str(project / "clips"), f"{project.parent}/clips")

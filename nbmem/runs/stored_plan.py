@@ -1,7 +1,6 @@
 """plan.json: what a run decided when it began, which every later start, sample and export must agree with."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from nbmem import migrations, recipe_file
@@ -76,15 +75,16 @@ class StoredPlan:
 def asked_recipe(records: RunFolder, folder: RunFolder) -> Recipe:
     """Return the recipe that the run in `folder` was started with, with its paths as they are now.
 
-    `records` is where its recipe.yaml is. A path that is gone is looked for in the folders above the run.
+    `records` is where its recipe.yaml is: the folder itself or, in a backup, one of its checkpoints.
     """
+    recipe = Recipe.load(records.recipe)
+    if recipe_file.says_where_it_was_saved(records.recipe):
+        return recipe
 
     def find(name: str, path: str) -> str:
-        if name == "backup" or not Path(path).is_absolute() or Path(path).exists():
-            return path
-        return str(recipe_file.find_moved(Path(path), folder.path.parent) or path)
+        return path if name == "backup" else migrations.path_after_a_move(path, folder.path)
 
-    return Recipe(**recipe_file.with_paths(Recipe.load(records.recipe).to_dict(), settings_with(Trait.PATH), find))
+    return Recipe(**recipe_file.with_paths(recipe.to_dict(), settings_with(Trait.PATH), find))
 
 
 def with_paths_of(decided: Recipe, asked: Recipe) -> Recipe:
