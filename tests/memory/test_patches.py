@@ -136,7 +136,7 @@ def root_name(node):
 
 
 # What these libraries mean their users to assign to.
-PUBLIC_SWITCHES = "os.environ", "sys.stdout", "sys.stderr", "sys.excepthook", "torch.backends."
+PUBLIC_SWITCHES = "os.environ", "sys.stdout", "sys.stderr", "sys.excepthook", "torch.backends.", "matplotlib.rcParams"
 
 
 def patches_in(source):
