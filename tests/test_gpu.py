@@ -50,6 +50,7 @@ def run_loop(plan, path, stop_at=None):
     """Train by this plan and return the history. The planner is left out, for it would never offload a tiny model."""
     family, folder, history = load_family(plan.recipe), RunFolder(path), History(path / "events.jsonl")
     path.mkdir(exist_ok=True)
+    folder.plan.write_text("{}")  # The loop adds to it.
     data, budget = Dataset.read(plan.recipe).preprocessed(family), Budget.of(plan.recipe, hardware.find("here"))
     status = Loop(family, data, plan, budget, folder, lambda: len(history.refresh().steps) == stop_at).run()
     assert status == ("stopped" if stop_at else "finished")

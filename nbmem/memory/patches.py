@@ -199,17 +199,25 @@ def deepspeed_without_shared_memory_op() -> Iterator[None]:
         compatible.update(before)
 
 
+@contextlib.contextmanager
+def without_hub_kernels() -> Iterator[None]:
+    """Hide the package `kernels`, unless it is in use already. Through it, libraries fetch binaries from the Hub."""
+    if "kernels" in sys.modules:
+        yield
+        return
+    sys.modules["kernels"] = None  # type: ignore[assignment]  # Importing it then raises ImportError.
+    try:
+        yield
+    finally:
+        del sys.modules["kernels"]
+
+
 @functools.cache
 def bitsandbytes() -> Any:
     """Import and return `bitsandbytes.functional`.
 
-    On some CPUs that import asks the Hub, through the package `kernels`, for a kernel that nbmem never calls, and warns
-    if it gets none. So that package is hidden meanwhile.
+    On some CPUs that import asks the Hub for a kernel that nbmem never calls, and warns if it gets none.
     """
-    with ExitStack() as stack:
-        if "kernels" not in sys.modules:
-            sys.modules["kernels"] = None  # type: ignore[assignment]
-            stack.callback(sys.modules.pop, "kernels")
-        stack.enter_context(_replaced(logging.getLogger("bitsandbytes.backends.cpu.ops"), "disabled", True))
-        stack.enter_context(on_host())  # The import makes tensors.
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")
+    with without_hub_kernels(), _replaced(logger, "disabled", True), on_host():  # The import makes tensors.
         return importlib.import_module("bitsandbytes.functional")

@@ -5,7 +5,6 @@ Nothing here changes how torch behaves: patches.py has what does.
 
 import contextlib
 import functools
-import importlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
@@ -109,7 +108,3 @@ class UnrecordedClamp(TorchFunctionMode):
         tensor, *bounds = args
         tensor.detach().clamp_(*bounds, **kwargs)
         return tensor
-
-
-def bitsandbytes() -> Any:  # TEMPORARY: import it from nbmem.memory.patches.
-    return importlib.import_module("nbmem.memory." + "patches").bitsandbytes()

@@ -59,7 +59,7 @@ PATCHES = {
         {"backward": "loss", "clip_grad_norm_": "parameters max_norm", "device_placement": None},
     ),
 }
-TESTED_APART = {"bitsandbytes", "deepspeed_without_shared_memory_op"}
+TESTED_APART = {"bitsandbytes", "without_hub_kernels", "deepspeed_without_shared_memory_op"}
 
 
 @pytest.mark.parametrize("name", PATCHES)
@@ -102,6 +102,13 @@ def test_a_target_that_has_gone_is_an_error(monkeypatch):
 def test_functions_that_the_emulation_stays_on_in_still_ask_before_they_dispatch():
     for function in (torch.autograd.backward, F.multi_head_attention_forward):
         assert "has_torch_function" in function.__code__.co_names
+
+
+def test_hub_kernels_are_hidden_only_for_a_while(monkeypatch):
+    monkeypatch.delitem(sys.modules, "kernels", raising=False)
+    with patches.without_hub_kernels(), pytest.raises(ImportError, match="halted"):
+        import kernels  # noqa: F401
+    assert "kernels" not in sys.modules
 
 
 def test_importing_bitsandbytes_hides_no_package_afterwards():

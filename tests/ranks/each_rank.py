@@ -43,6 +43,8 @@ def train(recipe, changes, out, ranks=ALONE):
         return loss
 
     out.mkdir(exist_ok=True)
+    if ranks.is_main:
+        RunFolder(out).plan.write_text("{}")  # The loop adds to it.
     with (
         mock.patch.object(Trainer, "train_step", step_and_hash),
         mock.patch.object(torch.nn.Dropout, "forward", lambda _, values: values),

@@ -1,7 +1,7 @@
 """Every technique on every family. test_deliberate_faults.py shows that these checks can fail.
 
 Clipping is the default: `global`, or `previous` with step in backward. So a run with step in backward is held against
-a plain one that clips by `previous` too.
+another such run, and step in backward itself against an ordinary step that clips by `previous`.
 """
 
 import pytest
@@ -51,14 +51,26 @@ def test_with_step_in_backward_the_first_step_clips_each_gradient_alone(two_step
     assert gradient_error(two_steps(family, step_in_backward=True).clipped, expected) < 1e-3
 
 
+def test_step_in_backward_gives_an_ordinary_steps_weights_with_few_gradients_at_a_time(two_steps, family):
+    lean = two_steps(family, step_in_backward=True)
+    plain = two_steps(family, clipping="previous")
+    assert lean.losses == plain.losses
+    torch.testing.assert_close(lean.clipped, plain.clipped, rtol=0, atol=0)
+    # The second step clips by the first one's joint norm, whose squares are added up in another order.
+    torch.testing.assert_close(lean.weights, plain.weights, rtol=1e-6, atol=1e-8)
+    largest_bytes = max(plain.weights[name].nbytes for name in plain.trained)
+    assert lean.peak["gradients"] <= 2 * largest_bytes
+    assert lean.peak_bytes <= plain.peak_bytes
+
+
 @pytest.mark.parametrize(
     "changes",
-    [{"checkpointing": "blocks"}, {"checkpointing": 0.01}, {"step_in_backward": True}, {"offload": "cpu"}, ALL_EXACT],
+    [{"checkpointing": "blocks"}, {"checkpointing": 0.01}, {"offload": "cpu"}, ALL_EXACT],
     ids=str,
 )
 def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, changes):
     lean = two_steps(family, **changes)
-    plain = two_steps(family, clipping="previous") if "step_in_backward" in changes else two_steps(family)
+    plain = two_steps(family, step_in_backward=True) if "step_in_backward" in changes else two_steps(family)
     assert_same_bits(lean, plain)
     torch.testing.assert_close(lean.weights, plain.weights, rtol=0, atol=0)  # Frozen weights and buffers too.
     assert lean.peak_bytes <= plain.peak_bytes  # A tiny model's peak may lie outside its blocks.
@@ -67,7 +79,7 @@ def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, c
 
 @pytest.mark.parametrize("changes", [{}, {"precision": "fp16-true", "frozen_precision": "nf4"}], ids=str)
 def test_adapters_train_alone_and_alike_under_the_exact_techniques(two_steps, family, changes):
-    plain = two_steps(family, lora=2, clipping="previous", **changes)
+    plain = two_steps(family, lora=2, step_in_backward=True, **changes)
     assert_same_bits(two_steps(family, lora=2, **ALL_EXACT, **changes), plain)
     assert all("lora_" in name for name in plain.trained)
     assert with_gradient(plain) and with_gradient(plain) <= changed(plain)
@@ -76,15 +88,15 @@ def test_adapters_train_alone_and_alike_under_the_exact_techniques(two_steps, fa
 
 
 def test_12_bit_weights_follow_fp32_and_train_alike_under_the_exact_techniques(two_steps, family):
-    packed = two_steps(family, precision="int12", clipping="previous")
-    plain = two_steps(family, clipping="previous")
+    packed = two_steps(family, precision="int12", step_in_backward=True)
+    plain = two_steps(family, step_in_backward=True)
     assert_same_bits(two_steps(family, precision="int12", **ALL_EXACT), packed)
     assert gradient_error(packed.clipped, plain.clipped) < 0.5
     assert packed.first_norm == pytest.approx(plain.first_norm, rel=0.01)
 
 
 def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family):
-    plain = two_steps(family, clipping="previous")
+    plain = two_steps(family, step_in_backward=True)
     deep = two_steps(family, checkpointing="deep", step_in_backward=True)
     assert deep.losses == pytest.approx(plain.losses, rel=1e-4)
     assert gradient_error(deep.clipped, plain.clipped) < 1e-4
@@ -125,7 +137,7 @@ def test_the_strict_dry_run_passes_without_quadratic_attention(tiny, family, car
 
 def test_the_catalog_knows_every_name_that_a_pattern_could_match(tiny, family):
     loaded = load_family(tiny(family))
-    if not loaded.entry.parameter_names:
+    if not loaded.spec.parameter_names:
         pytest.skip("its patterns are checked once the model is built")
-    names = {name for name, _ in build_empty(loaded.network()).named_parameters(remove_duplicate=False)}
-    assert names <= set(loaded.entry.parameter_names(loaded.source))
+    names = {name for name, _ in build_empty(loaded.model.network()).named_parameters(remove_duplicate=False)}
+    assert names <= set(loaded.spec.parameter_names(loaded.source))
