@@ -101,7 +101,7 @@ def first_split(examples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     wanted = min(64, max(math.ceil(0.05 * count), min(2, count // 4)))
     shared = len(os.path.commonpath({example.file for example in examples}))
     files = [example.file[shared:] for example in examples]
-    speakers = [getattr(example, "speaker", "") or file for example, file in zip(examples, files, strict=True)]
+    speakers = [speaker or file for speaker, file in zip(_first_speakers(examples), files, strict=True)]
     held = _first_split_groups(speakers, wanted) or _first_split_groups(files, wanted)
     absent = set(held)
     if not held:
@@ -120,6 +120,22 @@ def first_split(examples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     validated = {held[index * len(held) // 64] for index in range(64)}
     training = [example for index, example in enumerate(examples) if index not in absent]
     return training, [examples[index] for index in sorted(validated)]
+
+
+def _first_speakers(examples: Sequence[Any]) -> list[str]:
+    """Return each example's speaker. Text had a hash in its place: of a row's prompts, or of a run of 8 passages."""
+    speakers = []
+    openings: dict[tuple[str, int], str] = {}  # The first passage of each text.
+    for example in examples:
+        if example.kind == "conversation":
+            prompts = [turn.text for turn in example.turns if turn.role == "user"]
+            speakers.append(f"{seed_for(prompts):x}")
+        elif example.kind == "passage":
+            opening = openings.setdefault((example.file, example.row), example.text)
+            speakers.append(f"{seed_for(opening, example.variant // 8):x}")
+        else:
+            speakers.append(getattr(example, "speaker", ""))
+    return speakers
 
 
 def _first_split_groups(names: list[str], wanted: int) -> list[int]:

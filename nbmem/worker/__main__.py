@@ -5,7 +5,6 @@ torch is imported only once the worker listens for its parent's end, because tha
 
 import gc
 import json
-import logging
 import os
 import signal
 import sys
@@ -22,7 +21,6 @@ from nbmem.recipe import Recipe
 def main() -> None:
     """Train or answer, until the parent is gone."""
     gc.set_threshold(200_000)  # Importing and tracing make millions of objects, and hardly any garbage.
-    _hide_hub_kernels()
     training_job = os.environ.pop("NBMEM_JOB", "")
     if training_job:
         _train(json.loads(training_job))
@@ -30,9 +28,12 @@ def main() -> None:
 
 
 def _answer(job: str, arguments: dict[str, Any], asker: questions.Asker) -> Any:
-    from nbmem.worker import jobs
+    from nbmem.memory.patches import without_hub_kernels
 
-    return jobs.run(job, _from_json(arguments), asker)
+    with without_hub_kernels():
+        from nbmem.worker import jobs
+
+        return jobs.run(job, _from_json(arguments), asker)
 
 
 def _from_json(arguments: dict[str, Any]) -> dict[str, Any]:
@@ -46,12 +47,6 @@ def _from_json(arguments: dict[str, Any]) -> dict[str, Any]:
     if "folder" in arguments:
         rebuilt["folder"] = Path(arguments["folder"])
     return rebuilt
-
-
-def _hide_hub_kernels() -> None:
-    """Keep bitsandbytes, which diffusers imports, from asking the Hub for a CPU kernel that nbmem never calls."""
-    sys.modules["kernels"] = None  # type: ignore[assignment]
-    logging.getLogger("bitsandbytes.backends.cpu.ops").disabled = True
 
 
 def _train(job: dict[str, Any]) -> NoReturn:
@@ -69,12 +64,13 @@ def _train(job: dict[str, Any]) -> NoReturn:
         threading.Thread(target=_end_with_launcher, daemon=True).start()
     os.chdir(job["directory"])
 
-    from nbmem.worker.training import train_and_report
+    from nbmem.memory.patches import without_hub_kernels
 
-    arguments = _from_json(job)
-    status = train_and_report(
-        arguments["recipe"], arguments["folder"], arguments["hardware"], job["force"], stop.is_set
-    )
+    with without_hub_kernels():
+        from nbmem.worker.training import train_and_report
+
+        run = _from_json(job)
+        status = train_and_report(run["recipe"], run["folder"], run["hardware"], run["force"], stop.is_set)
     sys.stdout.flush()
     os._exit(1 if status == "failed" else 0)  # Tearing the libraries down in order takes seconds, and saves nothing.
 
