@@ -129,6 +129,20 @@ def test_a_single_file_trains_and_its_export_is_a_whole_folder(with_backbone, tr
     assert {"config.yaml", "model.safetensors", "vocab.txt", "vocos"} <= {file.name for file in run.model.iterdir()}
 
 
+def test_trained_weights_whose_loss_does_not_show_their_version_are_a_question(with_backbone, train_here, tmp_path):
+    """With one head and no text blocks, both versions compute the same."""
+    recipe = with_backbone("DiT", heads=1, conv_layers=0).replace(sample_share=0)
+    trained = train_here(recipe.replace(steps=30, lr=1e-2, eval_every=30, save_every=30))
+    bare = shutil.copytree(trained.model, tmp_path / "bare")
+    (bare / "config.yaml").unlink()
+    recipe = recipe.replace(model=bare, steps=1)
+    with pytest.raises(InputError, match="does not show which version") as question:
+        train_here(recipe)
+    assert (question.value.setting, set(question.value.choices)) == ("f5_version", {"v0", "v1"})
+    run = train_here(recipe.replace(options=recipe.options | {"f5_version": "v0"}))
+    assert load_family(recipe.replace(model=run.model)).model.architecture.version == "v0"
+
+
 def test_new_symbols_get_rows_that_train_resume_and_export(tiny, train_here, tmp_path):
     waves = f"{tiny('f5').data}/wavs"
     (tmp_path / "list.csv").write_text(f"{waves}/cafe.wav|café\n{waves}/face.wav|façe\n", "utf-8")

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 
 import pytest
 import soundfile
@@ -98,6 +99,26 @@ def test_an_english_only_model_asks_about_another_script():
             load_family(recipe).task.setup([Clip("a.wav", RUSSIAN)])
 
 
+def exported_language(folder):
+    return json.loads((folder / "generation_config.json").read_text()).get("language")
+
+
+def test_the_language_that_is_heard_is_kept_for_a_resume_and_a_later_export(tiny, train_here, tmp_path):
+    """The base has learnt to hear Swahili in everything, and its config does not say so."""
+    recipe = tiny("whisper").replace(sample_share=0)
+    taught = train_here(recipe.replace(options={"language": "sw"}, steps=40, lr=1e-2, eval_every=40, save_every=40))
+    base = shutil.copytree(taught.model, tmp_path / "base")
+    (base / "generation_config.json").unlink()
+
+    recipe, out = recipe.replace(model=base, train="decoder", steps=2), tmp_path / "run"
+    stated = train_here(recipe.replace(options={"language": "sw"}))
+    train_here(recipe, out, should_stop=lambda: b'"step": 1' in (out / "events.jsonl").read_bytes())
+    heard = train_here(recipe, out)
+    assert (heard.before, heard.losses) == (stated.before, stated.losses)
+    jobs.export(folder=out, to=tmp_path / "again", save="last", format="model")
+    assert exported_language(heard.model) == exported_language(tmp_path / "again") == "sw"
+
+
 def write_list(file, rows):
     with file.open("w", newline="", encoding="utf-8") as stream:
         csv.writer(stream).writerows([("file_name", "transcription"), *rows])
@@ -118,16 +139,17 @@ def mandarin(shared, tmp_path):
     return clip, write_list(tmp_path / "held.csv", [("start.wav", clip.text[:5])])
 
 
+@pytest.mark.slow
 def test_mandarin_trains_resumes_samples_and_exports_as_chinese(mandarin, train_here, tmp_path):
     clip, held = mandarin
     recipe = released_tiny(write_list(tmp_path / "list.csv", [(clip.file, clip.text)]), held)
     run = train_here(recipe, tmp_path / "run")
     assert "Language: Chinese (zh). Task: transcribe." in run.history.notices
-    assert json.loads((run.model / "generation_config.json").read_text())["language"] == "zh"
+    assert exported_language(run.model) == "zh"
 
     resumed = train_here(recipe.replace(steps=2), tmp_path / "run")
     assert resumed.steps == 2
-    assert json.loads((resumed.model / "generation_config.json").read_text())["language"] == "zh"
+    assert exported_language(resumed.model) == "zh"
     [sample] = jobs.sample(run.folder, [clip.file], hardware.this_cpu())
     assert main_scripts([sample["text"]]) == ["Han"]
 

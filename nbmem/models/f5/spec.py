@@ -8,7 +8,7 @@ from typing import Any, cast
 from nbmem import settings as parse
 from nbmem.data.audio import read_audio
 from nbmem.data.clips import Clip
-from nbmem.data.examples import Listing, Skipped, usable
+from nbmem.data.examples import Example, Listing, Skipped, usable
 from nbmem.data.source import DataSource
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
@@ -31,7 +31,7 @@ def _check_options(options: Mapping[str, Any]) -> None:
 
 def _read_data(data: DataSource, options: Mapping[str, Any]) -> Listing:
     listing = read_audio(data, min_s=SHORTEST_S, max_s=LONGEST_S)
-    kept = []
+    kept: list[Example] = []
     too_long = []
     for clip in cast(list[Clip], listing.examples):
         fault = length_fault(clip, options["batch_frames"])
