@@ -5,16 +5,18 @@ Speech models take all that they need of the data from this module, including th
 
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from nbmem.data import ffmpeg, media_layouts, sound
+from nbmem.data.channels import ChannelNames
 from nbmem.data.clips import Clip, Segment
 from nbmem.data.cutting import SLACK_S, cut, during, join_texts
 from nbmem.data.discovery import Wanted, find_rows
 from nbmem.data.examples import Listing, Skipped, UnusableError, usable
 from nbmem.data.kinds import Kind
 from nbmem.data.listings import list_media
-from nbmem.data.rows import Row
+from nbmem.data.rows import LEFT_OUT, Row
 from nbmem.data.sound import audio_example, load_audio
 from nbmem.data.source import DataSource, Reading
 from nbmem.data.suffixes import AUDIO, VIDEOS
@@ -32,18 +34,21 @@ def read_audio(source: DataSource | str, *, min_s: float, max_s: float, keep_sil
 
 
 def _list_audio(found: Path, reading: Reading, min_s: float, max_s: float, keep_silent: bool) -> Listing:
+    all_rows = find_rows(found, reading, _WANTED)
+    channel_names = ChannelNames([part for row in all_rows for part in (row, *row.pieces)])
     rows_by_file = defaultdict(list)
-    for row in find_rows(found, reading, _WANTED):
+    for row in all_rows:
         rows_by_file[row.file].append(row)
     listing = Listing()
     for file, rows in rows_by_file.items():
         try:
-            results = list(_clips_of(file, rows, reading, max_s, keep_silent))
+            results = list(_clips_of(file, rows, reading, channel_names, max_s, keep_silent))
         except UnusableError as error:
             results = [error.skipped]
         for result in results:
             if isinstance(result, Skipped):
-                listing.skipped.append(result)
+                if result.reason != LEFT_OUT:
+                    listing.skipped.append(result)
             elif min_s <= result.duration_s <= max_s:
                 listing.examples.append(result)
             else:
@@ -52,12 +57,12 @@ def _list_audio(found: Path, reading: Reading, min_s: float, max_s: float, keep_
 
 
 def _clips_of(
-    file: str, rows: list[Row], reading: Reading, max_s: float, keep_silent: bool
+    file: str, rows: list[Row], reading: Reading, channel_names: ChannelNames, max_s: float, keep_silent: bool
 ) -> Iterator[Clip | Skipped]:
     """Yield the clips for all that is said of one file, and each row that is skipped."""
     for row in rows:
         if len(row.alternatives) > 1 or (row.alternatives and reading.is_legacy):
-            row.problem = "has several texts: give one in each row"
+            row.problem = row.problem or "has several texts: give one in each row"
         elif not row.pieces:
             _check_text(row, keep_silent)
     if all(row.problem for row in rows):
@@ -69,9 +74,22 @@ def _clips_of(
         _check_text(row, keep_silent)
     if any(row.text and not row.problem for row in rows) and sound.is_silent(file):
         raise UnusableError(file, "is silent, but has a transcript: record or convert it again")
+    channel_count = sound.count_channels(file) if any(row.channel for row in rows) else 1
+    rows_by_channel = defaultdict(list)
+    for row in rows:
+        rows_by_channel[channel_names.index(row, channel_count)].append(row)
     yield from (Skipped(file, row.problem) for row in rows if row.problem)
     if file.lower().endswith(VIDEOS) and len(ffmpeg.streams(file, "Audio")) > 1:
         reading.note(file, "of several sound tracks, only the first is used.")
+    for channel, own_rows in rows_by_channel.items():
+        for result in _clips_of_channel(file, own_rows, reading, duration_s, max_s):
+            yield replace(result, channel=channel) if isinstance(result, Clip) else result
+
+
+def _clips_of_channel(
+    file: str, rows: list[Row], reading: Reading, duration_s: float, max_s: float
+) -> Iterator[Clip | Skipped]:
+    """Yield the whole file for a row without times, and the clips that the timed rows cut from it."""
     if len(rows) == 1 and _was_cut_already(rows[0], duration_s):
         rows[0].span_s = None
     whole = [row for row in rows if not row.span_s and not row.problem]
@@ -98,7 +116,8 @@ def _whole_or_in_pieces(rows: list[Row], is_too_long: bool) -> list[Row]:
     """Return the rows, with one that has timed pieces kept whole if it can be one clip, and else as those pieces."""
     result = []
     for row in rows:
-        if row.pieces and not row.problem and (is_too_long or not row.text):
+        must_be_apart = any(piece.problem == LEFT_OUT or piece.channel != row.channel for piece in row.pieces)
+        if row.pieces and not row.problem and (is_too_long or must_be_apart or not row.text):
             result += row.pieces
         else:
             result.append(row)

@@ -33,6 +33,10 @@ _PREPOSITION_END = re.compile(
     r"\b(?:in|on|at|by|to|for|from|into|onto|under|over|near|beside|behind|between|against|through|across|along|is"
     r"|are|that|his|her)$"
 )
+_PREPOSITION_START = re.compile(
+    r"(?:in|on|at|by|to|for|from|into|onto|under|over|near|next to|beside|behind|between|against|through|across|along"
+    r"|during|wearing|holding) "
+)
 _PRONOUN_START = re.compile(r"(?:It|Its|He|She|His|Her|They|Their|Overall|Additionally)\b")
 _SEQUEL_START = re.compile(r"(?:The|There|In|Behind|To|On|Above|Below)\b")
 _PART_OF_PICTURE = re.compile(r"\b[Tt]he (?:background|foreground|lighting|overall|mood|composition)\b")
@@ -144,12 +148,14 @@ def _judge_break(pair: _Pair, is_full: bool, file: list[_Pair]) -> _Break:
     if before.endswith(","):
         return _Break.COMMA
     if _SENTENCE_END.search(before):
-        return _judge_after_sentence(before, after)
+        return _judge_after_sentence(pair)
     if _OPEN_END.search(before) or _OPEN_START.match(after):
+        return _Break.WRAP
+    say_the_same = _say_the_same(before, after)
+    if not say_the_same and _goes_on_at_any_width(pair, file):
         return _Break.WRAP
     if not is_full:
         return _Break.NEW_CAPTION
-    say_the_same = _say_the_same(before, after)
     if say_the_same and _is_tag_list(before) != _is_tag_list(after):
         return _Break.NEW_CAPTION
     if _PREPOSITION_END.search(before):
@@ -168,12 +174,29 @@ def _judge_break(pair: _Pair, is_full: bool, file: list[_Pair]) -> _Break:
     return _Break.UNCLEAR
 
 
-def _judge_after_sentence(before: str, after: str) -> _Break:
+def _goes_on_at_any_width(pair: _Pair, file: list[_Pair]) -> bool:
+    """Return whether the words alone show a break in mid-sentence, as in a caption that was broken by hand."""
+    first_line = file[0].before
+    if not pair.are_adjacent or _is_tag_list(pair.before) or _is_tag_list(pair.after):
+        return False
+    if _PREPOSITION_START.match(pair.after) and not _PREPOSITION_START.match(first_line):
+        return True
+    if _PREPOSITION_END.search(pair.before) and re.match(r"(?:a|an|the|his|her) ", pair.after):
+        return True
+    is_one_sentence = first_line[0].isupper() and bool(_SENTENCE_END.search(file[-1].after))
+    return is_one_sentence and pair.after[0].islower()
+
+
+def _judge_after_sentence(pair: _Pair) -> _Break:
     """Judge the break after a whole sentence. What follows is another caption, unless it leans on that sentence."""
+    before = pair.before
+    after = pair.after
     if _PRONOUN_START.match(after):
         return _Break.WRAP
     may_lean = _SEQUEL_START.match(after) and not _SEQUEL_START.match(before)
-    if (may_lean or _PART_OF_PICTURE.search(after[:40])) and not _say_the_same(before, after):
+    # A captioning model writes a long description in paragraphs, with a blank line between them.
+    may_be_paragraph = not pair.are_adjacent and bool(re.search(r"[.!?] [A-Z]", before))
+    if (may_lean or may_be_paragraph or _PART_OF_PICTURE.search(after[:40])) and not _say_the_same(before, after):
         return _Break.UNCLEAR
     return _Break.NEW_CAPTION
 

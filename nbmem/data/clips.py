@@ -1,7 +1,8 @@
 """The example of speech models."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from nbmem.data.examples import Example
 
@@ -20,6 +21,7 @@ class Clip(Example):
     speaker: str = ""
     language: str = ""  # As the user's table spells it, if that has such a column.
     task: str = ""  # Likewise.
+    channel: int | None = None  # Counted from 0. None mixes them all.
 
     @property
     def span_s(self) -> tuple[float, float]:
@@ -28,6 +30,15 @@ class Clip(Example):
     @property
     def group(self) -> str:
         return self.speaker
+
+    @property
+    def identity(self) -> Hashable:
+        return self.file, self.start_s, self.variant, self.channel
+
+    @property
+    def encoder_key(self) -> tuple[Any, ...]:
+        key = super(Clip, self).encoder_key  # A dataclass with slots is a new class, which a bare super() misses.
+        return key if self.channel is None else (*key, self.channel)
 
     @property
     def label_key(self) -> tuple[str, float, str, str]:

@@ -1,4 +1,4 @@
-"""What other trainers' folders mean: kohya's repeats and reg folder, a trigger word, and masks beside the pictures."""
+"""What other trainers' folders mean: kohya's repeats and reg folder, and a trigger word."""
 
 import math
 import os
@@ -9,12 +9,8 @@ from pathlib import Path
 
 from nbmem.data.examples import Listing
 from nbmem.data.pictures import Picture
-from nbmem.data.rows import Row
-from nbmem.data.sidecars import Sidecars
-from nbmem.data.source import Reading
 
 TRIGGER = "[trigger]"
-_MASK = r"(?:mask|depth|canny|control|cond|conditioning|seg|segmentation|matte)(?:s|label|[-_]images?|[-_]maps?)?"
 _PRIOR_FOLDER = re.compile(r"(reg|regulari[sz]ation)([-_ ](images|imgs?|data))?", re.IGNORECASE)
 # Such as 20_dog. A camera's folder, such as 100_FUJI, is none.
 KOHYA_FOLDER = re.compile(r"(?!\d{3}_[\dA-Z_]{4}$)(?P<repeats>[1-9]\d{0,2})_(?P<caption>.+)")
@@ -74,35 +70,3 @@ def apply_repeats(listing: Listing) -> None:
     listing.notices.append(
         f"An epoch repeats the folders in proportion to their numbers: {shares}. `steps` sets the run's length."
     )
-
-
-def without_masks(rows: list[Row], reading: Reading) -> list[Row]:
-    """Return the rows without those of masks and conditioning pictures.
-
-    Such a picture has no caption, and is named after another: as cat_mask.png or masks/cat.png is after cat.png.
-    """
-    sidecars = Sidecars(reading)
-    paths = [Path(row.file) for row in rows]
-    stems = {(path.parent, path.stem) for path in paths}
-    stems_outside_mask_folders = {path.stem for path in paths if not _is_in_mask_folder(path)}
-
-    def is_named_after_another(path: Path) -> bool:
-        suffixed = re.fullmatch(f"(.+)[-_.]{_MASK}", path.stem, re.IGNORECASE)
-        other_stem = suffixed[1] if suffixed else path.stem
-        if _is_in_mask_folder(path) and other_stem in stems_outside_mask_folders:
-            return True
-        # OneTrainer's names, such as cat-masklabel.png, need no other picture to be told.
-        return bool(suffixed) and ((path.parent, other_stem) in stems or path.stem.endswith("label"))
-
-    kept = []
-    for row, path in zip(rows, paths, strict=True):
-        is_candidate = not row.text and is_named_after_another(path) and path.is_file()
-        if is_candidate and not sidecars.has_text(row.file):
-            reading.note(row.file, "left out as a mask or a conditioning picture. Training uses whole pictures.")
-        else:
-            kept.append(row)
-    return kept
-
-
-def _is_in_mask_folder(path: Path) -> bool:
-    return bool(re.fullmatch(_MASK, path.parent.name, re.IGNORECASE))

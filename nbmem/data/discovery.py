@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 
-from nbmem.data import suffixes
+from nbmem.data import list_columns, suffixes
 from nbmem.data.decoding import TextFile
 from nbmem.data.examples import UnusableError
 from nbmem.data.files import HELD_OUT, fold, walk
@@ -19,16 +19,17 @@ from nbmem.data.finder import Finder
 from nbmem.data.layouts import Layout, NoLayoutError, find_layout, stated_roles
 from nbmem.data.lists import open_list, read_list
 from nbmem.data.media_layouts import spell
-from nbmem.data.rows import Row
+from nbmem.data.rows import LEFT_OUT, Row
 from nbmem.data.sidecars import Sidecars
 from nbmem.data.source import Reading
+from nbmem.data.split_columns import Split, find_split_filter, split_named
 from nbmem.errors import InputError
 
 # A file with one of these endings was surely meant as a table, so a fault in it is worth telling.
 _TABLES = (".csv", ".tsv", ".psv", ".xlsx", ".parquet", ".jsonl", ".ndjson", ".list", ".scp", *suffixes.UNREAD_TABLES)
 _LISTS = (*_TABLES, ".json", ".txt", ".data", ".trn", ".stm")
 _DEFAULT_LISTS = (r"metadata\.(csv|tsv|xlsx|jsonl)", r"data\.list", r"wav\.scp", r"train\.(csv|tsv|jsonl)")
-_TRAINING = re.compile(r"train(-(clean|other)-\d+)?", re.IGNORECASE)  # The longer names are LibriSpeech's.
+_RELEASED_TRAINING = re.compile(r"train(-(clean|other)-\d+)?", re.IGNORECASE)  # The names that nbmem 0.1 knew.
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class _FolderSearch:
 
     def rows(self, root: Path) -> Iterator[Row]:
         tree = walk(root, self._reading)
-        with_training = {folder.parent for folder in tree if _TRAINING.fullmatch(folder.name) and folder != root}
+        with_training = {folder.parent for folder in tree if self._is_for_training(folder) and folder != root}
         held_out: set[Path] = set()
         for folder, names in tree.items():
             files = [str(folder / name) for name in names if name.lower().endswith(self._wanted.suffixes)]
@@ -87,13 +88,23 @@ class _FolderSearch:
                 continue
             if folder.parent in self._lists:
                 self._lists[folder] = self._lists[folder.parent]
-            elif folder.parent in with_training and HELD_OUT.fullmatch(folder.name):
+            elif folder.parent in with_training and self._is_held_out(folder):
                 held_out.add(folder)
                 self._reading.note(folder, "kept out of training by its name. It can be given as `validation_data`.")
                 continue
             else:
                 yield from self._rows_of_list(folder, names, files)
             yield from self._unlisted_rows(folder, files)
+
+    def _is_for_training(self, folder: Path) -> bool:
+        if self._reading.is_legacy:
+            return bool(_RELEASED_TRAINING.fullmatch(folder.name))
+        return split_named(folder.name) is Split.TRAINING
+
+    def _is_held_out(self, folder: Path) -> bool:
+        if self._reading.is_legacy:
+            return bool(HELD_OUT.fullmatch(folder.name))
+        return split_named(folder.name) in (Split.VALIDATION, Split.TEST)
 
     def _rows_of_list(self, folder: Path, names: list[str], files: list[str]) -> list[Row]:
         finder = Finder(folder, self._wanted.suffixes, self._reading)
@@ -103,12 +114,40 @@ class _FolderSearch:
             chosen, rows = self._list_of_times(folder, names, finder)
         if chosen:
             self._lists[folder] = chosen
+        elif not self._reading.is_legacy:
+            self._listed.update(self._held_out_files(folder, names, finder))
         for row in rows:
             self._listed.add(row.file)
             for name in row.other_files:
                 with suppress(UnusableError):
                     self._listed.add(finder.find(name)[0])
         return rows
+
+    def _held_out_files(self, folder: Path, names: list[str], finder: Finder) -> Iterator[str]:
+        """Yield the files that a table holds out, in a folder that follows no list.
+
+        A table does so by a column of splits, or by its name, as test.csv beside train.csv does.
+        """
+        splits = {folder / name: split_named(Path(name).stem) for name in names}
+        has_training = any(split is Split.TRAINING and file.name.endswith(_LISTS) for file, split in splits.items())
+        for file, split in splits.items():
+            is_held_out = has_training and split in (Split.VALIDATION, Split.TEST) and file.name.endswith(_LISTS)
+            is_held_out = is_held_out and not self._reading.is_for_validation
+            if not is_held_out and not file.name.lower().endswith(_TABLES):
+                continue
+            with suppress(UnusableError):
+                table = open_list(file, Reading(self._reading.encoding), finder.has)
+                file_column = list_columns.find_file_column(list(table.columns.values()), finder.has)
+                if file_column is None:
+                    continue
+                stated = stated_roles(table, self._wanted.layouts, self._reading)
+                by_split = find_split_filter(table, self._reading, taken=stated)
+                if is_held_out:
+                    self._reading.note(file, "its files are kept out of training, by its name.")
+                for record in table.records():
+                    name = str(record.cells.get(file_column, "")).strip()
+                    if (is_held_out or by_split.leaves_out(record)) and finder.has(name):
+                        yield finder.find(name)[0]
 
     def _unlisted_rows(self, folder: Path, files: list[str]) -> Iterator[Row]:
         governing = self._lists.get(folder)
@@ -200,7 +239,7 @@ class _FolderSearch:
 
     def _rows_with_texts(self, file: Path, finder: Finder, fewest_rows: int) -> list[Row]:
         rows = _listed_rows(file, finder, self._reading, self._wanted)
-        if sum(1 for row in rows if (row.text or row.pieces) and not row.problem) < fewest_rows:
+        if sum(1 for row in rows if (row.text or row.pieces) and row.problem in ("", LEFT_OUT)) < fewest_rows:
             first_fault = next((f" ({row.file} {row.problem})" for row in rows if row.problem), "")
             cure = "list each file and its text under the header file_name,text"
             raise UnusableError(file, f"gives a text for no file in its folder{first_fault}: {cure}")
@@ -215,13 +254,13 @@ class _FolderSearch:
         for file in tables:
             if file not in meaningful:
                 self._reading.forget(file)
-                self._reading.note(file, "not read, as every file in the folder counts. To follow it, give its path.")
+                self._reading.note(file, "not followed, as this model needs no texts. To follow it, give its path.")
         if not meaningful:
             return None, []
         return meaningful[0], _listed_rows(meaningful[0], finder, self._reading, self._wanted)
 
     def _says_more(self, file: Path, finder: Finder) -> bool:
-        """Return whether a table has times, a form that is refused, or columns that the user has given roles."""
+        """Return whether a table has times, flags, a form that is refused, or columns that the user has given roles."""
         try:
             table = open_list(file, self._reading, finder.has)
         except UnusableError:
@@ -230,7 +269,7 @@ class _FolderSearch:
         match = find_layout(table, self._wanted.layouts, stated, spell)
         if match is None:
             return bool(stated)
-        return bool(stated or match.layout.refusal or match.column("start") or match.column("times"))
+        return bool(stated or match.layout.refusal or {"start", "times", "good", "bad"} & set(match.roles.values()))
 
 
 def _stem(name: str) -> str:

@@ -13,9 +13,9 @@ import numpy as np
 from PIL import Image, ImageSequence
 
 from nbmem.data import ffmpeg
-from nbmem.data.conventions import without_masks
 from nbmem.data.examples import UnusableError
 from nbmem.data.files import visible
+from nbmem.data.picture_pairs import without_masks
 from nbmem.data.pictures import Picture, Video
 from nbmem.data.pixels import MOST_PIXELS, fitted, load_image, opened
 from nbmem.data.rows import Row

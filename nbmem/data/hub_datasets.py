@@ -19,7 +19,7 @@ from nbmem.data.archives import unpacked
 from nbmem.data.examples import MOST_FILES
 from nbmem.data.kinds import Kind, WrongKindError
 from nbmem.data.layouts import find_column, find_layout, plain, refusal_error
-from nbmem.data.source import DataSource
+from nbmem.data.source import DataSource, Reading
 from nbmem.data.tables import Record, Table
 from nbmem.errors import InputError
 from nbmem.places import HOW_TO_LOG_IN, secret_token
@@ -168,7 +168,7 @@ def _check_features(features: Mapping[str, Any], source: DataSource, needs: Kind
     stated = {find_column(table, name) or name: role for name, role in source.columns.items()}
     refused = find_layout(table, media_layouts.UNTRAINABLE, stated)
     if refused and needs is not Kind.SPEECH and not source.is_legacy:
-        raise refusal_error(table, refused)
+        raise refusal_error(table, refused, Reading.of(source))
 
 
 def _write(dataset: Any, folder: Path, source: DataSource, needs: Kind) -> None:

@@ -15,9 +15,10 @@ from nbmem.data.discovery import Wanted, find_rows
 from nbmem.data.examples import Listing, UnusableError, usable
 from nbmem.data.kinds import Kind
 from nbmem.data.listings import list_media
+from nbmem.data.picture_pairs import without_controls, without_masks
 from nbmem.data.pictures import Picture
 from nbmem.data.pixels import image_example, load_image
-from nbmem.data.rows import Row
+from nbmem.data.rows import LEFT_OUT, Row
 from nbmem.data.source import DataSource, Reading
 from nbmem.data.suffixes import IMAGES
 from nbmem.errors import InputError
@@ -38,13 +39,19 @@ def _list_images(found: Path, reading: Reading, captions: bool, caption_lines: s
     return list_captioned(found, reading, wanted, caption_lines, lambda row: [image_example(row.file)])
 
 
+def find_picture_rows(found: Path, reading: Reading, wanted: Wanted) -> list[Row]:
+    """Return the rows of pictures or videos, without masks and without what their list leaves out."""
+    rows = find_rows(found, reading, wanted)
+    if found.is_dir():
+        rows = without_masks(without_controls(rows, reading), reading)
+    return [row for row in rows if row.problem != LEFT_OUT]
+
+
 def list_captioned(
     found: Path, reading: Reading, wanted: Wanted, caption_lines: str, examples_in: Callable[[Row], Sequence[Picture]]
 ) -> Listing:
     """Return the examples that `examples_in` makes of each wanted file, with the file's captions."""
-    rows = find_rows(found, reading, wanted)
-    if found.is_dir():
-        rows = conventions.without_masks(rows, reading)
+    rows = find_picture_rows(found, reading, wanted)
     lines_by_file = {row.file: row.lines for row in rows if any(row.lines)}
     if reading.is_legacy:
         captions_by_file = {file: migrations_data.captions_in(lines) for file, lines in lines_by_file.items()}

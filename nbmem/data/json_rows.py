@@ -6,6 +6,7 @@ give each column one type, which turns the transcript 1.50 into 1.5.
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
@@ -110,12 +111,16 @@ def _as_row(value: Any, lists_files: bool) -> dict[str, Any]:
 
 
 def _values_in(document: Any, lists_files: bool) -> list[Any]:
-    """Return the rows of a document: an array, or an object that holds them in one of three ways."""
+    """Return the rows of a document: an array, or an object that holds them in one of several ways."""
     if isinstance(document, list):
         return document
     if not isinstance(document, dict) or not document:
         return [document]
-    if all(is_media_name(name) for name in document):  # {"a.wav": "its text"}, or an object in place of the text.
+    if lists_files and _is_coco(document):
+        return _coco_rows(document)
+    # {"a.wav": "its text"}, or an object in place of the text. kohya's metadata names its files without their endings.
+    is_kohyas = lists_files and all(isinstance(said, dict) and "caption" in said for said in document.values())
+    if is_kohyas or all(is_media_name(name) for name in document):
         return [
             (said if isinstance(said, dict) else {"text": said}) | {"file": name} for name, said in document.items()
         ]
@@ -126,6 +131,23 @@ def _values_in(document: Any, lists_files: bool) -> list[Any]:
     if len(arrays) == 1 and _are_rows(arrays[0], lists_files):  # {"version": 1, "data": [...]}
         return arrays[0]
     return [document]
+
+
+def _is_coco(document: dict[str, Any]) -> bool:
+    """Return whether a document is COCO's: a list of pictures, and a list of captions that refer to them by id."""
+
+    def all_have(name: str, keys: set[str]) -> bool:
+        objects = document.get(name)
+        return isinstance(objects, list) and all(isinstance(one, dict) and keys <= one.keys() for one in objects)
+
+    return all_have("images", {"id", "file_name"}) and all_have("annotations", {"image_id", "caption"})
+
+
+def _coco_rows(document: dict[str, Any]) -> list[dict[str, Any]]:
+    captions = defaultdict(list)
+    for annotation in document["annotations"]:
+        captions[str(annotation["image_id"])].append(annotation["caption"])
+    return [image | {"captions": captions[str(image["id"])]} for image in document["images"]]
 
 
 def _are_rows(objects: list[dict[str, Any]], lists_files: bool) -> bool:

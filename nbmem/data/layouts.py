@@ -11,11 +11,12 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from nbmem.data.delimited import Clues, IsFile
 from nbmem.data.source import Reading
+from nbmem.data.split_columns import SplitFilter, find_split_filter, is_split_column
 from nbmem.data.tables import Column, Record, Table
 from nbmem.errors import InputError, suggest
 
@@ -23,6 +24,7 @@ IGNORE = "ignore"
 EVERY_OTHER = "*"  # `*=ignore` in the setting `columns` ignores each column that has no role.
 SHOWN_COLUMNS = 12
 MOST_CHOICES = 6
+_FLAG_MEANINGS = {"good": "marks the rows to train on", "bad": "marks the rows to leave out"}
 # The last word of a name that only says where a row came from, as in `sample_id`, `createdAt` or `Unnamed: 0`.
 _BOOKKEEPING_WORD = re.compile(
     "ids?|uid|uuid|guid|idx|index|key|no|nr|hash|md5|sha1|sha256|checksum|url|uri|link|date|datetime|timestamp"
@@ -48,6 +50,7 @@ class Layout:
     metadata: str = ""  # The names of columns that never change the meaning.
     build: Callable[..., Any] | None = None  # Makes an example of a row's cells by role.
     refusal: str = ""  # For a form that cannot be trained: why not, and what to do.
+    dispensable: str = ""  # For such a form, the role without whose column the rest can be trained.
     # For a role whose name alone may mislead: whether a column holds what the role needs.
     checks: Mapping[str, Callable[[Column], bool]] = field(default_factory=dict)
 
@@ -67,6 +70,7 @@ class Match:
 
     layout: Layout
     roles: dict[str, str]  # By the column's name.
+    splits: SplitFilter = field(default_factory=SplitFilter)  # Tells the rows that are held out from those to read.
 
     def column(self, role: str) -> str | None:
         """Return the name of the column that has a role."""
@@ -120,12 +124,13 @@ def match_layout(
     given: Mapping[str, str] | None = None,
     spell: Callable[[str], str] = plain,
     is_harmless: Callable[[Column], bool] | None = None,
+    is_telling: Callable[[Column], bool] | None = None,
 ) -> Match:
     """Return the table's layout and note it, or raise the question that settles it.
 
     `given` holds roles by column, beside those in the setting `columns`: what an option says, or what the caller has
     told from the content. `spell` gives a column's name as it is compared. `is_harmless` may clear a leftover column
-    that would otherwise be a question.
+    that would otherwise be a question. `is_telling` makes a question of one that would pass for an id or a constant.
     """
     stated = {**(given or {}), **stated_roles(table, layouts, reading)}
     ignores_others = EVERY_OTHER in reading.columns or reading.is_legacy
@@ -133,19 +138,22 @@ def match_layout(
     if match is None:
         raise _no_layout_error(table, layouts, reading, stated, spell)
     if match.layout.refusal:
-        raise refusal_error(table, match)
+        raise refusal_error(table, match, reading)
     _check_names_differ(table, match, stated)
+    metadata = set(_plain_names(match.layout.metadata))
+
+    def is_question(column: Column) -> bool:
+        if is_telling and is_telling(column):
+            return True
+        if {spell(column.name), plain(column.name)} & metadata or not is_content(column, table):
+            return False
+        return not (is_harmless and is_harmless(column))
+
     if not ignores_others:
-        metadata = set(_plain_names(match.layout.metadata))
-        unknown = [
-            column
-            for column in _columns_without_role(table, match.roles, stated)
-            if not {spell(column.name), plain(column.name)} & metadata
-            and is_content(column, table)
-            and not (is_harmless and is_harmless(column))
-        ]
+        unknown = [column for column in _columns_without_role(table, match.roles, stated) if is_question(column)]
         if unknown:
             raise _unknown_columns_error(table, match, reading, unknown)
+    match = replace(match, splits=find_split_filter(table, reading, taken=stated.keys() | match.roles.keys()))
     _note_columns(table, match, reading)
     return match
 
@@ -220,7 +228,7 @@ def assign_roles(
 def is_content(column: Column, table: Table) -> bool:
     """Return whether a column may say something about each row, unlike an id, a date or a constant."""
     is_constant = not column.varies and column.filled == table.row_count > 1
-    if not column.values or is_constant or is_bookkeeping(column.name):
+    if not column.values or is_constant or is_bookkeeping(column.name) or is_split_column(column):
         return False
     texts = [str(value).strip() for value in column.values]
     if all(_ID_OR_DATE.fullmatch(text) for text in texts):
@@ -249,10 +257,16 @@ def _check_names_differ(table: Table, match: Match, stated: Mapping[str, str]) -
             raise InputError(f"{table.file} has two columns named {name}: rename one.")
 
 
-def refusal_error(table: Table, match: Match) -> InputError:
+def refusal_error(table: Table, match: Match, reading: Reading) -> InputError:
     """Return the error for a table in a layout that cannot be trained."""
     names = name_a_few([name for name in table.columns if name in match.roles])
-    return InputError(f"{table.file} holds {match.layout.title} ({names}). {match.layout.refusal}")
+    message = f"{table.file} holds {match.layout.title} ({names}). {match.layout.refusal}"
+    dispensable = match.column(match.layout.dispensable)
+    if dispensable is None:
+        return InputError(message)
+    ignoring = with_roles(reading, {dispensable: IGNORE})
+    choices = {ignoring: f"train without {dispensable}"}
+    return InputError(f"{message} To do that, set `columns={ignoring}`.", setting="columns", choices=choices)
 
 
 def with_roles(reading: Reading, roles: Mapping[str, str]) -> str:
@@ -284,6 +298,7 @@ def _no_layout_error(
     missing = [role for role in layout.required if role not in known.values()]
     free = [one.name for one in _columns_without_role(table, known, stated) if one.values]
     content = [name for name in free if is_content(table.columns[name], table)]
+    content.sort(key=lambda name: not re.search(r"[^\W\d_]", str(table.columns[name].values[0])))  # Numbers last.
     choices = {}
     for names in itertools.islice(itertools.permutations(content or free, len(missing)), MOST_CHOICES):
         roles = dict(zip(names, missing, strict=True))
@@ -306,7 +321,7 @@ def _unknown_columns_error(table: Table, match: Match, reading: Reading, unknown
     for role in match.layout.optional:
         is_free = role in match.layout.several or role not in match.roles.values()
         if is_free and match.layout.accepts(role, unknown[0]):
-            choices[with_roles(reading, {names[0]: role})] = f"{names[0]} is the {role}"
+            choices[with_roles(reading, {names[0]: role})] = f"{names[0]} {_FLAG_MEANINGS.get(role, f'is the {role}')}"
     sample = " ".join(str(unknown[0].values[0]).split())[:60]
     return InputError(
         f"{table.file} has {'a column' if len(names) == 1 else 'columns'} that nbmem does not know, and that may "
@@ -323,7 +338,9 @@ def _note_columns(table: Table, match: Match, reading: Reading) -> None:
     used = []
     unused = []
     for name in table.columns:
-        if name not in roles:
+        if name in match.splits.columns:
+            used.append(name)
+        elif name not in roles:
             unused.append(name)
         elif plain(name) == roles[name]:
             used.append(name)

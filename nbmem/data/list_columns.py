@@ -10,28 +10,44 @@ from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from nbmem.data import times
+from nbmem.data import suffixes, times
 from nbmem.data.delimited import IsFile, filled_width
 from nbmem.data.layouts import Layout, is_bookkeeping, plain
 from nbmem.data.media_layouts import holds_files, holds_pairs, spell
 from nbmem.data.tables import SAMPLED_VALUES, Column, Table
 
 FILES_TRIED = 20  # How many of a column's values are looked for on the disk.
+CATEGORY_REPEATS = 3  # How often, on average, the values of a category come.
 SPELLED_OUT_SHARE = 0.6  # Of a text's words, those that stay when its numbers are spelled out.
 _IPA = re.compile("[\u0250-\u02b8\u02c8\u02cc\u02d0\u03b8]")
 _WORD = re.compile(r"[\u0e00-\u0eff\u3040-\u9fff]|[^\W\d_]+")  # Of a script without spaces, each character.
 _UNSPACED_WORDS = re.compile("[\u0e00-\u0eff\u3040-\u9fff]{2}")
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d[\d.,]*(?:[eE][-+]?\d+)?%?")
-# A number under such a name says which part of a file to use, or how much it counts.
-_MEANINGFUL_NUMBER = re.compile("start|begin|^end|end$|endf|stop|offset|^from|^to$|crop|weight|repeat|^channel$")
+# A number under a name with such a word says which part of a file to use, or how much it counts.
+_MEANINGFUL_WORD = re.compile(
+    r"start|begin|end|stop|offset|from|to|crop|bbox|box|[xy](?:min|max|[012])?|rotation|rotate|weight|repeats?"
+    "|(?:start|begin|end|stop)(?:frame|sample|idx|index|pos)s?"
+)
+# The last word in the name of a measurement, as in `original_width`, `num_frames` or `utterance_pitch_std`.
+_MEASURE_WORD = re.compile(
+    "count|len|length|size|filesize|score|bytes|number|width|height|frames?|seconds|mean|std|rate|ratio|aes|flow"
+    "|punsafe|pwatermark|c50|stoi|pesq|sdr|mos|dnsmos|utmos|votes"
+)
+_RATING_WORD = re.compile("rating|stars|grade|quality")
+_REJECTION = re.compile(
+    "bad|wrong|incorrect|invalid(?:ated)?|reject(?:ed)?|exclude[d]?|skip|discard(?:ed)?", re.IGNORECASE
+)
 _VERDICT = re.compile(
     r"-?[01](?:\.0)?|true|false|yes|no|y|n|x|ok|good|bad|wrong|(?:in)?correct|(?:in)?valid|accept(?:ed)?|reject(?:ed)?"
     "|approved|pending|keep|skip|drop|delete|exclude|include|pass|fail",
     re.IGNORECASE,
 )
 _LANGUAGE_OR_TASK = re.compile("[a-z]{2}(?:[-_][A-Za-z]{2})?|transcribe|translate")
+_NUMBERS = re.compile(r"""[-+\d.,:\s\[\]()'"]+""")  # One or several, as in [0, 0, 64, 64].
+_LISTED_TIMES = re.compile(r"""\[\[['"]?\d""")  # Several spans in one cell, as Panda-70M has them.
+_DATE = re.compile(r"\d{4}-\d\d-\d\d")
+_DESCRIPTIVE_WORDS = {"title", "name", "author", "by", "note", "notes", "category", "genre", "topic"}
 _LABEL = re.compile(r"[^\s,;\[{\u0e00-\u0eff\u3040-\u9fff]{1,30}|\S{1,4}")
-_COUNT = re.compile("^(n_|num)|(count|len|length|size|score|bytes)$", re.IGNORECASE)
 
 
 def names_files(column: Column, is_file: IsFile) -> bool:
@@ -135,39 +151,95 @@ class Leftovers:
         self._row_count = table.row_count
         self._files = by_role.get("file", Column(""))
         self._other_spellings = {name for role in roles.values() for name in layout.names.get(role, [])}
-        metadata = {plain(name) for name in layout.metadata.split()}
+        self._texts = by_role.get("text", Column(""))
+        self._metadata = {plain(name) for name in layout.metadata.split()}
         unexplained = [
             column
             for name, column in table.columns.items()
-            if spell(name) not in metadata and not is_bookkeeping(name) and not _COUNT.search(name)
+            if spell(name) not in self._metadata and not is_bookkeeping(name) and not _is_measure(name)
             if roles.get(name) in (None, "start", "end")
         ]
-        self._times = find_times(unexplained, whole_numbers=True) or ()
+        self._takes_times = "start" in layout.names
+        self._times = (find_times(unexplained, whole_numbers=True) if self._takes_times else None) or ()
+        self._has_start = "start" in by_role
+
+    def is_telling(self, column: Column) -> bool:
+        """Return whether a column must be asked about, even if it is a constant or is named as metadata or an id is."""
+        values = [str(value).strip() for value in column.values]
+        if not values or column.name.startswith("objects."):  # A detector's boxes say nothing against a caption.
+            return False
+        words = _words(column.name)
+        if any(_REJECTION.fullmatch(value) for value in values) and {"status", "verdict", "quality"} & set(words):
+            return True
+        if not all(_NUMBERS.fullmatch(value) and re.search(r"\d", value) for value in values):
+            return False
+        if self._takes_times and not self._has_start and all(_LISTED_TIMES.match(value) for value in values):
+            return True
+        if "frame" in words and all(":" in value for value in values):  # Such as 0:96 under `frame_idx`.
+            return True
+        if self._has_start and spell(column.name) in self._other_spellings:  # Such as `start_ms` beside `start`.
+            return False
+        is_rating = bool(words) and bool(_RATING_WORD.fullmatch(words[-1])) and all(map(str.isdecimal, values))
+        if is_rating and self._weighs_words:
+            return column.varies
+        is_meaningful = any(_MEANINGFUL_WORD.fullmatch(word) for word in words)
+        says_nothing = not column.varies and (values[0] in ("0", "0.0") or words[-1:] in (["weight"], ["repeats"]))
+        return is_meaningful and not says_nothing and not all(_DATE.match(value) for value in values)
 
     def is_harmless(self, column: Column) -> bool:
         """Return whether a column can be left out without asking."""
         is_other_spelling = spell(column.name) in self._other_spellings  # Such as `normalized_text` beside `text`.
         if holds_files(column):
-            is_for_other_rows = is_other_spelling and column.filled + self._files.filled <= self._row_count
-            return is_for_other_rows or _stems(column.values) == _stems(self._files.values)
-        if is_other_spelling:
+            return self._are_harmless_files(column, is_other_spelling)
+        if is_other_spelling or column.name.startswith("objects."):
             return True
-        values = [str(value).strip() for value in column.values]
-        are_numbers = all(_NUMBER.fullmatch(value) for value in values)
         if column.name in self._times or holds_pairs(column):
-            return False
-        if are_numbers and _MEANINGFUL_NUMBER.search(spell(column.name)):
             return False
         if not self._weighs_words:
             return True
-        if all(_VERDICT.fullmatch(value) for value in values):  # It may mark some rows as bad.
-            return False
+        values = [str(value).strip() for value in column.values]
+        are_numbers = all(_NUMBER.fullmatch(value) for value in values)
+        is_class = plain(column.name) == "label" and not self._uses_language  # As Hugging Face's image folders have it.
+        if are_numbers and (is_class or _is_measure(column.name)):
+            return True
+        if all(_VERDICT.fullmatch(value) for value in values) or any(map(_REJECTION.fullmatch, values)):
+            return False  # It may mark some rows as bad.
         if are_numbers or column.name.lower().startswith(("meta.", "metadata.", "speaker.")):
             return True
         if self._uses_language and all(_LANGUAGE_OR_TASK.fullmatch(value) for value in values):
             return False
+        if _DESCRIPTIVE_WORDS.intersection(_words(column.name)[-1:]) or self._is_category(values):
+            return True
         # Single words are a label, such as a speaker's name. Beside texts of single words they may be other texts.
         return all(_is_like_an_id(value) or (self._has_sentences and _LABEL.fullmatch(value)) for value in values)
+
+    def _is_category(self, values: list[str]) -> bool:
+        """Return whether a few short phrases come again and again, beside texts that do not."""
+        phrases = set(values)
+        text_count = len(set(map(str, self._texts.values)))
+        are_short = all(len(phrase.split()) <= 4 and len(phrase) <= 40 for phrase in phrases)
+        return are_short and CATEGORY_REPEATS * len(phrases) <= min(len(values), text_count)
+
+    def _are_harmless_files(self, column: Column, is_other_spelling: bool) -> bool:
+        """Return whether a second column of files is for other rows, names the same files, or is of no use here."""
+        if is_other_spelling and column.filled + self._files.filled <= self._row_count:
+            return True
+        are_pictures = all(str(name).lower().endswith(suffixes.IMAGES) for name in column.values)
+        if self._uses_language and are_pictures:
+            return True
+        # A picture's namesake under a name of its own is likely the other side of a pair.
+        may_be_pair = are_pictures and not is_other_spelling and column.values != self._files.values
+        return not may_be_pair and _stems(column.values) == _stems(self._files.values)
+
+
+def _words(name: str) -> list[str]:
+    """Return the words of a column's name, in lower case."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])", name)]
+
+
+def _is_measure(name: str) -> bool:
+    words = _words(name)
+    return bool(words) and (words[0] in ("n", "num") or bool(_MEASURE_WORD.fullmatch(words[-1])))
 
 
 def _stems(names: Sequence[Any]) -> list[str]:

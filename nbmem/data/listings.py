@@ -17,6 +17,7 @@ from pathlib import Path
 from nbmem.data import recognising
 from nbmem.data.examples import Listing
 from nbmem.data.kinds import Kind, WrongKindError
+from nbmem.data.layouts import IGNORE, with_roles
 from nbmem.data.locating import locate
 from nbmem.data.source import DataSource, Reading
 from nbmem.errors import InputError
@@ -34,7 +35,7 @@ def list_texts(read: Reader, source: DataSource | str, *arguments: object) -> Li
     """Return what `read` finds in a source of texts, with its notices."""
     source = DataSource.of(source)
     found = locate(source, Kind.TEXT)
-    reading = Reading(source.encoding, source.columns, source.is_legacy)
+    reading = Reading.of(source)
     # This comes first, because transcripts would pass for texts. A user who names columns does mean them.
     if not source.columns and not source.is_legacy:
         holds = recognising.kind_in_place_of_text(found, reading)
@@ -52,13 +53,13 @@ def list_media(
     """
     source = DataSource.of(source)
     found = locate(source, needs)
-    settings = source.encoding, dict(source.columns), source.is_legacy
+    settings = source.encoding, dict(source.columns), source.is_legacy, source.is_for_validation
     key = seed_for(FORMAT_VERSION, read.__name__, str(found), arguments, settings)
     entry = cache_folder("listings") / f"{key:014x}.json"
     cached = _read_entry(entry)
     if cached:
         return cached
-    reading = Reading(source.encoding, source.columns, source.is_legacy)
+    reading = Reading.of(source)
     reading.folders |= {str(Path(__file__).parent), str(found if found.is_dir() else found.parent)}
 
     def check_kind() -> None:
@@ -81,6 +82,14 @@ def list_media(
 
 def _run(read: Reader, found: Path, reading: Reading, arguments: tuple[object, ...]) -> Listing:
     listing = read(found, reading, *arguments)
+    if reading.split_column and not listing.examples and not listing.skipped:
+        ignoring = with_roles(reading, {reading.split_column: IGNORE})
+        raise InputError(
+            f"The data has no rows for training: its column {reading.split_column} says test or validation in each. "
+            f"Give it as `validation_data` or, to train on it all the same, set `columns={ignoring}`.",
+            setting="columns",
+            choices={ignoring: "train on the test and validation rows"},
+        )
     listing.notices = reading.notices() + listing.notices
     listing.named_columns = sorted(reading.named_columns)
     return listing

@@ -7,12 +7,24 @@ from pathlib import Path
 from typing import Any
 
 from nbmem.data import kaldi, list_columns, media_layouts
+from nbmem.data.channels import FROM_ZERO
 from nbmem.data.delimited import IsFile, filled_width
 from nbmem.data.examples import UnusableError
-from nbmem.data.layouts import IGNORE, Layout, Match, assign_roles, clues_for, find_layout, match_layout, stated_roles
+from nbmem.data.layouts import (
+    IGNORE,
+    Layout,
+    Match,
+    assign_roles,
+    clues_for,
+    find_layout,
+    match_layout,
+    stated_roles,
+    with_roles,
+)
 from nbmem.data.media_layouts import spell
-from nbmem.data.rows import Row, make_row
+from nbmem.data.rows import LEFT_OUT, Row, make_row
 from nbmem.data.source import Reading
+from nbmem.data.split_columns import Split, is_named_for_splits, split_of
 from nbmem.data.suffixes import is_media_name
 from nbmem.data.tables import Column, Record, Table, expanded, is_empty, read_table
 
@@ -33,6 +45,8 @@ def read_list(file: Path, reading: Reading, layouts: Sequence[Layout], is_file: 
     """Return a row for each of a list's. `is_file` tells whether a cell names one of the media files."""
     if kaldi.is_kaldi(file):
         return kaldi.read_rows(file.parent, reading)
+    if file.suffix.lower() == ".stm" and not reading.is_legacy:
+        return kaldi.read_stm(file, reading)
     table = open_list(file, reading, is_file)
     if len(table.columns) == 1:  # Only names. Each text is then beside its file.
         layouts = [_without_text(layout) for layout in layouts]
@@ -71,9 +85,11 @@ class _ListReader:
     ) -> None:
         self._table = table
         self._layout = next(layout for layout in layouts if not layout.refusal)
+        self._reading = reading
         self._is_legacy = reading.is_legacy
         self._fixed = stated_roles(table, layouts, reading)  # The roles that do not go by a column's name.
         self._spoken_stands_for_written = False
+        self._bad_row_count = 0
         self._names_by_keys: dict[tuple[str, ...], dict[str, str]] = {}
         refused = find_layout(table, [layout for layout in layouts if layout.refusal], self._fixed, spell)
         if self._is_legacy or not refused:
@@ -86,6 +102,7 @@ class _ListReader:
             given=self._fixed,
             spell=spell,
             is_harmless=leftovers.is_harmless if asks else lambda column: True,
+            is_telling=leftovers.is_telling if asks else None,
         )
 
     # The roles.
@@ -110,7 +127,8 @@ class _ListReader:
         if self._is_legacy:  # nbmem 0.1 took no two times from one cell, and only the path from a nested object.
             self._fix(self._column("times"), IGNORE)
             for name in columns:
-                if self._table.has_objects and "." in name and not name.endswith(".path"):
+                is_nested = self._table.has_objects and "." in name and not name.endswith(".path")
+                if is_nested or media_layouts.NEWER_NAMES.fullmatch(spell(name)):
                     self._fix(name, IGNORE)
         for name, column in columns.items():
             if media_layouts.holds_objects(column) and any(map(self._pieces, column.values[:10])):
@@ -167,8 +185,18 @@ class _ListReader:
         if self._table.separator:
             records = _with_whole_texts(self._table, self._match.column("text"))
         names = {role: name for name, role in self._match.roles.items()}
-        rows = (self._row(record, names) for record in records)
+        rows = [self._row(record, names) for record in records]
+        if self._bad_row_count:
+            self._report_bad_rows(are_all_bad=self._bad_row_count == len(rows))
         return [row for row in rows if not _is_annotation(row)]
+
+    def _report_bad_rows(self, are_all_bad: bool) -> None:
+        flags = [name for name, role in self._match.roles.items() if role in media_layouts.FLAG_ROLES]
+        if are_all_bad:
+            ignoring = with_roles(self._reading, dict.fromkeys(flags, IGNORE))
+            reason = f"marks every row as bad, in {', '.join(flags)}: to train on them, set `columns={ignoring}`"
+            raise UnusableError(self._table.file, reason, setting="columns")
+        self._reading.note(self._table.file, f"{self._bad_row_count:,} of the rows are marked as bad, and left out.")
 
     def _row(self, record: Record, names: dict[str, str]) -> Row:
         if not record.cells:
@@ -178,17 +206,32 @@ class _ListReader:
         cells = {role: record.cells[name] for role, name in names.items() if name in record.cells}
         if self._spoken_stands_for_written and is_empty(cells.get("text")) and len(record.cells) > 1:
             cells["text"] = list(record.cells.values())[1]  # It had nothing to spell out.
-        row = make_row(cells, names)
+        row = make_row(self._with_flags(cells, self._match.cells(record)), names)
         row.problem = row.problem or (record.problem if self._table.separator else "")
+        if names.get("channel") == "channel_selector":  # NeMo's.
+            row.channel = FROM_ZERO.get(row.channel, row.channel)
+        if row.problem == LEFT_OUT:
+            self._bad_row_count += 1
+        if self._match.splits.leaves_out(record):
+            row.problem = LEFT_OUT
         used = names.values()
         row.other_files = tuple(one for name, one in record.cells.items() if name not in used and is_media_name(one))
         if not row.span_s:
             row.pieces = self._pieces(cells.get("pieces"))
+        elif names.get("pieces") == "supervisions" and not row.text:  # Lhotse times them from the start of their cut.
+            row.pieces = [_delayed(piece, row.span_s[0]) for piece in self._pieces(cells.get("pieces"))]
         for piece in row.pieces:
+            piece.channel = piece.channel or row.channel
             piece.speaker = piece.speaker or row.speaker
             piece.language = piece.language or row.language
             piece.task = piece.task or row.task
         return row
+
+    def _with_flags(self, cells: dict[str, Any], by_column: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the cells as `make_row` takes them. A flag's role may have several columns, given in `by_column`."""
+        if self._is_legacy:
+            return {role: cell for role, cell in cells.items() if role not in media_layouts.NEWER_ROLES}
+        return cells | {role: by_column.get(role, {}) for role in media_layouts.FLAG_ROLES}
 
     def _pieces(self, value: Any) -> list[Row]:
         """Return the timed texts in a list such as Whisper's `segments`, or none if it holds anything else."""
@@ -200,8 +243,27 @@ class _ListReader:
             names = self._names(cells, media_layouts.PIECE, {})
             if "text" not in names or not names.keys() & {"start", "times"}:
                 return []
-            rows.append(make_row({role: cells[name] for role, name in names.items()}, names))
+            by_role = {role: cells[name] for role, name in names.items()}
+            flags = {role: {name: cells[name]} for role, name in names.items()}
+            row = make_row(self._with_flags(by_role, flags), names)
+            if self._is_held_out(cells):
+                row.problem = LEFT_OUT
+            rows.append(row)
         return rows
+
+    def _is_held_out(self, piece: Mapping[str, Any]) -> bool:
+        """Return whether a timed text names a split of its own that must not train, as WenetSpeech's do."""
+        if self._is_legacy or self._reading.is_for_validation:
+            return False
+        names = [name for name in piece if is_named_for_splits(name) and name not in self._fixed]
+        return any(split_of(piece[name]) is not Split.TRAINING for name in names)
+
+
+def _delayed(row: Row, by_s: float) -> Row:
+    if row.span_s is None:
+        return row
+    start_s, end_s = row.span_s
+    return dataclasses.replace(row, span_s=(start_s + by_s, end_s + by_s))
 
 
 def _is_annotation(row: Row) -> bool:

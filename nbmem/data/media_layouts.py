@@ -1,20 +1,26 @@
 """The known layouts of a list of sound, picture or video files. A new layout is one row in one of these tables.
 
 The roles are `file`, `text`, `start`, `end`, `duration`, `times` (a start and an end in one cell), `pieces` (a list of
-timed texts), `speaker`, `language` and `task`. `rows.make_row` reads them.
+timed texts), `speaker`, `language`, `target_language`, `task`, `channel`, and the flags `good` and `bad`.
+`rows.make_row` reads them.
 """
 
+import re
+
 from nbmem.data import times
+from nbmem.data.channels import LETTERS
 from nbmem.data.layouts import Layout, plain
+from nbmem.data.rows import as_flag
 from nbmem.data.suffixes import is_media_name
 from nbmem.data.tables import Column
 
 
 def spell(name: str) -> str:
-    """Return a column's name as it is compared: without the objects around it, and a time's without its unit."""
+    """Return a column's name as it is compared: without outer objects, a time's unit or a control picture's number."""
     _, dot, key = name.rpartition(".")
     is_nested = bool(dot) and key.isidentifier()
-    return times.bare_name(plain(key if is_nested else name))
+    spelled = plain(key if is_nested else name)
+    return "control" if re.fullmatch(r"(?:control|ctrl)(?:path|image|img)?\d+", spelled) else times.bare_name(spelled)
 
 
 def holds_files(column: Column) -> bool:
@@ -38,6 +44,20 @@ def holds_objects(column: Column) -> bool:
     return any(isinstance(value, list) and isinstance(value[0], dict) for value in column.values)
 
 
+def _holds_flags(column: Column) -> bool:
+    """Return whether each cell says yes or no. Under `status` or `quality` it takes a word, as 0 may be the best."""
+    needs_words = spell(column.name) in ("status", "quality")
+    if needs_words and not all(str(value).strip().isalpha() for value in column.values):
+        return False
+    return all(as_flag(value) is not None for value in column.values)
+
+
+def _holds_channels(column: Column) -> bool:
+    """Return whether it names a recording's channels. One called `channel` may as well name a broadcaster's."""
+    names = [str(value).strip().lower() for value in column.values]
+    return all(name in LETTERS or re.fullmatch(r"\d", name) for name in names)
+
+
 FILE = (
     "file_name file_path file audio_filepath audio_path audio_file audio_filename wav_filename wav_path wav_file "
     "image_path image_file image_filename img_path video_path video_file path audio wav image img video "
@@ -45,25 +65,42 @@ FILE = (
 )
 TEXT = (
     "transcription transcript caption text sentence txt normalized_text normalized_transcription transcriptions "
-    "transcripts captions prompt description utterance"
+    "transcripts captions prompt description utterance text_tn wrd tgt_text cap"
 )
 _TIMES = {
-    "start": "start start_time start_s start_sec start_seconds begin begin_time offset start_ms start_time_ms onset",
-    "end": "end end_time end_s end_sec end_seconds stop stop_time end_ms end_time_ms",
+    "start": "start start_time start_s start_sec start_seconds begin begin_time offset start_ms start_time_ms onset "
+    "from from_s from_sec from_ms",
+    "end": "end end_time end_s end_sec end_seconds stop stop_time end_ms end_time_ms to to_s to_sec to_ms",
     "duration": "duration duration_s duration_sec duration_seconds duration_ms",
     "times": "timestamp timestamps times time time_range span interval range segment",
 }
 _VOICE = {
     "speaker": "speaker speaker_id speaker_name spk spk_id client_id",
-    "language": "language lang locale language_code lang_code",
-    "task": "task",
+    "language": "language lang locale language_code lang_code source_lang source_language src_lang",
+    "target_language": "target_lang target_language tgt_lang",
+    "task": "task taskname",
+    "channel": "channel channel_selector channel_id channel_index",
 }
+# `is_valid` is not among these, because fastai marks its validation rows so.
+_FLAGS = {
+    "good": "good is_good valid ok is_ok keep include use usable accepted approved is_approved correct "
+    "is_correct status verdict quality",
+    "bad": "bad is_bad invalid is_invalid exclude excluded skip skipme ignore drop discard reject rejected delete "
+    "deleted is_deleted",
+}
+FLAG_ROLES = tuple(_FLAGS)
+# Roles and names that nbmem 0.1 did not know. A run that it began goes on without them.
+NEWER_ROLES = (*FLAG_ROLES, "channel", "target_language")
+NEWER_NAMES = re.compile("(?:from|to)(?:s|sec|ms)?|(?:source|src)lang(?:uage)?|taskname")
 _CHECKS = {
     "start": _holds_times,
     "end": _holds_times,
     "duration": _holds_times,
     "times": holds_pairs,
     "pieces": holds_objects,
+    "channel": _holds_channels,
+    "good": _holds_flags,
+    "bad": lambda column: _holds_flags(column) or spell(column.name) == "skipme",  # NeMo writes a reason there.
     "text": lambda column: not holds_objects(column),
 }
 
@@ -71,7 +108,8 @@ _ANY_METADATA = (
     "note notes comment comments remark remarks title source origin dataset corpus collection category topic genre "
     "author creator artist uploader owner credit copyright attribution annotator format codec mime_type extension size "
     "duration length dur width height resolution aspect_ratio fps frames frame_rate original_path original_full_path "
-    "original_file original_filename original_name source_file folder directory set partition fold year score"
+    "original_file original_filename original_name source_file folder directory set partition fold year score "
+    "sources reader narrator album"
 )
 # Of Common Voice, LibriSpeech, LibriTTS, FLEURS, VoxPopuli, GigaSpeech, MLS, MInDS-14, VCTK, NeMo and Whisper.
 _SPEECH_METADATA = (
@@ -80,22 +118,23 @@ _SPEECH_METADATA = (
     "text_normalized normalized normalised normalised_text normalized_sentence text_no_preprocessing spoken_text "
     "is_gold_transcript english_transcription intent intent_class chapter book session microphone mic device emotion "
     "style ipa phonemes phones phonetic pinyin phonetic_detail word_detail dialect_region sentence_type pred_text "
-    "sampling_rate sample_rate channels array words word_segments tokens wer cer snr taskname pnc"
+    "sampling_rate sample_rate channels array words word_segments tokens wer cer snr pnc "
+    "tags environment channel_ids"
 )
 # Of Hugging Face's image folders, LAION, DiffusionDB, COCO and OpenVid.
 _PICTURE_METADATA = (
     "class class_name style medium photographer camera location seed step steps cfg guidance sampler scheduler model "
     "negative_prompt user_name nsfw image_nsfw prompt_nsfw similarity aesthetic exif status error_message language "
-    "camera_motion sentids"
+    "camera_motion sentids thumbnail"
 )
 _SPEECH = f"{_ANY_METADATA} {_SPEECH_METADATA}"
 _PICTURES = f"{_ANY_METADATA} {_PICTURE_METADATA}"
 
 
-def _refused(title: str, first: str, second: str, refusal: str) -> Layout:
+def _refused(title: str, first: str, second: str, refusal: str, dispensable: str = "") -> Layout:
     """Return the layout of a table whose rows have two pictures, which no model here can train on."""
     checks = {"first": holds_files, "second": holds_files}
-    return Layout(title, {"second": second, "first": first}, refusal=refusal, checks=checks)
+    return Layout(title, {"second": second, "first": first}, refusal=refusal, dispensable=dispensable, checks=checks)
 
 
 UNTRAINABLE = (
@@ -121,8 +160,8 @@ UNTRAINABLE = (
         "conditioning conditioning_file_name condition condition_image cond_image guide hint canny depth depth_map "
         "pose reference reference_image ref_image source_image input_image original_image before_image first_frame "
         "mask mask_image mask_path mask_file mask_file_name",
-        "nbmem trains on whole pictures and their captions alone. To do that, give the other column the role ignore, "
-        "as in `columns=NAME=ignore`.",
+        "nbmem trains on whole pictures and their captions alone.",
+        dispensable="second",
     ),
 )
 
@@ -130,33 +169,31 @@ SPEECH = (
     Layout(
         "speech with transcripts",
         required={"file": FILE, "text": TEXT},
-        optional=_TIMES | _VOICE | {"pieces": "segments"},
+        optional=_TIMES | _VOICE | _FLAGS | {"pieces": "segments"},
+        several=FLAG_ROLES,
         metadata=_SPEECH,
         checks=_CHECKS,
     ),
     Layout(
         "recordings with timed texts",
         required={"file": FILE, "pieces": "segments"},
-        optional=_TIMES | _VOICE,
+        optional=_TIMES | _VOICE | _FLAGS,
+        several=FLAG_ROLES,
         metadata=_SPEECH,
         checks=_CHECKS,
     ),
 )
-CAPTIONED_PICTURES = (
-    *UNTRAINABLE,
-    Layout("pictures with captions", {"file": FILE, "text": TEXT}, metadata=_PICTURES, checks=_CHECKS),
-)
-CAPTIONED_VIDEOS = (
-    *UNTRAINABLE,
-    Layout("videos with captions", {"file": FILE, "text": TEXT}, _TIMES, metadata=_PICTURES, checks=_CHECKS),
-)
-PICTURES = (*UNTRAINABLE, Layout("pictures", {"file": FILE}, metadata=_PICTURES))
-VIDEOS = (*UNTRAINABLE, Layout("videos", {"file": FILE}, _TIMES, metadata=_PICTURES, checks=_CHECKS))
 
-# One of the timed texts in a row's `pieces`. whisper.cpp calls its times `from` and `to`.
-PIECE = Layout(
-    "a timed text",
-    required={"text": TEXT},
-    optional=_TIMES | _VOICE | {"start": f"{_TIMES['start']} from", "end": f"{_TIMES['end']} to"},
-    checks=_CHECKS,
-)
+
+def _visual(title: str, required: dict[str, str], optional: dict[str, str]) -> tuple[Layout, ...]:
+    """Return the layouts for a model of pictures or videos: those that it refuses, and then its own."""
+    return *UNTRAINABLE, Layout(title, required, optional | _FLAGS, FLAG_ROLES, _PICTURES, checks=_CHECKS)
+
+
+CAPTIONED_PICTURES = _visual("pictures with captions", {"file": FILE, "text": TEXT}, {})
+CAPTIONED_VIDEOS = _visual("videos with captions", {"file": FILE, "text": TEXT}, _TIMES)
+PICTURES = _visual("pictures", {"file": FILE}, {})
+VIDEOS = _visual("videos", {"file": FILE}, _TIMES)
+
+# One of the timed texts in a row's `pieces`.
+PIECE = Layout("a timed text", {"text": TEXT}, _TIMES | _VOICE | _FLAGS, FLAG_ROLES, checks=_CHECKS)

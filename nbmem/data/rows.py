@@ -11,6 +11,16 @@ from nbmem.data import times
 from nbmem.data.layouts import plain
 from nbmem.data.sheets import SPREADSHEET_ERROR
 
+# The `problem` of a row that its list marks as bad, or as held out. It is no fault, so it is not reported as skipped.
+LEFT_OUT = "is left out by its list"
+_FLAGS = {
+    **dict.fromkeys(("1", "1.0", "true", "yes", "y", "x", "ok", "good", "valid", "validated", "correct"), True),
+    **dict.fromkeys(("accept", "accepted", "approved", "keep", "include", "pass", "passed"), True),
+    **dict.fromkeys(("0", "0.0", "false", "no", "n", "bad", "invalid", "invalidated", "incorrect", "wrong"), False),
+    **dict.fromkeys(("reject", "rejected", "skip", "drop", "delete", "exclude", "fail", "failed"), False),
+}
+_TASKS = {"asr": "transcribe", "ast": "translate", "s2t_translation": "translate"}  # By NeMo's names.
+
 
 @dataclass(slots=True)
 class Row:
@@ -21,6 +31,7 @@ class Row:
     speaker: str = ""
     language: str = ""
     task: str = ""
+    channel: str = ""  # As its list names it, in lower case.
     span_s: tuple[float, float] | None = None  # Its start and its end. An infinite end is the file's.
     problem: str = ""  # Why it cannot be used. Continues a sentence that begins with the file.
     is_blank: bool = False  # Whether it has a cell or a file for its text, and that is empty.
@@ -46,6 +57,8 @@ def make_row(cells: Mapping[str, Any], names: Mapping[str, str] | None = None) -
     """Return the row for cells by their role. The columns' `names`, by role, tell the unit of each time."""
     written = {role: _as_text(value) for role, value in cells.items()}
     row = Row(written.get("file", ""), language=written.get("language", ""), task=written.get("task", ""))
+    row.task = _TASKS.get(row.task, row.task)
+    row.channel = written.get("channel", "").lower()
     row.speaker = unicodedata.normalize("NFKC", written.get("speaker", "")).casefold().rstrip(".")
     if isinstance(cells.get("text"), list):
         texts = [tidy(text) for text in cells["text"] if isinstance(text, str) and text.strip()]
@@ -69,7 +82,35 @@ def make_row(cells: Mapping[str, Any], names: Mapping[str, str] | None = None) -
         except ValueError:
             span = f"{written.get('start', '')!r} to {written.get('end') or written.get('duration', '')!r}"
             row.problem = f"is listed from {span}: give a start and a later end, as 62.5 or 1:02.5"
+    _set_translation(row, written.get("target_language", ""))
+    if _is_marked_as_bad(cells):
+        row.problem = LEFT_OUT
     return row
+
+
+def as_flag(value: Any) -> bool | None:
+    """Return whether a cell says yes or no, or None if it says neither."""
+    return _FLAGS.get(_as_text(value).lower())
+
+
+def _is_marked_as_bad(cells: Mapping[str, Any]) -> bool:
+    """Return whether one of a row's flags keeps it out of training. Under `bad`, a reason does so too."""
+    if any(as_flag(value) is False for value in cells.get("good", {}).values()):
+        return True
+    reasons = [_as_text(value).lower() for value in cells.get("bad", {}).values()]
+    return any(reason not in ("", "0", "0.0", "false", "no", "n", "keep", "ok") for reason in reasons)
+
+
+def _set_translation(row: Row, text_language: str) -> None:
+    """Mark a row as a translation if its text is in another language than its speech."""
+    spoken = re.split("[-_]", row.language.lower())[0]
+    written = re.split("[-_]", text_language.lower())[0]
+    if not spoken or not written or spoken == written:
+        return
+    if written in ("en", "eng", "english"):
+        row.task = "translate"
+    else:
+        row.problem = row.problem or f"is translated into {text_language}, and Whisper translates only into English"
 
 
 def _as_text(value: Any) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 from nbmem.data.decoding import MOST_CAPTION_BYTES, MOST_TEXT_BYTES, TextFile
 from nbmem.data.examples import UnusableError
 from nbmem.data.files import fold
+from nbmem.data.kaldi import read_stm
 from nbmem.data.lists import read_json_beside
 from nbmem.data.rows import Row, make_row, tidy
 from nbmem.data.source import Reading
@@ -23,7 +24,9 @@ class Sidecars:
     def __init__(self, reading: Reading, *, is_timed: bool = False) -> None:
         self._reading = reading
         self._is_timed = is_timed
-        self._endings = (*SUBTITLES, *CAPTIONS) if is_timed else CAPTIONS  # The preferred one first.
+        self._endings: tuple[str, ...] = (*SUBTITLES, *CAPTIONS) if is_timed else CAPTIONS  # Preferred first.
+        if is_timed and not reading.is_legacy:
+            self._endings += (".stm",)
         self._names_by_folder: dict[Path, dict[str, list[str]]] = {}
 
     def has_text(self, file: str) -> bool:
@@ -71,6 +74,11 @@ class Sidecars:
         suffix = file.suffix.lower()
         if suffix == ".json":
             return read_json_beside(file, self._reading, row.file)
+        if suffix == ".stm":
+            utterances = read_stm(file, self._reading)
+            if len({one.file for one in utterances}) != 1:
+                raise UnusableError(file, "is not about one recording: give its path as the data")
+            return [replace(one, file=row.file) for one in utterances]
         is_caption = suffix not in SUBTITLES
         most_bytes = MOST_CAPTION_BYTES if is_caption else MOST_TEXT_BYTES
         text = TextFile(file, self._reading, most_bytes, is_caption=is_caption).read()

@@ -30,9 +30,10 @@ def audio_example(file: str) -> Clip:
 
 
 def load_audio(clip: Example, sample_rate: int) -> np.ndarray:
-    """Return a clip's samples as float32, with the channels mixed to one. A duration of 0 stands for all the rest."""
+    """Return a clip's samples as float32: its own channel, or all mixed. A duration of 0 stands for all the rest."""
     file = clip.file
     start_s, duration_s = clip.span_s
+    channel = clip.channel if isinstance(clip, Clip) else None
     if start_s > NEAR_START_S and file.lower().endswith(_UNINDEXED):
         with suppress(InputError, OSError):  # Without room for the copy, the original is only slower.
             file = _indexed_copy(file)
@@ -41,8 +42,8 @@ def load_audio(clip: Example, sample_rate: int) -> np.ndarray:
         with sound, suppress(soundfile.LibsndfileError):  # ffmpeg reads past damage that stops libsndfile.
             sound.seek(round(start_s * sound.samplerate))
             channels = sound.read(round(duration_s * sound.samplerate) or -1, "float32", always_2d=True)
-            return soxr.resample(_mixed(channels), sound.samplerate, sample_rate)
-    return _mixed(_decode_with_ffmpeg(file, start_s, duration_s, sample_rate))
+            return soxr.resample(_mono(channels, channel), sound.samplerate, sample_rate)
+    return _mono(_decode_with_ffmpeg(file, start_s, duration_s, sample_rate), channel)
 
 
 def _decode_with_ffmpeg(file: str, start_s: float, duration_s: float, sample_rate: int) -> np.ndarray:
@@ -57,9 +58,20 @@ def _decode_with_ffmpeg(file: str, start_s: float, duration_s: float, sample_rat
     return from_start[: round(duration_s * sample_rate) or None]
 
 
-def _mixed(channels: np.ndarray) -> np.ndarray:
-    """Return the channels' mean or, where they cancel, as when one is wired the wrong way round, the loudest."""
+def count_channels(file: str) -> int:
+    """Return how many channels `load_audio` can choose from. ffmpeg gives two at most."""
+    sound = _open(file)
+    if sound is None:
+        return int(_decode_with_ffmpeg(file, start_s=0, duration_s=0.1, sample_rate=8000).shape[1])
+    with sound:
+        return int(sound.channels)
+
+
+def _mono(channels: np.ndarray, chosen: int | None) -> np.ndarray:
+    """Return the chosen channel, or else their mean. Where they cancel, as if wired in reverse, return the loudest."""
     channels = np.nan_to_num(channels, posinf=1, neginf=-1)
+    if chosen is not None:
+        return channels[:, chosen].copy()
     mean = channels.mean(axis=1)
     energies = np.square(channels).sum(axis=0)
     if np.square(mean).sum() < CANCELLED * energies.max():

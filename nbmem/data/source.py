@@ -15,6 +15,7 @@ class DataSource:
     columns: Mapping[str, str] = field(default_factory=dict)  # The role of a table's column, by the column's name.
     # For a run that nbmem 0.1 began, which must go on with the examples that it had: ask nothing, and read as then.
     is_legacy: bool = False
+    is_for_validation: bool = False  # A table with a column of splits then gives its validation rows.
 
     @classmethod
     def of(cls, source: "DataSource | str") -> "DataSource":
@@ -34,12 +35,19 @@ class Reading:
     encoding: str | None = None
     columns: Mapping[str, str] = field(default_factory=dict)
     is_legacy: bool = False
+    is_for_validation: bool = False
+    split_column: str = ""  # The last column that kept rows out of training, for naming a held-out split.
     named_columns: set[str] = field(default_factory=set)  # Those names in `columns` that a table had.
     folders: set[str] = field(default_factory=set)  # Only a change in one of these can change the result.
     last_encoding: str = ""  # Of the last file that was not Unicode.
     caption_encodings: dict[Path, str | None] = field(default_factory=dict)  # The one that a folder's captions share.
     # By file: each thing that is said of it, with how to name the file in that notice.
     _notes: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, source: DataSource) -> "Reading":
+        """Begin a reading with a source's settings."""
+        return cls(source.encoding, source.columns, source.is_legacy, source.is_for_validation)
 
     def note(self, file: str | Path, text: str, sample: str = "") -> None:
         """Record how a file was read. A `sample` of the file is shown beside its name."""

@@ -49,4 +49,4 @@ def bare_name(plain_name: str) -> str:
 
 def is_in_milliseconds(plain_name: str) -> bool:
     """Return whether a column's name ends in that unit."""
-    return bool(re.search(f"{_MILLISECONDS}$", plain_name))
+    return bool(re.search(f"{_MILLISECONDS}$", plain_name)) and not plain_name.endswith("froms")  # That is `from_s`.

@@ -13,11 +13,10 @@ import numpy as np
 
 from nbmem.data import media_layouts
 from nbmem.data.caption_lines import AUTO
-from nbmem.data.conventions import without_masks
-from nbmem.data.discovery import Wanted, find_rows
+from nbmem.data.discovery import Wanted
 from nbmem.data.examples import Listing, Skipped, UnusableError, usable
 from nbmem.data.frames import inspect, is_still, load_frames, stills_in, write_video
-from nbmem.data.images import list_captioned
+from nbmem.data.images import find_picture_rows, list_captioned
 from nbmem.data.kinds import Kind
 from nbmem.data.listings import list_media
 from nbmem.data.pictures import Picture, Video
@@ -29,6 +28,7 @@ from nbmem.data.suffixes import IMAGES, VIDEOS
 __all__ = ["load_frames", "read_clips_and_pictures", "read_videos", "write_video"]
 
 UNEVEN = 2.5  # How many times longer or shorter than the median a frame may last. One dropped frame is within that.
+CUT_SLACK_S = 0.2  # How far a file that was cut at two times may be from lasting their difference.
 FRAME_GROUP = 4  # A model that takes shortened windows encodes its frames as one, and then groups of this many.
 _SUFFIXES = (*VIDEOS, ".gif", *IMAGES)
 
@@ -42,9 +42,7 @@ def read_videos(source: DataSource | str, *, frames: int, stride: int) -> Listin
 
 
 def _list_videos(found: Path, reading: Reading, frames: int, stride: int) -> Listing:
-    rows = find_rows(found, reading, Wanted(_SUFFIXES, media_layouts.VIDEOS))
-    if found.is_dir():
-        rows = without_masks(rows, reading)
+    rows = find_picture_rows(found, reading, Wanted(_SUFFIXES, media_layouts.VIDEOS))
     listing = Listing()
     frame_folders = set()
     for row in rows:
@@ -113,7 +111,11 @@ def _listed_stretch(row: Row, reading: Reading) -> tuple[Video, Times]:
         reading.note(row.file, "HDR, and converted to ordinary colours.")
     if row.span_s:
         first_s, last_s = row.span_s
-        times_s = [(start_s, end_s) for start_s, end_s in times_s if first_s <= start_s < last_s]
+        file_s = times_s[-1][1] if times_s else 0.0
+        # A list may keep the times of the longer video from which the file was cut.
+        was_cut_already = first_s > CUT_SLACK_S and abs(last_s - first_s - file_s) < CUT_SLACK_S
+        if reading.is_legacy or not was_cut_already:
+            times_s = [(start_s, end_s) for start_s, end_s in times_s if first_s <= start_s < last_s]
     return video, times_s
 
 

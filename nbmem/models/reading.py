@@ -31,11 +31,11 @@ def read_data(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing
     options = family.read_options(recipe.options)
     columns = settings.as_mapping(recipe.columns)
 
-    def read(path: str) -> Listing:
-        return _read(family, DataSource(path, recipe.encoding, columns, is_legacy), options)
+    def read(path: str, is_for_validation: bool = False) -> Listing:
+        return _read(family, DataSource(path, recipe.encoding, columns, is_legacy, is_for_validation), options)
 
     listing = read(recipe.data) if recipe.data else Listing()
-    held = read(recipe.validation_data) if recipe.validation_data else None
+    held = read(recipe.validation_data, is_for_validation=True) if recipe.validation_data else None
     if recipe.data:
         _check_columns_were_found(columns, listing, held)
     return listing, held

@@ -42,6 +42,9 @@ def test_a_wrap_that_falls_on_a_full_stop_is_told_by_the_other_files(read):
     ("written", "caption"),
     [
         ("barn, red,\noutdoors", "barn, red, outdoors"),
+        ("a red barn standing\nin a snowy field", "a red barn standing in a snowy field"),
+        ("a dog sitting on\nthe stairs", "a dog sitting on the stairs"),
+        ("Eine rote Scheune steht\nallein im Schnee.", "Eine rote Scheune steht allein im Schnee."),
         ("a dog on a\nbench", "a dog on a bench"),
         ("A dog sits on a bench.\nIt looks at the river.", "A dog sits on a bench. It looks at the river."),
         (
@@ -58,6 +61,8 @@ def test_a_line_that_goes_on_is_joined(read, written, caption):
 @pytest.mark.parametrize(
     "lines",
     [
+        ["on the beach", "in the park"],
+        ["a man with a hat on", "a man outdoors"],
         ["a dog", "a brown dog on a bench", "pet photo"],
         ["a photo of a brown dog that sits on a bench by the river", "a dog outdoors"],
         ["a small brown dog sits on a wooden bench beside the river", "a terrier rests outdoors in the late afternoon"],
@@ -78,6 +83,11 @@ def test_an_unclear_break_goes_as_the_others_do_or_is_a_question(read):
     assert read(UNCLEAR, caption_lines="alternatives") == [UNCLEAR.split("\n")]
     assert read(UNCLEAR, textwrap.fill(PROSE, 60))[0] == [UNCLEAR.replace("\n", " ")]
     assert read(UNCLEAR, "a dog\npet photo")[0] == UNCLEAR.split("\n")
+
+
+def test_paragraphs_are_not_taken_for_alternatives_unasked(read):
+    with pytest.raises(InputError, match="caption_lines"):
+        read(f"{PROSE}\n\nA heron waits in the shallows.")
 
 
 def test_a_trigger_is_a_word(read):

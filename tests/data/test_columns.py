@@ -56,6 +56,8 @@ def refusal(data, model="whisper-tiny", **settings):
         {"audio": {"cut": {"begin": "0:00.5", "end": "0:01.5"}}},
         {"audio": {"timestamp": [0.5, 1.5]}},
         {"time": "0:00.5 - 0:01.5"},
+        {"segment": {"from_s": 0.5, "to_s": 1.5}},
+        {"time": {"from": "00:00:00,500", "to": "00:00:01,500"}},
     ],
     ids=str,
 )
@@ -82,7 +84,12 @@ def test_joined_lists_may_spell_their_keys_differently(speech):
         {"translation": GERMAN},
         {"extra": [{"before": text} for text in GERMAN]},
         {"checked": [True, False, True]},
-        {"quality": ["good", "bad", "good"]},
+        {"urteil": ["good", "bad", "good"]},
+        {"is_valid": [True, False, True]},
+        {"status": ["heard twice", "rejected", "new"]},
+        {"rating": [5, 1, 4]},
+        {"start_idx": [0, 800, 1600]},
+        {"first_sample_offset": [800, 800, 800]},
         {"sprache": ["de", "en", "de"]},
         {"anfang": [0, 0.5, 1], "ende": [1, 1.5, 2]},
         {"start_sample": [0, 800, 1600]},
@@ -135,6 +142,11 @@ METADATA = {
     },
     "librispeech": lambda at: {"file": f"{at}.wav", "text": SAID[at], "speaker_id": at, "chapter_id": 7 * at},
     "deepspeech": lambda at: {"wav_filename": f"{at}.wav", "wav_filesize": 900 + at, "transcript": SAID[at]},
+    "parler": lambda at: {"file": f"{at}.wav", "text": SAID[at], "pitch_std": 30.5 + at, "speaking_rate": 90.5 + at},
+    "an audiobook": lambda at: {
+        **{"file": f"{at}.wav", "text": SAID[at], "book_title": f"Volume {at} of it", "read_by": f"Reader no. {at}"},
+        **{"channel": at % 2, "start_date": f"2024-03-0{at + 1}"},
+    },
     "ids, dates, measures and labels": lambda at: {
         **{"file": f"{at}.wav", "text": SAID[at], "take": f"take-{at}", "when": f"2024-03-0{at + 1}"},
         **{"loudness": -20.5 - at, "sprecher": ["anna", "bernd", "anna"][at], "duration": 2.0, "project": "my book"},
@@ -148,6 +160,54 @@ def test_metadata_is_no_question(speech, name):
     listing = read(speech)
     assert [(clip.text, clip.span_s) for clip in listing.examples] == [(text, (0, 2)) for text in SAID]
     assert not listing.skipped
+
+
+@pytest.mark.parametrize(
+    "columns",
+    [
+        lambda at: {"original_width": 300 + at, "original_height": 400 + at, "punsafe": at / 99, "status": "success"},
+        lambda at: {"label": at % 2},
+        lambda at: {"comment_number": at % 2},
+        lambda at: {"objects": {"bbox": [[1, 2, 3, 4 + at]], "categories": [at]}},
+    ],
+    ids=["laion", "a class", "flickr30k", "detections"],
+)
+def test_the_metadata_of_pictures_is_no_question(pictures, columns):
+    write_list(pictures, lambda at: {"file_name": f"{at}.png", "text": SAID[at]} | columns(at))
+    assert [one.text for one in read(pictures, "sdxl").examples] == SAID
+
+
+@pytest.mark.parametrize("columns", [{"crop": [0, 0, 4, 4]}, {"xmin": 2, "xmax": 6}, {"rotation": 90}], ids=str)
+def test_a_crop_is_a_question_even_if_it_is_the_same_in_each_row(pictures, columns):
+    write_list(pictures, lambda at: {"file_name": f"{at}.png", "text": SAID[at]} | columns)
+    assert next(iter(columns)) in str(refusal(pictures, "sdxl"))
+
+
+def test_cocos_captions_are_joined_to_their_pictures(pictures):
+    images = [{"id": 70 + at, "file_name": f"{at}.png", "width": 8} for at in range(3)]
+    captions = [{"image_id": 70 + at, "caption": texts[at]} for texts in (SAID, GERMAN) for at in range(3)]
+    (pictures / "captions.json").write_text(json.dumps({"info": {}, "images": images, "annotations": captions}))
+    assert [one.captions for one in read(pictures, "sdxl").examples] == list(zip(SAID, GERMAN, strict=True))
+
+
+def test_lhotses_supervisions_are_timed_from_their_cut(speech):
+    def cut(at):
+        supervision = {"start": 0.25, "duration": 1, "channel": 0, "text": SAID[at]}
+        recording = {"id": str(at), "sources": [{"type": "file", "source": f"{at}.wav"}], "duration": 2.0}
+        return {"id": f"cut{at}", "start": 0.5, "duration": 1.5, "supervisions": [supervision], "recording": recording}
+
+    write_list(speech, cut, "cuts.jsonl")
+    assert [(clip.text, clip.span_s) for clip in read(speech).examples] == [(text, (0.75, 1)) for text in SAID]
+
+
+def test_a_text_in_another_language_than_its_speech_is_a_translation(speech):
+    targets = ["de", "en", "fr"]
+    languages = [{"source_lang": "de", "target_lang": target} for target in targets]
+    write_list(speech, lambda at: {"audio_filepath": f"{at}.wav", "text": SAID[at]} | languages[at])
+    listing = read(speech)
+    assert [(clip.language, clip.task) for clip in listing.examples] == [("de", ""), ("de", "translate")]
+    assert "translated into fr" in listing.skipped[0].reason
+    assert [(clip.language, clip.task) for clip in read(speech, is_legacy=True).examples] == [("", "")] * 3
 
 
 def test_a_list_may_be_parquet(speech):
@@ -168,6 +228,7 @@ def test_the_files_of_another_split_are_not_counted_as_skipped(speech):
         ("image", "edited_image", "before and after an edit"),
         ("source", "target", "before and after an edit"),
         ("file_name", "conditioning_image", "control pictures"),
+        ("image_path", "control_path_0", "control pictures"),
         ("chosen", "rejected", "preference pairs"),
         ("image", "bearbeitet", "may change what a row means: bearbeitet"),
     ],

@@ -6,6 +6,7 @@ from PIL import Image, ImageCms
 
 from nbmem.data import pixels
 from nbmem.data.images import image_example, load_image, read_captioned, read_images
+from nbmem.data.source import DataSource
 from nbmem.errors import InputError
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -125,20 +126,50 @@ def draw(folder, captions):
     return str(folder)
 
 
-def test_masks_and_conditioning_pictures_are_named_and_not_trained(tmp_path):
+def test_masks_are_named_and_not_trained(tmp_path):
     masks = [
         "a-masklabel.png",
-        "a-condlabel.png",
         "a_depth.png",
         "a.mask.png",
         "masks/b.png",
-        "conditioning_images/b.png",
     ]
     pictures = {"a.jpg": "", "images/b.png": "", "a_mask.jpg": "a mask", "gas_mask.png": "", "masks/venetian.png": ""}
     listing = read_captioned(draw(tmp_path, dict.fromkeys(masks) | pictures), prompt="zork")
     assert {str(Path(one.file).relative_to(tmp_path)) for one in listing.examples} == set(pictures)
     assert not listing.skipped
     assert f"and {len(masks) - 1} more: left out as a mask" in listing.notices[0]
+
+
+@pytest.mark.parametrize(
+    ("control", "result", "name"),
+    [
+        ("control_directory/{}_0.png", "image_directory/{}.png", "control_directory"),  # musubi-tuner
+        ("control_2/{}.png", "dataset/{}.jpg", "control_2"),  # ai-toolkit
+        ("conditioning_images/{}.png", "images/{}.png", "conditioning_images"),  # diffusers
+        ("before/{}.png", "after/{}.png", "before"),
+        ("refs/{}.png", "{}.png", "refs"),
+        ("train_A/{}.png", "train_B/{}.png", "train_A"),
+        ("{}_start.png", "{}_end.png", "start"),
+        ("{}-condlabel.png", "{}.png", "condlabel"),  # OneTrainer
+    ],
+)
+@pytest.mark.parametrize("prompt", [None, "zork"])
+def test_control_pictures_are_refused_by_name(tmp_path, control, result, name, prompt):
+    results = {result.format(stem): "make it blue" for stem in ("cat", "dog")}
+    folder = draw(tmp_path, results | {control.format(stem): "" for stem in ("cat", "dog")})
+    with pytest.raises(InputError, match="control pictures, or pictures before and after an edit") as raised:
+        read_captioned(folder, prompt=prompt)
+    assert list(raised.value.choices) == [f"{name}=ignore"]
+    listing = read_captioned(DataSource(folder, columns={name: "ignore"}), prompt=prompt)
+    assert [str(Path(one.file).relative_to(tmp_path)) for one in listing.examples] == list(results)
+    assert (listing.skipped, listing.named_columns) == ([], [name])
+    assert read_captioned(DataSource(folder, is_legacy=True), prompt=prompt).examples
+
+
+@pytest.mark.parametrize("caption", ["", "a dancer"])
+def test_folders_of_subjects_may_number_their_pictures_alike(tmp_path, caption):
+    names = [f"{folder}/{number}.png" for folder in ("pose", "face", "reference") for number in (1, 2)]
+    assert len(read_captioned(draw(tmp_path, dict.fromkeys(names, caption)), prompt="zork").examples) == 6
 
 
 def test_kohyas_folders(tmp_path):
