@@ -100,10 +100,12 @@ def _add_rows(listing: Listing, text_table: TextTable, reading: Reading) -> None
     """Add each row to the examples or to the skipped. One that is marked as bad is neither: it is left out as asked."""
     table, match, rows = text_table
     file = str(table.file)
-    first_prompts: dict[str, str] = {}  # By the id of a conversation that spans several rows.
+    groups: dict[str, str] = {}  # By the id of a conversation that spans several rows.
     count_before = len(listing.examples)
     marked_bad = 0
     for record in table.records():
+        if not record.problem and match.splits.leaves_out(record):
+            continue
         try:
             if record.problem:
                 raise BadRow(record.problem)
@@ -120,7 +122,7 @@ def _add_rows(listing: Listing, text_table: TextTable, reading: Reading) -> None
             continue
         conversation = Conversation.of(turns, file, record.number)
         if not is_empty(cells.get("thread")):
-            thread = first_prompts.setdefault(str(cells["thread"]), conversation.group)
+            thread = groups.setdefault(str(cells["thread"]), conversation.group)
             conversation = Conversation.of(turns, file, record.number, thread)
         listing.examples.append(conversation)
     if marked_bad and len(listing.examples) == count_before:

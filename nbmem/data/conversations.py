@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from nbmem.data.examples import Example
+from nbmem.seeds import seed_for
 
 SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
 
@@ -40,7 +41,7 @@ class Conversation(TextExample):
     kind: ClassVar[str] = "conversation"
 
     outline: tuple[tuple[str, int, bool], ...] = ()  # Each turn's role, its length, and whether it is trained.
-    thread: str = ""  # If it continues a conversation that began in another row, that one's first prompt.
+    thread: str = ""  # If it continues a conversation that began in another row, that one's group.
 
     @classmethod
     def of(cls, turns: Sequence[Turn], file: str = "", row: int = 0, thread: str = "") -> "Conversation":
@@ -65,8 +66,11 @@ class Conversation(TextExample):
 
     @property
     def group(self) -> str:
-        """Return its first prompt, which the rows of one conversation share, as do several answers to one prompt."""
-        return self.thread or next((turn.text for turn in self.turns if turn.role == USER), "")
+        """Return a hash of its first prompt, which a conversation's rows share, as do several answers to one prompt."""
+        if self.thread:
+            return self.thread
+        prompts = [turn.text for turn in self.turns if turn.role == USER]
+        return f"{seed_for(prompts[:1]):x}"
 
     @property
     def identity(self) -> Hashable:

@@ -338,7 +338,8 @@ def test_rows_that_belong_together_share_a_group(read):
         {"conversation_id": "y", "prompt": "Hi", "response": "Hey"},
         {"conversation_id": "z", "prompt": "Bye", "response": "Bye"},
     ]
-    assert [example.group for example in read(rows).examples] == ["Hi", "Hi", "Hi", "Bye"]
+    first, continued, same_prompt, other = (example.group for example in read(rows).examples)
+    assert first == continued == same_prompt != other
     short, long = read([{"messages": chat("a", "b")}, {"messages": chat("a", "b", "c", "d")}]).examples
     assert list(long.contained_identities()) == [short.identity]
 

@@ -117,9 +117,14 @@ class CausalModel(Model):
         return "own" if vocabulary_weights.has_own_head(*self._stored_vocabulary()) else "tied"
 
     def find_untrained(self, tokens: Sequence[int]) -> list[int] | None:
-        """Return those of the tokens that the base has never learned to write, or None if its weights are not here."""
+        """Return those of the tokens that the base has never learned to write, or None if its weights do not tell.
+
+        Those of a Hub id are never asked: they may not be downloaded yet, and the cache must not change what trains.
+        """
         if self._source.entry or self._source.random_weights:  # The catalog's models all follow instructions.
             return []
+        if self._source.hub_id:
+            return None
         embedding, head = self._stored_vocabulary()
         head = head or embedding
         if head is None or head[0][1][0] != self.architecture.vocabulary_rows:

@@ -111,7 +111,7 @@ class TextProcessor:
     def untrained_control_ids(self) -> list[int]:
         """Return the template's tokens that the base has never learned, as a base that was not tuned to chat has not.
 
-        Where its weights are not here to tell, that is all of them, unless it already stops at the end of a turn.
+        Where its weights do not tell, that is all of them, unless it already stops at the end of a turn.
         """
         tokens = {self.tokenizer.eos_token}
         if self.traits.chats:
