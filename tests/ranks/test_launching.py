@@ -113,10 +113,10 @@ def test_one_run_spans_two_launchers(tiny, train_here, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"engine": "fsdp", "offload": "cpu"}, "engine=fsdp cannot do offload=cpu"),
-        ({"engine": "fsdp", "optimizer": "adamw-8bit"}, "engine=fsdp cannot do optimizer=adamw-8bit"),
-        ({"engine": "zero2", "step_in_backward": True}, "engine=zero2 cannot do step_in_backward=true"),
-        ({"engine": "ddp", "deepspeed_config": "mine.json"}, "deepspeed_config has no effect"),
+        ({"engine": "fsdp", "offload": "cpu"}, "`engine=fsdp` cannot do `offload=cpu`"),
+        ({"engine": "fsdp", "optimizer": "adamw-8bit"}, "`engine=fsdp` cannot do `optimizer=adamw-8bit`"),
+        ({"engine": "zero2", "step_in_backward": True}, "`engine=zero2` cannot do `step_in_backward=true`"),
+        ({"engine": "ddp", "deepspeed_config": "mine.json"}, "`deepspeed_config` has no effect"),
         ({"gpus": 4, "batch_size": 2}, "total over all ranks"),
         ({"gpus": 2, "batch_size": 4, "micro_batch_size": 3}, "a rank's share"),
     ],

@@ -33,6 +33,7 @@ class TwoSteps:
     peak: Breakdown
     saved_bytes: int  # Of the activations that are held between the forward and the backward pass.
     held_bytes: int  # Of all that is held then.
+    gradient_bytes: int  # That are left when the backward pass has ended.
     disk_bytes: int
 
     @property
@@ -51,12 +52,13 @@ def take_two_steps(trainer, device, batches):
     def copies(tensors):
         return {name: engine.get(tensor) for name, tensor in tensors.items()}
 
-    at_backward = []
+    at_backward, after_backward = [], []
     backward = engine.updater.backward
 
     def note_and_run_backward(*arguments, **options):
         at_backward.append(dict(device.meter.live))
         backward(*arguments, **options)
+        after_backward.append(dict(device.meter.live))
 
     engine.updater.backward = note_and_run_backward
     start = copies(engine.tensors)
@@ -78,6 +80,7 @@ def take_two_steps(trainer, device, batches):
         peak=peak,
         saved_bytes=max(live["activations"] for live in at_backward),
         held_bytes=max(map(total_bytes, at_backward)),
+        gradient_bytes=max(live["gradients"] for live in after_backward),
         disk_bytes=engine.tiers.disk_bytes,
     )
 

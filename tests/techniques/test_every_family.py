@@ -51,29 +51,30 @@ def test_with_step_in_backward_the_first_step_clips_each_gradient_alone(two_step
     assert gradient_error(two_steps(family, step_in_backward=True).clipped, expected) < 1e-3
 
 
-def test_step_in_backward_gives_an_ordinary_steps_weights_with_few_gradients_at_a_time(two_steps, family):
+def test_step_in_backward_gives_an_ordinary_steps_weights_and_leaves_no_gradient(two_steps, family):
     lean = two_steps(family, step_in_backward=True)
     plain = two_steps(family, clipping="previous")
     assert lean.losses == plain.losses
     torch.testing.assert_close(lean.clipped, plain.clipped, rtol=0, atol=0)
     # The second step clips by the first one's joint norm, whose squares are added up in another order.
     torch.testing.assert_close(lean.weights, plain.weights, rtol=1e-6, atol=1e-8)
-    largest_bytes = max(plain.weights[name].nbytes for name in plain.trained)
-    assert lean.peak["gradients"] <= 2 * largest_bytes
+    assert lean.gradient_bytes == 0
+    assert plain.gradient_bytes >= sum(plain.weights[name].nbytes for name in with_gradient(plain))
     assert lean.peak_bytes <= plain.peak_bytes
 
 
 @pytest.mark.parametrize(
-    "changes",
-    [{"checkpointing": "blocks"}, {"checkpointing": 0.01}, {"offload": "cpu"}, ALL_EXACT],
+    ("changes", "saved_share"),  # The second is the most that may stay of the activations that backward needs.
+    [({"checkpointing": "blocks"}, 0.35), ({"checkpointing": 0.01}, 0.8), ({"offload": "cpu"}, 0.2), (ALL_EXACT, 0.1)],
     ids=str,
 )
-def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, changes):
+def test_exact_techniques_give_the_same_bits_in_fewer_bytes(two_steps, family, changes, saved_share):
     lean = two_steps(family, **changes)
     plain = two_steps(family, step_in_backward=True) if "step_in_backward" in changes else two_steps(family)
     assert_same_bits(lean, plain)
     torch.testing.assert_close(lean.weights, plain.weights, rtol=0, atol=0)  # Frozen weights and buffers too.
     assert lean.peak_bytes <= plain.peak_bytes  # A tiny model's peak may lie outside its blocks.
+    assert lean.saved_bytes < saved_share * plain.saved_bytes
     assert (lean.disk_bytes > 0) == (changes.get("offload") == "disk")
 
 
@@ -91,8 +92,8 @@ def test_12_bit_weights_follow_fp32_and_train_alike_under_the_exact_techniques(t
     packed = two_steps(family, precision="int12", step_in_backward=True)
     plain = two_steps(family, step_in_backward=True)
     assert_same_bits(two_steps(family, precision="int12", **ALL_EXACT), packed)
-    assert gradient_error(packed.clipped, plain.clipped) < 0.5
-    assert packed.first_norm == pytest.approx(plain.first_norm, rel=0.01)
+    assert gradient_error(packed.clipped, plain.clipped) < 0.04
+    assert packed.first_norm == pytest.approx(plain.first_norm, rel=2e-3)
 
 
 def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family):
@@ -107,12 +108,12 @@ def test_deep_checkpointing_differs_only_in_the_order_of_sums(two_steps, family)
 def test_16_bit_weights_follow_fp32_and_frozen_ones_stay(two_steps, family):
     plain = two_steps(family)
     lean = two_steps(family, precision="fp16-true", train="last:1")
-    assert gradient_error(lean.gradients, plain.gradients) < 0.5
+    assert gradient_error(lean.gradients, plain.gradients) < 0.01
     assert set() < lean.trained < plain.trained
     assert with_gradient(lean) & with_gradient(plain) <= changed(lean)
     for name in plain.trained - lean.trained:
         assert torch.equal(lean.weights[name], lean.start[name]), name
-    assert lean.peak["weights"] < plain.peak["weights"]
+    assert lean.peak["weights"] < 0.6 * plain.peak["weights"]
 
 
 @pytest.mark.parametrize(

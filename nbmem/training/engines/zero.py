@@ -58,7 +58,7 @@ class ZeroEngine(ShardedEngine):
     # Starting.
 
     def _start_training(self) -> None:
-        weights = dict(self.model.named_parameters())
+        weights: dict[str, Tensor] = dict(self.model.named_parameters())
         shapes = {name: weight.shape for name, weight in weights.items()}  # Stage 3 is about to change them.
         trained = self.trained()
         adamw = self._adamw(list(trained.values()))
