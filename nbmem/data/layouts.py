@@ -297,6 +297,7 @@ def _no_layout_error(
     known = assign_roles(table, layout, stated, spell)
     missing = [role for role in layout.required if role not in known.values()]
     free = [one.name for one in _columns_without_role(table, known, stated) if one.values]
+    free = [name for name in free if not is_split_column(table.columns[name])]
     content = [name for name in free if is_content(table.columns[name], table)]
     content.sort(key=lambda name: not re.search(r"[^\W\d_]", str(table.columns[name].values[0])))  # Numbers last.
     choices = {}

@@ -47,6 +47,8 @@ _NUMBERS = re.compile(r"""[-+\d.,:\s\[\]()'"]+""")  # One or several, as in [0, 
 _LISTED_TIMES = re.compile(r"""\[\[['"]?\d""")  # Several spans in one cell, as Panda-70M has them.
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _DESCRIPTIVE_WORDS = {"title", "name", "author", "by", "note", "notes", "category", "genre", "topic"}
+# Objects that locate the parts of a file, as a detector's boxes or TIMIT's words do. The text is still of the whole.
+_ANNOTATIONS = ("objects.", "words.", "word_detail.", "phonetic_detail.", "phonemes.", "alignment.", "alignments.")
 _LABEL = re.compile(r"[^\s,;\[{\u0e00-\u0eff\u3040-\u9fff]{1,30}|\S{1,4}")
 
 
@@ -166,7 +168,7 @@ class Leftovers:
     def is_telling(self, column: Column) -> bool:
         """Return whether a column must be asked about, even if it is a constant or is named as metadata or an id is."""
         values = [str(value).strip() for value in column.values]
-        if not values or column.name.startswith("objects."):  # A detector's boxes say nothing against a caption.
+        if not values or column.name.startswith(_ANNOTATIONS):
             return False
         words = _words(column.name)
         if any(_REJECTION.fullmatch(value) for value in values) and {"status", "verdict", "quality"} & set(words):
@@ -191,7 +193,7 @@ class Leftovers:
         is_other_spelling = spell(column.name) in self._other_spellings  # Such as `normalized_text` beside `text`.
         if holds_files(column):
             return self._are_harmless_files(column, is_other_spelling)
-        if is_other_spelling or column.name.startswith("objects."):
+        if is_other_spelling or column.name.startswith(_ANNOTATIONS):
             return True
         if column.name in self._times or holds_pairs(column):
             return False

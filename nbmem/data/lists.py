@@ -28,6 +28,8 @@ from nbmem.data.split_columns import Split, is_named_for_splits, split_of
 from nbmem.data.suffixes import is_media_name
 from nbmem.data.tables import Column, Record, Table, expanded, is_empty, read_table
 
+_NEMO_TASKS = {"asr": "transcribe", "ast": "translate", "s2t_translation": "translate"}
+
 
 def open_list(file: Path, reading: Reading, is_file: IsFile) -> Table:
     """Return a list as a table, in which each key of a nested object is a column of its own."""
@@ -208,6 +210,8 @@ class _ListReader:
             cells["text"] = list(record.cells.values())[1]  # It had nothing to spell out.
         row = make_row(self._with_flags(cells, self._match.cells(record)), names)
         row.problem = row.problem or (record.problem if self._table.separator else "")
+        if not self._is_legacy:
+            row.task = _NEMO_TASKS.get(row.task, row.task)
         if names.get("channel") == "channel_selector":  # NeMo's.
             row.channel = FROM_ZERO.get(row.channel, row.channel)
         if row.problem == LEFT_OUT:

@@ -32,7 +32,7 @@ def kind_in_place_of_media(found: Path, wanted: tuple[str, ...], reading: Readin
         return Kind.TEXT if any(file.name.lower().endswith(_TEXTS) for file in files) else None
     finder = Finder(lists[0].parent, wanted, reading)
     table = _read(lists[0], finder, reading)
-    if table is None:
+    if table is None or not table.row_count:
         return None
     for column in table.columns.values():
         if holds_files(column):

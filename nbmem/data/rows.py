@@ -19,7 +19,6 @@ _FLAGS = {
     **dict.fromkeys(("0", "0.0", "false", "no", "n", "bad", "invalid", "invalidated", "incorrect", "wrong"), False),
     **dict.fromkeys(("reject", "rejected", "skip", "drop", "delete", "exclude", "fail", "failed"), False),
 }
-_TASKS = {"asr": "transcribe", "ast": "translate", "s2t_translation": "translate"}  # By NeMo's names.
 
 
 @dataclass(slots=True)
@@ -57,7 +56,6 @@ def make_row(cells: Mapping[str, Any], names: Mapping[str, str] | None = None) -
     """Return the row for cells by their role. The columns' `names`, by role, tell the unit of each time."""
     written = {role: _as_text(value) for role, value in cells.items()}
     row = Row(written.get("file", ""), language=written.get("language", ""), task=written.get("task", ""))
-    row.task = _TASKS.get(row.task, row.task)
     row.channel = written.get("channel", "").lower()
     row.speaker = unicodedata.normalize("NFKC", written.get("speaker", "")).casefold().rstrip(".")
     if isinstance(cells.get("text"), list):

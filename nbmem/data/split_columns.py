@@ -5,6 +5,7 @@ Such a table may also be given as `validation_data`. It then gives its validatio
 
 import functools
 import re
+import unicodedata
 from collections.abc import Container
 from dataclasses import dataclass
 from enum import Enum
@@ -12,6 +13,8 @@ from typing import Any
 
 from nbmem.data.source import Reading
 from nbmem.data.tables import Column, Record, Table
+
+LONGEST_NAME = 40
 
 
 class Split(Enum):
@@ -30,10 +33,12 @@ _COLUMN_NAME = re.compile(
 )
 
 
-@functools.lru_cache(maxsize=1024)
+@functools.lru_cache(maxsize=256)
 def split_named(name: str) -> Split | None:
     """Return the split that a cell, a folder's name or a file's stem names, if it names one."""
-    bare = name.strip().strip("{}")  # GigaSpeech writes {TEST}.
+    if len(name) > LONGEST_NAME:
+        return None
+    bare = unicodedata.normalize("NFKC", name).strip().strip("{}[]'\".")  # GigaSpeech writes {TEST}.
     for split in Split:
         if re.fullmatch(f"(?:public|private)?(?:{split.value}){_VARIANT}", bare, re.IGNORECASE):
             return split
@@ -42,7 +47,7 @@ def split_named(name: str) -> Split | None:
 
 def split_of(cell: Any) -> Split:
     """Return the split of a row with this cell, which may list several. Any that is not held out is for training."""
-    for name in cell if isinstance(cell, list) else [cell]:
+    for name in _as_list(cell):
         split = split_named(name) if isinstance(name, str) else None
         if split in (Split.VALIDATION, Split.TEST):
             return split
@@ -56,12 +61,10 @@ def is_named_for_splits(name: str) -> bool:
 
 def is_split_column(column: Column) -> bool:
     """Return whether a column holds splits. Under a name such as `usage`, it must hold several, and nothing else."""
+    splits = {split_named(str(name)) for cell in column.values for name in _as_list(cell)}
     if is_named_for_splits(column.name):
-        return all(len(str(value).split()) <= 3 or isinstance(value, list) for value in column.values)
-    if not all(isinstance(value, str) and split_named(value) for value in column.values):
-        return False
-    splits = {split_of(value) for value in column.values}
-    return Split.TRAINING in splits and len(splits) > 1
+        return bool(splits - {None})
+    return None not in splits and Split.TRAINING in splits and len(splits) > 1
 
 
 @dataclass(frozen=True)
@@ -86,7 +89,9 @@ def _as_list(cell: Any) -> list[Any]:
 
 def find_split_filter(table: Table, reading: Reading, taken: Container[str]) -> SplitFilter:
     """Return the filter for a table's rows, and note what it leaves out. The `taken` columns mean something else."""
-    columns = tuple(name for name, column in table.columns.items() if name not in taken and is_split_column(column))
+    free = [column for name, column in table.columns.items() if name not in taken]
+    # The name alone will do here, as a column's sampled values may all come before its first held-out row.
+    columns = tuple(column.name for column in free if is_named_for_splits(column.name) or is_split_column(column))
     if not columns or reading.is_legacy:
         return SplitFilter()
     for_training = SplitFilter(columns)

@@ -142,6 +142,7 @@ METADATA = {
     },
     "librispeech": lambda at: {"file": f"{at}.wav", "text": SAID[at], "speaker_id": at, "chapter_id": 7 * at},
     "deepspeech": lambda at: {"wav_filename": f"{at}.wav", "wav_filesize": 900 + at, "transcript": SAID[at]},
+    "timit": lambda at: {"file": f"{at}.wav", "text": SAID[at], "word_detail": {"start": [0, 9], "stop": [9, 20 + at]}},
     "parler": lambda at: {"file": f"{at}.wav", "text": SAID[at], "pitch_std": 30.5 + at, "speaking_rate": 90.5 + at},
     "an audiobook": lambda at: {
         **{"file": f"{at}.wav", "text": SAID[at], "book_title": f"Volume {at} of it", "read_by": f"Reader no. {at}"},
@@ -284,6 +285,11 @@ def test_data_of_another_kind_is_named_with_models_that_suit_it(tmp_path, write_
     assert error.setting == "model"
     if not data.endswith(".wav"):
         assert read(tmp_path / data, next(iter(error.choices))).examples
+
+
+def test_a_list_with_no_rows_is_not_taken_for_text(tmp_path):
+    (tmp_path / "clips.csv").write_text("file_name,caption\n")
+    assert "has a header, but no rows" in str(refusal(tmp_path / "clips.csv", "wan2.1-1.3b"))
 
 
 def test_documents_with_pictures_in_them_are_text(pictures):

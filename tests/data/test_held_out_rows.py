@@ -34,7 +34,7 @@ def texts(listing):
     "columns",
     [
         {"split": ["train", "test", "train"]},
-        {"Set": ["", "Validation", ""]},
+        {"Set": ["", "Validation.", ""]},
         {"subset": ["train-clean-100", "dev-other", "extra"]},
         {"partition": ["train", "val", "restval"]},
         {"subsets": [["{XL}"], ["{XL}", "{TEST}"], ["{S}"]]},
@@ -54,6 +54,16 @@ def test_such_a_row_is_left_out_and_is_no_fault(write_speech, columns):
     listing, _ = read_data(recipe)
     assert (texts(listing), listing.skipped) == ([SAID[0], SAID[2]], [])
     assert texts(read_data(recipe, is_legacy=True)[0]) == SAID
+
+
+def test_a_split_may_first_show_in_the_last_row_of_a_table_of_texts(tmp_path):
+    rows = [f"What is {n} + 1?,{n + 1},train\n" for n in range(1001)]
+    file = tmp_path / "sums.csv"
+    file.write_text("question,answer,set\n" + "".join(rows) + "What is held out?,This.,test\n")
+    listing, validation = read_data(Recipe("smollm2-135m", data=file, validation_data=file))
+    assert [one.row for one in listing.examples] == list(range(2, 1003))
+    assert ([one.row for one in validation.examples], listing.skipped) == ([1003], [])
+    assert len(read_data(Recipe("smollm2-135m", data=file), is_legacy=True)[0].examples) == 1002
 
 
 def test_a_subset_may_be_a_topic(write_speech):
