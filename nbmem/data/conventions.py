@@ -11,7 +11,7 @@ from nbmem.data.examples import Listing
 from nbmem.data.pictures import Picture
 
 TRIGGER = "[trigger]"
-_PRIOR_FOLDER = re.compile(r"(reg|regulari[sz]ation)([-_ ](images|imgs?|data))?", re.IGNORECASE)
+PRIOR_FOLDER = re.compile(r"(reg|regulari[sz]ation)([-_ ](images|imgs?|data))?", re.IGNORECASE)
 # Such as 20_dog. A camera's folder, such as 100_FUJI, is none.
 KOHYA_FOLDER = re.compile(r"(?!\d{3}_[\dA-Z_]{4}$)(?P<repeats>[1-9]\d{0,2})_(?P<caption>.+)")
 # Scripts that put no spaces between words (Thai, Lao, Myanmar, Khmer, kana, Han), and Hangul, whose particles join one.
@@ -27,7 +27,7 @@ def prior_folders(files: Iterable[str]) -> list[Path]:
     folders = {Path(file).parent for file in files}
     top = Path(os.path.commonpath(list(folders)))
     below = {top / part for folder in folders for part in (folder / "file").relative_to(top).parents}
-    return sorted(folder for folder in below - {top} if _PRIOR_FOLDER.fullmatch(folder.name))
+    return sorted(folder for folder in below - {top} if PRIOR_FOLDER.fullmatch(folder.name))
 
 
 def with_trigger(picture: Picture, trigger: str, *, is_legacy: bool = False) -> Picture:

@@ -43,7 +43,8 @@ def find_picture_rows(found: Path, reading: Reading, wanted: Wanted) -> list[Row
     """Return the rows of pictures or videos, without masks and without what their list leaves out."""
     rows = find_rows(found, reading, wanted)
     if found.is_dir():
-        rows = without_masks(without_controls(rows, reading), reading)
+        rows = without_controls(rows, reading, needs_captions=wanted.uses("text"))
+        rows = without_masks(rows, reading)
     return [row for row in rows if row.problem != LEFT_OUT]
 
 

@@ -154,39 +154,31 @@ class Leftovers:
         self._files = by_role.get("file", Column(""))
         self._other_spellings = {name for role in roles.values() for name in layout.names.get(role, [])}
         self._texts = by_role.get("text", Column(""))
-        self._metadata = {plain(name) for name in layout.metadata.split()}
+        metadata = {plain(name) for name in layout.metadata.split()}
         unexplained = [
             column
             for name, column in table.columns.items()
-            if spell(name) not in self._metadata and not is_bookkeeping(name) and not _is_measure(name)
+            if spell(name) not in metadata and not is_bookkeeping(name) and not _is_measure(name)
             if roles.get(name) in (None, "start", "end")
         ]
-        self._takes_times = "start" in layout.names
-        self._times = (find_times(unexplained, whole_numbers=True) if self._takes_times else None) or ()
-        self._has_start = "start" in by_role
+        self._times: tuple[str, ...] = ()  # Two columns that may be a start and an end.
+        if "start" in layout.names:
+            self._times = find_times(unexplained, whole_numbers=True) or ()
+        self._lacks_times = "start" in layout.names and "start" not in by_role
 
     def is_telling(self, column: Column) -> bool:
         """Return whether a column must be asked about, even if it is a constant or is named as metadata or an id is."""
-        values = [str(value).strip() for value in column.values]
-        if not values or column.name.startswith(_ANNOTATIONS):
-            return False
         words = _words(column.name)
-        if any(_REJECTION.fullmatch(value) for value in values) and {"status", "verdict", "quality"} & set(words):
-            return True
-        if not all(_NUMBERS.fullmatch(value) and re.search(r"\d", value) for value in values):
+        if not column.values or not words or column.name.startswith(_ANNOTATIONS):
             return False
-        if self._takes_times and not self._has_start and all(_LISTED_TIMES.match(value) for value in values):
+        if words[-1] in ("status", "verdict", "quality") and any(map(_is_rejection, column.values)):
             return True
-        if "frame" in words and all(":" in value for value in values):  # Such as 0:96 under `frame_idx`.
+        if _RATING_WORD.fullmatch(words[-1]):  # A low one may mark a row as bad.
+            return self._weighs_words and column.varies and all(str(value).isdecimal() for value in column.values)
+        if self._lacks_times and _holds_other_times(column):
             return True
-        if self._has_start and spell(column.name) in self._other_spellings:  # Such as `start_ms` beside `start`.
-            return False
-        is_rating = bool(words) and bool(_RATING_WORD.fullmatch(words[-1])) and all(map(str.isdecimal, values))
-        if is_rating and self._weighs_words:
-            return column.varies
-        is_meaningful = any(_MEANINGFUL_WORD.fullmatch(word) for word in words)
-        says_nothing = not column.varies and (values[0] in ("0", "0.0") or words[-1:] in (["weight"], ["repeats"]))
-        return is_meaningful and not says_nothing and not all(_DATE.match(value) for value in values)
+        is_other_spelling = spell(column.name) in self._other_spellings  # Such as `start_ms` beside `start`.
+        return not is_other_spelling and _holds_meaningful_numbers(column)
 
     def is_harmless(self, column: Column) -> bool:
         """Return whether a column can be left out without asking."""
@@ -204,7 +196,7 @@ class Leftovers:
         is_class = plain(column.name) == "label" and not self._uses_language  # As Hugging Face's image folders have it.
         if are_numbers and (is_class or _is_measure(column.name)):
             return True
-        if all(_VERDICT.fullmatch(value) for value in values) or any(map(_REJECTION.fullmatch, values)):
+        if all(_VERDICT.fullmatch(value) for value in values) or any(map(_is_rejection, values)):
             return False  # It may mark some rows as bad.
         if are_numbers or column.name.lower().startswith(("meta.", "metadata.", "speaker.")):
             return True
@@ -232,6 +224,28 @@ class Leftovers:
         # A picture's namesake under a name of its own is likely the other side of a pair.
         may_be_pair = are_pictures and not is_other_spelling and column.values != self._files.values
         return not may_be_pair and _stems(column.values) == _stems(self._files.values)
+
+
+def _is_rejection(value: Any) -> bool:
+    return isinstance(value, str) and bool(_REJECTION.fullmatch(value.strip()))
+
+
+def _holds_other_times(column: Column) -> bool:
+    """Return whether a column cuts its files in a form that nbmem does not read: several spans, or frames as 0:96."""
+    if spell(column.name) in ("timestamp", "timestamps", "times", "spans", "clips"):
+        return all(_LISTED_TIMES.match(str(value)) for value in column.values)
+    return "frame" in _words(column.name) and all(re.fullmatch(r"\d+:\d+", str(value)) for value in column.values)
+
+
+def _holds_meaningful_numbers(column: Column) -> bool:
+    """Return whether a column's numbers say which part of a file to use, or how much it counts."""
+    words = _words(column.name)
+    if not any(_MEANINGFUL_WORD.fullmatch(word) for word in words):
+        return False
+    values = [str(value).strip() for value in column.values]
+    if not column.varies and (values[0] in ("0", "0.0") or words[-1] in ("weight", "repeats")):
+        return False  # No offset at all, or the same weight for every row.
+    return all(_NUMBERS.fullmatch(value) and re.search(r"\d", value) and not _DATE.match(value) for value in values)
 
 
 def _words(name: str) -> list[str]:

@@ -14,6 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from nbmem.data.conventions import KOHYA_FOLDER, PRIOR_FOLDER
 from nbmem.data.layouts import EVERY_OTHER, IGNORE, plain, with_roles
 from nbmem.data.rows import Row
 from nbmem.data.sidecars import Sidecars
@@ -37,7 +38,7 @@ class _Side(NamedTuple):
     counterpart: Path  # What the first of them goes with.
 
 
-def without_controls(rows: list[Row], reading: Reading) -> list[Row]:
+def without_controls(rows: list[Row], reading: Reading, needs_captions: bool) -> list[Row]:
     """Raise if a folder's rows have control pictures. If `columns` ignores those, return the rows without them."""
     if reading.is_legacy:
         return rows
@@ -45,7 +46,7 @@ def without_controls(rows: list[Row], reading: Reading) -> list[Row]:
     paths = list(dict.fromkeys(Path(row.file) for row in rows))
     captioned = {Path(row.file) for row in rows if _has_caption(row, sidecars)}
     left_out = set()
-    for side in (*_sides_by_folder(paths, captioned), *_sides_by_ending(paths, captioned)):
+    for side in (*_sides_by_folder(paths, captioned, needs_captions), *_sides_by_ending(paths, captioned)):
         _check_is_ignored(side, reading)
         left_out.update(side.paths)
     return [row for row in rows if Path(row.file) not in left_out]
@@ -73,8 +74,8 @@ def _check_is_ignored(side: _Side, reading: Reading) -> None:
     )
 
 
-def _sides_by_folder(paths: list[Path], captioned: set[Path]) -> Iterator[_Side]:
-    """Yield each folder that is named for control pictures, if most of its pictures have namesakes in another."""
+def _sides_by_folder(paths: list[Path], captioned: set[Path], needs_captions: bool) -> Iterator[_Side]:
+    """Yield each folder that may hold control pictures, if most of its pictures have namesakes in another."""
     by_folder = defaultdict(list)
     results_by_stem = defaultdict(list)
     for path in paths:
@@ -91,10 +92,21 @@ def _sides_by_folder(paths: list[Path], captioned: set[Path]) -> Iterator[_Side]
         return None
 
     for folder, own in by_folder.items():
-        if _is_named(folder, f"{_CONTROL}|before|{_SOURCE}"):
-            pairs = {path: other for path in own if (other := counterpart(path))}
-            if len(pairs) > len(own) / 2:
-                yield _Side(folder.name, list(pairs), next(iter(pairs.values())))
+        # ai-toolkit lets the folder have any name. It then shows by having no captions where the model needs them.
+        has_no_captions = len(own) > 1 and captioned.isdisjoint(own)
+        lacks_captions = needs_captions and has_no_captions and not _explains_no_captions(folder)
+        if not lacks_captions and not _is_named(folder, f"{_CONTROL}|before|{_SOURCE}"):
+            continue
+        others = {path: counterpart(path) for path in own}
+        pairs = {path: other for path, other in others.items() if other}
+        if len(pairs) > len(own) / 2:
+            yield _Side(folder.name, list(pairs), next(iter(pairs.values())))
+
+
+def _explains_no_captions(folder: Path) -> bool:
+    """Return whether a folder's name explains why its pictures have no captions."""
+    is_prior = any(PRIOR_FOLDER.fullmatch(name) for name in folder.parts[-2:])
+    return is_prior or _is_named(folder, _MASK) or bool(KOHYA_FOLDER.fullmatch(folder.name))
 
 
 def _is_named(folder: Path, names: str) -> bool:

@@ -166,6 +166,12 @@ def test_control_pictures_are_refused_by_name(tmp_path, control, result, name, p
     assert read_captioned(DataSource(folder, is_legacy=True), prompt=prompt).examples
 
 
+def test_a_folder_of_any_name_is_a_control_if_it_mirrors_the_captioned_one(tmp_path):
+    names = {"neu/cat.png": "make it blue", "neu/dog.png": "make it red", "alt/cat.png": "", "alt/dog.png": ""}
+    with pytest.raises(InputError, match="`columns=alt=ignore`"):
+        read_captioned(draw(tmp_path, names))
+
+
 @pytest.mark.parametrize("caption", ["", "a dancer"])
 def test_folders_of_subjects_may_number_their_pictures_alike(tmp_path, caption):
     names = [f"{folder}/{number}.png" for folder in ("pose", "face", "reference") for number in (1, 2)]
