@@ -22,6 +22,7 @@ ALTERNATIVES = "alternatives"
 NARROWEST_WRAP = 38  # In columns. A shorter line was ended on purpose.
 WRAP_SLACK = 4  # How many columns short of the longest line a wrapped one may stop, beyond the next word.
 MAJORITY = 3  # How many times more files must go one way than the other, to settle an unclear break.
+LONGEST_PHRASE = 8  # In words.
 SHARED_WORDS = 0.3  # The share of the shorter line's words that an alternative has in common with the other.
 
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’)]*$""")
@@ -179,7 +180,9 @@ def _goes_on_at_any_width(pair: _Pair, file: list[_Pair]) -> bool:
     first_line = file[0].before
     if not pair.are_adjacent or _is_tag_list(pair.before) or _is_tag_list(pair.after):
         return False
-    if _PREPOSITION_START.match(pair.after) and not _PREPOSITION_START.match(first_line):
+    # A longer phrase, or one with a verb, may well be a caption of its own: "near the river there is a barn".
+    is_phrase = len(pair.after.split()) <= LONGEST_PHRASE and not re.search(r"\b(?:is|are)\b", pair.after)
+    if is_phrase and _PREPOSITION_START.match(pair.after) and not _PREPOSITION_START.match(first_line):
         return True
     if _PREPOSITION_END.search(pair.before) and re.match(r"(?:a|an|the|his|her) ", pair.after):
         return True

@@ -93,7 +93,8 @@ def _sides_by_folder(paths: list[Path], captioned: set[Path], needs_captions: bo
 
     for folder, own in by_folder.items():
         # ai-toolkit lets the folder have any name. It then shows by having no captions where the model needs them.
-        has_no_captions = len(own) > 1 and captioned.isdisjoint(own)
+        # In a small folder, captions may just have been forgotten.
+        has_no_captions = len(own) > max(1, len(paths) / 5) and captioned.isdisjoint(own)
         lacks_captions = needs_captions and has_no_captions and not _explains_no_captions(folder)
         if not lacks_captions and not _is_named(folder, f"{_CONTROL}|before|{_SOURCE}"):
             continue

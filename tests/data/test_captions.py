@@ -61,6 +61,7 @@ def test_a_line_that_goes_on_is_joined(read, written, caption):
 @pytest.mark.parametrize(
     "lines",
     [
+        ["a barn in snow", "near the river there is a farm building"],
         ["on the beach", "in the park"],
         ["a man with a hat on", "a man outdoors"],
         ["a dog", "a brown dog on a bench", "pet photo"],

@@ -151,7 +151,7 @@ def test_a_folder_of_videos_follows_a_list_only_if_that_has_times(tmp_path, ffmp
     (tmp_path / "cuts.csv").write_text("video,caption\na.mp4,a test card\n")
     listing = read_videos(str(tmp_path), frames=10, stride=1)
     assert [window.start_s for window in listing.examples] == pytest.approx([0, 0.5, 1, 1.5, 2])
-    assert listing.notices[0].startswith("cuts.csv: not read")
+    assert listing.notices[0].startswith("cuts.csv: not followed")
     (tmp_path / "cuts.csv").write_text("video,start,end\na.mp4,1.45,2.45\n")
     assert [window.start_s for window in read_videos(str(tmp_path), frames=10, stride=1).examples] == [1.5]
 
