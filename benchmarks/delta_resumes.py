@@ -38,7 +38,7 @@ SETTINGS = {
 }
 RECIPES = {
     "whisper": lambda: spoken_digits(**SETTINGS).replace(validation_data=None, train="decoder", encoders="cache"),
-    "smollm2": lambda: restaurants(**SETTINGS),
+    "smollm2": lambda: restaurants(**SETTINGS).replace(train="last:6"),
 }
 ONLY_DELTAS = StoragePlan(backs_up_deltas=True, exports_model=False)
 

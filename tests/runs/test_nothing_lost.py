@@ -14,7 +14,7 @@ import yaml
 from safetensors import safe_open
 
 import nbmem
-from nbmem import InputError, RunError, files, places
+from nbmem import InputError, RunError, failures, files, places
 from nbmem.api.model_card import model_card
 from nbmem.forecast.forecast import Forecast
 from nbmem.runs import checkpoints, history
@@ -22,7 +22,7 @@ from nbmem.runs.folder import RunFolder
 from nbmem.training import export
 from nbmem.training.trainer import Trainer
 from nbmem.ui.terminal import run_text
-from nbmem.worker import failures, jobs
+from nbmem.worker import jobs
 
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 NAMES = ["recipe.yaml", "plan.json", "events.jsonl", "saves/a", "samples/a", "model/a", "memory.png", "loss.png"]
@@ -117,7 +117,7 @@ def test_an_absurd_rate_is_questioned_and_if_forced_fails(small, start, tmp_path
         start(recipe, tmp_path)
     run = start(recipe, tmp_path, force=True)
     assert (run.status, run.model, run.history.saved_step) == ("failed", None, 0) and run.steps <= most_steps
-    assert " lr" in run.error
+    assert "`lr" in run.error
 
 
 def test_divergence_midway_keeps_the_last_good_checkpoint(small, start, tmp_path, monkeypatch):
