@@ -9,7 +9,7 @@ from nbmem import hardware
 from nbmem.api import client, launch
 from nbmem.api.run import workers
 from nbmem.forecast.trace import Tracer
-from nbmem.runs import backup
+from nbmem.runs import backup, hub_backup
 from nbmem.ui import plots
 from nbmem.worker import planning
 from nbmem.worker.training import train_and_report
@@ -33,6 +33,16 @@ def tracer_for(family, data, machine):
     if key not in _tracers:
         _tracers[key] = Tracer(family, data, machine)
     return _tracers[key]
+
+
+@pytest.fixture
+def in_this_process(monkeypatch):
+    """Each transfer's own process would take a second to start."""
+
+    def call(_, function, *arguments):
+        return function(*json.loads(json.dumps(arguments, default=str)))
+
+    monkeypatch.setattr(hub_backup, "call_in_subprocess", call)
 
 
 def wait_until(condition):

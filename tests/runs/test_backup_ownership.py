@@ -7,7 +7,6 @@ import pytest
 
 from nbmem import InputError
 from nbmem.runs import checkpoints
-from tests.runs.test_hub_backup import in_this_process  # noqa: F401
 from tests.services import TOKEN
 
 pytest_plugins = ["tests.services"]
@@ -18,7 +17,7 @@ def contents(folder):
 
 
 @pytest.fixture(params=["folder", "hub"])
-def recipe(request, small, hub, in_this_process, tmp_path, monkeypatch):  # noqa: F811
+def recipe(request, small, hub, in_this_process, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     return small.replace(backup="hf://me/run" if request.param == "hub" else tmp_path / "backup")
 

@@ -9,7 +9,7 @@ import pytest
 
 import nbmem
 from nbmem import InputError, places
-from nbmem.runs import checkpoints, hub_backup
+from nbmem.runs import checkpoints
 from nbmem.ui.terminal import run_text
 from tests.runs.conftest import wait_until
 from tests.services import FULL_QUOTA, TOKEN, Repository, is_large, sha256
@@ -23,16 +23,6 @@ def recipe(small, hub, tmp_path, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     monkeypatch.chdir(tmp_path)
     return small.replace(backup=ADDRESS, save_every=2, eval_every=1)
-
-
-@pytest.fixture
-def in_this_process(monkeypatch):
-    """Each transfer's own process would take a second to start."""
-
-    def call(_, function, *arguments):
-        return function(*json.loads(json.dumps(arguments, default=str)))
-
-    monkeypatch.setattr(hub_backup, "call_in_subprocess", call)
 
 
 def checkpoint_bytes(run):
