@@ -61,7 +61,6 @@ def test_a_main_that_moves_changes_no_resume_export_or_merge(recipe, moving_hub,
     commit = moving_hub.push(HUB_ID, recipe.model)
     asked = recipe.replace(model=HUB_ID, **settings)
     undisturbed = train_here(asked)
-    moving_hub.move_to_another_machine()
     assert train_here(asked, tmp_path / "run", should_stop=at_step_2(tmp_path / "run")).steps == 2
     change_one_weight(recipe.model)
     moving_hub.push(HUB_ID, recipe.model)

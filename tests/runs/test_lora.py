@@ -24,15 +24,24 @@ from nbmem.worker.doctor import plain_plan
 LORA = {"lora": 2, "lora_alpha": 6, "steps": 2, "sample_share": 0}
 
 
+def with_fp32_base(recipe, folder):
+    """Return the recipe on a copy of its base in fp32, into which an adapter merges without rounding."""
+    for file in shutil.copytree(recipe.model, folder).rglob("*.safetensors"):
+        tensors = load_file(file)
+        save_file(tensors | {key: one.float() for key, one in tensors.items() if one.is_floating_point()}, file)
+    return recipe.replace(model=folder)
+
+
 @pytest.mark.parametrize("name", catalog.families())
-def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(tiny, train_here, name):
-    run = train_here(tiny(name).replace(**LORA, lr=5e-3))  # So that the change outweighs its rounding to bf16.
-    family = load_family(tiny(name))
+def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(tiny, train_here, tmp_path, name):
+    recipe = with_fp32_base(tiny(name), tmp_path / "base")
+    run = train_here(recipe.replace(**LORA, lr=5e-3))
+    family = load_family(recipe)
     examples = Dataset.read(run.recipe).preprocessed(family).validation[:1]
     folder, checkpoint = run.folder / "lora", run.folder / "saves/step-000002/weights.safetensors"
 
     def loss_and_gradients(saved, adapt=lambda model: None, **changes):
-        plan, device = plain_plan(tiny(name), **changes), Device(hardware.this_cpu())
+        plan, device = plain_plan(recipe, **changes), Device(hardware.this_cpu())
         with open_trainer(family, plan, device, examples, lambda *_: None, saved, trains=False) as trainer:
             adapt(trainer.model)
             trainer.model.eval()
@@ -56,8 +65,8 @@ def test_the_loss_and_its_gradients_are_pefts_and_the_merged_model_is_the_same(t
     keys = [key for key in ours[1] if key.endswith("lora_A") or not family.exporter.lora_component]
     assert keys and ours[1].keys() == theirs[1].keys()
     torch.testing.assert_close(*({key: one[1][key] for key in keys} for one in (ours, theirs)), rtol=1e-3, atol=1e-5)
-    merged = train_here(tiny(name).replace(model=run.model, steps=1, sample_share=0)).before["loss"]
-    assert abs(merged - run.after["loss"]) < 0.1 * abs(run.before["loss"] - run.after["loss"])
+    merged = train_here(recipe.replace(model=run.model, steps=1, sample_share=0)).before["loss"]
+    assert abs(merged - run.after["loss"]) < 0.01 * abs(run.before["loss"] - run.after["loss"])
 
 
 def test_it_starts_as_the_base_model_in_fewer_bytes_and_resumes_exactly(tiny, train_here, tmp_path):
