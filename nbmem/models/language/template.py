@@ -89,6 +89,7 @@ class ChatTemplate:
         self.source = self._adapted_source(traits)
         self._dated_source = self._dated(self.source)
 
+        # Probes show what the template writes before a first message, between two turns and after the last.
         self._probe_prompt = self._render([_QUESTION], to_answer=True)
         two_turns = self._render([_QUESTION, Turn(ASSISTANT, _WORDS), Turn(USER, _WORDS)], to_answer=True)
         between_turns = two_turns.partition(_WORDS)[2].partition(_WORDS)[0]
@@ -137,18 +138,13 @@ class ChatTemplate:
     def answer(self, prompt: str, text: str) -> str:
         """Return what the model must write after `prompt` to give this answer, with the token that ends its turn."""
         text = self._escaped(Turn(ASSISTANT, self._written_prompts.without_answer_header(text)))
-        _, tag, said = text.partition(END_THINK)
-        if not tag:
-            said = text
-        words = said.strip()
-        before_words = text[: len(text) - len(said.lstrip())]
-        after_words = text[len(before_words) + len(words) :]
-
+        before_words, words, after_words = _split_answer(text)
         opening, closing = self._frame(before_words, after_words)
         own_opening = self._own_opening(prompt, before_words)
+        # The template's opening serves if the probe's prompt ended as this one does, and no reasoning is lost in it.
         fits_prompt = _final_think_tag(prompt) == _final_think_tag(self._probe_prompt)
-        must_match = bool(tag) or _final_think_tag(prompt) == THINK
-        if opening is None or not fits_prompt or (must_match and _squeezed(opening) != _squeezed(own_opening)):
+        involves_reasoning = END_THINK in own_opening
+        if opening is None or not fits_prompt or (involves_reasoning and _squeezed(opening) != _squeezed(own_opening)):
             opening = own_opening
         indentation = _INDENTATION.search(before_words)
         if indentation and not opening.endswith(indentation[1]):  # Llama's and Gemma's templates trim it.
@@ -298,6 +294,14 @@ def _control_tokens_in(text: str, tokenizer: Any) -> set[str]:
     added: Collection[Any] = tokenizer.added_tokens_decoder.values()
     markers = {token.content for token in added if token.special or token.content.startswith(("<", "["))}
     return {marker for marker in markers if marker in text} - {THINK, END_THINK}
+
+
+def _split_answer(text: str) -> tuple[str, str, str]:
+    """Split an answer into its reasoning with the white space after that, its words, and the white space at its end."""
+    said = text.partition(END_THINK)[2] if END_THINK in text else text
+    start = len(text) - len(said.lstrip())
+    end = start + len(said.strip())
+    return text[:start], text[start:end], text[end:]
 
 
 def _final_think_tag(prompt: str) -> str:
