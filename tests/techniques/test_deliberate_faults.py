@@ -65,12 +65,12 @@ CASES = [
     (
         forget_to_write_back_the_optimizers_state,
         checks.test_exact_techniques_give_the_same_bits_in_fewer_bytes,
-        [{"offload": "cpu"}, 0.2],
+        ["offload"],
     ),
     (
         checkpoint_only_one_block,
         checks.test_exact_techniques_give_the_same_bits_in_fewer_bytes,
-        [{"checkpointing": "blocks"}, 0.35],
+        ["blocks"],
     ),
     (drop_the_lower_4_bits, checks.test_12_bit_weights_follow_fp32_and_train_alike_under_the_exact_techniques, []),
     (lose_a_thousandth_of_a_wide_layers_gradient, checks.test_deep_checkpointing_differs_only_in_the_order_of_sums, []),
