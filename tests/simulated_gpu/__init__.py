@@ -279,8 +279,7 @@ def install():
     _adopt_kernels(torch)
     _list_kernels_compiled_at_run_time()
     _replace_torch_cuda(torch)
-    import nbmem.techniques.fused  # noqa: F401  It defines the operation.
-
+    # nbmem defines this operation later. It must not be imported here, for it may be the one that is importing torch.
     _library.sim_adopt(b"nbmem", b"launch", 0)
     hollow(os.environ.get("SIMULATED_GPU") == "hollow")
 
