@@ -1,21 +1,24 @@
-"""The planner: it decides every `auto` that bears on memory, and looks for the fastest settings that fit.
+"""The planner chooses a value for each memory setting that the user left at `auto`, so that the run fits and is fast.
 
-Problem. Precision, optimizer, step in backward, engine, micro-batch, gradient checkpointing and offload make thousands
-of combinations. Only a trace says whether one fits, and a trace takes up to a second.
+Problem. There are thousands of combinations of precision, optimizer, `step_in_backward` (updating each weight during
+the backward pass), `engine` (DDP or FSDP), micro-batch, gradient checkpointing and offload. Only a dry run on `meta`
+tensors (a `Trace`, see trace.py) says whether one fits, and that takes up to a second.
 
-Method. Three nested choices, of which the outermost matters most to the result.
-1. The numerics. Go down a ladder of precisions and optimizers, from the most exact to the leanest, and stop at the
-   first rung on which anything fits (`_Search.run`).
-2. The variant. On a rung, try each engine, without and with step in backward, and keep the fastest (`_best_variant`).
+Method. Three nested choices, of which the outermost matters most to the training result.
+1. The rung. Go down a ladder from mixed precision with AdamW to 16-bit weights with Adafactor, which needs least
+   memory, and stop at the first rung on which anything fits (`_Search.run`).
+2. The variant. On a rung, try each engine, without and with step in backward (`_best_variant`). The first variant
+   that needs no gradient checkpointing ends the comparison.
 3. The activations. For a variant, find the fewest checkpointed blocks or the largest micro-batch that fits
-   (`_fastest_resident`). Memory falls almost in a straight line with either, so a few traces find it (`_first_fit`).
-If nothing fits on the last rung, offload as little as will do (`_offloading_plan`).
+   (`_fastest_without_offload`). Memory falls almost linearly with either, so a few traces find it (`_first_fit`).
+If nothing fits on the last rung, offload as little as will do. If that would spill to disk, try weights of 12 bits,
+`precision=int12` (`_offloading_plan`).
 
 Invariants.
-- A setting that the user gave is never changed: every choice goes through `_choices`.
-- Speed is given up before the numbers are changed, with two exceptions. Offload is so slow that it comes after the
-  whole ladder, and step in backward is taken where it is clearly faster.
-- There is always an answer. Where nothing fits it is the leanest plan, and the estimate says by how much it misses.
+- A setting that the user gave is never changed: every choice goes through `_candidates`.
+- A slower plan is preferred to one that changes the training result, with two exceptions. Offload is so slow that it
+  comes after the whole ladder, and step in backward is taken where it is found to be clearly faster.
+- Where nothing fits, the answer is the plan that needs least memory. The caller reports by how much that is over.
 """
 
 import itertools
@@ -32,11 +35,14 @@ from nbmem.run_plan import Plan
 from nbmem.training.build import can_be_cached
 from nbmem.units import total_bytes
 
-LEAST_VARIANT_GAIN = 0.05  # A later variant changes the clipping or the engine, so it must save this share of the time.
-LEAST_PACKING_GAIN = 0.25  # int12 rounds the weights, so it must save this share.
+# A variant changes the clipping or the engine, so it replaces an earlier one only if it saves this share of the time.
+LEAST_VARIANT_GAIN = 0.05
+LEAST_GRADIENT_SHARE = 0.05  # Of the peak. With fewer gradients, step in backward is not worth a trace.
+LEAST_INT12_GAIN = 0.25  # 12-bit weights lose precision, so they must save this share of the time.
 CACHE_SHARE_OF_DISK = 0.5  # The most of the free disk that the encoders' cache may take.
 ENCODING_SHARE_OF_TIME = 0.3  # The most of `max_hours` that filling it may take.
 OFFLOAD_ATTEMPTS = 8
+GUESS_MARGIN = 0.9  # A plan is not traced if even this share of its guessed extra memory is more than is spare.
 
 
 def choose(recipe: Recipe, costs: CostModel, disk: DiskModel) -> Plan:
@@ -58,7 +64,7 @@ class _Search:
         self._costs = costs
         self._disk = disk
         self._trace = trace
-        self._micro_batch_sizes = self._choices("micro_batch_size", _even_splits(examples_per_rank(asked)))
+        self._micro_batch_sizes = self._candidates("micro_batch_size", _even_splits(examples_per_rank(asked)))
 
     def run(self) -> Plan:
         variants: list[Recipe] = []
@@ -69,14 +75,14 @@ class _Search:
                 return self._with_offload_decided(plan)
         return self._offloading_plan(variants)
 
-    def _choices(self, name: str, if_auto: Sequence[Any]) -> list[Any]:
+    def _candidates(self, name: str, if_auto: Sequence[Any]) -> list[Any]:
         """Return the values to try for a setting: these if it is `auto`, and otherwise only the user's own."""
         asked = getattr(self._asked, name)
         return list(if_auto) if asked == "auto" else [asked]
 
-    def _choice(self, name: str, if_auto: Any) -> Any:
+    def _value_or(self, name: str, if_auto: Any) -> Any:
         """Return this value for a setting if it is `auto`, and otherwise the user's own."""
-        return self._choices(name, [if_auto])[0]
+        return self._candidates(name, [if_auto])[0]
 
     # 1. The numerics.
 
@@ -84,7 +90,7 @@ class _Search:
         """Yield the recipe with each precision and optimizer, from the most exact to the leanest."""
         hardware = self._costs.budget.hardware
         half = "bf16" if hardware.has_bf16 else "fp16"
-        # A CPU gains no speed from 16 bits, but `fp32_layers` means nothing without them.
+        # A CPU is fastest in fp32. But if the user set `fp32_layers`, that has an effect only in a 16-bit run.
         fastest = f"{half}-mixed" if hardware.is_gpu or self._asked.fp32_layers else "fp32"
         ladder = [
             (fastest, "adamw"),
@@ -96,8 +102,8 @@ class _Search:
         rungs = []
         for precision, optimizer in ladder:
             rung = {
-                "precision": self._choice("precision", precision),
-                "optimizer": self._choice("optimizer", optimizer),
+                "precision": self._value_or("precision", precision),
+                "optimizer": self._value_or("optimizer", optimizer),
             }
             if rung not in rungs and allows(self._asked, **rung):
                 rungs.append(rung)
@@ -106,12 +112,13 @@ class _Search:
         for rung in rungs:
             recipe = self._asked.replace(**rung)
             recipe = recipe.replace(encoders=self._choose_encoders(recipe))
-            if recipe.optimizer == leanest_optimizer or not self._crowds_out_checkpoints(recipe, leanest_optimizer):
+            if recipe.optimizer == leanest_optimizer or not self._state_overfills_disk(recipe, leanest_optimizer):
                 yield recipe
 
-    def _crowds_out_checkpoints(self, recipe: Recipe, leanest_optimizer: str) -> bool:
+    def _state_overfills_disk(self, recipe: Recipe, leanest_optimizer: str) -> bool:
         """Return whether this optimizer's state leaves no room for two checkpoints, where the leanest one's would."""
         leanest = recipe.replace(optimizer=leanest_optimizer)
+        # The first is for full checkpoints, and the second allows the backup to hold deltas in their place.
         for has_room in (self._disk.has_room_for_saves, self._disk.has_room_for_copies):
             if not has_room(recipe) and has_room(leanest):
                 return True
@@ -128,7 +135,8 @@ class _Search:
         if cache_bytes > CACHE_SHARE_OF_DISK * self._disk.cache_disk.free_bytes:
             return "resident"
         if recipe.max_hours and encoding_s > ENCODING_SHARE_OF_TIME * 3600 * recipe.max_hours:
-            # Few examples would be met twice. But an encoder that is a network of its own may be too large to stay.
+            # The run ends before most examples repeat, so a cache saves little. But an encoder that is a network of its
+            # own may not fit on the GPU beside the model. Any other has a submodule's name as its `part`.
             are_parts_of_the_model = all(isinstance(encoder.part, str) for encoder in encoders)
             if are_parts_of_the_model:
                 return "resident"
@@ -141,9 +149,9 @@ class _Search:
         in_backward_choices = [False] if self._asked.clipping == "global" else [False, True]
         engine_choices = ["ddp"] if self._asked.gpus == 1 else ["ddp", "fsdp"]
         variants = []
-        for step_in_backward in self._choices("step_in_backward", in_backward_choices):
-            clipping = self._choice("clipping", "previous" if step_in_backward else "global")
-            for engine in self._choices("engine", engine_choices):
+        for step_in_backward in self._candidates("step_in_backward", in_backward_choices):
+            clipping = self._value_or("clipping", "previous" if step_in_backward else "global")
+            for engine in self._candidates("engine", engine_choices):
                 change = {"step_in_backward": step_in_backward, "clipping": clipping, "engine": engine}
                 if allows(rung, **change):
                     variants.append(rung.replace(**change))
@@ -155,7 +163,7 @@ class _Search:
         for variant in variants:
             if best and variant.step_in_backward and not self._gradients_matter(best):
                 continue
-            plan = self._fastest_resident(variant)
+            plan = self._fastest_without_offload(variant)
             if plan and (best is None or self._seconds(plan) < (1 - LEAST_VARIANT_GAIN) * self._seconds(best)):
                 best = plan
             if best and best.recipe.checkpointing == "off":
@@ -165,15 +173,16 @@ class _Search:
     def _gradients_matter(self, plan: Plan) -> bool:
         """Return whether gradients are a real part of the peak. They are all that step in backward frees."""
         peak = self._trace(plan).peak
-        return peak["gradients"] > LEAST_VARIANT_GAIN * total_bytes(peak)
+        return peak["gradients"] > LEAST_GRADIENT_SHARE * total_bytes(peak)
 
     # 3. The activations.
 
-    def _fastest_resident(self, variant: Recipe) -> Plan | None:
+    def _fastest_without_offload(self, variant: Recipe) -> Plan | None:
         """Return this variant's fastest plan that fits with nothing offloaded, or None if there is none.
 
-        It compares the whole batch, with as few checkpointed blocks as fit, against the largest micro-batch that fits
-        with none. Failing both it combines them, and at last checkpoints inside the blocks too.
+        It takes the faster of two: the full batch with the fewest checkpointed blocks, and the largest micro-batch with
+        no gradient checkpointing. If neither fits, it checkpoints every block and shrinks the micro-batch. Last it
+        tries `deep`, which also checkpoints inside the blocks.
         """
         sizes = self._micro_batch_sizes
         levels = self._checkpointing_levels(variant)
@@ -183,25 +192,27 @@ class _Search:
         if variant.step_in_backward and self._asked.step_in_backward == "auto":
             sizes = sizes[:1]  # Gradient accumulation keeps every gradient, which undoes step in backward.
 
-        checkpointed = self._fewest_checkpoints(variant, sizes[0], levels[1:] or levels)
+        # The first level has just failed with the full batch, so it is skipped unless it is the only one.
+        checkpointed = self._fewest_recomputed_blocks(variant, sizes[0], levels[1:] or levels)
         accumulated = self._largest_micro_batch(variant, sizes, levels[0])
         fitting = [plan for plan in (checkpointed, accumulated) if plan]
         if fitting:
             return min(fitting, key=self._seconds)
         combined = self._largest_micro_batch(variant, sizes, levels[-1])
-        return combined or self._largest_micro_batch(variant, sizes, self._choice("checkpointing", "deep"))
+        return combined or self._largest_micro_batch(variant, sizes, self._value_or("checkpointing", "deep"))
 
     def _checkpointing_levels(self, variant: Recipe) -> list[Any]:
         """Return the values of `checkpointing` to try: off, one block, two blocks and so on, up to all of them."""
         if self._costs.family.model.asks_for_checkpointing():
-            return self._choices("checkpointing", ["blocks"])
+            return self._candidates("checkpointing", ["blocks"])
         blocks = self._costs.footprint(variant).blocks
         shares = [round(count / blocks, 3) for count in range(1, blocks)]
-        return self._choices("checkpointing", ["off", *shares, "blocks"])
+        return self._candidates("checkpointing", ["off", *shares, "blocks"])
 
-    def _fewest_checkpoints(self, variant: Recipe, size: int, levels: list[Any]) -> Plan | None:
+    def _fewest_recomputed_blocks(self, variant: Recipe, size: int, levels: list[Any]) -> Plan | None:
         def freed_bytes(first: Trace) -> list[int]:
             """Each further block that is checkpointed frees what its forward pass had left alive."""
+            # The first plan checkpoints block 0 already. With at least 1 byte each, `_first_fit` never divides by zero.
             return [0, *itertools.accumulate(max(1, size_bytes) for size_bytes in first.block_bytes[1:])]
 
         return self._first_fit([_plan_with(variant, size, level) for level in levels], freed_bytes)
@@ -218,40 +229,43 @@ class _Search:
         """Return the first of these plans that fits, or None. They go from the hungriest to the leanest.
 
         This is the secant method. From the first plan's trace, `guess_freed_bytes` says roughly what each plan frees.
-        The plan that should just fit is traced next. If it misses, it shows how much of a guess is really freed.
+        The plan that should just fit is traced next. If it is still too large, its measured saving rescales the
+        guesses.
         """
         if self._fits(plans[0]):
             return plans[0]
         if self._least_excess_bytes(plans[-1]) > 0:
             return None
         guessed_bytes = guess_freed_bytes(self._trace(plans[0]))
-        missing = 0  # The leanest plan that is known to miss.
-        fitting = len(plans)  # The hungriest plan that is known to fit, or one past the end while there is none.
+        too_large = 0  # The index of the last plan that is known not to fit.
+        fitting = len(plans)  # The index of the first that is known to fit, or one past the end while there is none.
         slope = 1.0  # The bytes that are really freed, for each byte that is guessed.
 
         def freed_bytes(hungrier: int, leaner: int) -> float:
             return slope * (guessed_bytes[leaner] - guessed_bytes[hungrier])
 
-        while fitting - missing > 1:
-            excess_bytes = self._traced_excess_bytes(plans[missing])
-            promising = [index for index in range(missing + 1, fitting) if freed_bytes(missing, index) >= excess_bytes]
+        while fitting - too_large > 1:
+            excess_bytes = self._traced_excess_bytes(plans[too_large])
+            promising = [
+                index for index in range(too_large + 1, fitting) if freed_bytes(too_large, index) >= excess_bytes
+            ]
             if promising:
                 tried = promising[0]
             elif fitting == len(plans):
                 tried = fitting - 1  # If even the leanest misses, all do.
-            elif -self._excess_bytes(plans[fitting]) < 0.9 * freed_bytes(fitting - 1, fitting):
+            elif self._spare_bytes(plans[fitting]) < GUESS_MARGIN * freed_bytes(fitting - 1, fitting):
                 break  # The next hungrier plan would take clearly more than this one has to spare.
             elif slope > 0:
                 tried = fitting - 1
             else:
-                tried = (missing + fitting) // 2  # The guesses have proved useless here.
+                tried = (too_large + fitting) // 2  # The guesses have proved useless here.
 
             tried_excess_bytes = self._excess_bytes(plans[tried])
             if tried_excess_bytes <= 0:
                 fitting = tried
             else:
-                slope = (excess_bytes - tried_excess_bytes) / (guessed_bytes[tried] - guessed_bytes[missing])
-                missing = tried
+                slope = (excess_bytes - tried_excess_bytes) / (guessed_bytes[tried] - guessed_bytes[too_large])
+                too_large = tried
         return plans[fitting] if fitting < len(plans) else None
 
     # Offload, where nothing else is left.
@@ -263,7 +277,7 @@ class _Search:
         plan = self._with_offload_decided(self._fit_by_offloading(variant))
         if plan.recipe.offload == "disk" and self._asked.precision == "auto" and self._costs.can_pack(variant):
             packed = self._with_offload_decided(self._fit_by_offloading(variant.replace(precision="int12")))
-            if self._fits(packed) and self._seconds(packed) < (1 - LEAST_PACKING_GAIN) * self._seconds(plan):
+            if self._fits(packed) and self._seconds(packed) < (1 - LEAST_INT12_GAIN) * self._seconds(plan):
                 return packed
         return plan
 
@@ -272,11 +286,11 @@ class _Search:
 
         The whole batch is tried first, because the offloaded blocks travel again for each micro-batch.
         """
-        whole, smallest = self._micro_batch_sizes[0], self._micro_batch_sizes[-1]
-        blocks = self._choice("checkpointing", "blocks")
-        deep = self._choice("checkpointing", "deep")
+        full_batch, smallest = self._micro_batch_sizes[0], self._micro_batch_sizes[-1]
+        blocks = self._value_or("checkpointing", "blocks")
+        deep = self._value_or("checkpointing", "deep")
         tried = []
-        for size, level in dict.fromkeys([(whole, blocks), (whole, deep), (smallest, deep)]):
+        for size, level in dict.fromkeys([(full_batch, blocks), (full_batch, deep), (smallest, deep)]):
             plan = _plan_with(variant, size, level)
             if _can_offload(variant):
                 plan = self._with_least_offload(plan)
@@ -288,7 +302,8 @@ class _Search:
     def _with_least_offload(self, plan: Plan) -> Plan:
         """Raise `offload_bytes` by what is still missing, until the plan fits or nothing is left to offload."""
         block_bytes = self._costs.footprint(plan.recipe).largest_block_bytes
-        # The first blocks to leave save nothing, because up to three offloaded blocks are on the GPU at any time.
+        # Up to three offloaded blocks are on the GPU at once: the one that runs, and two in transit. Those two count
+        # against the saving, so the search starts with that much.
         wanted_bytes = 2 * block_bytes
         best = plan
         for attempt in range(OFFLOAD_ATTEMPTS):
@@ -304,12 +319,12 @@ class _Search:
         return best
 
     def _with_offload_decided(self, plan: Plan) -> Plan:
-        """Decide `offload`, which names the slowest tier that is used, and how much goes to host RAM."""
+        """Set `offload` to off, cpu or disk, whichever is the slowest storage needed, and give host RAM its share."""
         if not plan.offload_bytes:
-            return Plan(plan.recipe.replace(offload=self._choice("offload", "off")).decided())
+            return Plan(plan.recipe.replace(offload=self._value_or("offload", "off")).decided())
         trace = self._trace(plan)
         room_bytes = self._costs.host_room_bytes(plan.recipe, trace)
-        offload = self._choice("offload", "cpu" if trace.offloaded_bytes <= room_bytes else "disk")
+        offload = self._value_or("offload", "cpu" if trace.offloaded_bytes <= room_bytes else "disk")
         if offload == "cpu":  # Where the disk is not allowed the host takes it all, and the estimate says if it can.
             room_bytes = max(room_bytes, trace.offloaded_bytes)
         return Plan(plan.recipe.replace(offload=offload).decided(), plan.offload_bytes, room_bytes)
@@ -323,6 +338,9 @@ class _Search:
 
     def _fits(self, plan: Plan) -> bool:
         return self._excess_bytes(plan) <= 0
+
+    def _spare_bytes(self, plan: Plan) -> int:
+        return -self._excess_bytes(plan)
 
     def _excess_bytes(self, plan: Plan) -> int:
         """Return by how much a plan misses the GPU's memory. It is traced only if its lower bound would fit."""

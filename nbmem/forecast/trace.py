@@ -1,17 +1,18 @@
-"""The trace: the run itself, on tensors that hold no data.
+"""Forecasts memory and time by running the real training code on `meta` tensors, which hold no data.
 
 Problem. Formulas for a model's memory miss whatever their author did not think of: autocast's copies, a kernel's
 scratch, a tensor that lives a moment too long. And each new model or technique would need a formula of its own.
 
-Method. Build the real model on `meta`, apply the real techniques, and take one real step on the worst batch, while a
-`DryTracker` counts the live tensors and adds up each operation's time. `Tracer.step` traces loading and that step.
-`Tracer.whole` goes on through validation and sampling, and adds the encoders.
+Method. Build the real model on `meta`, apply the plan's techniques (gradient checkpointing, offload and so on), and
+take one training step on the batch that needs most memory. Meanwhile a `DryTracker` counts the live tensors and adds
+up each operation's time. Such a dry run, and its result, is called a trace. `Tracer.step` traces loading and that
+step. `Tracer.whole` adds validation, sampling, and the frozen encoders (a text encoder, a VAE) that are cached.
 
 Invariants.
 - Nothing is downloaded or read but configs and the list of examples.
-- The code that is traced is the code that trains. Only DeepSpeed is a formula (`zero_formula`).
-- A trace depends on nothing of a plan but `offload_bytes` and the settings with `Trait.TRACED`, so it is remembered by
-  those. A setting that changes memory and lacks that trait would get another setting's answer.
+- The code that is traced is the code that trains. Only DeepSpeed's ZeRO stages are a formula, in zero_formula.py.
+- A step's trace is cached by `offload_bytes` and the settings marked `Trait.TRACED`, and a whole run's also by the
+  memory budgets. So a setting that changes memory must have that trait, or it would get a stale trace.
 """
 
 import functools
@@ -49,15 +50,15 @@ TIMELINE_POINTS = 160
 
 @dataclass(frozen=True)
 class Trace:
-    """What a dry run found. All but `peaks` is of one training step."""
+    """What a dry run found. `peaks` covers each traced phase, and every other field one training step."""
 
     peaks: dict[str, Breakdown]  # By phase, such as "loading" or "training".
     compute_s: float
     timeline: list[Breakdown]
-    block_bytes: list[int]  # The activations that each block's forward pass left alive.
+    block_bytes: list[int]  # The activations that each block left alive, summed over the traced micro-batches.
     batch_bytes: int
     offloaded_bytes: int  # What is kept off the GPU.
-    moved_bytes: int  # What travels to and from there.
+    moved_bytes: int  # What is copied between the GPU and where it is kept.
     quadratic_attention: bool  # Whether attention fell back to the kernel that holds tokens x tokens scores.
     engine_host_bytes: int = 0  # What DeepSpeed keeps in host RAM.
 
@@ -75,7 +76,7 @@ class EncoderTrace:
     outputs: Tensors
     seconds: float
     largest_weight: int  # In parameters.
-    loading_bytes: int  # The worst sum of the weights loaded so far, and of the next one as it is read.
+    loading_bytes: int  # The peak while loading: the weights so far, and the buffer for reading the latest.
 
 
 class _UniformBatch(NamedTuple):
@@ -85,9 +86,20 @@ class _UniformBatch(NamedTuple):
     row: Tensors
 
 
+class _TimedTrainer(Trainer):
+    """A trainer that calls `on_micro_batch` as each micro-batch begins, so that one can be timed on its own."""
+
+    on_micro_batch: Callable[[], None] | None = None
+
+    def on_device(self, host_batch: Tensors) -> Tensors:
+        if self.on_micro_batch:
+            self.on_micro_batch()
+        return super().on_device(host_batch)
+
+
 @dataclass
 class Tracer:
-    """Makes the dry runs of one model and dataset, and remembers them: the planner and the panel ask again."""
+    """Makes the dry runs of one model and dataset, and caches them, because the same queries recur."""
 
     family: Family
     data: Dataset
@@ -127,7 +139,7 @@ class Tracer:
 
     def footprint(self, recipe: Recipe) -> Footprint:
         """Return the sizes that follow from the weights alone."""
-        # They depend on the traced settings that are fixed for a run, and not on the many that the planner tries.
+        # The key has the settings with both traits: they change memory, and cannot change on a resume.
         settings = [getattr(recipe, name) for name in settings_with(Trait.TRACED | Trait.FROZEN)]
         key = "footprint", recipe.encoders, recipe.ema, *settings
         return self.remember(key, lambda: Footprint.of(self.family, self.model(recipe), recipe))
@@ -139,13 +151,13 @@ class Tracer:
         cached = cached_encoders(self.family, model, recipe)
         batches = self._worst_batches(recipe, cached)
         encoder_peaks = [self.encoded(index, recipe).peak for index, is_cached in enumerate(cached) if is_cached]
-        collator = Collator(self.family, [None] * len(cached))
-        # With no room in host RAM, all that is offloaded counts as on disk, and one figure gives its size.
+        collator = Collator(self.family, [None] * len(cached))  # A dry run reads no encoder's cache.
+        # Host RAM is taken to be full, so that `tiers.disk_bytes` is the total that is offloaded.
         plan_without_host = replace(plan, host_room_bytes=0)
         with (
             tracker,
-            device.computing(recipe.precision != "fp32"),
-            Trainer(self.family, model, plan_without_host, device, collator) as trainer,
+            device.computing(in_16_bits=recipe.precision != "fp32"),
+            _TimedTrainer(self.family, model, plan_without_host, device, collator) as trainer,
         ):
             trace = self.remember(_trace_key(plan), lambda: _trace_worst_step(trainer, batches, device, tracker))
             if not all_phases:
@@ -179,7 +191,7 @@ class Tracer:
         device, tracker = self._dry_device()
         with (
             tracker,
-            device.computing(recipe.precision != "fp32"),
+            device.computing(in_16_bits=recipe.precision != "fp32"),
             LoadedEncoder(self.family, encoder, recipe, device) as loaded,
         ):
             tracker.seconds = 0.0  # Loading happens once, and not for each example.
@@ -188,7 +200,8 @@ class Tracer:
             loaded_bytes, loading_bytes = 0, 0
             for weight in weights:
                 loaded_bytes += weight.nbytes
-                loading_bytes = max(loading_bytes, loaded_bytes + reading_bytes(self.family.source, 4 * weight.numel()))
+                buffer_bytes = reading_bytes(self.family.source, 4 * weight.numel())  # The file may hold fp32.
+                loading_bytes = max(loading_bytes, loaded_bytes + buffer_bytes)
             largest_weight = max(weight.numel() for weight in weights)
             return EncoderTrace(tracker.peak(), outputs, tracker.seconds, largest_weight, loading_bytes)
 
@@ -205,8 +218,9 @@ class Tracer:
     def _worst_batches(self, recipe: Recipe, cached: Sequence[bool]) -> list[Tensors]:
         """Return the one or two batches of a rank that may need most memory.
 
-        The first has the largest micro-batch. If it passes at once, a batch of more but smaller rows can still be
-        worse, because gradient accumulation keeps every gradient alive. The worst of those is then the second.
+        The first has the largest micro-batch. If that batch is a single micro-batch, a batch of more but shorter
+        examples can need more memory, because gradient accumulation keeps the gradients alive through its forward
+        pass. The worst such batch is then the second.
         """
         micro_batch_size = int(recipe.micro_batch_size)
 
@@ -251,20 +265,25 @@ def _budgets(recipe: Recipe) -> Hashable:
     return recipe.gpu_memory, recipe.host_memory
 
 
-def _trace_worst_step(trainer: Trainer, batches: list[Tensors], device: Device, tracker: DryTracker) -> Trace:
+def _trace_worst_step(trainer: _TimedTrainer, batches: list[Tensors], device: Device, tracker: DryTracker) -> Trace:
+    """Trace a step on each batch, with a trainer that has just loaded, and return the one with the highest peak."""
+    loading_peak = tracker.take_peak()
     traces = [_trace_step(trainer, batch, device, tracker) for batch in batches]
-    return max(traces, key=lambda trace: total_bytes(trace.peaks["training"]))
+    worst = max(traces, key=lambda trace: total_bytes(trace.peak))
+    return replace(worst, peaks={"loading": loading_peak} | worst.peaks)
 
 
-def _trace_step(trainer: Trainer, batch: Tensors, device: Device, tracker: DryTracker) -> Trace:
+def _trace_step(trainer: _TimedTrainer, batch: Tensors, device: Device, tracker: DryTracker) -> Trace:
     """Trace one step on this batch.
 
     Two micro-batches show all the memory that more would: one that starts the gradients, and one that adds to them.
-    So only two are run, and the time and the traffic are scaled up to the whole batch.
+    So only two are run. Each further one is taken to last as long as the first, plus the time to add its gradients.
     """
-    loading_peak = tracker.take_peak()
-    with on_host():
-        traced_batch = {name: tensor[: 2 * trainer.batch_size] for name, tensor in batch.items()}
+    micro_batch_size = trainer.batch_size
+    with on_host():  # Cutting the batch is no work of the GPU's.
+        traced_batch = {name: tensor[: 2 * micro_batch_size] for name, tensor in batch.items()}
+    starts: list[tuple[float, int]] = []  # For each micro-batch: the time, and the bytes of gradients, as it begins.
+    trainer.on_micro_batch = lambda: starts.append((tracker.seconds, tracker.live["gradients"]))
     block_bytes = _watch_block_activations(trainer.engine.layout.blocks, tracker)
     tiers = trainer.engine.tiers
     tiers.moved_bytes = 0
@@ -275,14 +294,22 @@ def _trace_step(trainer: Trainer, batch: Tensors, device: Device, tracker: DryTr
 
     timeline = tracker.timeline
     tracker.timeline = None
-    micro_batches = math.ceil(size_of(batch) / trainer.batch_size)
+    trainer.on_micro_batch = None
+    compute_s = tracker.seconds
+    untraced_micro_batches = (size_of(batch) - size_of(traced_batch)) / micro_batch_size
+    if untraced_micro_batches:
+        (first_start_s, _), (second_start_s, gradient_bytes) = starts
+        adding_s = 3 * gradient_bytes / tracker.hardware.memory_bytes_per_s  # Two are read, and one is written.
+        compute_s += untraced_micro_batches * (second_start_s - first_start_s + adding_s)
+    micro_batches = math.ceil(size_of(batch) / micro_batch_size)
     return Trace(
-        peaks={"loading": loading_peak, "training": tracker.take_peak()},
-        compute_s=tracker.seconds * max(1.0, size_of(batch) / size_of(traced_batch)),
+        peaks={"training": tracker.take_peak()},
+        compute_s=compute_s,
         timeline=_thin_out(timeline),
         block_bytes=list(block_bytes),
         batch_bytes=sum(tensor.nbytes for tensor in batch.values()),
         offloaded_bytes=tiers.disk_bytes,
+        # This is an upper bound, because the optimizer's state travels only once.
         moved_bytes=int(tiers.moved_bytes * max(1.0, micro_batches / 2)),
         quadratic_attention=device.emulation.quadratic_attention,
     )

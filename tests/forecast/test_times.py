@@ -9,7 +9,11 @@ import torch.nn.functional as F
 
 from benchmarks import step_times
 from nbmem import hardware
+from nbmem.forecast.trace import Tracer
 from nbmem.memory.device import Device
+from nbmem.models.dataset import Dataset
+from nbmem.models.family import load_family
+from nbmem.run_plan import Plan
 
 T4 = hardware.find("t4")
 # With memory as good as free, a time is all arithmetic.
@@ -105,3 +109,17 @@ def test_the_all_reduce_of_offloaded_blocks_is_waited_for_and_any_other_is_hidde
 
     assert seconds_beyond_computing(0) == pytest.approx(0.1 * sending_s)
     assert seconds_beyond_computing(footprint.resting_bytes) == pytest.approx(sending_s)
+
+
+def test_gradient_accumulation_repeats_the_passes_and_not_the_update(tiny):
+    recipe = tiny("whisper").replace(micro_batch_size=1, precision="fp16-mixed")
+    tracer = Tracer(load_family(recipe), Dataset.read(recipe), T4)
+
+    def seconds(optimizer, batch_size):
+        return tracer.step(Plan(recipe.replace(optimizer=optimizer, batch_size=batch_size).decided())).compute_s
+
+    # The two updates differ in cost, and by the same amount however many micro-batches come before them.
+    difference_s = seconds("adamw-8bit", 2) - seconds("adamw", 2)
+    assert difference_s > 0.1 * seconds("adamw", 2)
+    assert seconds("adamw-8bit", 16) - seconds("adamw", 16) == pytest.approx(difference_s, rel=0.05)
+    assert 6 < seconds("adamw", 16) / seconds("adamw", 2) < 8
