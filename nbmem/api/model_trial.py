@@ -120,6 +120,7 @@ def trial_recipe(model: str, data: Path, is_fast: bool) -> Recipe:
         save_every=OPEN_ENDED_STEPS,
         eval_every=OPEN_ENDED_STEPS,
         backup="off",
+        max_skipped=1,  # The data is doctor's choice, and whatever part of it suits the model will do.
     )
 
 
