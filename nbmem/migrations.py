@@ -4,11 +4,15 @@ What users stored with any release opens whole in every later one. All that this
 plain values, so that the rest of nbmem knows only today's formats. `tests/runs/released/` holds the files themselves.
 """
 
+import dataclasses
 import math
 import os
+import re
+import unicodedata
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Container, Mapping, Sequence
 from pathlib import Path
+from types import GenericAlias
 from typing import Any
 
 from nbmem.seeds import seed_for
@@ -56,7 +60,58 @@ def path_after_a_move(path: str, run_folder: Path) -> str:
     return path
 
 
-# A run's data.
+# A run's plan and its backup.
+
+
+def stored_fields(kind: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments for a dataclass, from what any release stored of it.
+
+    A field that is newer gets its default, or else its type's empty value. A key that is no field is left out.
+    """
+    arguments = {}
+    for field in dataclasses.fields(kind):
+        has_default = field.default is not dataclasses.MISSING or field.default_factory is not dataclasses.MISSING
+        if field.name in stored:
+            arguments[field.name] = stored[field.name]
+        elif has_default:
+            continue
+        elif isinstance(field.type, type | GenericAlias):  # Such as int or list[str], and unlike a union.
+            make_empty: Any = field.type
+            arguments[field.name] = make_empty()
+        else:
+            arguments[field.name] = None
+    return arguments
+
+
+def storage_plan_fields(plan: Mapping[str, Any]) -> dict[str, bool]:
+    """Return the fields of a `StoragePlan` from the contents of a plan.json of any release.
+
+    Plans without a `storage` key have `gives_way`, which names what a short disk does without: the "download", the
+    "older save" or the "model". In all three cases the older checkpoint is deleted before the export.
+    """
+    if "storage" in plan:
+        return dict(plan["storage"])
+    gives_way = plan.get("gives_way")
+    return {
+        "keeps_best": plan.get("keeps_best", False),
+        "backs_up_deltas": plan.get("backs_up_deltas", False),
+        "deletes_download": gives_way == "download",
+        "prunes_before_export": gives_way is not None,
+        "exports_model": gives_way != "model",
+    }
+
+
+def result_names_in_claim(claim: Mapping[str, Any]) -> list[str]:
+    """Return the exported files that nbmem has written to a backup, from a backup.json of any release.
+
+    Without a `results` key, all that is known are the files of the latest export, under `model`.
+    """
+    if "results" in claim:
+        return list(claim["results"])
+    return [f"model/{name}" for name in claim["model"]]
+
+
+# A run's data. A run goes on with the rules that it began with, or its examples would not be the same.
 
 
 def has_first_data_rules(plan: Mapping[str, Any]) -> bool:
@@ -150,3 +205,139 @@ def _first_split_groups(names: list[str], wanted: int) -> list[int]:
         if 2 * len(held) >= wanted:
             return held
     return []
+
+
+def first_file_order(folded_name: str) -> list[str | int]:
+    """Return the key by which the first rules sort files. Unlike natsort's, it puts accented letters after z."""
+    parts = re.split("([0-9]+)", folded_name)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)]
+
+
+def first_captions(lines: Sequence[str]) -> list[str]:
+    """Return a file's captions by the first rules: each line is one, unless the line before ends in a comma."""
+    return "\n".join(line for line in lines if line).replace(",\n", ", ").split("\n")
+
+
+# For each role, the first of these names that a table had won.
+_RELEASED_TEXT_COLUMNS = {
+    "messages": "messages conversations conversation chat dialog dialogue",
+    "system": "system systemprompt systemmessage",
+    "prompt": "instruction prompt question query problem user human input inputtext sourcetext src context",
+    "context": "input context",
+    "answer": "output response completion answer solution assistant reply chosen target targettext outputtext tgt "
+    "translation summary label",
+    "text": "text content document body",
+}
+_RELEASED_BOOKKEEPING = re.compile("(.*id|idx|index|no|key|unnamed0|url|title|date|timestamp|meta|metadata|split)?")
+
+
+def released_text_columns(names: Sequence[str], chats: Collection[str], asked: Mapping[str, str]) -> dict[str, str]:
+    """Return the role that nbmem 0.1 gave each column of a text table that it used, or {} if it refused the table.
+
+    `chats` are the columns that hold messages, and `asked` has the column that an option names for a role.
+    """
+    plain = {name: re.sub(r"[\W_]", "", name.casefold()) for name in names}
+    chosen = dict(asked)
+    for role, known in _RELEASED_TEXT_COLUMNS.items():
+        free = [name for one in known.split() for name in names if plain[name] == one and name not in chosen.values()]
+        if role == "messages":
+            free = [name for name in free if name in chats]
+        if free and role not in chosen and not (asked and role in ("messages", "context")):
+            chosen[role] = free[0]
+    system = {chosen.pop("system"): "system"} if "system" in chosen else {}
+    if "messages" in chosen:
+        return system | {chosen["messages"]: "messages"}
+
+    useful = [name for name in names if name not in system and not _RELEASED_BOOKKEEPING.fullmatch(plain[name])]
+    text = chosen.pop("text", None)
+    rest = [name for name in useful if name not in chosen.values()]
+    missing = [role for role in ("prompt", "answer") if role not in chosen]
+    if text and len(missing) < 2 and len(rest) > 1:
+        rest = [text]
+    if len(missing) == len(rest):  # It took the remaining columns by their order.
+        chosen.update(zip(missing, rest, strict=True))
+    if "prompt" in chosen and "answer" in chosen:
+        return system | {name: role for role, name in chosen.items()}
+    if not asked and (text or len(useful) == 1):
+        return {text or useful[0]: "text"}
+    return {}
+
+
+# What a task chose from its data (`Task.from_data`). Where a run recorded no choice, it gets the one that its release
+# always made.
+
+
+def upgrade_language_choices(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return what a language run stored of its data, with the choices that nbmem 0.1 made without recording them."""
+    return {"task": "supervised", "has_system": False, "head": "as configured", "lora_rows": [], **stored}
+
+
+def upgrade_diffusion_choices(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Complete the `from_data` of a picture or video run with the choices that its release made without recording."""
+    unrecorded = {
+        "shrinks_buckets": False,  # Small pictures were enlarged to `resolution`.
+        "reads_whole_file": False,  # A single file's header, and the encoders beside a transformer, were ignored.
+        "caption_tokens": None,  # Captions were cut to the option's value, or to the model's default.
+        "follows_frame_rate": False,  # Wan took every frame unless `frame_stride` was set.
+    }
+    return unrecorded | dict(stored)
+
+
+def upgrade_whisper_choices(stored: Mapping[str, Any], language_option: str, task_option: str) -> dict[str, Any]:
+    """Return a Whisper run's `from_data` with every key of today's.
+
+    The first release recorded nothing. It took the language and the task from the options alone, or else transcribed
+    English. No release listened for the language or applied SpecAugment.
+    """
+    language = "en" if language_option == "auto" else language_option
+    task = "transcribe" if task_option == "auto" else task_option
+    as_released = {
+        "usual": {"language": language, "task": task},
+        "per_clip": False,
+        "listens": False,
+        "has_listened": False,
+        "spec_augment": False,
+    }
+    return as_released | dict(stored)
+
+
+def upgrade_wenet_choices(stored: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a WeNet run's `from_data` with every key of today's.
+
+    Released runs added no units. They trained a symbol that the units lack as <unk>, and kept every short clip.
+    """
+    return {"added_units": [], "replaces_unknown": True, "skips_short_clips": False} | dict(stored)
+
+
+def upgrade_f5_choices(stored: Mapping[str, Any] | list[str]) -> dict[str, Any]:
+    """Return an F5-TTS run's `from_data` with every key of today's.
+
+    Released runs stored a bare list of tokens if they trained from scratch, and otherwise nothing. They added no
+    tokens, replaced the signs that the vocabulary lacks, and took the version that the weight file suggests.
+    """
+    if isinstance(stored, list):
+        stored = {"tokens": stored}
+    as_released = {"added_tokens": [], "replaces_unknown": True, "config": None, "is_version_open": False}
+    return as_released | dict(stored)
+
+
+# For each plain mark, the marks that released F5-TTS runs read as it where the vocabulary lacked them.
+_F5_STAND_INS = {",": ";；、،؛", ".": "。｡।۔", "?": "؟", '"': "“”„«»「」『』《》〈〉", "'": "‘’", "-": "‐–—"}
+
+
+def f5_token_as_released(token: str, known: Container[str]) -> str:
+    """Return what a released F5-TTS run read in place of a token. An empty string means that it dropped the token.
+
+    Letters and digits that the vocabulary lacks stay as they are, so that their clips are skipped again.
+    """
+    category = unicodedata.category(token[0])
+    stand_ins = [plain for plain, marks in _F5_STAND_INS.items() if token in set(marks)]
+    compatible = unicodedata.normalize("NFKC", token)
+    if category.startswith("P"):
+        compatible = compatible[0]  # An ellipsis becomes one full stop.
+    for form in (token, *stand_ins, compatible):
+        if form in known:
+            return form
+    if category == "Cf":
+        return ""
+    return token if category[0] in "LMN" else " "

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from nbmem.migrations_storage import storage_plan_fields
+from nbmem import migrations
 from nbmem.recipe import Decided, Recipe
 
 
@@ -43,7 +43,7 @@ class StoragePlan:
     @classmethod
     def from_stored_plan(cls, stored: Mapping[str, Any]) -> Self:
         """Read the storage part of a plan.json of any release."""
-        return cls(**_known_fields(cls, storage_plan_fields(stored)))
+        return cls(**_known_fields(cls, migrations.storage_plan_fields(stored)))
 
 
 @dataclass(frozen=True)

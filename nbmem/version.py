@@ -1,3 +1,3 @@
 """The release, where the build and every layer can read it."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -11,7 +11,6 @@ from nbmem.questions import child_environment
 from nbmem.runs.launcher import launcher_arguments
 
 WORKER_MODULE = "nbmem.worker"
-worker_environment = child_environment  # TEMPORARY
 
 
 class Worker(questions.Worker):

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import natsort
 
-from nbmem import migrations_data
+from nbmem import migrations
 from nbmem.data.examples import MOST_FILES, UnusableError
 from nbmem.data.source import Reading
 
@@ -28,7 +28,7 @@ def fold(name: str, encoding: str = "cp1252") -> str:
 
 def visible(names: Iterable[str], *, is_legacy: bool = False) -> list[str]:
     """Return the names without those of hidden files, and with frame2 before frame10."""
-    order = migrations_data.natural_order if is_legacy else _natural_order
+    order = migrations.first_file_order if is_legacy else _natural_order
     shown = [name for name in names if not name.startswith((".", "~$")) and name not in _CLUTTER]
     return sorted(shown, key=lambda name: (order(fold(name)), name))
 

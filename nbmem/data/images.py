@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import cast
 
-from nbmem import migrations_data
+from nbmem import migrations
 from nbmem.data import conventions, media_layouts
 from nbmem.data.caption_lines import AUTO, split_captions
 from nbmem.data.discovery import Wanted, find_rows
@@ -55,7 +55,7 @@ def list_captioned(
     rows = find_picture_rows(found, reading, wanted)
     lines_by_file = {row.file: row.lines for row in rows if any(row.lines)}
     if reading.is_legacy:
-        captions_by_file = {file: migrations_data.captions_in(lines) for file, lines in lines_by_file.items()}
+        captions_by_file = {file: migrations.first_captions(lines) for file, lines in lines_by_file.items()}
     else:
         captions_by_file = split_captions(lines_by_file, caption_lines)
     listing = Listing()

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nbmem import migrations_language
+from nbmem import migrations
 from nbmem.data import layouts
 from nbmem.data.conversations import Turn
 from nbmem.data.examples import UnusableError
@@ -211,7 +211,7 @@ def _released_roles(table: Table, given: Mapping[str, str]) -> dict[str, str]:
     """Return the roles that nbmem 0.1 gave the columns, for a run that it began."""
     chats = [name for name, column in table.columns.items() if any(map(as_messages, column.values[:100]))]
     chosen = {role: name for name, role in given.items() if role != IGNORE}
-    roles = migrations_language.released_text_columns(list(table.columns), chats, chosen)
+    roles = migrations.released_text_columns(list(table.columns), chats, chosen)
     return dict.fromkeys(table.columns, IGNORE) | roles if roles else {}
 
 

@@ -62,7 +62,7 @@ class Forecast:
         plan = self._with_storage_and_times(planner.choose(recipe, self.costs, self.disk))
 
         durations = pacing.Durations.forecast_by(plan)
-        following_the_length = [name for name in pacing.FOLLOW_THE_LENGTH if getattr(asked, name) == "auto"]
+        following_the_length = [name for name in pacing.STEP_DEPENDENT_SETTINGS if getattr(asked, name) == "auto"]
         if asked.max_hours:
             timed = [*following_the_length, "steps"] if fills_time else following_the_length
             plan = replace(plan, timed=timed, most_steps=self._most_steps(plan.recipe))
@@ -154,7 +154,7 @@ class Forecast:
             result_bytes=footprint.result_bytes if recipe.lora else self.disk.model_bytes(recipe),
             moved_bytes_per_step=trace.moved_bytes,
             seconds_per_step=plan.seconds_per_step,
-            total_seconds=self._opening_s(plan) + pacing.Durations.forecast_by(plan).rest_s(recipe, 0),
+            total_seconds=self._opening_s(plan) + pacing.Durations.forecast_by(plan).remaining_s(recipe, 0),
             fits=self.hardware.has_room_for(recipe.gpus) and not unmet,
             verdict=self._verdict(unmet, spare_bytes=gpu.available_bytes - gpu.needed_bytes),
             reasons=self._reasons(),

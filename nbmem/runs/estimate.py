@@ -4,7 +4,7 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Self
 
-from nbmem.migrations_forecast import stored_fields
+from nbmem import migrations
 from nbmem.recipe import Recipe
 from nbmem.units import Breakdown, format_bytes, format_count, format_seconds
 
@@ -46,7 +46,7 @@ class Estimate:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         """Read what `to_dict` gave, in this release or an earlier one."""
-        return cls(**stored_fields(cls, values | {"recipe": Recipe.from_stored(values["recipe"])}))
+        return cls(**migrations.stored_fields(cls, values | {"recipe": Recipe.from_stored(values["recipe"])}))
 
     def table(self) -> list[tuple[str, str]]:
         """Return the main figures as rows of a label and a value. An indented label is a part of the one above."""

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from nbmem.migrations_storage import result_names_in_claim
+from nbmem import migrations
 from nbmem.runs import own_files
 from nbmem.runs.folder import RunFolder, write_record
 
@@ -50,7 +50,7 @@ class Claim:
         """Return the folder's claim, or None if it is missing, damaged or another program's."""
         try:
             stored = json.loads(backup.backup_note.read_bytes())
-            results = [name for name in result_names_in_claim(stored) if own_files.stays_inside(name)]
+            results = [name for name in migrations.result_names_in_claim(stored) if own_files.stays_inside(name)]
             owner = Owner(stored["began_at"], stored["folder"], stored["machine"])
             return cls(*owner, stored["claimed_until"], stored["model"], results)
         except (OSError, ValueError, KeyError, TypeError):

@@ -173,16 +173,16 @@ class Evaluator:
             last_extras_s += self._sample_s
         if last_extras_s + self._ranking_s < allowed_s:
             last_extras_s += self._ranking_s
-        closing_s = self._answering_s + last_extras_s
+        final_s = self._answering_s + last_extras_s
         if self.settings.patience:  # The last checkpoint is validated, and then the best one.
-            closing_s += self._validation_s
+            final_s += self._validation_s
 
         extras_s = 0.0
         if 2 * self._sample_s < allowed_s:
             extras_s += self._sample_s
         if self._examples:
             extras_s += self._answering_s * (self._scored_count or self._affordable_count()) / len(self._examples)
-        return EvaluationTimes(self._validation_s, extras_s, max(0, allowed_s - last_extras_s), closing_s)
+        return EvaluationTimes(self._validation_s, extras_s, max(0, allowed_s - last_extras_s), final_s)
 
     @property
     def _allowed_s(self) -> float:

@@ -33,7 +33,7 @@ from nbmem.training.divergence import DivergenceGuard
 from nbmem.training.encoding import Progress, fill_cache
 from nbmem.training.evaluation import EvaluationSettings, Evaluator
 from nbmem.training.loader import Collator, Schedule
-from nbmem.training.pacing import FOLLOW_THE_LENGTH, Clock
+from nbmem.training.pacing import STEP_DEPENDENT_SETTINGS, Clock
 from nbmem.training.reporter import Reporter, Stopped
 from nbmem.training.result import export_result
 from nbmem.training.trainer import Trainer
@@ -266,8 +266,8 @@ class Loop:
         if not self._recipe.max_hours or self._is_out_of_patience:
             return
         self._clock.note_evaluation(self._evaluator.expected_times())
-        sized = self._clock.sized(self._recipe, self._step)
-        changes = self.ranks.broadcast({name: getattr(sized, name) for name in ("steps", *FOLLOW_THE_LENGTH)})
+        refitted = self._clock.refitted(self._recipe, self._step)
+        changes = self.ranks.broadcast({name: getattr(refitted, name) for name in ("steps", *STEP_DEPENDENT_SETTINGS)})
         recipe = self._recipe.replace(**changes).decided()
         if recipe != self._recipe:
             self._recipe = recipe

@@ -3,11 +3,14 @@
 The problem: a run must end within a time limit, but its learning rate falls along a schedule that needs the number of
 steps beforehand, and the speed is only known once it runs.
 
-The method: `Durations` adds up the time of the steps, the pauses and the closing work for a given length, and
-`fit_into` searches for the longest run that fits. The forecast does that with forecast durations, and then the `Clock`
-does it again with measured ones. During the warm-up the learning rate does not depend on the length, so the length is
-settled by the end of it. The run is then exactly the one that its decided recipe describes. Later it is sized again
-only if it would otherwise end too late or much too early.
+The method: for a given number of steps, `Durations` adds up the time of the steps, of the checkpoints and validations
+between them, and of the final evaluation, export and backup. `fit_into` searches for the most steps that fit. The
+planner does that with forecast durations, and the `Clock` does it again with measured ones.
+
+The invariant: `warmup_steps` is frozen by the first step, and during the warm-up the learning rate does not depend on
+the number of steps. That number can therefore change until the warm-up ends, and the run's final recipe, with its fixed
+`steps`, still gives the same learning rates. Later the number is refitted only when the run is resumed, or if it would
+otherwise end too late or much too early.
 """
 
 import bisect
@@ -23,16 +26,16 @@ from nbmem.run_plan import Plan
 from nbmem.units import HOUR_S
 
 # The settings whose `auto` depends on the number of steps.
-FOLLOW_THE_LENGTH = ("warmup_steps", "save_every", "eval_every")
+STEP_DEPENDENT_SETTINGS = ("warmup_steps", "save_every", "eval_every")
 LONGEST_WARMUP = 500
 MOST_STEPS = 10**7
 SAVE_EVERY_S = 10 * 60
 VALIDATIONS = 5
 VALIDATIONS_WITH_PATIENCE = 20  # `patience` counts validations, so it needs more of them.
 FEWEST_STEPS_BETWEEN_VALIDATIONS = 10
-TRAINING_PER_PAUSE = 10  # Training goes on for at least this many times as long as a checkpoint or a validation takes.
+TRAINING_PER_PAUSE = 10  # Checkpoints, and validations, are spaced to cost at most a tenth of the training time.
 
-# When a run ends, as a share of `max_hours`. It is sized for AIM, and sized again if it leaves EARLY to LATE.
+# When a run ends, as a share of `max_hours`. It aims at AIM, and is refitted if it would end outside EARLY to LATE.
 EARLY = 0.88
 AIM = 0.93
 LATE = 0.97
@@ -43,8 +46,8 @@ class EvaluationTimes(NamedTuple):
 
     validation_s: float  # One validation, of the loss alone.
     extras_s: float  # The samples and the other metrics that come with one validation in mid-run.
-    most_extras_s: float  # What all of those together may still take, by `sample_share`.
-    closing_s: float  # The result's metrics, samples and worst examples.
+    most_extras_s: float  # The time left for all such extras together, out of what `sample_share` allows.
+    final_s: float  # The final evaluation: the result's metrics, samples and worst examples.
 
 
 @dataclass(frozen=True)
@@ -54,7 +57,7 @@ class Durations:
     step_s: float
     validation_s: float  # Of the loss alone.
     save_s: float
-    closing_s: float  # All that follows the last checkpoint and validation.
+    closing_s: float  # The final evaluation, the export and the end of the backup.
     extras_s: float = 0.0  # This and the next are as in `EvaluationTimes`.
     most_extras_s: float = 0.0
 
@@ -63,7 +66,7 @@ class Durations:
         """Return the durations that the plan's forecast expects."""
         return cls(plan.seconds_per_step, plan.validation_s, plan.save_s, plan.closing_s)
 
-    def rest_s(self, recipe: Decided, done: int) -> float:
+    def remaining_s(self, recipe: Decided, done: int) -> float:
         """Return the seconds from the end of step `done` to the end of the run."""
 
         def pauses_in_mid_run(every: int) -> int:
@@ -76,8 +79,8 @@ class Durations:
         extras_s = min(validations * self.extras_s, self.most_extras_s)
         return (recipe.steps - done) * self.step_s + pauses_s + extras_s + self.closing_s
 
-    def with_steps(self, recipe: Decided, steps: int, following: Collection[str]) -> Decided:
-        """Return the recipe with this many steps, and with the default for that length of each setting named."""
+    def with_steps(self, recipe: Decided, steps: int, auto_settings: Collection[str]) -> Decided:
+        """Return the recipe with this many steps, and each of `auto_settings` at its default for that many."""
         validations = VALIDATIONS_WITH_PATIENCE if recipe.patience else VALIDATIONS
         between_validations = max(
             steps / validations,
@@ -90,29 +93,29 @@ class Durations:
             "save_every": min(steps, math.ceil(between_saves)),
             "eval_every": min(steps, math.ceil(between_validations)),
         }
-        changes = {name: value for name, value in defaults.items() if name in following}
+        changes = {name: value for name, value in defaults.items() if name in auto_settings}
         return recipe.replace(steps=steps, **changes).decided()
 
 
 def fit_into(time_s: float, plan: Plan, durations: Durations, recipe: Decided, done: int = 0) -> Decided:
-    """Return the recipe with the most steps whose rest, after step `done`, takes at most `time_s`."""
-    following = list(plan.timed)
-    if done and "warmup_steps" in following:  # The steps that were taken rest on it.
-        following.remove("warmup_steps")
+    """Return the recipe with the most steps that can finish within `time_s`, counted from the end of step `done`."""
+    auto_settings = list(plan.timed)  # What the user left for `max_hours` to decide.
+    if done and "warmup_steps" in auto_settings:  # The steps so far used this warm-up, so it must not change.
+        auto_settings.remove("warmup_steps")
 
     def with_steps(steps: int) -> Decided:
-        # How often it pauses follows from the forecast and not from `durations`, so that a resume finds the same.
-        return Durations.forecast_by(plan).with_steps(recipe, steps, following)
+        # `save_every` and `eval_every` come from the forecast, not from measurements, so that a resume gets the same.
+        return Durations.forecast_by(plan).with_steps(recipe, steps, auto_settings)
 
     lengths = range(max(1, done), max(done, plan.most_steps or MOST_STEPS) + 1)
-    fitting = bisect.bisect(lengths, time_s, key=lambda steps: durations.rest_s(with_steps(steps), done))
+    fitting = bisect.bisect(lengths, time_s, key=lambda steps: durations.remaining_s(with_steps(steps), done))
     return with_steps(lengths[max(0, fitting - 1)])
 
 
 class Clock:
-    """Keeps a run's measured durations, and sizes the run from them.
+    """Keeps a run's measured durations, and fits its number of steps to `max_hours` by them.
 
-    `earlier_steps_s` has the time of each step that earlier starts of the run took.
+    `earlier_steps_s` has the time of each step that the run took before it was resumed.
     """
 
     def __init__(self, plan: Plan, started_at: float, earlier_steps_s: Sequence[float]) -> None:
@@ -120,10 +123,10 @@ class Clock:
         self._started_at = started_at
         self._limit_s = HOUR_S * (plan.recipe.max_hours or math.inf)
         self._durations = Durations.forecast_by(plan)
-        # When each timed step would have ended, were there no pauses. The first step of a start is never timed.
+        # When each timed step would have ended, were there no pauses. The run's first step is left out.
         self._step_ends_s = [0.0, *itertools.accumulate(earlier_steps_s[1:])]
         self._has_stepped = False
-        # A resumed run keeps its length if that is still what the user asks for. It can then only be cut short.
+        # The number of steps may grow in a new run, or where `max_hours` decides it. Otherwise it may only shrink.
         self._length_is_open = "steps" in plan.timed or not earlier_steps_s
         self._average_steps()
 
@@ -151,7 +154,7 @@ class Clock:
         self._durations = replace(self._durations, save_s=self._durations.save_s + seconds)
 
     def note_step(self, seconds: float) -> None:
-        """Take the time of one step. The first of a start also warms things up, so it is only an upper bound."""
+        """Take the time of one step. A process's first step also warms things up, so it is only an upper bound."""
         if self._has_stepped:
             self._step_ends_s.append(self._step_ends_s[-1] + seconds)
             self._average_steps()
@@ -170,19 +173,23 @@ class Clock:
             validation_s=times.validation_s,
             extras_s=times.extras_s,
             most_extras_s=times.most_extras_s,
-            closing_s=self._plan.closing_s + times.closing_s,
+            closing_s=self._plan.closing_s + times.final_s,
         )
 
-    def sized(self, recipe: Decided, done: int) -> Decided:
-        """Return the recipe with the length that the run should have, now that `done` steps are taken."""
-        ends_at = 1 - (self.left_s - self._durations.rest_s(recipe, done)) / self._limit_s
+    def refitted(self, recipe: Decided, done: int) -> Decided:
+        """Return the recipe with the steps that the run should have, `done` being taken. It needs a `max_hours`."""
+        elapsed_s = self._limit_s - self.left_s
+        end_share = (elapsed_s + self._durations.remaining_s(recipe, done)) / self._limit_s
         may_grow = self._length_is_open and recipe.steps != self._plan.most_steps
-        if self._is_settling(recipe, done) or ends_at > LATE or (may_grow and ends_at < EARLY):
+        if self._is_settling(recipe, done) or end_share > LATE or (may_grow and end_share < EARLY):
             return fit_into(self.left_s - (1 - AIM) * self._limit_s, self._plan, self._durations, recipe, done)
         return recipe
 
     def _is_settling(self, recipe: Decided, done: int) -> bool:
-        """Return whether the length is due to be set: at a start, at steps 1, 2, 4, 8... of warm-up, and after it."""
+        """Return whether the length is due to be set.
+
+        At a start or resume, at steps 1, 2, 4, 8... of warm-up, and after it.
+        """
         if not self._length_is_open:
             return False
         if not self._has_stepped or done == recipe.warmup_steps + 1:

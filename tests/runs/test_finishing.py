@@ -83,9 +83,9 @@ def test_the_clock_ends_a_run_in_time_however_wrong_the_forecast_and_however_the
     monkeypatch.setattr(pacing, "time", SimpleNamespace(time=lambda: now.s))
     step_s, drift = rng.uniform(1, 30), rng.uniform(0.6, 1.6)
     recipe = Recipe(max_hours=1).decided()
-    plan = Plan(recipe, seconds_per_step=step_s * rng.uniform(0.2, 5), timed=["steps", *pacing.FOLLOW_THE_LENGTH])
+    plan = Plan(recipe, seconds_per_step=step_s * rng.uniform(0.2, 5), timed=["steps", *pacing.STEP_DEPENDENT_SETTINGS])
     clock, done = pacing.Clock(plan, 0.0, []), 0
-    while done < (recipe := clock.sized(recipe, done)).steps:
+    while done < (recipe := clock.refitted(recipe, done)).steps:
         took_s = step_s * rng.uniform(0.7, 1.3) * (drift if now.s > HOUR_S / 2 else 1)
         now.s, done = now.s + took_s, done + 1
         clock.note_step(took_s)

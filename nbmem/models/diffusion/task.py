@@ -13,9 +13,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from nbmem import migrations
 from nbmem.data.examples import Listing
 from nbmem.data.pictures import Picture
-from nbmem.migrations_pictures import diffusion_from_data
 from nbmem.models.diffusion.buckets import Buckets, Size
 from nbmem.models.diffusion.model import Denoiser, LatentDenoiser
 from nbmem.models.diffusion.objectives import Objective
@@ -74,7 +74,7 @@ class LatentTask(DenoisingTask):
         if self.from_data is None:
             self.from_data = self.decide(examples)
         else:
-            self.from_data = diffusion_from_data(self.from_data)
+            self.from_data = migrations.upgrade_diffusion_choices(self.from_data)
         if not self.from_data["shrinks_buckets"]:
             self.buckets.keep_only_full_sizes()
         self.from_data |= self.model.read_file(self.from_data)

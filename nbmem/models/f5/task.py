@@ -19,10 +19,10 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from nbmem import migrations
 from nbmem.data.clips import Clip
 from nbmem.data.examples import Listing, Skipped
 from nbmem.errors import InputError
-from nbmem.migrations_speech import upgrade_f5_choices
 from nbmem.models.f5 import flow, sound, vocoder
 from nbmem.models.f5.architecture import VERSIONS
 from nbmem.models.f5.checkpoint import TOKEN_EMBEDDING
@@ -65,7 +65,7 @@ class F5Task(Task[Clip]):
             self.from_data = self._make_choices()
             self._pin_vocoder()
         else:
-            self.from_data = upgrade_f5_choices(self.from_data)
+            self.from_data = migrations.upgrade_f5_choices(self.from_data)
         if self.from_data["config"]:
             self._model.config = self.from_data["config"]
         self._training = examples

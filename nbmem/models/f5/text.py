@@ -9,8 +9,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from nbmem import migrations
 from nbmem.errors import InputError
-from nbmem.migrations_speech import f5_token_as_released
 from nbmem.models.new_rows import describe_symbols
 
 _PLAIN_PUNCTUATION = str.maketrans(";“”‘’", ",\"\"''")
@@ -121,7 +121,7 @@ class Vocabulary:
 
     def _plain_form(self, token: str) -> str:
         if self._replaces_unknown:
-            return f5_token_as_released(token, self._ids)
+            return migrations.f5_token_as_released(token, self._ids)
         if token in self._ids:
             return token
         if token.isspace():

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import nbmem.models.language
-from nbmem import migrations_language
+from nbmem import migrations
 from nbmem.data.examples import Example
 from nbmem.errors import InputError
 from nbmem.models.language.model import CausalModel
@@ -102,7 +102,7 @@ class TaskForData:
 
     def _restore(self, examples: Sequence[Example], stored: Mapping[str, Any]) -> dict[str, Any]:
         """Follow what a run has stored. The base's weights may be gone by now, so they are not looked at."""
-        record = migrations_language.language_from_data(stored)
+        record = migrations.upgrade_language_choices(stored)
         if "date" not in record:
             record = dataclasses.asdict(DataTraits.of(examples)) | record
         if record["task"] not in self._tasks:

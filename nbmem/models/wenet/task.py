@@ -20,11 +20,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nbmem import migrations
 from nbmem.data.audio import load_audio
 from nbmem.data.clips import Clip
 from nbmem.data.examples import Listing, Skipped
 from nbmem.errors import InputError
-from nbmem.migrations_speech import upgrade_wenet_choices
 from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.new_rows import describe_symbols, require_trainable
 from nbmem.models.recognition import RecognitionTask
@@ -74,7 +74,7 @@ class WenetTask(RecognitionTask):
             self._model.is_strict = True
             self.from_data = {"added_units": [], "replaces_unknown": False, "skips_short_clips": True}
         else:
-            self.from_data = upgrade_wenet_choices(self.from_data)
+            self.from_data = migrations.upgrade_wenet_choices(self.from_data)
         if self._model.source.random_weights:
             own_units, self._model.statistics = self._derive_from_data(examples)
         else:

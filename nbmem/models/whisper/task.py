@@ -22,10 +22,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from nbmem import migrations
 from nbmem.data.clips import Clip
 from nbmem.data.examples import Listing, Skipped
 from nbmem.errors import InputError
-from nbmem.migrations_speech import upgrade_whisper_choices
 from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.recognition import RecognitionTask
 from nbmem.models.task import Encoder
@@ -79,7 +79,9 @@ class WhisperTask(RecognitionTask):
             self._is_new_run = True
             self.from_data = self._make_choices(examples)
         else:
-            self.from_data = upgrade_whisper_choices(self.from_data, self._language_option, self._task_option)
+            self.from_data = migrations.upgrade_whisper_choices(
+                self.from_data, self._language_option, self._task_option
+            )
         self.tokens.prompts = Prompts(**self.from_data["usual"], per_clip=self.from_data["per_clip"])
         self.tokens.prompt(NAMELESS_CLIP)  # Refuses a language that this model lacks.
 
