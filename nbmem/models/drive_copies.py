@@ -19,7 +19,7 @@ COPYING_THREADS = 8
 def files_on_drive(examples: Iterable[Example]) -> list[Path]:
     """Return the examples' files that are on Drive. An example that is a folder of frames has many."""
     prefixes = _drive_prefixes()
-    files = []
+    files: list[Path] = []
     for path in {Path(example.file) for example in examples if example.file.startswith(prefixes)}:
         files += path.iterdir() if path.is_dir() else [path]
     return [file for file in files if file.is_file()]

@@ -46,7 +46,7 @@ def write_self_contained(name: str, out: Path) -> Path:
         text="\n".join(textwrap.wrap(base64.b64encode(wheel).decode(), 4000)),
         name=f"nbmem-{nbmem.__version__}-{build_tag}-py3-none-any.whl",
     )
-    cell = {
+    cell: dict[str, object] = {
         "cell_type": "code",
         "id": "wheel",
         "metadata": {"cellView": "form", "jupyter": {"source_hidden": True}},

@@ -63,8 +63,8 @@ class ZeroEngine(ShardedEngine):
         trained = self.trained()
         adamw = self._adamw(list(trained.values()))
         for module in self.layout.absent:  # DeepSpeed would fill them with real bytes.
-            for weight in module.parameters():
-                weight.data = weight.new_zeros(1)
+            for parameter in module.parameters():
+                parameter.data = parameter.new_zeros(1)
         if self._shards_weights:  # It must gather a block at a time, because recomputing one passes its hooks by.
             zero.set_z3_leaf_modules(self.model, list({type(block) for block in self.layout.blocks}))
         self._root = self._start_deepspeed(adamw)
