@@ -341,19 +341,19 @@ def test_tiles_of_a_large_picture_join_up(tiny):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("name", "steps"), [("flux", 400), ("hunyuandit", 600)])
+@pytest.mark.parametrize(("name", "steps"), [("flux", 400), ("hunyuandit", 1200)])
 def test_two_pictures_are_learnt_and_come_back_from_the_stock_pipeline(name, steps, tiny, tmp_path, train_here):
-    """The pipeline keeps its own steps and guidance. A tiny model's VAE is random, so pictures are compared as latents.
-
-    A random VAE gives any two pictures latents that differ far less than the noise does. The unconditional pass could
-    then not tell them apart until the last steps, and classifier-free guidance would overshoot to the end. So one
-    picture is the other's negative, and the latents are scaled up until they differ about as much as real ones.
-    """
+    """The pipeline keeps its own steps and guidance. A tiny model's VAE is random, so latents are compared."""
     captions = "red", "blue"
     data = captioned(tmp_path / "data", *captions, size=(16, 16))
-    ImageOps.invert(Image.open(data / "0.png")).save(data / "1.png")
-    recipe = edited(tiny(name), tmp_path, {"vae/config.json": {"scaling_factor": 9.0}})
-    recipe = with_options(recipe, resolution=16, caption_dropout=0.3).replace(data=data)
+    recipe = with_options(tiny(name), resolution=16).replace(data=data)
+    if name == "hunyuandit":
+        # A random VAE gives any two pictures latents that differ far less than the noise does. The unconditional pass
+        # then cannot tell them apart, and classifier-free guidance overshoots to the end. So one picture becomes the
+        # other's negative, the latents are scaled until they differ as real ones do, and that pass trains more.
+        ImageOps.invert(Image.open(data / "0.png")).save(data / "1.png")
+        recipe = edited(recipe, tmp_path, {"vae/config.json": {"scaling_factor": 9.0}})
+        recipe = with_options(recipe, caption_dropout=0.3)
     before, after, call = overfit(recipe.replace(steps=steps, batch_size=8, lr=4e-3), train_here)
     pixels = after.image_processor.preprocess([Image.open(data / f"{index}.png") for index in range(2)])
     config = after.vae.config
@@ -367,6 +367,5 @@ def test_two_pictures_are_learnt_and_come_back_from_the_stock_pipeline(name, ste
         other = 1 - own
         trained = errors(after, caption)
         unguided = errors(after, caption, guidance_scale=1.0)
-        print(trained, unguided, errors(before, caption))
         assert trained[own] < min(errors(before, caption)[own], trained[other]) / 4
         assert unguided[own] < unguided[other] / 10
