@@ -1,15 +1,19 @@
 """Keeping a run's backup up to date while it trains.
 
 A hosted notebook loses its disk when it ends, and training must not wait for a slow upload. So the run works on the
-local disk, and a thread follows its events and sends each new checkpoint to a `Remote`. The thread and the training
-loop share nothing but the run's folder.
+local disk, and a thread polls its event log and sends each new checkpoint to a `Remote`. That thread and the training
+loop share nothing but the run's folder. A second thread renews the claim: a lease, taken when the run starts, that
+keeps two machines from writing to one backup.
 
-These hold at every moment:
+Invariants:
 
 - A failed copy never ends a run. It is recorded in a `backup` event, and tried again.
-- Training never waits for the copy. It may prune a checkpoint that is being sent, and then a newer one is sent.
-- A `backup` event names a step only once that checkpoint is complete in the backup.
-- When a run ends, however it ends, its last checkpoint is sent before the process exits.
+- Training steps never wait for the copy; only the exit does. Training may prune a checkpoint that is being sent, and
+  then a newer one is sent.
+- In a `backup` event, `step` is the newest checkpoint that is fully written to the remote. `confirmed_step` is the
+  newest that is known to be uploaded, which lags on Drive.
+- When training returns or raises, sending its last checkpoint and its export is tried up to `LAST_TRIES` times.
+- An export in the backup is always that of the newest checkpoint there.
 """
 
 import contextlib
@@ -51,7 +55,8 @@ def require_backup_decision(recipe: Recipe, run: RunFolder, seconds: float) -> N
 
     Colab deletes its disk without warning. But a backup needs the user's Drive or their token, so they must choose.
     """
-    if recipe.backup or seconds < LONG_RUN_S or not places.on_colab():
+    has_decided = recipe.backup is not None  # "off" is a decision too.
+    if has_decided or seconds < LONG_RUN_S or not places.on_colab():
         return
     on_drive = str(places.DRIVE / "MyDrive" / "nbmem" / run.path.name)
     raise InputError(
@@ -64,7 +69,7 @@ def require_backup_decision(recipe: Recipe, run: RunFolder, seconds: float) -> N
 
 
 class Copier:
-    """Sends a run's checkpoints and its result to a `Remote`, and records in the run's events how far that is."""
+    """Sends a run's checkpoints and its export to a `Remote`, and records its progress in the run's events."""
 
     def __init__(self, run: RunFolder, remote: Remote) -> None:
         self._run = run
@@ -76,7 +81,7 @@ class Copier:
 
         recorded = self._history.backup
         earlier = None
-        if recorded.get("folder") == remote.address:
+        if recorded.get("folder") == remote.address:  # The key is called "folder" for the Hub too.
             earlier = BackupState(remote.address, recorded["step"], recorded["confirmed_step"])
         self._state = remote.state_at_start(earlier, self._history.saved_step)
 
@@ -93,9 +98,11 @@ class Copier:
         finally:
             self._run_ended.set()
             self._log("phase", doing="Finishing the copy", done=0, total=0)
-            copying.join()
-            self._copy_ended.set()
-            claiming.join()
+            try:
+                copying.join()
+            finally:  # Even after an interrupt, the claim must not be renewed for ever.
+                self._copy_ended.set()
+                claiming.join()
 
     def _keep_claim(self) -> None:
         """Extend the claim until the copy has ended, and then release it."""
@@ -103,10 +110,10 @@ class Copier:
             with contextlib.suppress(OSError):
                 self._remote.extend_claim(self._run, CLAIM_LASTS_S)
         with contextlib.suppress(OSError):
-            self._remote.extend_claim(self._run, 0)
+            self._remote.extend_claim(self._run, seconds=0)  # It ends at once.
 
     def _keep_up(self) -> None:
-        """Catch up again and again. A failure is retried for as long as the run lasts, and then a few times more."""
+        """Call `catch_up` every `POLL_EVERY_S`. A failure is retried while the run lasts, and a few times after."""
         retrying = tenacity.Retrying(
             wait=tenacity.wait_exponential(2 * POLL_EVERY_S, max=LONGEST_PAUSE_S),
             after=self._report_failure,
@@ -122,16 +129,17 @@ class Copier:
         self._run_ended.wait(seconds)
 
     def catch_up(self, is_last: bool) -> None:
-        """Send whatever the backup lacks. With `is_last`, the run has ended, and that includes its result."""
+        """Send whatever the backup lacks. With `is_last` the run has ended, so send its export too."""
         history = self._history.refresh()
         step = history.saved_step
-        if not history.is_planned:  # A start that is refused leaves the backup as it was.
+        if not history.is_planned:  # Until then this start may still be refused, so the backup is left alone.
             return
-        if step == self._step_without_room and not is_last:  # The next checkpoint is soon enough to try again.
+        if step == self._step_without_room and not is_last:  # The remote is full. Wait for the next checkpoint.
             return
         try:
             self._send_checkpoint(step, is_last)
         except NoRoom as error:
+            # Nothing else is sent either: it would describe a checkpoint that the backup does not have.
             self._step_without_room = step
             self._report(problem=_describe(error))
             return
@@ -153,11 +161,12 @@ class Copier:
             return
         has_arrived = self._remote.send_checkpoint(self._run, checkpoint, self._state)
         confirmed_step = step if has_arrived else self._state.confirmed_step
+        # `model` says whether the export is there, and any that is there has just become out of date.
         self._report(step=step, confirmed_step=confirmed_step, model=False, problem="")
         self._remote.after_checkpoint(self._run, self._state)
 
     def _checkpoint_to_send(self, step: int) -> Path:
-        """Return the delta of this step if the run writes deltas for its backup, and otherwise the full checkpoint."""
+        """Return this step's delta (its 4-bit difference from the base) if there is one, or its full checkpoint."""
         delta = checkpoints.step_folder(self._run.deltas, step)
         return delta if checkpoints.exists(delta) else checkpoints.step_folder(self._run.saves, step)
 
@@ -173,7 +182,10 @@ class Copier:
                 raise
 
     def _send_ending(self) -> str:
-        """Send the final records, and the export of a finished run. Return what had no room, or an empty string."""
+        """Send the final recipe, plan, events and samples, and the export of a finished run.
+
+        Return the error's message if the remote is full, and otherwise an empty string.
+        """
         try:
             self._remote.send_records(self._run)
             sizes = own_files.result_sizes(self._run) if self._history.is_finished else {}
@@ -202,6 +214,6 @@ class Copier:
 
 
 def _describe(error: BaseException) -> str:
-    """Return an error as a sentence without its full stop."""
+    """Return an error as a sentence without its full stop. It is never empty, which would mean no problem."""
     text = disk_problem(error) or getattr(error, "strerror", None) or str(error)
-    return text.rstrip(".")
+    return text.rstrip(".") or type(error).__name__

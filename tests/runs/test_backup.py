@@ -302,6 +302,15 @@ def test_training_may_prune_the_checkpoint_that_the_copier_has_chosen(small, sta
     assert start(None, copy).losses == start(recipe, tmp_path / "undisturbed").losses
 
 
+def test_a_failure_without_a_message_is_still_reported(small, start, tmp_path, monkeypatch):
+    def time_out(*_):
+        raise TimeoutError
+
+    monkeypatch.setattr(folder_backup, "_write", time_out)
+    run = start(small.replace(backup=tmp_path / "copy"), tmp_path / "run")
+    assert (run.status, run.backup["step"], run.backup["problem"]) == ("finished", 0, "TimeoutError")
+
+
 def test_a_long_run_on_colab_must_decide_on_a_backup(small, tmp_path, monkeypatch):
     run = RunFolder(tmp_path / "clips")
     backup.require_backup_decision(small, run, 10 * 3600)  # Another machine keeps its disk.
