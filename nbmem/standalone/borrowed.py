@@ -65,7 +65,7 @@ class BorrowedEngine(Engine):
         if name in self._originals:
             return self._originals[name]
         was_packed = tensor in self.packed and not self.packed[tensor].codes.is_meta  # A failed start leaves some not.
-        if was_packed or self.store.is_away(tensor):
+        if was_packed or self.store.is_offloaded(tensor):
             return self.get(tensor)
         return tensor.data
 

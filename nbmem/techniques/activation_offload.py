@@ -91,9 +91,9 @@ class ActivationOffload:
 
     def _pack(self, this_pass: "_Pass", saved: Tensor) -> Callable[[], Tensor]:
         """Return the function that will give this tensor back to the backward pass."""
-        reference = self._offloader.reference(saved)
-        if reference:
-            return reference
+        refetch = self._offloader.refetcher(saved)
+        if refetch:
+            return refetch
         offloaded = this_pass.by_storage.get(id(saved.untyped_storage()))
         if offloaded is None or not offloaded.holds(saved):
             if this_pass.left_bytes <= 0 or not self._is_worth_offloading(saved):

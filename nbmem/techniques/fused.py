@@ -146,19 +146,19 @@ class FusedOptimizer:
         gradient = one.gradient.contiguous()
         if gradient.storage_offset() * gradient.itemsize % TRITON_ALIGNMENT:
             gradient = gradient.clone()  # Some lie so in a bucket, and would need kernels that were never checked.
-        factor = scalars.new_empty(())  # `begin` puts here what the gradient is multiplied by.
+        factor = scalars.new_empty(())  # `norm_and_factor` puts here what the gradient is multiplied by.
         decay = self._weight_decay if gradient.ndim > 1 else 0.0
         if self._is_adamw:
             self._adamw(one, gradient, factor, scalars, [lr, decay])
         else:
             self._adafactor(one, gradient, factor, scalars, [lr, decay])
 
-    def _begin(
+    def _norm_and_factor(
         self, one: Operands, partials: Tensor, factor: Tensor, scalars: Tensor, *, are_squares: bool, are_scaled: bool
     ) -> None:
         """Find the gradient's norm and its factor, and count the step unless it is skipped."""
         launch(
-            "begin",
+            "norm_and_factor",
             [1],
             read=[partials, scalars],
             edited=[one.state["steps"]],
@@ -170,7 +170,7 @@ class FusedOptimizer:
     def _adamw(self, one: Operands, gradient: Tensor, factor: Tensor, scalars: Tensor, rates: list[float]) -> None:
         state = one.state
         norm = one.norm if one.has_norm else torch.linalg.vector_norm(gradient, dtype=torch.float32)
-        self._begin(one, norm, factor, scalars, are_squares=False, are_scaled=not one.has_norm)
+        self._norm_and_factor(one, norm, factor, scalars, are_squares=False, are_scaled=not one.has_norm)
         launch(
             "adamw",
             [count_stretches(gradient.numel())],
@@ -196,7 +196,7 @@ class FusedOptimizer:
         row_totals = scalars.new_empty(row_chunks)
 
         launch("squares", grid, read=[gradient], filled=[by_row, by_column, by_tile], integers=shape)
-        self._begin(one, by_tile, factor, scalars, are_squares=True, are_scaled=True)
+        self._norm_and_factor(one, by_tile, factor, scalars, are_squares=True, are_scaled=True)
         launch(
             "moments",
             [row_chunks + column_chunks],
@@ -206,7 +206,7 @@ class FusedOptimizer:
             integers=[rows, columns, *grid],
         )
         direction = [gradient, factor, *moments, row_totals]  # All that the direction is computed from.
-        launch("step_size", grid, read=direction, filled=[by_tile], integers=shape)
+        launch("direction_squares", grid, read=direction, filled=[by_tile], integers=shape)
         launch(
             "adafactor",
             grid,

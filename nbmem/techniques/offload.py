@@ -1,18 +1,23 @@
 """Offload of weights: whole blocks live in host RAM or on disk, and come to the GPU to compute and to be updated.
 
-The problem: a block that is away must be on the GPU in time for its forward pass, its recomputation, its backward pass
+A block is one of the model's repeated layers. An offloaded block is *present* while it is on the GPU or being copied
+there, and *evicted* at all other times.
+
+The problem: an offloaded block must be on the GPU in time for its forward pass, its recomputation, its backward pass
 and its update. The transfers should hide behind the computation, and autograd must not keep the block there in between.
 
-The method: each offloaded tensor has a slot in `Tiers`, and the tensor object itself never changes: only its data is
-swapped. A wrapper on each block's `forward` waits for that block, starts fetching the one that runs next, and evicts
-the others. An evicted block is written back only if it was updated. Where autograd would save a view of such a weight,
-activation_offload.py saves a `reference` to it, which fetches the block again.
+The method: each offloaded tensor has a slot, which is a range of bytes in host RAM or in a file (memory/tiers.py). The
+tensor object itself never changes: only its data is swapped. A wrapper on each block's `forward` waits for that block,
+starts fetching the one that runs next, and evicts the others. An evicted block is written back only if it was updated.
+Where autograd would save a view of such a weight, activation_offload.py saves a callback from `Offloader.refetcher`,
+which fetches the block again in the backward pass.
 
 The invariants:
 
 - At most three offloaded blocks are on the device: one computing, one arriving, and one being written back.
-- A tensor that is away keeps its shape and dtype, and reads as NaN. A missing transfer thus shows at once.
-- A slot is up to date whenever its block is away and `settle` has returned.
+- An evicted tensor keeps its shape and dtype, and reads as NaN, so that a missing transfer shows at once. Integer codes
+  have no NaN, and read as 0.
+- After `settle`, every block is evicted, and every slot holds its tensor's current value.
 """
 
 import functools
@@ -30,22 +35,22 @@ from nbmem.memory.device import Device
 from nbmem.memory.tiers import Departures, Move, Pairs, Slot, Tiers
 from nbmem.memory.torch_compat import in_backward, on_host, wrap_forward
 
-GOLDEN_RATIO = 0.6180339887  # Less one. Its multiples fall evenly between 0 and 1, however few of them are taken.
+INVERSE_GOLDEN_RATIO = 0.6180339887  # Its multiples modulo 1 are evenly spread, however few of them are taken.
 
 
 def own_weights(model: nn.Module, blocks: Sequence[nn.Module]) -> list[list[nn.Parameter]]:
-    """Return each block's parameters, but for those tied to another module, which must stay on the device."""
+    """Return each block's parameters, except those tied to another module, which must stay on the device."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     return [[weight for weight in block.parameters() if uses[id(weight)] == 1] for block in blocks]
 
 
 def choose_blocks(sizes_bytes: Sequence[int], wanted_bytes: int) -> list[int]:
-    """Return the indices of blocks that add up to `wanted_bytes`.
+    """Return the indices of blocks that total at least `wanted_bytes`, or of all blocks if they total less.
 
     They are spread through the model, so that each transfer hides behind the work of blocks that stay.
     """
     chosen = []
-    for index in sorted(range(len(sizes_bytes)), key=lambda index: index * GOLDEN_RATIO % 1):
+    for index in sorted(range(len(sizes_bytes)), key=lambda index: index * INVERSE_GOLDEN_RATIO % 1):
         if wanted_bytes <= 0:
             break
         chosen.append(index)
@@ -55,11 +60,11 @@ def choose_blocks(sizes_bytes: Sequence[int], wanted_bytes: int) -> list[int]:
 
 @dataclass(eq=False)
 class _Group:
-    """Tensors that travel together: a block's weights, or their optimizer state."""
+    """Tensors that are fetched and evicted together: a block's weights, or their optimizer state."""
 
     category: str  # For the memory meter.
     slots: dict[Tensor, Slot] = field(default_factory=dict)
-    arrival: Move | None = None  # None while they are away.
+    arrival: Move | None = None  # The copy to the device, running or finished. None while they are evicted.
     is_changed: bool = False
 
     def pairs(self) -> Pairs:
@@ -73,7 +78,10 @@ class _Block:
 
 
 class Offloader:
-    """Holds every weight and every piece of optimizer state, on the device or off it."""
+    """Holds every weight and every piece of optimizer state, on the device or off it.
+
+    All weights are loaded and read through it, even when nothing is offloaded.
+    """
 
     def __init__(self, device: Device, tiers: Tiers, updates_in_backward: bool, undo: ExitStack) -> None:
         self._device = device
@@ -81,10 +89,10 @@ class Offloader:
         self._updates_in_backward = updates_in_backward  # Then a block's optimizer state comes along in backward.
         self._undo = undo
         self._blocks: list[_Block] = []  # The offloaded ones, in the order in which they run.
-        self._block_index: dict[int, int] = {}  # From the id of a weight to its block's place in that list.
-        self._slots: dict[Tensor, Slot] = {}
+        self._block_index: dict[int, int] = {}  # From a weight's id, which keeps no tensor alive, to its block.
+        self._slots: dict[Tensor, Slot] = {}  # Tensors hash by identity, so a key survives a swap of its data.
         self._present: list[_Group] = []  # On the device, or on their way there.
-        self._leaving = Departures(tiers)
+        self._write_backs = Departures(tiers)  # The copies to slots that are in flight.
         self._placeholders: dict[torch.dtype, Tensor] = {}
         undo.callback(self._drop_slots)
 
@@ -95,14 +103,18 @@ class Offloader:
         self._block_index |= {id(weight): index for weight in weights}
         wrap_forward(block, functools.partial(self._forward, index), self._undo)
 
-    def is_away(self, tensor: Tensor) -> bool:
-        """Return whether this tensor's home is off the device, wherever it is just now."""
+    def is_offloaded(self, tensor: Tensor) -> bool:
+        """Return whether this tensor has a slot, be its block present or evicted."""
         return tensor in self._slots
 
     # Giving tensors their values, and reading them.
 
     def put(self, weight: Tensor, value: Tensor, dtype: torch.dtype) -> None:
-        """Give a weight its first value. If that is the weight itself, and is as it should be, nothing is copied."""
+        """Give a weight its first value.
+
+        If `value` is `weight`, is not to be offloaded, and is contiguous with the right device and dtype, nothing is
+        copied.
+        """
         block = self._block_of(weight)
         if block:
             self._store(weight, [value], dtype, block.weights)
@@ -131,9 +143,13 @@ class Offloader:
         return whole
 
     def zeros_for(self, weight: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """Return a new piece of optimizer state, which lives where its weight does. A lone number always stays."""
+        """Return a new piece of optimizer state, which is offloaded if its weight is.
+
+        Scalars, such as the step count, always stay on the device. Call this before any block is fetched.
+        """
         block = self._block_of(weight)
         if block and shape:
+            assert block.state.arrival is None  # A tensor that joined a present group would not be fetched.
             zeros = torch.zeros((), dtype=dtype, device=self._device.place).expand(tuple(shape))
             self._store(zeros, [zeros], dtype, block.state)
         else:
@@ -142,7 +158,8 @@ class Offloader:
         return zeros
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> None:
-        if not self.is_away(tensor):
+        """Give a weight, or a piece of optimizer state, a new value."""
+        if not self.is_offloaded(tensor):
             tensor.data.copy_(value)
             return
         self.settle()
@@ -150,7 +167,7 @@ class Offloader:
 
     def get(self, tensor: Tensor) -> Tensor:
         """Return a copy on the host."""
-        if not self.is_away(tensor):
+        if not self.is_offloaded(tensor):
             return self._device.download(tensor)
         self.settle()
         with on_host():
@@ -159,7 +176,7 @@ class Offloader:
         return value
 
     def vacate(self, tensor: Tensor, dtype: torch.dtype) -> None:
-        """Leave a tensor its shape, with no bytes behind it. Any use of it gives NaN, not a plausible number."""
+        """Leave a tensor its shape, with no bytes behind it. It reads as NaN, or as 0 if its dtype has no NaN."""
         if dtype not in self._placeholders:
             fill = math.nan if dtype.is_floating_point else 0
             self._placeholders[dtype] = torch.full((), fill, dtype=dtype, device=self._device.place)
@@ -170,6 +187,7 @@ class Offloader:
         return None if index is None else self._blocks[index]
 
     def _store(self, tensor: Tensor, slices: Iterable[Tensor], dtype: torch.dtype, group: _Group) -> None:
+        # The slot lasts for the whole run, unlike an activation's, so its host RAM is worth pinning.
         slot = self._tiers.reserve(tensor.numel() * dtype.itemsize, lasts=True)
         self._write(slot, slices, dtype)  # First, so that a tensor is left as it was if this fails.
         self._slots[tensor] = slot
@@ -182,8 +200,8 @@ class Offloader:
         offset = 0
         for piece in slices:
             copy = self._device.download(piece, dtype)
-            self._leaving.start([(copy.untyped_storage(), slot.part(offset, copy.nbytes))])
-            self._leaving.wait()
+            self._write_backs.start([(copy.untyped_storage(), slot.part(offset, copy.nbytes))])
+            self._write_backs.wait()
             offset += copy.nbytes
 
     def _drop_slots(self) -> None:
@@ -196,15 +214,18 @@ class Offloader:
     # Bringing blocks to the device during a step.
 
     def bring(self, weight: Tensor) -> None:
-        """Have a weight and its state on the device for an update, and written back afterwards."""
+        """Fetch a weight's block and its optimizer state for an update, and mark both to be written back."""
         block = self._block_of(weight)
         if block:
             self._fetch(self._block_index[id(weight)], with_state=True)
             block.weights.is_changed = True
             block.state.is_changed = True
 
-    def reference(self, saved: Tensor) -> Callable[[], Tensor] | None:
-        """If `saved` is a view of an offloaded weight, return a function that gets it again without keeping it here."""
+    def refetcher(self, saved: Tensor) -> Callable[[], Tensor] | None:
+        """Return a function that rebuilds this view of an offloaded weight later, and holds no device memory till then.
+
+        Return None if `saved` is no such view.
+        """
         storage = saved.untyped_storage()
         for group in self._present:
             for weight in group.slots:
@@ -215,11 +236,11 @@ class Offloader:
     def settle(self) -> None:
         """Evict every block, and wait until the slots are up to date."""
         self._keep_only([])
-        self._leaving.wait()
+        self._write_backs.wait()
 
-    def _view(self, weight: Tensor, *layout: Any) -> Tensor:
+    def _view(self, weight: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
         self._fetch(self._block_index[id(weight)], with_state=self._updates_in_backward)
-        return weight.data.as_strided(*layout)
+        return weight.data.as_strided(size, stride, offset)
 
     def _forward(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._fetch(index, with_state=self._updates_in_backward and in_backward())
@@ -243,7 +264,7 @@ class Offloader:
         return [block.weights, block.state] if with_state else [block.weights]
 
     def _keep_only(self, wanted: list[_Group]) -> None:
-        self._leaving.wait()  # So that only one block at a time is being written back.
+        self._write_backs.wait()  # So that only one block at a time is being written back.
         for group in self._present:
             if group not in wanted:
                 self._evict(group)
@@ -262,7 +283,7 @@ class Offloader:
         assert group.arrival
         group.arrival.wait()  # It may have been fetched ahead in vain. Its memory must not be reused while it fills.
         if group.is_changed:
-            self._leaving.start(group.pairs())
+            self._write_backs.start(group.pairs())
         group.arrival = None
         group.is_changed = False
         for tensor in group.slots:
@@ -273,5 +294,5 @@ def _swap_data(tensor: Tensor, data: Tensor) -> None:
     """Give the same Python object other data, so that ties between modules survive."""
     if tensor.is_meta == data.is_meta:
         tensor.data = data
-    else:  # Assigning to `data` cannot take a tensor to or from `meta`.
+    else:  # Assigning to `data` cannot take a tensor to or from `meta`. This way leaves a plain `Parameter`.
         torch.utils.swap_tensors(tensor, nn.Parameter(data, tensor.requires_grad))

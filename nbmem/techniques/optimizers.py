@@ -89,7 +89,7 @@ class Update:
             part = slice(start, start + stored.numel())
             exact = int12.unpack(self.codes, part).view(stored.shape)
             yield exact
-            int12.pack(self.codes, part, exact, self.rounder.fractions(stored.numel(), self.seed + start))
+            int12.pack(self.codes, part, exact, self.rounder.uniform_noise(stored.numel(), self.seed + start))
 
 
 class Optimizer(ABC):

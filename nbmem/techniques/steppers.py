@@ -249,7 +249,7 @@ class FusedStepper(Stepper):
                 self._optimizer.update(operands(trained), scalars, numbers.lr)
 
         def goes_together(trained: TrainedWeight) -> bool:
-            return self.shares_kernel(trained) and not self._store.is_away(trained.stored)
+            return self.shares_kernel(trained) and not self._store.is_offloaded(trained.stored)
 
         self._optimizer.update_small([operands(one) for one in weights if goes_together(one)], scalars, numbers.lr)
         for trained in weights:

@@ -1,21 +1,24 @@
-"""From a loss to new weights: the backward pass, and the order in which each part acts on its gradients.
+"""Runs the backward pass and the optimizer step: loss scaling, all-reduce, clipping and the update.
 
-The problem: a step must scale the loss, add up gradients over the ranks, skip what overflowed, clip, and update. With
+The problem: a step must scale the loss, sum the gradients over the ranks, skip what overflowed, clip, and update. With
 `step_in_backward` it must do all that for each gradient as it appears, so that the gradients never exist together.
 torch's `GradScaler`, `clip_grad_norm_` and DDP wrapper each need all the gradients at once, so none can serve.
 
 The method: a hook on each weight reports its finished gradient to the `Updater`, which only directs these parts:
 
     LossScale (loss_scale.py)        multiplies the loss, so that fp16 gradients do not underflow
-    Reducer (reducer.py)             adds up gradients over the ranks, small ones in buckets
-    Clipper (clipping.py)            turns a norm into a factor for the gradient, or into a skip
-    Stepper (steppers.py)            measures gradients, and applies the optimizer, plainly or by fused kernels
+    Reducer (reducer.py)             all-reduces (sums) the gradients, small ones in buckets
+    Clipper (clipping.py)            gives the clipping multiplier for a norm, or 0 to skip the update
+    Stepper (steppers.py)            computes gradient norms, and applies the optimizer in PyTorch or Triton
     OverflowWatch (overflow.py)      counts the skipped steps, and fails the run if there are too many
+
+Nothing here divides by the number of ranks. The caller divides each loss by the size of the whole batch.
 
 The invariants:
 
 - The host waits for the device once, at the end of `step`. Clipping and skipping are decided on the device.
-- A gradient that is not finite changes no weight.
+- A gradient that is not finite changes no weight. It skips the whole step, but with `step_in_backward` only its own
+  weight, because others have been updated already.
 - Every rank makes the same updates in the same order, so the ranks' weights stay identical.
 """
 
@@ -40,7 +43,10 @@ from nbmem.techniques.trained import TrainedWeight, UpdateSettings
 
 
 class BaseUpdater(ABC):
-    """What a training step asks of any engine, and the numbers that a checkpoint keeps for it."""
+    """The interface that each engine implements for a training step, and its state that is not a tensor.
+
+    `undo` collects the hooks that must come off when training ends.
+    """
 
     def __init__(self, model: nn.Module, settings: UpdateSettings, undo: ExitStack) -> None:
         self.lr = settings.lr  # The loop sets it before each step.
@@ -51,14 +57,18 @@ class BaseUpdater(ABC):
 
     @abstractmethod
     def backward(self, loss: Tensor, *, last: bool, correction: Tensor | float = 1.0) -> None:
-        """Add this loss's gradients to the step's. After the `last` micro-batch, their sum counts `correction` fold."""
+        """Accumulate the gradients of one micro-batch's loss.
+
+        The update multiplies the accumulated gradients by the `correction` that comes with the `last` micro-batch. So
+        a caller can divide each loss by a guess of the batch's token count, and correct that once the count is known.
+        """
 
     @abstractmethod
     def step(self) -> None:
         """Finish the update, and drop the gradients. Raise `RunError` if too many steps have overflowed."""
 
     def numbers(self) -> dict[str, Any]:
-        """Return all the state that is not a tensor, as JSON."""
+        """Return all the state that is not a tensor, as JSON values for a checkpoint."""
         own = {"steps": self.steps, "previous_norm": self.clipper.previous_norm}
         return own | self.scale.numbers() | self.overflows.numbers()
 
@@ -69,12 +79,15 @@ class BaseUpdater(ABC):
         self.overflows.load_numbers(numbers)
 
     def _record(self, loss_is_finite: bool, overflowed: str | None) -> None:
-        """Learn from a finished step. `overflowed` names the first weight, in backward order, that overflowed."""
+        """Update the loss scale and the count of overflows after a step.
+
+        `overflowed` names the first weight, in backward order, whose gradient is not finite. It is None if all are.
+        """
         if overflowed is None:
             self.scale.count_calm_step()
             self.overflows.count_applied_step()
             return
-        # The loss scale comes in after the loss, so a loss that is not finite is none of its doing.
+        # The loss is computed before it is scaled, so a lower scale cannot cure a loss that is not finite.
         was_lowered = self.scale.count_overflow(may_lower=loss_is_finite)
         self.overflows.count_skipped_step(overflowed, is_curable=was_lowered)
 
@@ -88,7 +101,7 @@ class Updater(BaseUpdater):
         weights: Sequence[TrainedWeight],
         settings: UpdateSettings,
         device: Device,
-        store: Offloader,
+        offloader: Offloader,
         undo: ExitStack,
         *,
         is_fused: bool,
@@ -96,15 +109,15 @@ class Updater(BaseUpdater):
         super().__init__(model, settings, undo)
         self._weights = weights
         self._device = device
-        self._store = store
+        self._offloader = offloader
         self._steps_in_backward = settings.step_in_backward
-        self._stepper = make_stepper(weights, settings, self.clipper, device, store, is_fused=is_fused)
+        self._stepper = make_stepper(weights, settings, self.clipper, device, offloader, is_fused=is_fused)
         self._reducer = Reducer(weights, device)
         self._losses: list[Tensor] = []  # Of this step's micro-batches.
-        self._unscale: Tensor | float = 1.0  # The factor that gives the gradients their true values.
+        self._gradient_multiplier: Tensor | float = 1.0  # It is correction / loss scale.
         self._is_unscaled = False  # Whether `unscale` has applied it.
         self._is_last_pass = False
-        self._travelling: Sequence[TrainedWeight] = ()  # Their sum is under way, and their update comes next.
+        self._awaiting_all_reduce: Sequence[TrainedWeight] = ()  # They are updated once it completes.
         for trained in weights:
             hook = functools.partial(self._on_gradient, trained)
             undo.enter_context(trained.weight.register_post_accumulate_grad_hook(hook))
@@ -119,31 +132,38 @@ class Updater(BaseUpdater):
             self._multiply_gradients(self.scale.value)
             self._is_unscaled = False
         self._losses.append(loss.detach())
-        self._set_unscale(correction / self.scale.value)
+        self._set_gradient_multiplier(correction / self.scale.value)
         self._is_last_pass = last
         try:
             (loss * self.scale.value).backward()
             with without_emulation(), torch.no_grad():
                 self._send_bucket()
-                self._update_travelling()
+                self._update_awaiting()
         finally:
             self._is_last_pass = False
-            self._travelling = ()
-            self._reducer.take_bucket()
+            self._awaiting_all_reduce = ()
+            self._reducer.take_bucket()  # After an exception, this discards what was never sent.
 
     def unscale(self) -> None:
-        """Give the gradients their true values, for a user's loop to see. A power of two loses nothing in fp32."""
+        """Divide the gradients by the loss scale, for a user's own loop to see.
+
+        The scale is a power of two, so this is exact in fp32. It serves only such a loop, which has one rank and passes
+        no `correction`.
+        """
         if self.has_loss and not self._is_unscaled and self.scale.value != 1:
-            self._multiply_gradients(self._unscale)
-            self._set_unscale(1.0)
+            self._multiply_gradients(self._gradient_multiplier)
+            self._set_gradient_multiplier(1.0)
             self._is_unscaled = True
 
     @torch.no_grad()
     def joint_norm(self) -> Tensor:
-        """Return the norm of this step's gradients before clipping, those that were used up in backward included."""
+        """Return the global norm of this step's gradients, before clipping.
+
+        It includes the gradients that step in backward has already applied and freed.
+        """
         in_backward_order = self._with_gradients()[::-1]
         self._reducer.wait_for_sums(in_backward_order)
-        self._stepper.measure(in_backward_order, self._unscale)
+        self._stepper.measure(in_backward_order, self._gradient_multiplier)
         return torch.linalg.vector_norm(torch.stack(list(self._stepper.norms.values())))
 
     @torch.no_grad()
@@ -162,7 +182,7 @@ class Updater(BaseUpdater):
             self._read_outcome(losses, norms)
 
     def _read_outcome(self, losses: list[Tensor], norms: dict[str, Tensor]) -> None:
-        """Fetch the loss and the norms from the device, in the step's one wait, and learn from them."""
+        """Fetch the loss and the norms from the device, in the step's one wait, and record any overflow."""
         loss = self._device.ranks.sum(sum(losses[1:], losses[0]).float().sum())
         values = torch.stack([loss, *norms.values()]).cpu()
         loss_is_finite, *norms_are_finite = values.isfinite().tolist()
@@ -177,7 +197,7 @@ class Updater(BaseUpdater):
 
     def _on_gradient(self, trained: TrainedWeight, _: Tensor) -> None:
         with without_emulation():
-            self._device.meter.tag(local(trained.gradient), "gradients")
+            self._device.meter.tag(local(trained.gradient), "gradients")  # Of a sharded one, this rank's rows.
             if not self._is_last_pass:
                 return
             if not self._gains_from_bucket(trained):
@@ -197,30 +217,31 @@ class Updater(BaseUpdater):
 
     def _is_leaving(self, trained: TrainedWeight) -> bool:
         """Return whether this weight must be updated at once, because its block is about to leave the device."""
-        return self._steps_in_backward and self._store.is_away(trained.stored)
+        # `stored` is the tensor that holds the values: the weight itself, or its codes with `precision=int12`.
+        return self._steps_in_backward and self._offloader.is_offloaded(trained.stored)
 
     def _send_bucket(self) -> None:
         for weights in self._reducer.take_bucket():
             self._send(weights)
 
     def _send(self, weights: Sequence[TrainedWeight]) -> None:
-        """Start adding up these gradients over the ranks. With step in backward, see to their update.
+        """Start the all-reduce of these gradients. With step in backward, also arrange their update.
 
-        An update waits for its sum. Made at once, it would stop the backward pass for as long as the sum travels. So
+        An update waits for its all-reduce. Made at once, it would stop the backward pass for as long as that takes. So
         it is put off until the next gradient is ready, at the cost of holding two gradients in place of one.
         """
         self._reducer.start_sum(weights)
         if not self._steps_in_backward:
             return
-        self._update_travelling()
+        self._update_awaiting()
         if self._reducer.travels(weights[0]) and not self._is_leaving(weights[0]):
-            self._travelling = weights
+            self._awaiting_all_reduce = weights
         else:
             self._update_each(weights)
 
-    def _update_travelling(self) -> None:
-        weights = self._travelling
-        self._travelling = ()
+    def _update_awaiting(self) -> None:
+        weights = self._awaiting_all_reduce
+        self._awaiting_all_reduce = ()
         self._update_each(weights)
 
     def _update_each(self, weights: Sequence[TrainedWeight]) -> None:
@@ -230,10 +251,10 @@ class Updater(BaseUpdater):
             self._stepper.update_each(weights, self._step_numbers())
 
     def _step_numbers(self) -> StepNumbers:
-        return StepNumbers(self.steps, self.lr, self._unscale)
+        return StepNumbers(self.steps, self.lr, self._gradient_multiplier)
 
-    def _set_unscale(self, factor: Tensor | float) -> None:
-        self._unscale = factor
+    def _set_gradient_multiplier(self, factor: Tensor | float) -> None:
+        self._gradient_multiplier = factor
         if self._steps_in_backward:
             self._stepper.prepare_to_update_each(factor)
 

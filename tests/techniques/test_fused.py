@@ -80,7 +80,7 @@ def typical_stand_ins(case):
 
 
 # The arguments that kernels.py tells Triton not to specialize on, by their place.
-UNSPECIALIZED = {"begin": {0, 3, 6}, "adamw": {10}, "moments": {9, 10}, "adafactor": {14}}
+UNSPECIALIZED = {"norm_and_factor": {0, 3, 6}, "adamw": {10}, "moments": {9, 10}, "adafactor": {14}}
 
 
 def variant_of(name, read, edited=(), filled=(), floats=(), integers=(), **_):
@@ -153,7 +153,7 @@ def compile_all():
 @needs_triton
 def test_every_kernel_compiles_for_a_t4(tmp_path):
     sizes = in_own_process("compile_all", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
-    kernels = {"begin", "adamw", "squares", "moments", "step_size", "adafactor", "small", "unpack"}
+    kernels = {"norm_and_factor", "adamw", "squares", "moments", "direction_squares", "adafactor", "small", "unpack"}
     assert {key.split()[0] for key in sizes if key.split()[1] == "75"} == kernels and min(sizes.values()) > 0
 
 

@@ -31,7 +31,7 @@ def test_fp16_holds_each_packed_value_and_packing_it_again_loses_nothing(size):
 
 
 def test_rounding_is_unbiased():
-    noise = Rounder(torch.float16, 2**13, Device(hardware.this_cpu())).fractions(2**13, seed=12345)
+    noise = Rounder(torch.float16, 2**13, Device(hardware.this_cpu())).uniform_noise(2**13, seed=12345)
     for value in (0.3001, -1.00007):
         assert through_12_bits(torch.full((2**13,), value), noise).double().mean() == pytest.approx(value, abs=2e-7)
 

@@ -108,7 +108,7 @@ class Engine:
         packed = self.packed[tensor]
         with on_host():
             codes = packed.codes.data
-            if self.store.is_away(packed.codes):
+            if self.store.is_offloaded(packed.codes):
                 codes = self.device.upload(self.store.get(packed.codes))
             return self.device.download(packed.unpack(codes))
 
