@@ -163,7 +163,11 @@ class Updater(BaseUpdater):
         """
         in_backward_order = self._with_gradients()[::-1]
         self._reducer.wait_for_sums(in_backward_order)
+        if not self._steps_in_backward:
+            self._stepper.take_norms()  # A user's loop may have dropped gradients that an earlier call measured.
         self._stepper.measure(in_backward_order, self._gradient_multiplier)
+        if not self._stepper.norms:
+            return torch.zeros((), device=self._device.place)
         return torch.linalg.vector_norm(torch.stack(list(self._stepper.norms.values())))
 
     @torch.no_grad()

@@ -1,6 +1,7 @@
 """The optimizers against their references, rounding, clipping and overflow."""
 
 import copy
+import math
 
 import pytest
 import torch
@@ -146,3 +147,19 @@ def test_lasting_overflow_names_the_first_layer_and_its_cure_works():
     with pytest.raises(nbmem.RunError, match=r"first in the layer 1\. .*fp32_layers=1"):
         train()
     assert train(fp32_layers="1").isfinite()
+
+
+def test_gradients_that_were_dropped_count_towards_no_norm_and_skip_no_step():
+    model = network()
+    optimizer = nbmem.prepare(model, precision="fp32")
+    optimizer.backward(loss_of(model) * torch.inf)
+    assert not math.isfinite(optimizer.grad_norm)
+    optimizer.zero_grad()
+    assert optimizer.grad_norm == 0
+
+    before = model[2].bias.detach().clone()
+    optimizer.backward(model[2].bias.sum())  # It reaches fewer weights, as under LayerDrop. Four gradients are 1.
+    assert optimizer.grad_norm == 2
+    optimizer.step()
+    assert optimizer.skipped_steps == 0
+    assert not torch.equal(model[2].bias, before)
