@@ -91,6 +91,8 @@ class ActivationOffload:
 
     def _pack(self, this_pass: "_Pass", saved: Tensor) -> Callable[[], Tensor]:
         """Return the function that will give this tensor back to the backward pass."""
+        if saved.is_conj() or saved.is_neg():  # These are flags beside the bytes, and a rebuilt view would lack them.
+            return saved.detach().detach
         refetch = self._offloader.refetcher(saved)
         if refetch:
             return refetch

@@ -230,7 +230,8 @@ class Offloader:
         for group in self._present:
             for weight in group.slots:
                 if weight.untyped_storage() is storage:
-                    return functools.partial(self._view, weight, saved.shape, saved.stride(), saved.storage_offset())
+                    layout = saved.storage_offset(), saved.shape, saved.stride()
+                    return functools.partial(self._view, weight, saved.dtype, *layout)
         return None
 
     def settle(self) -> None:
@@ -238,9 +239,13 @@ class Offloader:
         self._keep_only([])
         self._write_backs.wait()
 
-    def _view(self, weight: Tensor, size: Sequence[int], stride: Sequence[int], offset: int) -> Tensor:
+    def _view(
+        self, weight: Tensor, dtype: torch.dtype, offset: int, size: Sequence[int], stride: Sequence[int]
+    ) -> Tensor:
+        """Fetch a weight, and return a view of its bytes. The dtype may differ, as after `view_as_complex`."""
         self._fetch(self._block_index[id(weight)], with_state=self._updates_in_backward)
-        return weight.data.as_strided(size, stride, offset)
+        view = torch.empty(0, dtype=dtype, device=self._device.place)
+        return view.set_(weight.untyped_storage(), offset, size, stride)
 
     def _forward(self, index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._fetch(index, with_state=self._updates_in_backward and in_backward())
