@@ -18,6 +18,7 @@ from nbmem import Recipe, hardware
 from nbmem.memory.device import Device
 from nbmem.run_plan import Plan
 from nbmem.techniques import fused
+from nbmem.techniques.steppers import FusedStepper, PlainStepper
 from nbmem.techniques.updater import Updater
 from nbmem.training import trainer as training
 from nbmem.training.build import build_frozen_as_asked, cached_encoders
@@ -68,15 +69,19 @@ def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
     batch = {name: device.pinned(torch.ones(one.shape, dtype=one.dtype)) for name, one in worst.items()}
     counts = collections.Counter()
     figures = Figures()
-    update_each = Updater._update_each
     launch = fused.launch
 
-    def counted_update(*arguments):
-        counts.update(simulated_gpu.counts())
-        update_each(*arguments)
-        own_counts = simulated_gpu.counts()
-        counts.update(own_counts)
-        figures.update_launches += sum(own_counts.values())
+    def counting_launches(owner, name):
+        update = getattr(owner, name)
+
+        def counted_update(*arguments):
+            counts.update(simulated_gpu.counts())
+            update(*arguments)
+            own_counts = simulated_gpu.counts()
+            counts.update(own_counts)
+            figures.update_launches += sum(own_counts.values())
+
+        return mock.patch.object(owner, name, counted_update)
 
     def counted_launch(kernel, grid, **arguments):
         if kernel != "unpack":
@@ -88,7 +93,9 @@ def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
     with (
         mock.patch.object(training, "reader", reader_without_values),
         mock.patch.object(whole, "fused_problem", lambda *_: None),  # It has no values to compare.
-        mock.patch.object(Updater, "_update_each", counted_update),
+        counting_launches(Updater, "_update_each"),  # With step in backward.
+        counting_launches(FusedStepper, "update_all"),  # Without it.
+        counting_launches(PlainStepper, "update_all"),
         mock.patch.object(fused, "launch", counted_launch),
         training.Trainer(tracer.family, model, plan, device, Collator(tracer.family, [None] * len(cached))) as trainer,
     ):
