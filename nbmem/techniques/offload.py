@@ -240,7 +240,7 @@ class Offloader:
         self._write_backs.wait()
 
     def _view(
-        self, weight: Tensor, dtype: torch.dtype, offset: int, size: Sequence[int], stride: Sequence[int]
+        self, weight: Tensor, dtype: torch.dtype, offset: Any, size: Sequence[int], stride: Sequence[int]
     ) -> Tensor:
         """Fetch a weight, and return a view of its bytes. The dtype may differ, as after `view_as_complex`."""
         self._fetch(self._block_index[id(weight)], with_state=self._updates_in_backward)
