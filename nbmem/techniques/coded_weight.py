@@ -6,10 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.linear import NonDynamicallyQuantizableLinear
 from torch.utils.checkpoint import checkpoint
 
 from nbmem.memory.tensor_files import Spec
 from nbmem.memory.torch_compat import on_host, wrap_forward
+
+
+def is_read_by_its_parent(layer: nn.Module) -> bool:
+    """Return whether this is `nn.MultiheadAttention`'s output layer, whose `forward` is never called to decode it."""
+    return isinstance(layer, NonDynamicallyQuantizableLinear)
 
 
 def add_codes(layer: nn.Module, name: str, spec: Spec, undo: ExitStack) -> nn.Parameter:
@@ -23,7 +29,7 @@ def add_codes(layer: nn.Module, name: str, spec: Spec, undo: ExitStack) -> nn.Pa
 
 
 def decode_on_use(layer: nn.Module, codes: Sequence[Tensor], decode: Callable[..., Tensor], undo: ExitStack) -> None:
-    """Make the layer compute with `decode(*codes)` as its weight. Backward decodes again, and does not keep it."""
+    """Make the layer compute with `decode(*codes)` as its weight. That weight is not kept: backward decodes again."""
 
     def run(forward: Callable[..., Any], inputs: Tensor, *codes: Tensor) -> Tensor:
         vars(layer)["weight"] = decode(*codes)  # Python finds this before the parameter of the same name.
@@ -36,3 +42,5 @@ def decode_on_use(layer: nn.Module, codes: Sequence[Tensor], decode: Callable[..
         return checkpoint(run, forward, inputs, *codes, use_reentrant=False, preserve_rng_state=False)
 
     wrap_forward(layer, checkpointed, undo)
+    # In inference, `nn.TransformerEncoderLayer` reads its layers' weights directly, unless one of them has a hook.
+    undo.enter_context(layer.register_forward_pre_hook(lambda *_: None))

@@ -1,13 +1,14 @@
 """Trained weights held in 12 bits, and unpacked to fp16 only while their layer computes.
 
-A block of 32 weights is 32 integers from -2047 to 2047, times one power of two. fp16 holds each such value exactly, and
-packing such values again loses nothing. So a checkpoint holds plain fp16, and resuming from it loses nothing either.
+Weights are quantized in groups of 32: a group is 32 integers from -2047 to 2047, times one power of two. fp16 holds
+each such value exactly, and packing such values again loses nothing. So a checkpoint holds plain fp16, and resuming
+from it loses nothing either.
 
 An integer is stored as a code from 1 to 4095, by adding 2048. The bytes of a tensor are three planes in a row:
 
     high        a byte for each weight: the upper 8 bits of its code
-    low         a byte for two weights: the lower 4 bits of weight i of a block, and above them those of weight i + 16
-    exponents   a byte for each block, counted from LEAST_EXPONENT
+    low         a byte for two weights: the lower 4 bits of weight i of a group, and above them those of weight i + 16
+    exponents   a byte for each group, counted from LEAST_EXPONENT
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -18,23 +19,24 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.memory.device import Device
-from nbmem.techniques.coded_weight import add_codes, decode_on_use
+from nbmem.techniques.coded_weight import add_codes, decode_on_use, is_read_by_its_parent
 from nbmem.techniques.offload import own_weights
 from nbmem.techniques.rounding import FP16_MAX
 
-BLOCK = 32
-LARGEST = 2047
+BLOCK = 32  # The weights in a group.
+LARGEST = 2047  # The largest magnitude of an integer.
 LEAST_EXPONENT = -24  # That of fp16's smallest number.
 SLICE_SIZE = 2**21  # Packing in plain PyTorch takes several fp32 copies of what it works on.
-_FP32_BIAS = 127  # Of fp32's exponent field,
-_FP32_MANTISSA_BITS = 23  # which lies above so many bits.
+_FP32_BIAS = 127  # What fp32 adds to an exponent before storing it.
+_FP32_MANTISSA_BITS = 23  # The stored exponent lies above these bits.
 _PACKABLE = nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
 def packable(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Any]:
-    """Return the linear and convolutional layers of the blocks that train, and whose rows are whole blocks of 32."""
+    """Return the blocks' trained linear and convolutional layers whose rows divide into groups of 32 weights."""
     trained = {weight for weights in own_weights(model, blocks) for weight in weights if weight.requires_grad}
-    layers = (module for block in blocks for module in block.modules() if isinstance(module, _PACKABLE))
+    modules = (module for block in blocks for module in block.modules() if not is_read_by_its_parent(module))
+    layers = (module for module in modules if isinstance(module, _PACKABLE))
     return [layer for layer in layers if layer.weight in trained and layer.weight.shape[1:].numel() % BLOCK == 0]
 
 
@@ -43,11 +45,11 @@ def packed_bytes(size: int) -> int:
 
 
 def _planes(packed: Tensor, part: slice) -> tuple[Tensor, Tensor, Tensor]:
-    """Return views of the three planes for this part of the weights, each with a row for each block."""
+    """Return views of the three planes for this part of the weights, each with a row for each group."""
     size = len(packed) * BLOCK // packed_bytes(BLOCK)
-    blocks = slice(part.start // BLOCK, part.stop // BLOCK)
+    groups = slice(part.start // BLOCK, part.stop // BLOCK)
     planes = packed.split([size, size // 2, size // BLOCK])
-    high, low, exponents = (plane.view(size // BLOCK, -1)[blocks] for plane in planes)
+    high, low, exponents = (plane.view(size // BLOCK, -1)[groups] for plane in planes)
     return high, low, exponents
 
 
@@ -69,7 +71,7 @@ def pack(packed: Tensor, part: slice, exact: Tensor, noise: Tensor | float = 0.5
     Uniform `noise` from 0 up to 1 rounds stochastically, and a constant half rounds to nearest.
     """
     values = exact.view(-1, BLOCK).clamp_(-FP16_MAX, FP16_MAX)
-    # Each block's exponent is the least at which its largest value fits. With floor(log2(largest)) - 10, that value
+    # Each group's exponent is the least at which its largest value fits. With floor(log2(largest)) - 10, that value
     # scales to between 1024 and 2048. If it is over 2047, it could round up to 2048, so the exponent rises by one.
     largest = values.abs().amax(1, keepdim=True)
     exponent = (largest.view(torch.int32) >> _FP32_MANTISSA_BITS).sub_(_FP32_BIAS + 10).clamp_(min=LEAST_EXPONENT)

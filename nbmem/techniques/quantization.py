@@ -9,17 +9,18 @@ from torch import Tensor, nn
 
 from nbmem.memory import patches
 from nbmem.memory.tensor_files import Spec
-from nbmem.techniques.coded_weight import add_codes, decode_on_use
+from nbmem.techniques.coded_weight import add_codes, decode_on_use, is_read_by_its_parent
 from nbmem.techniques.lora import is_linear
 from nbmem.techniques.offload import own_weights
 
-BLOCK = 64  # So many weights share one scale in nf4.
+BLOCK = 64  # This many weights share one scale in nf4.
 
 
 def quantizable(model: nn.Module, blocks: Sequence[nn.Module]) -> list[Any]:
-    """Return the linear layers of the blocks that are frozen, and whose weights are whole blocks of 64."""
+    """Return the blocks' frozen linear layers whose weights divide into groups of 64."""
     frozen = {weight for weights in own_weights(model, blocks) for weight in weights if not weight.requires_grad}
-    layers: list[Any] = [module for block in blocks for module in block.modules() if is_linear(module)]
+    modules = (module for block in blocks for module in block.modules() if not is_read_by_its_parent(module))
+    layers: list[Any] = [module for module in modules if is_linear(module)]
     return [layer for layer in layers if layer.weight in frozen and layer.weight.numel() % BLOCK == 0]
 
 

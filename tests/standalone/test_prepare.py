@@ -95,6 +95,18 @@ def test_preparing_again_undoes_the_last_time():
         first.backward(model(IDS))
 
 
+@pytest.mark.parametrize("settings", [{"precision": "int12"}, {"train": "last:1", "frozen_precision": "int8"}], ids=str)
+def test_torchs_own_transformer_runs_on_packed_or_quantized_weights(settings):
+    torch.manual_seed(0)
+    model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True), 3)
+    inputs = torch.randn(2, 5, 32)
+    expected = model(inputs).detach()
+    nbmem.prepare(model, **settings)
+    assert torch.allclose(model(inputs).float(), expected, atol=0.05)
+    with torch.no_grad():  # Here torch has a fast path, which does not call the linear layers.
+        assert torch.allclose(model.eval()(inputs).float(), expected, atol=0.05)
+
+
 def test_the_state_dict_and_a_scheduler_carry_a_loop_on_exactly(tmp_path):
     settings = {"precision": "fp16-true", "optimizer": "adamw-8bit", "step_in_backward": True, "lr": 1e-3}
     model = Tied()
