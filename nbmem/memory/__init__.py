@@ -1,1 +1,1 @@
-"""Counting memory, moving tensors between tiers, and every call into torch.cuda."""
+"""Counting memory, moving tensors between the GPU, host RAM and the disk, and every call into torch.cuda."""

@@ -1,7 +1,7 @@
 """Which kernel `scaled_dot_product_attention` takes, on each kind of hardware.
 
 Two of CUDA's kernels need memory linear in the tokens: flash attention, from Ampere on, and the memory-efficient one.
-Where neither applies, torch falls in silence to plain products, which hold a tokens x tokens matrix for each head.
+Where neither applies, torch silently uses its math kernel, which holds a tokens x tokens matrix for each head.
 """
 
 from typing import Any
@@ -44,8 +44,8 @@ def attend_in_linear_memory(
         return None
     if mask is not None:
         mask = _aligned(mask, query, keys=key.shape[-2])
-    keeps_sums = torch.is_grad_enabled()
-    return aten._scaled_dot_product_efficient_attention(query, key, value, mask, keeps_sums, dropout, is_causal)[0]
+    keeps_logsumexp = torch.is_grad_enabled()
+    return aten._scaled_dot_product_efficient_attention(query, key, value, mask, keeps_logsumexp, dropout, is_causal)[0]
 
 
 def _takes_efficient_attention(hardware: Hardware, query: Tensor, key: Tensor, value: Tensor) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 from nbmem.memory.torch_compat import EagerMode
 
 aten: Any = torch.ops.aten
-STRIP_ELEMENTS = 2**23  # A large picture is convolved in strips of about so many numbers.
+STRIP_ELEMENTS = 2**23  # A large image is convolved in strips of about this many elements.
 
 _ATTENTION = aten._scaled_dot_product_flash_attention_for_cpu.default
 _LAYER_NORM_BACKWARD = aten.native_layer_norm_backward.default
@@ -59,10 +59,10 @@ def _sums_too_many_rows(gradient: Tensor, _: Tensor, row_shape: list[int], *rest
 
 
 def _is_worth_strips(inputs: Tensor, weight: Tensor, _: Any, stride: list, padding: list, *rest: Any) -> bool:
-    """Return whether this convolution is of a large picture, and keeps its height."""
+    """Return whether this convolution is of a large image, and keeps its height."""
     dilation, is_transposed = rest[:2]
-    is_large_picture = inputs.ndim == 4 and inputs.numel() > 2 * STRIP_ELEMENTS and inputs.is_contiguous()
-    if not is_large_picture or is_transposed:
+    is_large_image = inputs.ndim == 4 and inputs.numel() > 2 * STRIP_ELEMENTS and inputs.is_contiguous()
+    if not is_large_image or is_transposed:
         return False
     return stride[0] == 1 and 2 * padding[0] == dilation[0] * (weight.shape[2] - 1)
 
@@ -70,7 +70,7 @@ def _is_worth_strips(inputs: Tensor, weight: Tensor, _: Any, stride: list, paddi
 def _convolve_in_strips(
     inputs: Tensor, weight: Tensor, bias: Tensor | None, stride: list, padding: list, *rest: Any
 ) -> Tensor:
-    """Convolve a few rows at a time. Whole fp32 copies of a decoded picture's features would outgrow a step."""
+    """Convolve a few rows at a time. Full fp32 copies of a VAE decoder's features would exceed a step's peak."""
     height = inputs.shape[2]
     margin = padding[0]  # The rows above and below a strip that its outputs depend on.
     strip_rows = max(1, height * STRIP_ELEMENTS // inputs.numel())

@@ -13,7 +13,7 @@ from nbmem.errors import InputError
 from nbmem.memory.tracker import Meter
 from nbmem.units import MIB, Breakdown
 
-STAGING_BYTES = 32 * MIB  # Pinned memory rounds up to a power of two, so two small buffers carry everything.
+STAGING_BYTES = 32 * MIB  # The size of each of `Staging`'s two pinned buffers. torch rounds those to a power of two.
 # What torch's allocator must leave free. The driver loads each kernel at its first use, cuBLAS and cuDNN make their
 # handles, and NCCL connects its channels, all in memory of their own. Both figures are allowances, not measurements.
 LIBRARY_HEADROOM_BYTES = 128 * MIB

@@ -98,7 +98,7 @@ class Device:
             return torch.empty(tensor.shape, dtype=dtype, device="cpu").copy_(tensor.detach())
 
     def repeat(self, key: Hashable, work: Callable[[], None]) -> None:
-        """Do work that leaves no new tensor behind. A dry run does it once for each key, and then only counts it."""
+        """Call `work`, which must leave no new tensor alive. A dry run traces it once for each key, to save time."""
         if isinstance(self.meter, DryTracker):
             self.meter.repeat(key, work)
         else:

@@ -7,7 +7,7 @@ The method: a `TorchFunctionMode` sees each call, casts its arguments by CUDA's 
 dropout to the kernels that CUDA would take. It follows the CPU's autocast switch, because gradient checkpointing
 restores that one when it recomputes a block.
 
-The tests hold it against torch's own CUDA code, on the simulated GPU.
+The tests compare it with torch's own CUDA code, on the simulated GPU.
 """
 
 import contextlib
@@ -84,7 +84,7 @@ class CudaEmulation(TorchFunctionMode):
 
     @contextlib.contextmanager
     def for_user_code(self) -> Iterator[None]:
-        """Run dry some code that was written for a GPU: what it asks of `cuda`, it gets of `meta`."""
+        """Dry-run code that was written for a GPU: whatever it puts on `cuda` goes to `meta`."""
         with (
             self.on(in_16_bits=True, dry=True),
             patches.cuda_autocast_on_the_cpus_switch(self._cast_weights.clear),
@@ -182,7 +182,7 @@ class _CudaIsMeta(TorchFunctionMode):
     """Sends to `meta` whatever a user's code sends to `cuda`, and keeps that code on its ordinary path.
 
     The dry tracker answers yes to every question about data. A yes to `isnan` or `isinf` would make a loop skip its
-    work, so their results are marked as alarms, and an alarm is never raised.
+    work. So their results are marked with `_is_alarm`, and `bool` or `item` of a marked tensor gives False.
     """
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

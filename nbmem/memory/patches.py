@@ -1,6 +1,6 @@
 """Every place where nbmem changes another library, because that library offers no hook for the job.
 
-The rules, which tests/memory/test_patches.py holds:
+The rules, which tests/memory/test_patches.py enforces:
 
 - No other file patches.
 - Each patch is a context manager, and leaves its target as it found it.
@@ -29,7 +29,7 @@ from nbmem.memory.torch_compat import on_host
 @contextlib.contextmanager
 def _replaced(owner: Any, name: str, replacement: Any) -> Iterator[None]:
     """Replace an attribute of a module, a class or an object, for as long as the context lasts."""
-    getattr(owner, name)  # Without its target, a patch would do nothing in silence.
+    getattr(owner, name)  # Raises if the target has gone. The patch would otherwise silently do nothing.
     is_inherited = name not in vars(owner)
     original = vars(owner).get(name)  # As it is stored, so that a classmethod stays one.
     setattr(owner, name, replacement)

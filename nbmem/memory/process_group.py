@@ -30,13 +30,13 @@ class ProcessGroup:
         return self.index == 0
 
     def start_sum(self, tensor: Tensor) -> Callable[[], object]:
-        """Start adding up a device tensor over the ranks, in place. Call the result before reading the tensor."""
+        """Start an all-reduce (a sum) of a device tensor, in place. Call the result to wait for it."""
         if not self.are_real:
             return lambda: None
         return dist.all_reduce(tensor, async_op=True).wait
 
     def sum(self, tensor: Tensor) -> Tensor:
-        """Add up a device tensor over the ranks, in place, and return it."""
+        """All-reduce (sum) a device tensor in place, and return it."""
         wait = self.start_sum(tensor)
         wait()
         return tensor
@@ -56,7 +56,7 @@ class ProcessGroup:
         return rows
 
     def gather(self, value: Any) -> list:
-        """Return every rank's value. It travels as JSON, because torch's own way is to unpickle what arrives."""
+        """Return every rank's value. It is sent as JSON, because `all_gather_object` would unpickle what arrives."""
         if not self.are_real:
             return [value] * self.count
         with on_host():
@@ -65,7 +65,7 @@ class ProcessGroup:
             return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in self.join(text, longest)]
 
     def broadcast(self, value: T) -> T:
-        """Return the main rank's value. Whatever a clock or a file decides must pass through here."""
+        """Return the main rank's value. Use it for any decision based on a clock or a file, so that ranks agree."""
         return self.gather(value)[0]
 
     def wait(self) -> None:

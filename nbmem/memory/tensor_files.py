@@ -1,6 +1,6 @@
 """Safetensors files, read and written one tensor or one slice of rows at a time.
 
-Host RAM is as short as GPU memory: beside an offloaded 8 B model there is less of it free than the embedding takes.
+Host RAM is as scarce as GPU memory: with an 8 B model offloaded, less RAM is free than its embedding takes.
 So files are read with `pread`, because mapped pages would count as resident memory. The writer is ours, because the
 library's wants every tensor at once.
 """
@@ -23,7 +23,7 @@ from nbmem.units import MIB
 Spec = tuple[torch.dtype, Sequence[int]]
 
 SLICE_BYTES = 32 * MIB  # The most of a large tensor that is in host RAM at once, where it is read in slices.
-_ROW_GROUP = 64  # So that no slice ends inside a block of weights that share a scale.
+_ROW_GROUP = 64  # So that no slice ends inside a group of weights that share a scale.
 _LENGTH_BYTES = 8  # A file begins with the length of its header.
 _DTYPES = {
     "F64": torch.float64,

@@ -50,7 +50,7 @@ Pairs = list[tuple[UntypedStorage, Slot]]
 
 @dataclass
 class Move:
-    """Copies that are under way. They have arrived for whatever is computed after `wait`."""
+    """Copies that are under way. Anything that is computed after `wait` sees their results."""
 
     staged: Future | None = None  # Those of the worker thread.
     wait_on_device: Callable[[], None] | None = None  # For those that the GPU makes itself.

@@ -1,6 +1,6 @@
 """Where nbmem reads torch's private names, so that a new torch needs changes in one place.
 
-Nothing here changes how torch behaves: patches.py has what does.
+Nothing here patches torch. All patches are in patches.py.
 """
 
 import contextlib
@@ -74,7 +74,7 @@ class EagerMode(TorchDispatchMode):
 
 @contextlib.contextmanager
 def on_host() -> Iterator[None]:
-    """Turn off every mode and autocast, for work on the host that no memory tracker may take for the device's."""
+    """Turn off every mode and autocast, so that no memory tracker counts work on the host as the device's."""
     with ExitStack() as stack:
         stack.enter_context(_disable_current_modes())
         stack.enter_context(without_autocast())
@@ -86,7 +86,7 @@ def on_host() -> Iterator[None]:
 def wrap_forward(module: nn.Module, wrapper: Callable[..., Any], undo: ExitStack) -> None:
     """Make this one module run `wrapper(forward, *args, **kwargs)`, until `undo` closes.
 
-    A hook cannot serve, because it can neither enclose the call in a context nor run it again. The module keeps its
+    A hook would not do, because it can neither enclose the call in a context nor run it again. The module keeps its
     class and its parameters' names.
     """
     forward = module.forward

@@ -127,14 +127,14 @@ class MemoryTracker(Meter, EagerMode):
         Meter.__init__(self, granularity_bytes)
         EagerMode.__init__(self)
         self.limit_bytes = limit_bytes
-        self.timeline: list[tuple[int, ...]] | None = None  # If it is a list, it gains `live` at each allocation.
+        self.timeline: list[tuple[int, ...]] | None = None  # Set it to a list to record `live` at each allocation.
         self._dry = dry
 
     def dispatch(self, func: Any, args: tuple, kwargs: dict) -> Any:
         result = self._run(func, args, kwargs)
         if not allocates(func):
             return result
-        tensors = (result,) if type(result) is Tensor else tensors_in(result)  # The first is commoner, and quicker.
+        tensors = (result,) if type(result) is Tensor else tensors_in(result)  # A fast path for a lone tensor.
         for tensor in tensors:
             if tensor.is_meta == self._dry and not tensor.is_sparse:
                 storage = tensor.untyped_storage()

@@ -29,7 +29,7 @@ class TensorReader:
 
 
 def is_safetensors(path: Path) -> bool:
-    """Tell by the name or else by the header's first brace, because these files go around as .sft too."""
+    """Return whether the suffix or else the header says safetensors. Such files are also named .sft."""
     return path.suffix == ".safetensors" or _first_bytes(path)[8:] == b"{"
 
 

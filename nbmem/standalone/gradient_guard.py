@@ -1,4 +1,4 @@
-"""Stops a user's loop from clipping gradients at the two times when that would go wrong in silence.
+"""Stops a user's loop from clipping gradients at the two times when that would silently go wrong.
 
 - With `step_in_backward`, the gradients are used up before `backward` returns. Clipping would find none, and do
   nothing. So until `step`, each `.grad` holds a marker that raises when it is used.
@@ -53,7 +53,7 @@ class GradientGuard:
         self._is_marked = True
 
     def watch_scaled(self) -> None:
-        """Note the gradients as they are, for they still bear the loss scale."""
+        """Record each gradient's address and version, to detect a change made while it bears the loss scale."""
         self._scaled = {weight: _stamp(weight.grad) for weight in self._weights if weight.grad is not None}
 
     def check_and_release(self) -> None:

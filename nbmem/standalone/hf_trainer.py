@@ -25,7 +25,7 @@ _MUST_AGREE = {"learning_rate": "lr", "weight_decay": "weight_decay", "max_grad_
 
 
 def check_arguments(arguments: Any, recipe: Recipe) -> None:
-    """Raise for `TrainingArguments` that Trainer would ignore in silence, or whose work it would do a second time."""
+    """Raise for `TrainingArguments` that Trainer would silently ignore, or whose work it would do a second time."""
     defaults = type(arguments)
     for theirs, ours in _REPLACED.items():
         if getattr(arguments, theirs, None):

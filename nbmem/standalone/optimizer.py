@@ -27,7 +27,7 @@ class Optimizer(torch.optim.Optimizer):
     """Call `backward(loss)` and then `step()`. Learning rate schedulers work on it as on any other."""
 
     def __init__(self, layout: Layout, recipe: Decided, device: Device, undo: ExitStack) -> None:
-        """Apply the techniques. Once that has worked, take over whatever is in `undo`."""
+        """Apply the techniques. On success, move the cleanups in `undo` to this optimizer's own `undo` method."""
         model = layout.model
         weights = [weight for weight in model.parameters() if weight.requires_grad]
         super().__init__(weights, {"lr": recipe.lr})
@@ -82,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
             elif not accumulate and recipe.compute_precision != "fp16-true":
                 updater.unscale()
             elif updater.scale.value != 1:
-                # More will be added to them, or they are fp16, in which unscaling would lose the smallest.
+                # The gradients stay scaled: more will be accumulated, or they are fp16 and small ones would underflow.
                 self._guard.watch_scaled()
 
     def unscale_(self) -> None:
@@ -117,7 +117,7 @@ class Optimizer(torch.optim.Optimizer):
         hf_trainer.check_arguments(trainer.args, self._engine.recipe)
         self._undo.enter_context(hf_trainer.redirected(trainer.accelerator, self.backward, lambda: self.grad_norm))
         trainer.optimizer = self
-        for module in self._with_cache:  # Trainer has turned it off for good, and would save the model so.
+        for module in self._with_cache:  # Trainer has set `use_cache=False`, which would end up in the saved config.
             module.config.use_cache = True
 
     def state_dict(self) -> dict[str, Any]:

@@ -23,10 +23,11 @@ _prepared: weakref.WeakKeyDictionary[nn.Module, weakref.ref[Optimizer]] = weakre
 
 
 def prepare(model: nn.Module, *, blocks: Sequence[nn.Module] | None = None, **settings: Any) -> Optimizer:
-    """Move the model to the device, apply the settings, which are a recipe's, and return its optimizer.
+    """Move the model to the device, apply the techniques that `settings` name, and return its optimizer.
 
-    `blocks` are the model's repeated blocks in the order in which they run, should they not be found.
-    Preparing a model again first undoes the last time, so that a notebook's cell can be rerun.
+    `settings` are those of a recipe, such as `precision` or `checkpointing`. `blocks` are the model's repeated blocks,
+    in the order in which they run. By default they are found from its structure.
+    Preparing a model again first undoes the earlier call, so that a notebook's cell can be rerun.
     """
     recipe = _decide(settings)
     device = watched_device() or Device(this_machine(), caps=False)
@@ -56,7 +57,7 @@ def prepare(model: nn.Module, *, blocks: Sequence[nn.Module] | None = None, **se
 
 
 def _decide(settings: dict[str, Any]) -> Decided:
-    """Return the settings as a recipe. With no step to run dry, what is left out is as in plain PyTorch."""
+    """Return the settings as a recipe. Nothing is planned, so an omitted setting behaves as in plain PyTorch."""
     known = settings_with(Trait.PREPARE)
     unknown = [name for name in settings if name not in known]
     if unknown:

@@ -23,7 +23,7 @@ from nbmem.recipe import Recipe
 from nbmem.standalone.dry_models import models_without_data
 from nbmem.units import Breakdown, format_bytes, total_bytes
 
-_watched: list[Device] = []  # That of the open `dry_run` or `track`. Their hooks are the process's, so there is one.
+_watched: list[Device] = []  # The open `dry_run` or `track`'s device. At most one, because their hooks are global.
 
 
 class Memory:

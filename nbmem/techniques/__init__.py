@@ -1,1 +1,1 @@
-"""Ways to save memory. Each applies to modules and parameters, and knows no family."""
+"""Ways to save memory. Each applies to modules and parameters, and knows nothing of any model family."""

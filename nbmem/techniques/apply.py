@@ -26,7 +26,7 @@ class Layout:
     """What the techniques need to know about a network."""
 
     model: nn.Module
-    blocks: Sequence[nn.Module] = ()  # The repeated ones, in their order. They are checkpointed and offloaded.
+    blocks: Sequence[nn.Module] = ()  # The repeated layers, in their order: the units of recomputation and offload.
     nested_blocks: Sequence[nn.Module] = ()  # What `checkpointing=deep` also recomputes, each on its own.
     wide_layers: Sequence[Sequence[nn.Module]] = ()  # Chains that `checkpointing=deep` runs in chunks of rows.
     fp32_layers: Sequence[str] = ()  # Patterns of the layers that stay in fp32.
@@ -106,7 +106,7 @@ class Applied(NamedTuple):
     precision: Precision
     quantized: dict[Tensor, Quantized]  # By the weight that each stands in for.
     packed: dict[Tensor, int12.Packed]  # Likewise.
-    activation_bytes: int  # What is left of `offload_bytes` when the blocks have gone, for activations to make up.
+    activation_bytes: int  # How much of `offload_bytes` the blocks cannot supply, so that activations must.
 
 
 def apply(
@@ -114,7 +114,7 @@ def apply(
 ) -> Applied:
     """Apply the recipe's techniques, until `undo` closes.
 
-    Each wraps the `forward` that the one before left, so they go from the innermost to the outermost.
+    Each technique wraps `forward` around the earlier wrappers, so they are applied from the innermost to the outermost.
     """
     precision = layout.precision(recipe)
     held = held_bytes(layout, recipe) if offload_bytes else {}
@@ -138,7 +138,7 @@ def apply(
         blocks_bytes = _offload_blocks(layout, offload_bytes, held, quantized.keys() | packed.keys(), store)
         activation_bytes = offload_bytes - blocks_bytes
 
-    # A share takes the first blocks, because the last ones' activations are the first to be freed anyway.
+    # A fraction checkpoints the first blocks, because backward frees the last blocks' activations first anyway.
     count = checkpointing.checkpointed_count(recipe.checkpointing, len(layout.blocks))
     checkpointing.checkpoint_modules(layout.blocks[:count], undo)
     if count and not offload_bytes:  # Activation offload must see every saved tensor itself.
@@ -149,7 +149,7 @@ def apply(
 def _offload_blocks(
     layout: Layout, wanted_bytes: int, held: dict[Tensor, Held], replaced: Collection[Tensor], store: Offloader
 ) -> int:
-    """Offload enough blocks for `wanted_bytes`, and return the bytes of all the blocks together.
+    """Offload enough blocks for `wanted_bytes`, and return the total bytes of all blocks, offloaded or not.
 
     The `replaced` weights hold no bytes, because codes stand in for them.
     """

@@ -1,6 +1,7 @@
 """Gradient checkpointing: activations are recomputed in the backward pass instead of kept.
 
-It comes in three forms: whole modules, wide layers in chunks of rows, and only the quick layers of a block.
+It comes in three forms, which recompute whole modules, wide layers in chunks of rows, or only a block's *quick layers*:
+its norms and activation functions.
 """
 
 import contextlib
@@ -19,7 +20,7 @@ from nbmem.memory.device import Device
 from nbmem.memory.torch_compat import BatchNorm, version, wrap_forward
 
 MAX_CHUNKS = 8
-CHUNK_ELEMENTS = 2**23  # A chunk whose wide middle has so many numbers is large enough, whatever its weight's size.
+CHUNK_ELEMENTS = 2**23  # A chunk whose widest activation has this many elements is large enough to be worth making.
 _QUICK_LAYER = re.compile(r"(Layer|Group|RMS)Norm$|GELU|SiLU|Mish")  # By name, for each library has its own classes.
 
 
@@ -45,7 +46,8 @@ def checkpoint_modules(modules: Sequence[nn.Module], undo: ExitStack) -> None:
 def _checkpointed(norms: list[BatchNorm], forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    # Only positional tensors count as saved, and only what is saved can be offloaded. So named ones go as positional.
+    # `checkpoint` saves only positional tensors through autograd's hooks, which activation offload relies on. So
+    # keyword tensors are passed to it as positional ones.
     tensor_names = [name for name, value in kwargs.items() if isinstance(value, Tensor)]
     named_tensors = [kwargs.pop(name) for name in tensor_names]
     positional_count = len(args)
@@ -83,7 +85,7 @@ class _FrozenStatistics:
 
 
 def chunk_wide_layers(chains: Sequence[Sequence[nn.Module]], undo: ExitStack) -> None:
-    """Run each chain of modules on a few rows at a time, so that its wide middle never exists whole."""
+    """Run each chain of modules on a few rows at a time, so that its widest activation never exists in full."""
     for chain in chains:
         forwards = [module.forward for module in chain]
         width = max(max(weight.shape, default=1) for module in chain for weight in module.parameters())
@@ -139,7 +141,7 @@ class _Output(NamedTuple):
 
 
 class _Selective:
-    """Notes the outputs of quick layers while a block runs, and lets autograd save a recipe in place of each."""
+    """Notes the outputs of quick layers while a block runs, and has autograd save functions that recompute them."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

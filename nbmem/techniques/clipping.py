@@ -2,7 +2,7 @@
 
 Every method multiplies a gradient by min(1, max_grad_norm / norm). They differ in the norm:
 
-    global       that of all this step's gradients, which is known only when the backward pass has ended
+    global       the joint norm, of all this step's gradients, which is known only when the backward pass has ended
     previous     the larger of the previous step's joint norm and the gradient's own, which still catches a spike
     per-tensor   the gradient's own
 
@@ -20,14 +20,14 @@ NORM_EPSILON = 1e-6  # As in torch's `clip_grad_norm_`.
 
 @dataclass
 class GradientScale:
-    """Whether an update happens, and how large its gradient is. Both are tensors, so nobody waits to know."""
+    """Whether an update happens, and what its gradient is multiplied by. Both stay on the device, to avoid a sync."""
 
     counts: Tensor  # One, or zero when the update is skipped.
     factor: Tensor  # Undoes the loss scale, and clips. Zero when the update is skipped.
 
     @functools.cached_property
     def for_torchs_adamw(self) -> dict[str, Tensor]:
-        """The same, as the arguments through which a `GradScaler` speaks to torch's fused AdamW."""
+        """This scale as the keyword arguments that a `GradScaler` passes to torch's fused AdamW."""
         return {"grad_scale": self.factor.reciprocal(), "found_inf": 1 - self.counts}
 
 
@@ -53,7 +53,10 @@ class Clipper:
         return 0.0
 
     def scale(self, norm: Tensor, known_norm: Tensor, unscale: Tensor | float) -> GradientScale:
-        """Return the scale that clips by `norm`. It skips unless `known_norm`, of all gradients at hand, is finite."""
+        """Return the scale that undoes the loss scale (`unscale`) and clips by `norm`.
+
+        The update is skipped unless `known_norm` is finite. That is the joint norm if there is one, or else `norm`.
+        """
         counts = (known_norm < math.inf).float()  # NaN compares as false too.
         factor = counts * unscale
         if self._method == "previous":

@@ -31,8 +31,8 @@ class Ema:
         return sum(torch.float32.itemsize * weight.numel() for weight in weights if weight.requires_grad)
 
     def follow(self, step: int, steps: int) -> None:
-        """Move the average towards the weights, if that is due after this step of so many."""
-        # Each move copies every weight off the device, so a long run makes one only every few steps.
+        """Update the average, if an update is due after step number `step` of `steps`."""
+        # An update copies every weight off the device, so a long run makes one only every few steps.
         interval_steps = min(10, max(1, steps // 100))
         if step % interval_steps != 0 and step != steps:
             return

@@ -23,8 +23,8 @@ FORMAT_VERSION = 1
 class EncoderCache:
     """One encoder's entries: a file for each input, named by the input's content.
 
-    `encoder` is everything else that the outputs depend on. `reads` is "text" for an encoder of an example's text, and
-    anything else for one of its file.
+    `encoder` describes everything else that the outputs depend on. `reads` is "text" if the encoder's input is an
+    example's text. With any other value, its input is the example's file.
     """
 
     def __init__(self, encoder: object, reads: str) -> None:

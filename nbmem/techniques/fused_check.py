@@ -1,4 +1,4 @@
-"""Checks that the fused kernels work on this GPU with this Triton, by holding them against the plain update.
+"""Checks that the fused kernels work on this GPU with this Triton, by comparing them with the plain update.
 
 One kernel is many programs. Triton compiles it anew for each dtype, and for each way in which its integers are 1,
 divide by 16, or do neither. So each of the model's weights gets a small stand-in that is compiled as it will be, and
@@ -29,10 +29,10 @@ from nbmem.techniques.trained import TrainedWeight, UpdateSettings
 from nbmem.techniques.updater import Updater
 
 LR = 1e-2  # One step moves each weight by a sixth of its size.
-TOLERANCE = 1e-3  # As a share of a tensor's length. A few weights are rounded the other way.
+TOLERANCE = 1e-3  # Relative to a tensor's norm. It is not zero, because a few weights are rounded the other way.
 LOSS_FACTORS = 1.0, math.inf, 0.1  # One for each step. The second overflows, and must be skipped.
-SIDE = 288  # Of a stand-in matrix: several tiles, of which the last is not full, and rows of whole int12 blocks.
-VECTOR_SIZE = 4200  # More than one stretch.
+SIDE = 288  # Of a stand-in matrix: several tiles, of which the last is not full, and rows of whole int12 groups.
+VECTOR_SIZE = 4200  # More than the 4,096 weights that a kernel handles at a time.
 
 
 class WeightKind(NamedTuple):
@@ -98,7 +98,7 @@ def stand_ins(weights: Iterable[WeightKind], optimizer: str) -> list[WeightKind]
 
 
 def _like(number: int, near: int) -> int:
-    """Return the largest number up to `near`, a multiple of 16, that leaves the same remainder by 16. 1 stays 1."""
+    """Return the largest value up to `near` that equals `number` modulo 16. `near` is a multiple of 16. 1 stays 1."""
     if number == 1:
         return 1
     return near - (-number) % TRITON_ALIGNMENT

@@ -2,7 +2,7 @@
 
 Models such as Llama and Qwen share each key and value head among several query heads, and transformers tells torch so
 with `enable_gqa` whenever there is no mask. Only flash attention takes that. Where it cannot run (on a T4, or in fp32),
-torch falls in silence to a kernel that holds tokens x tokens scores. With the heads repeated, the memory-efficient
+torch silently falls back to a kernel that holds tokens x tokens scores. With the heads repeated, the memory-efficient
 kernel runs.
 """
 
@@ -55,7 +55,7 @@ class RepeatGroupedHeads(TorchFunctionMode):
 
 
 def repeat_grouped_heads(model: nn.Module, also: Sequence[nn.Module], hardware: Hardware, undo: ExitStack) -> None:
-    """Run inside `RepeatGroupedHeads` the attention layers that say that they group heads, and the modules `also`.
+    """Wrap in `RepeatGroupedHeads` each attention layer with `num_key_value_groups` above 1, and the modules `also`.
 
     A mode slows each operation a little, and is off while the backward pass recomputes a block. So it is entered by
     those modules themselves, and not around the whole step.

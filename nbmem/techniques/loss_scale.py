@@ -5,7 +5,7 @@ from typing import Any
 
 
 class LossScale:
-    """A power of two that halves after an overflow, and doubles after a calm stretch. Outside fp16 it stays at 1."""
+    """A power of two: it halves on overflow, and doubles after `CALM_STEPS` clean steps. It is 1 outside fp16."""
 
     START = 2.0**10
     LARGEST = 2.0**24

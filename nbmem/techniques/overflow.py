@@ -1,7 +1,7 @@
 """Counts the steps whose update was skipped for overflow, and fails a run that skips too many.
 
 A step is skipped, whole or in part, when a gradient is not finite. Some skips are expected: the first steps search for
-a loss scale, and later the scale probes upwards once in a while. Those are *curable*, for the scale halves and that
+a loss scale, and later the scale probes upwards once in a while. Those are *curable*: halving the scale
 ends them. The others are *incurable*: the loss itself is not finite, or there is no scale left to halve. The examples
 of such a step teach nothing, however often they come.
 
@@ -18,7 +18,7 @@ from torch import nn
 from nbmem.errors import RunError
 from nbmem.memory.tracker import tensors_in
 
-# A run fails at once at so many incurable steps in a row, or at more than so many among its recent steps.
+# A run fails at once after FAILS_IN_A_ROW incurable steps, or more than MOST_RECENT_FAILURES in its last RECENT_STEPS.
 FAILS_IN_A_ROW = 4
 MOST_RECENT_FAILURES = 10
 RECENT_STEPS = 100
@@ -39,7 +39,7 @@ class OverflowWatch:
         self._failures_in_a_row = 0
         self._recent_failures: list[int] = []  # The numbers of the recent incurable steps.
         self._overflowed_layer = ""  # Where a gradient last overflowed.
-        self._layer_at_fault: str | None = None  # Where the forward pass did, if it was watched.
+        self._layer_at_fault: str | None = None  # Where the forward pass overflowed, if it was watched.
         self._hooks = undo.enter_context(ExitStack())
 
     def count_applied_step(self) -> None:
@@ -94,7 +94,7 @@ class OverflowWatch:
         }
 
     def load_numbers(self, numbers: Mapping[str, Any]) -> None:
-        """Take up a checkpoint's counts. One that has none counts as having skipped nothing."""
+        """Restore a checkpoint's counts. A checkpoint without them is taken to have skipped nothing."""
         self._counted_steps = numbers["steps"]
         self.skipped_steps = numbers.get("skipped_steps", 0)
         self._search_steps = numbers.get("search_steps", 0)

@@ -46,7 +46,7 @@ class Precision:
         return id(weight) in self._fp32_ids
 
     def shield_fp32_layers(self, device: Device, undo: ExitStack) -> None:
-        """Make the fp32 layers widen their inputs, and compute without autocast."""
+        """Make the fp32 layers cast their inputs to fp32, and compute without autocast."""
 
         def in_fp32(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             with device.autocast(None):

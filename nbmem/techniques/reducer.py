@@ -1,7 +1,7 @@
-"""Adds up gradients over the ranks while the backward pass goes on.
+"""Sums gradients over the ranks, by asynchronous all-reduce, while the backward pass goes on.
 
-torch's DDP wrapper cannot serve: it reduces a gradient only after a step in backward would have used it, and the ranks
-would drift apart in silence. Here each sum is started from the gradient's own hook. Small gradients first wait in a
+torch's DDP wrapper cannot be used: it reduces a gradient only after a step in backward would have used it, and the
+ranks would silently drift apart. Here each sum is started from the gradient's own hook. Small gradients first wait in a
 bucket, because a transfer has a fixed cost. Every rank must start the same sums in the same order.
 """
 
@@ -30,7 +30,7 @@ class Reducer:
         self._waits: dict[TrainedWeight, Callable[[], object]] = {}
 
     def travels(self, trained: TrainedWeight) -> bool:
-        """Return whether this gradient has to be sent. FSDP has added up those of sharded weights already."""
+        """Return whether this gradient needs an all-reduce. FSDP has already reduced those of sharded weights."""
         return self._ranks.count > 1 and not trained.is_sharded
 
     def fits_bucket(self, trained: TrainedWeight) -> bool:
@@ -52,7 +52,7 @@ class Reducer:
         return list(by_dtype.values())
 
     def start_sum(self, weights: Sequence[TrainedWeight]) -> None:
-        """Start one transfer for these gradients. Several become views of one tensor, so nothing is copied back."""
+        """Start one all-reduce for these gradients. Several become views of one tensor, so nothing is copied back."""
         if not self.travels(weights[0]):
             return
         if len(weights) == 1:

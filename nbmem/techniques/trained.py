@@ -10,7 +10,7 @@ from nbmem.recipe import Decided
 
 @dataclass(frozen=True, kw_only=True)
 class UpdateSettings:
-    """The settings of a recipe that decide how weights are updated. Each means what it does there."""
+    """The settings of a recipe that decide how weights are updated. `Recipe` documents each."""
 
     optimizer: str
     lr: float
@@ -42,7 +42,7 @@ class TrainedWeight:
     name: str
     weight: Tensor  # It receives the gradient.
     stored: Tensor  # It holds the values: the weight itself, or its int12 codes.
-    state: dict[str, Tensor]  # The optimizer's. Of a sharded weight, for this rank's rows.
+    state: dict[str, Tensor]  # The optimizer's state. If the weight is sharded, only for this rank's rows.
 
     @property
     def gradient(self) -> Tensor:

@@ -25,7 +25,7 @@ from nbmem.training.engines.whole import Reader
 class FsdpEngine(ShardedEngine):
     @contextlib.contextmanager
     def gathered(self) -> Iterator[None]:
-        self._root(lambda: None)  # This gathers what lies outside the blocks, which then stays so.
+        self._root(lambda: None)  # An empty forward pass gathers the weights outside the blocks, until `reshard`.
         try:
             yield
         finally:
@@ -94,7 +94,10 @@ class FsdpEngine(ShardedEngine):
         return own_state
 
     def _whole(self, piece: Tensor, spec: Spec, rows: int) -> Tensor:
-        """Return a stand-in for the tensor of which this rank has `piece`. It is cut as a weight of `rows` rows is."""
+        """Return a stand-in for the full tensor of which this rank has `piece`.
+
+        The tensor is divided among the ranks in the same proportions as a weight that has `rows` rows.
+        """
         ranks = self.device.ranks
         _, shape = spec
         size = math.prod(shape)

@@ -21,7 +21,7 @@ T = TypeVar("T")
 class Root(nn.Module):
     """A module around the model whose `forward` runs any function.
 
-    Both libraries want each pass to enter through one `forward`, and a loss may call any part of its model.
+    FSDP and DeepSpeed need each pass to enter through one `forward`, but a loss function may call any submodule.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -64,7 +64,7 @@ class ShardedEngine(Engine):
                 super().overwrite(tensor, value)
 
     def unload(self) -> None:
-        """Drop the optimizer's shards. The weights' are the library's, and the process ends soon after."""
+        """Drop the optimizer's shards. The library owns the weights' shards, and the process ends soon anyway."""
         self._access.clear()
         self.optimizer_state.clear()
 
