@@ -15,6 +15,7 @@ from nbmem.data.files import HELD_OUT, fold, walk
 from nbmem.data.listings import list_texts
 from nbmem.data.messages import BadRow, as_text, clean
 from nbmem.data.source import DataSource, Reading
+from nbmem.data.split_columns import Split, split_named
 from nbmem.data.tables import is_empty
 from nbmem.data.text_layouts import PLAIN_TEXT, is_good
 from nbmem.data.text_tables import NamedColumns, TextTable, open_text_table
@@ -22,7 +23,7 @@ from nbmem.data.text_tables import NamedColumns, TextTable, open_text_table
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst", ".tex", "")
 # 2,000 characters, and then the rest of the line if that ends within 2,000 more.
 _PASSAGE = re.compile(r".{1,2000}(?:[^\n]{0,2000}\n)?", re.DOTALL)
-_UNSETTLED_PASSAGES = 3  # Where the last so many of a block end may depend on the next block.
+_UNSETTLED_PASSAGES = 3  # A block's last passages are cut again with the next block, which may move their ends.
 _ABOUT_THE_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?)\b", re.IGNORECASE)
 
 
@@ -63,11 +64,7 @@ def _files_to_read(root: Path, reading: Reading) -> list[Path]:
                 reading.note(folder / name, "not read, as it seems to describe the data. Rename it, to train on it.")
             else:
                 files.append(folder / name)
-    training = [file for file in files if not _is_held_out(file.relative_to(root))]
-    if training:  # Otherwise the whole folder is such a split, as when it is given as `validation_data`.
-        for file in sorted(set(files) - set(training)):
-            reading.note(file, "kept out of training by its name. It can be given as `validation_data`.")
-        files = training
+    files = _files_of_split(root, files, reading)
     first_of_name: dict[tuple[Path, str], Path] = {}
     chosen = []
     for file in files:
@@ -79,6 +76,30 @@ def _files_to_read(root: Path, reading: Reading) -> list[Path]:
     return chosen
 
 
+def _files_of_split(root: Path, files: list[Path], reading: Reading) -> list[Path]:
+    """Return the files to train on or, if the folder is given as `validation_data`, those to validate on."""
+    held_out = {file for file in files if _is_held_out(file.relative_to(root))}
+    splits = {file: _splits_named_in(file.relative_to(root)) for file in files}
+    has_training_split = any(Split.TRAINING in named for named in splits.values())
+    if has_training_split and not reading.is_legacy:  # Beside `train`, a name such as `holdout` is a split's too.
+        held_out.update(file for file in files if splits[file] & {Split.VALIDATION, Split.TEST})
+    if not held_out or len(held_out) == len(files):
+        return files
+    if reading.is_for_validation and not reading.is_legacy:
+        return [file for file in files if file in held_out] if has_training_split else files
+    for file in sorted(held_out):
+        reading.note(file, "kept out of training by its name. It can be given as `validation_data`.")
+    return [file for file in files if file not in held_out]
+
+
+def _splits_named_in(relative: Path) -> set[Split | None]:
+    """Return the splits that a path's folders and stem name. A page such as evaluation.md is named for its topic."""
+    names = list(relative.parent.parts)
+    if _is_table(relative) or relative.suffix.lower() == ".txt":
+        names.append(relative.stem)
+    return {split_named(name) for name in names}
+
+
 def _is_table(file: Path) -> bool:
     return file.suffix.lower() in suffixes.TABLES
 
@@ -86,7 +107,7 @@ def _is_table(file: Path) -> bool:
 def _is_held_out(relative: Path) -> bool:
     """Return whether a path names a test or validation split.
 
-    A document may be about tests, so for one of those, only its whole name or its folder's counts.
+    For a table, any word in the path counts. A document may be about tests, so only its whole name or a folder's does.
     """
     stem = relative.with_suffix("")
     words = re.split(r"[-_. /\d]+", stem.as_posix()) if _is_table(relative) else stem.parts
@@ -97,7 +118,7 @@ def _is_held_out(relative: Path) -> bool:
 
 
 def _add_rows(listing: Listing, text_table: TextTable, reading: Reading) -> None:
-    """Add each row to the examples or to the skipped. One that is marked as bad is neither: it is left out as asked."""
+    """Add each row to the examples or to the skipped. Rows that the table marks as bad are only counted in a notice."""
     table, match, rows = text_table
     file = str(table.file)
     groups: dict[str, str] = {}  # By the id of a conversation that spans several rows.

@@ -91,7 +91,7 @@ def _whole_groups(names: list[str], wanted: int) -> list[int]:
 
 
 def _with_relatives(examples: Sequence[Example], held: set[int]) -> set[int]:
-    """Add to these indices their relatives, and the relatives of those."""
+    """Return these indices with those of all examples that `_relatives` links to them, directly or through others."""
     while True:
         grown = held | _relatives(examples, [examples[index] for index in held])
         if grown == held:
@@ -134,8 +134,10 @@ def _copies(examples: Sequence[Example], others: Sequence[Example]) -> set[int]:
         return os.path.basename(example.file), example.label_key  # noqa: PTH119  A Path for each row would be slow.
 
     def is_copy(example: Example) -> bool:
-        other = files_by_key.get(key(example))
-        return other is not None and Path(other).is_file() and filecmp.cmp(example.file, other, shallow=False)
+        namesakes = files_by_key.get(key(example), ())
+        return any(Path(file).is_file() and filecmp.cmp(example.file, file, shallow=False) for file in namesakes)
 
-    files_by_key = {key(other): other.file for other in others}
+    files_by_key = defaultdict(set)
+    for other in others:
+        files_by_key[key(other)].add(other.file)
     return {index for index, example in enumerate(examples) if is_copy(example)}

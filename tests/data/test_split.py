@@ -4,9 +4,12 @@ import shutil
 import pytest
 
 from nbmem import Recipe, migrations
+from nbmem.data.chats import read_chats
 from nbmem.data.clips import Clip
+from nbmem.data.examples import Listing
 from nbmem.data.pictures import Picture, Video
-from nbmem.data.split import hold_out
+from nbmem.data.source import DataSource
+from nbmem.data.split import hold_out, without_leaks
 from nbmem.models.dataset import Dataset
 
 
@@ -107,6 +110,24 @@ def test_a_clip_that_was_copied_into_the_validation_folder_does_not_train(tmp_pa
         shutil.copy(tmp_path / f"train/a.{suffix}", tmp_path / "test")
     data = Dataset.read(Recipe(data=tmp_path / "train", validation_data=tmp_path / "test"))
     assert [clip.duration_s for clip in data.training] == [2, 3]
+
+
+def test_a_copy_is_found_among_several_validation_files_of_its_name(tmp_path):
+    contents = {"train/0.png": "copied", "train/1.png": "own", "test/cats/0.png": "copied", "test/dogs/0.png": "other"}
+    pictures = []
+    for name, content in contents.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(content)
+        pictures.append(Picture(str(tmp_path / name)))
+    assert without_leaks(Listing(pictures[:2]), Listing(pictures[2:])).examples == [pictures[1]]
+
+
+@pytest.mark.parametrize("held_out", ["test", "holdout", "testing"])
+def test_a_folder_of_texts_gives_each_side_its_own_split(tmp_path, held_out):
+    write_rows(tmp_path / "train.jsonl", [chat("Door?", "Shut.")])
+    write_rows(tmp_path / f"{held_out}.jsonl", [chat("Window?", "Open.")])
+    assert said(read_chats(str(tmp_path)).examples) == [("Door?", "Shut.")]
+    assert said(read_chats(DataSource(str(tmp_path), is_for_validation=True)).examples) == [("Window?", "Open.")]
 
 
 def test_data_that_is_its_own_validation_data_all_trains(tmp_path):
