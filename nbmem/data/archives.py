@@ -15,11 +15,11 @@ from nbmem.units import GIB, format_bytes
 
 ZIP_RATIO = 100  # How many times its own size a zip may unpack to, once that passes ZIP_GRACE_BYTES.
 ZIP_GRACE_BYTES = GIB
-_HAS_UTF8_NAME = 0x800  # The flag of a member of a zip.
+_HAS_UTF8_NAME = 0x800  # The bit in a zip member's flags that says that its name is UTF-8.
 
 
 def unpacked(identity: object, fill: Callable[[Path], None]) -> Path:
-    """Return the cache's folder for an identity, which `fill` writes if it is not there.
+    """Return the cache folder whose key is `identity`. If it does not exist yet, `fill` writes its content.
 
     The folder appears whole or not at all, even if the panel and a run both ask for it.
     """

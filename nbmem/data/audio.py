@@ -23,7 +23,7 @@ from nbmem.data.suffixes import AUDIO, VIDEOS
 
 __all__ = ["SLACK_S", "audio_example", "join_texts", "load_audio", "read_audio"]
 
-SAME_TIME_S = 0.05  # Times that differ by less were rounded from one.
+SAME_TIME_S = 0.05  # Times that differ by less than this are taken as the same time, rounded differently.
 _WANTED = Wanted((*AUDIO, *VIDEOS), media_layouts.SPEECH)
 
 
@@ -59,7 +59,7 @@ def _list_audio(found: Path, reading: Reading, min_s: float, max_s: float, keep_
 def _clips_of(
     file: str, rows: list[Row], reading: Reading, channel_names: ChannelNames, max_s: float, keep_silent: bool
 ) -> Iterator[Clip | Skipped]:
-    """Yield the clips for all that is said of one file, and each row that is skipped."""
+    """Yield the clips that one file's rows describe, and a `Skipped` for each row that cannot be used."""
     for row in rows:
         if len(row.alternatives) > 1 or (row.alternatives and reading.is_legacy):
             row.problem = row.problem or "has several texts: give one in each row"
@@ -101,7 +101,7 @@ def _clips_of_channel(
 
 
 def _check_text(row: Row, keep_silent: bool) -> None:
-    """Give a row that has no text that as its problem."""
+    """Set the row's `problem` if it has no transcript."""
     if row.text or row.problem or (keep_silent and row.is_blank):
         return
     if row.span_s:
@@ -113,7 +113,7 @@ def _check_text(row: Row, keep_silent: bool) -> None:
 
 
 def _whole_or_in_pieces(rows: list[Row], is_too_long: bool) -> list[Row]:
-    """Return the rows, with one that has timed pieces kept whole if it can be one clip, and else as those pieces."""
+    """Return the rows, with each row that cannot be one clip replaced by its timed pieces, if it has any."""
     result = []
     for row in rows:
         must_be_apart = any(piece.problem == LEFT_OUT or piece.channel != row.channel for piece in row.pieces)

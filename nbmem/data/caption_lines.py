@@ -22,11 +22,11 @@ ALTERNATIVES = "alternatives"
 NARROWEST_WRAP = 38  # In columns. A shorter line was ended on purpose.
 WRAP_SLACK = 4  # How many columns short of the longest line a wrapped one may stop, beyond the next word.
 MAJORITY = 3  # How many times more files must go one way than the other, to settle an unclear break.
-LONGEST_PHRASE = 8  # In words.
+LONGEST_PHRASE = 8  # The most words in a line such as "on a sunny beach" for it to continue the line before.
 SHARED_WORDS = 0.3  # The share of the shorter line's words that an alternative has in common with the other.
 
 _SENTENCE_END = re.compile(r"""[.!?。！？…]["'”’)]*$""")
-# No caption ends in one of these, nor begins with one of the next.
+# No caption ends with an _OPEN_END or begins with an _OPEN_START, so a break beside one is a wrap.
 _OPEN_END = re.compile(r"(?:[,;:，、(&–—-]|\b(?:a|an|the|and|or|but|of|with|its|their|which|whose|while|very))$")
 _OPEN_START = re.compile(r"[,;.)]|(?:and|or|but|of|with|which|whose|while|that|is|are|its|as)\b")
 # A short caption may end in one of these, as "with a hat on" does. A long line that does was most likely cut.
@@ -49,7 +49,7 @@ _FILLERS = frozenset({"the", "and", "with", "that", "are", "its", "for", "from",
 class _Break(Enum):
     """What stands between two lines."""
 
-    COMMA = "comma"  # The caption goes on. Files of either sort have these, so it says nothing of the others.
+    COMMA = "comma"  # The caption goes on after a comma. Both sorts of file have these, so it is no evidence.
     WRAP = "wrap"
     NEW_CAPTION = "new caption"
     UNCLEAR = "unclear"
@@ -143,7 +143,10 @@ def _judge_file(lines: Sequence[str]) -> list[_Break]:
 
 
 def _judge_break(pair: _Pair, is_full: bool, file: list[_Pair]) -> _Break:
-    """Judge one break. `is_full` says whether the line before it is as long as wrapping would have made it."""
+    """Judge one break, among all the pairs of lines of its `file`.
+
+    `is_full` says whether the line before the break is as long as wrapping would have made it.
+    """
     before = pair.before
     after = pair.after
     if before.endswith(","):
@@ -191,15 +194,15 @@ def _goes_on_at_any_width(pair: _Pair, file: list[_Pair]) -> bool:
 
 
 def _judge_after_sentence(pair: _Pair) -> _Break:
-    """Judge the break after a whole sentence. What follows is another caption, unless it leans on that sentence."""
+    """Judge the break after a whole sentence. What follows is another caption, unless it refers back to it."""
     before = pair.before
     after = pair.after
     if _PRONOUN_START.match(after):
         return _Break.WRAP
-    may_lean = _SEQUEL_START.match(after) and not _SEQUEL_START.match(before)
+    may_refer_back = _SEQUEL_START.match(after) and not _SEQUEL_START.match(before)
     # A captioning model writes a long description in paragraphs, with a blank line between them.
     may_be_paragraph = not pair.are_adjacent and bool(re.search(r"[.!?] [A-Z]", before))
-    if (may_lean or may_be_paragraph or _PART_OF_PICTURE.search(after[:40])) and not _say_the_same(before, after):
+    if (may_refer_back or may_be_paragraph or _PART_OF_PICTURE.search(after[:40])) and not _say_the_same(before, after):
         return _Break.UNCLEAR
     return _Break.NEW_CAPTION
 
@@ -212,6 +215,7 @@ def _width(text: str) -> int:
 
 
 def _is_tag_list(line: str) -> bool:
+    """Return whether a line is short tags with commas between them, such as "1girl, red hair, outdoors"."""
     tags = line.split(",")
     return len(tags) >= 3 and len(line.split()) <= 2.5 * len(tags) and not _SENTENCE_END.search(line)
 

@@ -9,7 +9,8 @@ from nbmem.data.rows import Row
 from nbmem.errors import InputError
 
 LETTERS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
-FROM_ZERO = {"0": "a", "1": "b"}  # The letters for the numbers of a format that is known to count so.
+# Where a format is known to count from 0 or from 1, its numbers are turned into letters, which leave no doubt.
+FROM_ZERO = {"0": "a", "1": "b"}
 FROM_ONE = {"1": "a", "2": "b"}
 
 
@@ -26,7 +27,7 @@ class ChannelNames:
         if not row.channel.isdecimal():
             return LETTERS.get(row.channel)
         number = int(row.channel)
-        if self._numbers == {channel_count}:  # It says how many channels there are.
+        if self._numbers == {channel_count}:  # The column gives the number of channels, and does not choose one.
             return None
         if 0 in self._numbers:
             index = number

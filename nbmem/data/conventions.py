@@ -1,4 +1,4 @@
-"""What other trainers' folders mean: kohya's repeats and reg folder, and a trigger word."""
+"""Follows other trainers' conventions: kohya's folders of repeats (20_dog) and of class images, and trigger words."""
 
 import math
 import os
@@ -12,7 +12,7 @@ from nbmem.data.pictures import Picture
 
 TRIGGER = "[trigger]"
 PRIOR_FOLDER = re.compile(r"(reg|regulari[sz]ation)([-_ ](images|imgs?|data))?", re.IGNORECASE)
-# Such as 20_dog. A camera's folder, such as 100_FUJI, is none.
+# It matches 20_dog, but not a camera's folder such as 100_FUJI.
 KOHYA_FOLDER = re.compile(r"(?!\d{3}_[\dA-Z_]{4}$)(?P<repeats>[1-9]\d{0,2})_(?P<caption>.+)")
 # Scripts that put no spaces between words (Thai, Lao, Myanmar, Khmer, kana, Han), and Hangul, whose particles join one.
 _UNSPACED = (
@@ -23,7 +23,7 @@ _SPACED_LETTER = f"[^\\W{_UNSPACED}]"
 
 
 def prior_folders(files: Iterable[str]) -> list[Path]:
-    """Return the folders among these files that hold pictures of the class, by their name."""
+    """Return the files' folders whose names, such as `reg`, say that they hold DreamBooth's class images."""
     folders = {Path(file).parent for file in files}
     top = Path(os.path.commonpath(list(folders)))
     below = {top / part for folder in folders for part in (folder / "file").relative_to(top).parents}

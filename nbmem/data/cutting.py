@@ -47,7 +47,7 @@ def cut(file: str, rows: list[Row], duration_s: float, max_s: float) -> Iterator
 
 
 def _in_order(rows: list[Row]) -> list[_Piece]:
-    """Return the timed rows by their start. One whose times are unreadable stays behind the row before it."""
+    """Return the timed rows by their start. A row with unreadable times keeps its place, so that no clip spans it."""
     pieces = []
     last_end_s = 0.0
     for row in rows:

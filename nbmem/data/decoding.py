@@ -21,9 +21,9 @@ from nbmem.units import GIB, MIB, format_bytes
 MOST_TEXT_BYTES = 2 * GIB
 MOST_CAPTION_BYTES = MIB
 BLOCK_BYTES = MIB
-SAMPLE_BYTES = 256 * 1024  # Of lines that are not ASCII. The detector is sure long before that.
+SAMPLE_BYTES = 256 * 1024  # The most bytes of non-ASCII lines that the detector is given. It needs far fewer.
 SAMPLED_CAPTIONS = 500
-SENTENCE_BYTES = 12
+SENTENCE_BYTES = 12  # A caption of this length is long enough to have its encoding detected on its own.
 # Bytes of another encoding are valid UTF-8 by chance only in a few short lines. A larger share is UTF-8 itself.
 MIXED_SHARE = 0.25
 # UTF-32's marks come first, because one begins with UTF-16's.
@@ -103,7 +103,7 @@ def _is_encoded_in(path: Path, encoding: str) -> bool:
             zeros += block.rstrip("\0").count("\0")
     except UnicodeError:
         return False
-    return zeros <= characters / 10  # With more, it is UTF-16 without a mark, read as something else.
+    return zeros <= characters / 10  # More zeros mean UTF-16 without a byte order mark.
 
 
 def _unicode_encoding(path: Path) -> str | None:
@@ -153,7 +153,7 @@ def _encoding_of_caption(path: Path, reading: Reading) -> str:
         others = itertools.islice((file for file in alike if not _is_encoded_in(file, "utf-8")), SAMPLED_CAPTIONS)
         captions = [b"\n".join(_lines_beyond_ascii(file)) for file in others]
         together = detect(captions)
-        # Where most whole sentences say otherwise, the files come from several machines, and each speaks for itself.
+        # If most longer captions disagree, the files come from several machines, and each is detected on its own.
         sentences = [caption for caption in captions if len(caption) >= SENTENCE_BYTES]
         agreeing = [caption for caption in sentences if detect([caption]) == together]
         is_shared = not sentences or len(agreeing) > len(sentences) / 2

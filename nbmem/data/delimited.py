@@ -135,6 +135,7 @@ def _standard_rows(file: TextFile, separator: str, is_spaced: bool) -> Iterator[
 
 
 def _is_standard(file: TextFile, separator: str, is_spaced: bool) -> bool:
+    """Return whether the csv module, in its strict mode, reads the whole file as it was meant."""
     # A spreadsheet that did not know the separator has quoted each whole row, which is valid, but not what was meant.
     is_each_row_quoted = True
     try:
@@ -220,7 +221,7 @@ def _quoted_row(lines: list[str], start: int, separator: str, *, mend: bool) -> 
 
 
 def _is_typed(line: str, separator: str) -> bool:
-    """Return whether a line has what `_as_csv` mends."""
+    """Return whether a line seems typed by hand: with a backslash before a quote, or spaces beside a separator."""
     space_beside_separator = f"[^{separator}]*(?: [{separator}]|[{separator}] )"
     space_after_quote = f'.*" +(?:[{separator}]|$)'
     return '\\"' in line or bool(re.match(f"{space_beside_separator}|{space_after_quote}", line))
@@ -272,7 +273,7 @@ def find_head(top: dict[int, Cells], separator: str, clues: Clues) -> Head:
 
 
 def _without_titles(top: dict[int, Cells], is_file: IsFile) -> dict[int, Cells]:
-    """Return the rows of a list of ids from the first that names a file, or is as wide as the others."""
+    """Drop the title rows above a list that names its files by ids: rows that are narrower, and name no file."""
     if _first_with_file(top) is not None:
         return top
     width = _commonest_width(top.values())
@@ -336,7 +337,7 @@ def _header_above_files(top: dict[int, Cells], separator: str, clues: Clues, is_
 
 
 def _wide_rows(top: dict[int, Cells]) -> list[int]:
-    """Return the numbers of the rows that are as wide as the table, without a note that a gap sets apart above them."""
+    """Return the numbers of the rows that are as wide as the table, but for a first one that a gap shows is a note."""
     width = _commonest_width(top.values())
     wide = [number for number, cells in top.items() if filled_width(cells) >= width]
     if len(wide) > 2 and wide[1] > wide[0] + 1 and wide[2] == wide[1] + 1 and _is_like_a_header(top[wide[1]]):

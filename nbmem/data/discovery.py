@@ -1,7 +1,8 @@
 """Finds which media files a user's path holds, and where the text of each is written: in a list, or beside it.
 
-In a folder, a list governs that folder and all below it. A file that it should have named, and does not, is skipped.
-A file that is simply not training data, such as the test split's, is only noted.
+A "list" is a table of media files, such as metadata.csv. It applies to its own folder and to all folders below it, and
+a media file there that it does not name is reported as skipped. A file that is simply not training data, such as one
+of the test split, only gets a notice.
 """
 
 import re
@@ -40,7 +41,7 @@ class Wanted:
     layouts: Sequence[Layout]
 
     def uses(self, role: str) -> bool:
-        """Return whether it has a use for a column with this role."""
+        """Return whether the reader has a use for a column with this role, such as "text" or "start"."""
         return any(role in layout.names for layout in self.layouts)
 
 
@@ -218,7 +219,10 @@ class _FolderSearch:
         return None, self._rows_of_failures(failures, folder)
 
     def _rows_of_failures(self, failures: list[InputError], folder: Path) -> list[Row]:
-        """Return a row that tells each fault. Raise a list's question if the files have no texts without that list."""
+        """Return a row with a `problem` for each unreadable list.
+
+        A list whose columns are unclear raises its error instead, if the files have no other source of texts.
+        """
         rows = []
         for error in failures:
             if isinstance(error, UnusableError):
@@ -246,7 +250,7 @@ class _FolderSearch:
         return rows
 
     def _list_of_times(self, folder: Path, names: list[str], finder: Finder) -> tuple[Path | None, list[Row]]:
-        """For a model that takes no texts, return the list that says more than texts do, such as where to cut."""
+        """For a model that takes no texts, return the list that still matters, as one with times does, and its rows."""
         tables = [folder / name for name in names if name.lower().endswith(_TABLES)]
         meaningful = [file for file in tables if not self._reading.is_legacy and self._says_more(file, finder)]
         if len(meaningful) > 1:
@@ -294,11 +298,11 @@ def _mentions_files(file: Path, finder: Finder) -> bool:
 
 @dataclass(frozen=True, slots=True)
 class _Claim:
-    """A row that leads to a file, once so many of the folders in the name that it gave are ignored."""
+    """A row whose name was resolved to a file. Several rows may claim the same file."""
 
     row: Row
-    name: str
-    ignored: int
+    name: str  # As the list wrote it.
+    ignored: int  # How many leading folders of that name had to be dropped to find the file.
 
 
 def _listed_rows(file: Path, finder: Finder, reading: Reading, wanted: Wanted) -> list[Row]:
@@ -317,7 +321,7 @@ def _listed_rows(file: Path, finder: Finder, reading: Reading, wanted: Wanted) -
             row.problem = row.problem or f"is in {file.name}, but {error.skipped.reason}"
         else:
             claims[row.file].append(_Claim(row, name, ignored))
-    # A missing file must not pass its text to a namesake from another folder, so the closest name alone keeps a file.
+    # If b/1.wav is missing, its text must not go to a/1.wav. So only the row that matches best keeps a file.
     for rivals in claims.values():
         fewest = min(claim.ignored for claim in rivals)
         is_tied = len({claim.name for claim in rivals if claim.ignored == fewest}) > 1

@@ -16,7 +16,7 @@ from typing import Any, ClassVar
 
 from nbmem.errors import InputError
 
-MOST_FILES = 2_000_000  # In a folder or a zip, and rows in a table. Far above real use: it stops a wrong path at once.
+MOST_FILES = 2_000_000  # The limit on a folder's or a zip's files, and on a table's rows. It stops a wrong path.
 SKIPPED_NAMED = 3  # How many skipped files a refusal names.
 
 
@@ -24,7 +24,7 @@ SKIPPED_NAMED = 3  # How many skipped files a refusal names.
 class Example:
     """One thing to learn from. It says where the content is, and holds none of it but the text."""
 
-    # A subclass that sets its own `kind` can be written as JSON and read back. Its own subclasses are written as it is.
+    # The type's name in JSON. Setting it registers a subclass for `from_dict`. Any other is written as its parent.
     kind: ClassVar[str] = "example"
 
     file: str
@@ -32,7 +32,7 @@ class Example:
     _: KW_ONLY
     variant: int = 0  # Tells apart several examples made from one, such as a picture and its mirror image.
     repeats: int = 1  # How often an epoch trains on it.
-    is_prior: bool = False  # Whether it only keeps the model close to its base, as a picture of the class does.
+    is_prior: bool = False  # Whether it is for prior preservation, as DreamBooth's class images are.
 
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
@@ -55,7 +55,7 @@ class Example:
 
     @property
     def group(self) -> str:
-        """Return the name that it shares with examples that are too alike to validate it, or "" if there are none."""
+        """Return the name of its group, such as its speaker, or "". The validation split keeps a group together."""
         return ""
 
     @property
@@ -85,7 +85,7 @@ class Example:
 
     @property
     def label_key(self) -> tuple[str, float, str, str]:
-        """Return what is said of its file: the text, the start, and for speech the language and the task."""
+        """Return its label: the text, the start, and for speech the language and the task."""
         return self.text, round(self.span_s[0], 3), "", ""
 
     @property

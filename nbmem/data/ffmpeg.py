@@ -31,7 +31,7 @@ def streams(file: str, kind: str) -> list[str]:
 
 
 def run(file: str, *output: str, start_s: float = 0.0, to: str = "-") -> bytes:
-    """Convert a file with these output options, and return the result unless it goes `to` a file."""
+    """Run ffmpeg on a file with these output options. Return the output, which is empty if `to` names a file."""
     input_options = ["-v", "error"]
     if start_s > 0:
         input_options += ["-ss", f"{start_s:.6f}"]

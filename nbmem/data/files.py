@@ -19,8 +19,8 @@ _natural_order = natsort.natsort_keygen()
 
 
 def fold(name: str, encoding: str = "cp1252") -> str:
-    """Return a name as Windows and macOS compare it. `encoding` is for a name whose bytes are not UTF-8."""
-    if re.search("[\udc80-\udcff]", name):  # Python stands these in for such bytes.
+    """Return a name case-folded and in NFC, as Windows and macOS compare names. `encoding` is for non-UTF-8 bytes."""
+    if re.search("[\udc80-\udcff]", name):  # Python decodes such bytes to these surrogates.
         encodable = re.sub("[\ud800-\udc7f\udd00-\udfff]", "", name)
         name = encodable.encode(errors="surrogateescape").decode(encoding, "replace")
     return unicodedata.normalize("NFC", name).casefold()

@@ -12,12 +12,12 @@ from nbmem.data.examples import UnusableError
 from nbmem.data.files import fold, walk
 from nbmem.data.source import Reading
 
-Parts = tuple[str, ...]  # Of a path, each folded.
+Parts = tuple[str, ...]  # The components of a path, each case-folded by `fold`.
 
 
 @dataclass(frozen=True)
 class _Index:
-    files: dict[Parts, list[str]]  # By each ending of their path, with and without the extension.
+    files: dict[Parts, list[str]]  # a/b/c.wav is under (a, b, c.wav), (b, c.wav) and (c.wav,), and without .wav too.
     subfolders: set[str]
 
 

@@ -22,7 +22,7 @@ from nbmem.data.rows import Row
 from nbmem.data.source import Reading
 from nbmem.data.suffixes import IMAGES
 
-SEEK_LEADS_S = (2.0, 20.0, math.inf)  # How far before a window to seek in a container without an index, try by try.
+SEEK_LEADS_S = (2.0, 20.0, math.inf)  # How far before a window each attempt seeks, in a container without an index.
 _INDEXED = (".mp4", ".m4v", ".mov", ".mkv", ".webm")
 # To linear light with HDR's reference white (203 nits) at 1, to sRGB's primaries, and then the highlights rolled off.
 _HDR_TO_SDR = "zscale=t=linear:npl=203,format=gbrpf32le,zscale=p=bt709,tonemap=mobius:param=0.8:desat=0,zscale=t=bt709"
@@ -132,7 +132,7 @@ def stills_in(folder: str) -> list[str]:
     return _stills_among(folder, frozenset(os.listdir(folder)))  # noqa: PTH208
 
 
-@functools.lru_cache(maxsize=1024)  # It opens each picture, and every window of the folder asks.
+@functools.lru_cache(maxsize=1024)  # This opens every picture, and is called for each window of the folder.
 def _stills_among(folder: str, names: frozenset[str]) -> list[str]:
     rows = [Row(str(Path(folder, name))) for name in visible(names) if name.lower().endswith(IMAGES)]
     return [row.file for row in without_masks(rows, Reading()) if is_still(row.file)]

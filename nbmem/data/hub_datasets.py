@@ -26,7 +26,7 @@ from nbmem.places import HOW_TO_LOG_IN, secret_token
 from nbmem.units import format_bytes
 
 HUB_TIMEOUT_S = 3
-HUB_COPIES = 3  # As it is downloaded, as the library's Arrow table, and as plain files.
+HUB_COPIES = 3  # A dataset is on the disk three times at the peak: the download, the Arrow table and the plain files.
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]+))??(?::(?P<split>[\w.-]+))?")
 _KINDS = {"Audio": Kind.SPEECH, "Image": Kind.PICTURES, "Video": Kind.VIDEOS}  # By the class of a column's feature.
 # A video has speech in its sound, and a picture is a video of one frame.
@@ -35,7 +35,7 @@ _USABLE_FOR = {
     Kind.PICTURES: {Kind.PICTURES},
     Kind.VIDEOS: {Kind.VIDEOS, Kind.PICTURES},
 }
-# These only name the files, and a run's fingerprint holds the names. The decoders go by the content.
+# Suffixes by magic number. Decoders go by the content, but a run's fingerprint holds the names: so do not change these.
 _SUFFIXES = {b"RIFF....WAVE": ".wav", b"fLaC": ".flac", b"OggS": ".ogg", b"\x89PNG": ".png", b"\xff\xd8": ".jpg"}
 _DEFAULT_SUFFIXES = {Kind.SPEECH: ".mp3", Kind.PICTURES: ".webp", Kind.VIDEOS: ".mp4"}
 _FILE_NAMES = [plain(name) for name in media_layouts.FILE.split()]

@@ -99,7 +99,7 @@ def read_captioned(
 ) -> Listing:
     """Return the examples of a text-to-image or text-to-video model, whose options these are.
 
-    `read` is called as `read_images` is, for the data and for the pictures of the class.
+    `read` is called as `read_images` is, for the data and for `prior_data`, DreamBooth's class images.
     """
     source = DataSource.of(source)
     listing = read(source, captions=not prompt, caption_lines=caption_lines)

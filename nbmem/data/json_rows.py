@@ -100,7 +100,7 @@ def _line_rows(file: TextFile, lists_files: bool) -> Iterator[tuple[int, dict[st
 
 
 def _as_row(value: Any, lists_files: bool) -> dict[str, Any]:
-    """Give a value that is no object the name that it must have been meant to have."""
+    """Return a JSON value as a row. A value that is no object becomes one cell, with the likeliest column name."""
     if isinstance(value, dict):
         return value
     if lists_files:

@@ -19,7 +19,7 @@ _STM_LINE = re.compile(
 
 
 def is_kaldi(file: Path) -> bool:
-    """Return whether a file stands for such a folder."""
+    """Return whether a file is the `wav.scp` or the `text` of a Kaldi data folder."""
     return file.name in ("wav.scp", "text") and file.with_name("wav.scp").exists()
 
 

@@ -15,7 +15,7 @@ class Kind(Enum):
 
 
 class WrongKindError(InputError):
-    """The data is sound, but of another kind. `nbmem.models.reading` adds the models that suit it."""
+    """The data is valid, but of another kind. `nbmem.models.reading` adds the models that suit it."""
 
     def __init__(self, place: object, *, needs: Kind, holds: Kind) -> None:
         super().__init__(f"This model needs {needs.value}, and this is {holds.value}: {place}.")

@@ -1,8 +1,8 @@
 """Runs a reader on a source, and keeps the listing of media in the cache.
 
-Listing media opens every file, and the panel, each forecast, the launch and the worker all ask, from several processes.
-A cached listing is used only while nothing has changed in any folder that its reader looked in. The readers' own
-source folder counts as one, so that another version of them reads again.
+Listing media opens every file, and the panel, each forecast, the launch and the worker each need the listing.
+A cached listing is used only while nothing has changed in any folder that its reader looked in. This package's own
+folder counts as one, so that upgrading nbmem invalidates the cache.
 
 Texts are not cached: the listing holds all of the text, so reading it back would cost as much as reading the source.
 """
@@ -108,9 +108,9 @@ def _read_entry(entry: Path) -> Listing | None:
 
 
 def _write_entry(entry: Path, listing: Listing, folders: list[str], began_ns: int) -> None:
-    """Cache a listing, unless a second reading might give another."""
+    """Cache a listing, unless a file changed while it was read, or was skipped for a reason that may pass."""
     state, changed_ns = _state_of(folders)
-    if changed_ns >= began_ns - CLOCK_TICK_NS:  # What changed meanwhile may have been read too early.
+    if changed_ns >= began_ns - CLOCK_TICK_NS:
         return
     if any("cannot be opened" in one.reason or "pip install" in one.reason for one in listing.skipped):
         return

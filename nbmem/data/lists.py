@@ -1,4 +1,8 @@
-"""Reads a list of media files, in any format of table, as rows."""
+"""Reads a list of media files, such as a metadata.csv, as `Row`s.
+
+First each column gets a role (see `media_layouts`): from the user, by its content, or by its name. Then each record of
+the table becomes a `Row`, whose `file` is still the name that the list wrote.
+"""
 
 import dataclasses
 import itertools
@@ -44,7 +48,7 @@ def open_list(file: Path, reading: Reading, is_file: IsFile) -> Table:
 
 
 def read_list(file: Path, reading: Reading, layouts: Sequence[Layout], is_file: IsFile) -> list[Row]:
-    """Return a row for each of a list's. `is_file` tells whether a cell names one of the media files."""
+    """Return a `Row` for each entry of a list. `is_file` tells whether a cell names one of the media files."""
     if kaldi.is_kaldi(file):
         return kaldi.read_rows(file.parent, reading)
     if file.suffix.lower() == ".stm" and not reading.is_legacy:
@@ -85,12 +89,13 @@ class _ListReader:
     def __init__(
         self, table: Table, reading: Reading, layouts: Sequence[Layout], is_file: IsFile, *, asks: bool = True
     ) -> None:
+        """With `asks=False`, columns of unknown meaning are left out, and raise no question to the user."""
         self._table = table
         self._layout = next(layout for layout in layouts if not layout.refusal)
         self._reading = reading
         self._is_legacy = reading.is_legacy
         self._fixed = stated_roles(table, layouts, reading)  # The roles that do not go by a column's name.
-        self._spoken_stands_for_written = False
+        self._is_ljspeech = False  # Its columns are then an id, the text as written, and the text as spoken.
         self._bad_row_count = 0
         self._names_by_keys: dict[tuple[str, ...], dict[str, str]] = {}
         refused = find_layout(table, [layout for layout in layouts if layout.refusal], self._fixed, spell)
@@ -116,7 +121,7 @@ class _ListReader:
         return next((name for name, own_role in self._roles().items() if own_role == role), None)
 
     def _fix(self, name: str | None, role: str) -> None:
-        """Give a column a role, unless the user has given either away."""
+        """Pin a role to a column, unless that column or that role is pinned already, as by the user."""
         is_free = role == IGNORE or (role in self._layout.names and role not in self._fixed.values())
         if name and name not in self._fixed and is_free:
             self._fixed[name] = role
@@ -167,7 +172,7 @@ class _ListReader:
         if self._roles() == {names[0]: "file"} and list_columns.is_like_ljspeech(table):
             self._fix(names[2], "text")
             self._fix(names[1], IGNORE)
-            self._spoken_stands_for_written = True
+            self._is_ljspeech = True
         else:
             self._fix(list_columns.find_text_column(table, free_columns()), "text")
 
@@ -206,8 +211,8 @@ class _ListReader:
         if self._table.has_objects and not record.cells.keys() >= set(names.values()):
             names = names | self._names(record.cells, self._match.layout, self._fixed)
         cells = {role: record.cells[name] for role, name in names.items() if name in record.cells}
-        if self._spoken_stands_for_written and is_empty(cells.get("text")) and len(record.cells) > 1:
-            cells["text"] = list(record.cells.values())[1]  # It had nothing to spell out.
+        if self._is_ljspeech and is_empty(cells.get("text")) and len(record.cells) > 1:
+            cells["text"] = list(record.cells.values())[1]  # With no spoken form, the written one is used.
         row = make_row(self._with_flags(cells, self._match.cells(record)), names)
         row.problem = row.problem or (record.problem if self._table.separator else "")
         if not self._is_legacy:

@@ -53,11 +53,12 @@ def _holds_flags(column: Column) -> bool:
 
 
 def _holds_channels(column: Column) -> bool:
-    """Return whether it names a recording's channels. One called `channel` may as well name a broadcaster's."""
+    """Return whether a column names audio channels. One called `channel` may as well hold a YouTube channel."""
     names = [str(value).strip().lower() for value in column.values]
     return all(name in LETTERS or re.fullmatch(r"\d", name) for name in names)
 
 
+# Each string of names holds the column names for one role, with spaces between them.
 FILE = (
     "file_name file_path file audio_filepath audio_path audio_file audio_filename wav_filename wav_path wav_file "
     "image_path image_file image_filename img_path video_path video_file path audio wav image img video "

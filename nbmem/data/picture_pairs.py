@@ -31,11 +31,11 @@ _RESULT_ENDINGS = {"before": "after", "start": "end", "input": "output|target", 
 
 
 class _Side(NamedTuple):
-    """The pictures from which others are to be made."""
+    """The input side of some pairs: the control pictures, or the pictures before an edit."""
 
     name: str  # Their folder's, or the ending of their stems.
     paths: list[Path]
-    counterpart: Path  # What the first of them goes with.
+    counterpart: Path  # The other side of the first pair, to show in a message.
 
 
 def without_controls(rows: list[Row], reading: Reading, needs_captions: bool) -> list[Row]:

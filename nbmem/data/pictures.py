@@ -28,7 +28,7 @@ class Picture(Example):
     @property
     def encoder_key(self) -> tuple[Any, ...]:
         window = (*self.span_s, *self.size, self.variant)
-        if self.is_recoloured:  # Without the mark, the key is that of the file's colours as they are stored.
+        if self.is_recoloured:  # So that an output cached for the unconverted colours is not reused.
             return window, "sRGB"
         return (window,)
 

@@ -13,7 +13,7 @@ from nbmem.data.examples import Example, UnusableError
 from nbmem.data.pictures import Picture
 
 MOST_PIXELS = 150_000_000
-_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF")  # Pillow hands some others to programs.
+_FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "AVIF", "HEIF")  # For EPS, Pillow runs Ghostscript.
 _SIDEWAYS = (5, 6, 7, 8)  # The EXIF orientations that exchange height and width.
 
 

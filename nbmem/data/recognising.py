@@ -1,4 +1,4 @@
-"""Tells which kind of data a folder or a file holds, so that data for another model is named as such."""
+"""Tells which kind of data a path holds, so that an error can say "this model needs speech, and this is pictures"."""
 
 import re
 from collections import Counter
@@ -22,7 +22,7 @@ _ANSWERS = {"answer", "answers", "response", "output", "completion", "summary"}
 
 
 def kind_in_place_of_media(found: Path, wanted: tuple[str, ...], reading: Reading) -> Kind | None:
-    """Return what a path holds, if a reader of files with the `wanted` endings found nothing since it is not those."""
+    """Return the kind of data at a path, unless its files have the `wanted` endings. Called after a reader fails."""
     files = _files_in(found, reading)
     media = [file.name for file in files if suffixes.is_media_name(file.name)]
     if media:

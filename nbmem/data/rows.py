@@ -1,4 +1,4 @@
-"""What a list or a file beside it says of one media file, before that file has been opened."""
+"""`Row`: what a list, or a caption or subtitle file, says of one media file, before that file has been opened."""
 
 import math
 import re
@@ -34,7 +34,7 @@ class Row:
     span_s: tuple[float, float] | None = None  # Its start and its end. An infinite end is the file's.
     problem: str = ""  # Why it cannot be used. Continues a sentence that begins with the file.
     is_blank: bool = False  # Whether it has a cell or a file for its text, and that is empty.
-    lines: tuple[str, ...] = ()  # Of a text that is a file of its own, with the blank ones.
+    lines: tuple[str, ...] = ()  # If the text is from a caption file, that file's lines, blank ones included.
     alternatives: tuple[str, ...] = ()  # Where its cell is a list of texts. `text` is the first.
     pieces: list["Row"] = field(default_factory=list)  # Its text again, in timed pieces.
     other_files: tuple[str, ...] = ()  # The media files that its unused cells name.

@@ -13,7 +13,7 @@ from nbmem.data.source import Reading
 from nbmem.units import GIB
 
 MOST_UNPACKED_BYTES = GIB
-# Of Excel, Sheets and LibreOffice. Excel translates its own, and shows a column that is too narrow as hashes.
+# The error values of Excel, Sheets and LibreOffice. Excel translates its own, and shows a too narrow cell as #####.
 SPREADSHEET_ERROR = re.compile(
     r"#[¡¿]?(?:NAME|NOM|NOME|NOMBRE|NAAM|NAZWA|ИМЯ|VALUE|VALEUR|VALORE?|WERT|WAARDE|ЗНАЧ|REF|BEZUG|RIF|ССЫЛКА|NUM|ZAHL"
     r"|ЧИСЛО|NULL|NULO|DIV/0|ДЕЛ/0|SPILL|CALC|FIELD|BLOCKED|CONNECT|BUSY|UNKNOWN|ERROR)[!?]"
@@ -65,7 +65,7 @@ def _shown_text(cell: Any) -> str:
     if value is None:
         return ""
     if cell.data_type == "e" or isinstance(value, datetime.date):
-        return "#VALUE!"  # What was typed is lost.
+        return "#VALUE!"  # What was typed is lost, so a date is reported as an error value is.
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float) and cell.number_format == "0%":

@@ -16,7 +16,7 @@ from nbmem.data.clips import Clip
 from nbmem.data.examples import Example, UnusableError
 from nbmem.errors import InputError
 
-SILENCE = 1e-4  # Of full scale: three steps of 16-bit sound, which dither alone can reach.
+SILENCE = 1e-4  # The amplitude of three steps of 16-bit sound, which dither alone can reach.
 CANCELLED = 0.1  # A mix with less than this share of its loudest channel's energy has lost the speech.
 NEAR_START_S = 60.0  # Decoding this far into a file is quick, even without an index.
 DECODER_LEAD_S = 0.5  # A lossy decoder needs what came just before a cut.
@@ -142,7 +142,7 @@ def _is_cut_off(sound: soundfile.SoundFile) -> bool:
 
 
 def is_silent(file: str) -> bool:
-    """Return whether a file holds no sound. It stops at the first, so only a silent file is read to its end."""
+    """Return whether a file holds no sound. Reading stops at the first sample above `SILENCE`."""
     sound = _open(file)
     if sound is not None:
         with sound, suppress(soundfile.LibsndfileError):

@@ -1,4 +1,4 @@
-"""What a reader is handed, and the record that it keeps while it reads."""
+"""`DataSource`, which a reader of data is handed, and `Reading`, the state that it keeps while it reads."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -41,7 +41,7 @@ class Reading:
     folders: set[str] = field(default_factory=set)  # Only a change in one of these can change the result.
     last_encoding: str = ""  # Of the last file that was not Unicode.
     caption_encodings: dict[Path, str | None] = field(default_factory=dict)  # The one that a folder's captions share.
-    # By file: each thing that is said of it, with how to name the file in that notice.
+    # {file: {the text of a notice: how that notice names the file}}
     _notes: dict[str, dict[str, str]] = field(default_factory=dict)
 
     @classmethod

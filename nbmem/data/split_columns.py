@@ -14,11 +14,11 @@ from typing import Any
 from nbmem.data.source import Reading
 from nbmem.data.tables import Column, Record, Table
 
-LONGEST_NAME = 40
+LONGEST_NAME = 40  # In characters. A longer cell is a text, and is not matched against the splits' names.
 
 
 class Split(Enum):
-    """A part of a data set."""
+    """A split of a dataset. Its value is a regular expression for the names that it goes by."""
 
     TRAINING = "train|training"
     VALIDATION = "validation|validate|valid|val|dev|development|eval|evaluation"

@@ -305,7 +305,7 @@ def _untrained(turns: Sequence[Turn]) -> list[Turn]:
 
 
 def _checked(turns: list[Turn]) -> list[Turn]:
-    """Return the turns, or raise if one is empty. A greeting with nothing before it is never asked of the model."""
+    """Return the turns, or raise if one is empty. An assistant's opening greeting has no prompt, so does not train."""
     for turn in turns:
         if not turn.text.strip():
             raise BadRow("has an empty prompt" if turn.role == USER else "has an empty answer")

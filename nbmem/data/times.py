@@ -42,7 +42,7 @@ def as_pair(value: object) -> tuple[str, str] | None:
 
 
 def bare_name(plain_name: str) -> str:
-    """Return `start` for a name such as `segmentstarttimes`, and any name that is no time's as it is."""
+    """Return `start` for `segmentstarttimes`, the plain form of "Segment Start Time (s)". Other names are unchanged."""
     time = _NAME.fullmatch(plain_name)
     return time[1] if time else plain_name
 

@@ -29,7 +29,7 @@ __all__ = ["load_frames", "read_clips_and_pictures", "read_videos", "write_video
 
 UNEVEN = 2.5  # How many times longer or shorter than the median a frame may last. One dropped frame is within that.
 CUT_SLACK_S = 0.2  # How far a file that was cut at two times may be from lasting their difference.
-FRAME_GROUP = 4  # A model that takes shortened windows encodes its frames as one, and then groups of this many.
+FRAME_GROUP = 4  # A shortened window has 1 + 4n frames, as a video VAE such as Wan's needs.
 _SUFFIXES = (*VIDEOS, ".gif", *IMAGES)
 
 Times = list[tuple[float, float]]  # When each frame starts and ends, in seconds.
@@ -120,7 +120,7 @@ def _listed_stretch(row: Row, reading: Reading) -> tuple[Video, Times]:
 
 
 def _paced(video: Video, times_s: Times, frames: int, target_fps: float) -> Video:
-    """Return the video with the stride for its rate. If only that makes it too short, its windows get fewer frames."""
+    """Return the video with the stride nearest to `target_fps`, and fewer `frames` if that stride leaves too few."""
     # The rate is rounded first, so that 24 and 23.976 frames a second get the same stride.
     stride = max(1, round(round(_rate(times_s)) / target_fps))
     if len(times_s) < frames:
@@ -135,7 +135,7 @@ def _span(video: Video) -> int:
 
 
 def _window_starts(video: Video, count: int) -> list[int]:
-    """Return the first frame of each window in so many frames, evenly spread and at most half a window apart."""
+    """Return the first frame of each window in `count` frames, evenly spread and at most half a window apart."""
     span = _span(video)
     if count < span:
         reason = f"has too few frames: {count}, where a window spans {span} (lower `frames` or `frame_stride`)"

@@ -24,16 +24,16 @@ from nbmem.models.model import Stored
 FULL_ATTENTION, SLIDING_ATTENTION = "full_attention", "sliding_attention"
 _COUNTS_OF_EXPERTS = ("num_experts", "num_local_experts", "n_routed_experts", "moe_num_experts")
 _OTHER_OBJECTIVES = ("cpmant", "git", "moshi", "reformer", "xlm", "xlnet")  # transformers lists them as causal.
-# Gemma's residual stream passes fp16's range. These norms write to it, and as fp32 layers they keep it in fp32.
+# Gemma's residual stream overflows fp16. These norms write to it, and as fp32 layers they keep it in fp32.
 _GEMMA_STREAM_NORMS = ("*.post_attention_layernorm", "*.post_feedforward_layernorm")
 _CHOOSE_ANOTHER = "Choose another, or use nbmem.prepare in a loop of your own."
 
 
 class Architecture:
-    """A causal language model's config, checked."""
+    """A causal language model's config, checked to be one that nbmem can train, and the network that it describes."""
 
     def __init__(self, name: str, stated: dict[str, Any], *, has_own_head: bool = False) -> None:
-        """`stated` is the model's config.json. `has_own_head` unties the head, whatever that says."""
+        """`stated` is the model's config.json. `has_own_head` unties the head, even if the config ties it."""
         model_type = stated["model_type"]
         self.name = name
         self.title = (stated.get("architectures") or [model_type])[0]
@@ -78,12 +78,12 @@ class Architecture:
         return network
 
     def rename(self, stored: Mapping[str, Stored], wanted: Collection[str]) -> dict[str, Stored]:
-        """Return those of a file's tensors that are wanted, under the names that they have in the network."""
+        """Return the stored tensors whose names in the network are among `wanted`, by those names."""
         found = {}
         for key, tensor in stored.items():
             for renaming in self._conversions:
                 key, _ = renaming.rename_source_key(key)
-            # A model that also sees holds its text model under one of these.
+            # A vision-language model stores its text model under one of these two prefixes.
             key = key.removeprefix("language_model.").replace("model.language_model.", "model.")
             if key not in wanted:  # GPT-2's files, for instance, lack the prefix "transformer.".
                 key = f"{self.model_class.base_model_prefix}.{key}"
@@ -91,7 +91,7 @@ class Architecture:
         return {name: found[name] for name in wanted if name in found}
 
     def check_packing(self) -> None:
-        """Raise unless the model takes an attention mask of ours, which is what keeps packed examples apart."""
+        """Raise unless the model accepts a custom 4D attention mask, which is what keeps packed examples apart."""
         if not (self.model_class._supports_attention_backend and self.model_class._supports_sdpa):
             raise InputError(
                 f"`pack` cannot keep the examples apart in {self.name} ({self.title}). Set `pack=false`.",
@@ -159,7 +159,7 @@ def name_of(module: nn.Module, network: nn.Module) -> str:
 def _ends_in_head(network: Any, head: nn.Linear, squash: Squash) -> bool:
     """Return whether the network's own logits are exactly `squash(head(decoder(ids)))`, as the loss assumes.
 
-    It has no weights yet, so it runs with stand-ins: a decoder that gives known values, and a head that passes them on.
+    The network has no weights yet, so it runs with stubs: a decoder that returns known values, and an identity head.
     """
     decoder = network.get_decoder()
     if decoder is network:
@@ -183,7 +183,7 @@ def _ends_in_head(network: Any, head: nn.Linear, squash: Squash) -> bool:
 
 
 class _StandIn(nn.Module):
-    """Has the attributes of another module, and a function in place of its forward pass."""
+    """A stub that has the attributes of another module, and calls a given function as its forward pass."""
 
     def __init__(self, original: nn.Module, function: Callable[..., Any]) -> None:
         super().__init__()

@@ -1,4 +1,4 @@
-"""Decides which sequences share a step and which share a row, and makes a row's tensors."""
+"""Groups sequences into batches by length, packs several into one row of a batch, and makes a row's tensors."""
 
 import heapq
 import random
@@ -13,19 +13,19 @@ from nbmem.models.language.model import IGNORED
 from nbmem.models.language.sequences import Sized, Tokenized
 from nbmem.models.model import Tensors
 
-SORTED_BATCHES = 16  # So many batches at a time are sorted by length. That spares padding, and leaves the order random.
+SORTED_BATCHES = 16  # This many batches at a time are sorted by length, for less padding in a still random order.
 by_tokens = attrgetter("tokens")
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Packed(Sized):
-    """Several sequences that share one row, and cannot see each other."""
+    """Several sequences that share one row of a batch, and cannot attend to each other."""
 
     parts: tuple[Sized, ...]
 
 
 def regroup_by_length(batches: Sequence[list[Sized]], rng: random.Random) -> list[list[Sized]]:
-    """Return as many batches of the same examples, each with examples of like length, in a random order."""
+    """Return the same examples in the same number of batches, each of similar lengths, in a random order."""
     batch_size = len(batches[0])
     regrouped = []
     for start in range(0, len(batches), SORTED_BATCHES):
@@ -36,7 +36,10 @@ def regroup_by_length(batches: Sequence[list[Sized]], rng: random.Random) -> lis
 
 
 def longest_batch(examples: Sequence[Sized], batch_size: int) -> list[Sized]:
-    """Return the longest batch that an epoch can have. Its last is filled with repeats, so some may be in it twice."""
+    """Return the batch with the most tokens that an epoch can have.
+
+    An epoch's last batch is filled up with repeated examples, so the longest examples may be in one batch twice.
+    """
     longest = heapq.nlargest(batch_size, examples, key=by_tokens)
     repeat_count = -len(examples) % batch_size
     repeats = [longest[at % len(longest)] for at in range(repeat_count)]
@@ -59,9 +62,9 @@ def pack(examples: Sequence[Sized], row_tokens: int, most_rows: int) -> list[Siz
 
 
 def row_inputs(example: Sized, *, with_positions: bool) -> Tensors:
-    """Return a row's `ids`, and as `labels` the token after each, where that is trained.
+    """Return a row's `ids` and `labels`. The labels are already shifted: each is the next token, or `IGNORED`.
 
-    Padding is told by its label and not by its id, so a model that pads with its end of turn still learns to stop.
+    Padding is recognised by its label and not by its id, so a model whose pad token is its EOS still learns to stop.
     """
     parts = example.parts if isinstance(example, Packed) else (example,)
     sequences = [part for part in parts if isinstance(part, Tokenized)]

@@ -1,10 +1,11 @@
 """Two changes to how an embedding looks up its rows, made with hooks so that it keeps its own class.
 
-One gradient for a tied weight. Autograd would make one gradient as large as the vocabulary for the head, another for
-the embedding, and a third for their sum. Here the look-up also returns the weight, and the head computes with that. So
-the head's gradient flows back through the look-up, which adds its few rows into it in place.
+1. A tied weight gets one gradient. Autograd would allocate three tensors of the weight's size: the head's gradient, the
+embedding's, and their sum. Here the look-up also returns the weight, and the head computes with that output. So the
+head's gradient flows back through the look-up, which adds the gradient of its few rows to it in place.
 
-Rows that train in a LoRA run. Their changes, `lora_rows`, are added to what is looked up.
+2. A LoRA run may train the rows of a few tokens, `adapted_rows`. The parameter `lora_rows` holds the changes to those
+rows, which are added to the result of the look-up.
 
 Both must happen at `F.embedding` itself, because a model's class may go on to scale the rows, as Gemma's does. So a
 `TorchFunctionMode` is on for as long as the embedding's `forward` runs.
@@ -36,11 +37,13 @@ def hook_look_up(embedding: nn.Embedding, *, is_tied: bool) -> None:
 
 
 def take_tied_weight(embedding: nn.Module) -> Tensor | None:
-    """Return the weight that the last look-up has passed on for the head, if it has passed one on."""
+    """Remove and return the weight that the last look-up left for the head. It is None unless a tied weight trains."""
     return vars(embedding).pop("weight_for_head", None)
 
 
 class _LookUpMode(TorchFunctionMode):
+    """Intercepts `F.embedding`, to make the two changes that the top of this file describes."""
+
     def __init__(self, embedding: Any, is_tied: bool) -> None:
         super().__init__()
         self._embedding = embedding
@@ -77,7 +80,7 @@ class _TiedLookUp(torch.autograd.Function):
         rows_grad = rows_grad.flatten(0, -2)
         if ctx.padding_id is not None:  # As in nn.Embedding, which never trains that row.
             rows_grad = rows_grad.masked_fill((ctx.ids == ctx.padding_id)[:, None], 0)
-        # Each kind of device adds in a fixed order with only one of these two.
+        # For reproducible sums: `index_put_` is deterministic on CUDA, and `index_add_` on the CPU.
         if head_grad.is_cuda:
             return head_grad.index_put_((ctx.ids,), rows_grad, accumulate=True), None, None
         return head_grad.index_add_(0, ctx.ids, rows_grad), None, None

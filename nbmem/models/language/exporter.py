@@ -1,6 +1,6 @@
 """Writes a trained language model as transformers loads it.
 
-The released files are changed as little as can be, because llama.cpp knows a tokenizer by a hash of its output.
+The base's files are changed as little as possible, because llama.cpp identifies a tokenizer by a hash of its output.
 """
 
 import json
@@ -51,7 +51,7 @@ class LanguageExporter(Exporter):
         template = processor.template
         if not processor.traits.chats or template.source == template.own_source:
             return
-        # Readers differ in which of the two files they take the template from.
+        # Libraries differ in which of the two files they take the template from.
         (folder / "chat_template.jinja").write_text(template.source, encoding="utf-8")
         if self.source.local("tokenizer_config.json"):
             config = self.source.config("tokenizer_config.json") | {"chat_template": template.source}

@@ -22,7 +22,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-CHUNK_ELEMENTS = 2**23  # Of the logits, and of the weight, that are worked on at once.
+CHUNK_ELEMENTS = 2**23  # About the most elements in one chunk of the logits, or of the weight.
 CHUNK_MULTIPLE = 64  # Tensor cores are fastest on sizes that are multiples of this.
 
 
@@ -43,7 +43,7 @@ class Squash:
 
 
 class Head(nn.Linear):
-    """Gives logits as any head does or, with `labels`, each row's cross-entropy."""
+    """The output layer. It returns logits or, if it is given `labels`, the cross-entropy at each position."""
 
     squash = Squash()
     # The tokens whose rows train in a LoRA run. LoRA then adds the parameter `lora_rows`, which holds their changes.
@@ -71,7 +71,8 @@ class Head(nn.Linear):
             added = None if row_changes is None else F.linear(hidden, row_changes.to(hidden.dtype)).float()
             if labels is not None:
                 return _CrossEntropy.apply(hidden, weight, self.bias, added, self.adapted_rows, labels, self.squash)
-            # In chunks too, because a CPU makes an fp32 copy of what it multiplies. The model squashes these itself.
+            # Logits are made in chunks too, because a CPU makes an fp32 copy of the weight that it multiplies.
+            # They are not squashed here, as transformers' model does that to the head's output.
             chunks = _chunks(hidden, weight, self.bias, added, self.adapted_rows)
             return torch.cat([logits for _, _, logits in chunks], dim=-1)
 
@@ -79,7 +80,7 @@ class Head(nn.Linear):
 def _chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, added_tokens: Sequence[int]
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield some tokens of the vocabulary at a time: which they are, their rows of the weight, and their fp32 logits.
+    """Yield each chunk of the vocabulary: its slice of token ids, its rows of the weight, and its fp32 logits.
 
     `added` has a column for each of `added_tokens`, which is added to that token's logits.
     """
@@ -96,12 +97,12 @@ def _chunks(
 
 
 def _columns_in_chunk(some_tokens: Sequence[int], chunk: slice) -> list[tuple[int, int]]:
-    """Return, for those of the tokens that are in a chunk, the index of each among the tokens and in the chunk."""
+    """Return (index in `some_tokens`, index in the chunk) for each of `some_tokens` that lies in the chunk."""
     return [(at, token - chunk.start) for at, token in enumerate(some_tokens) if chunk.start <= token < chunk.stop]
 
 
 def _find_labels(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-    """Return two columns: where each label is in the chunk, and whether it is there at all."""
+    """Return each label's index in the chunk, clamped to be valid, and whether it is in the chunk. Both are N x 1."""
     places = labels[:, None] - chunk.start
     inside = places.clamp(0, chunk.stop - chunk.start - 1)
     return inside, inside == places

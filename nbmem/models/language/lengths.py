@@ -1,7 +1,7 @@
 """Estimates the sequences that examples will become, for a forecast, which must answer in a moment.
 
 The longest conversations set the peak of memory, so those are really tokenized if the tokenizer is on this machine.
-The lengths of all others are taken from their bytes.
+The lengths of all other examples are estimated from their size in bytes.
 """
 
 import functools
@@ -13,17 +13,17 @@ from nbmem.data.conversations import Conversation, Passage
 from nbmem.data.examples import Example, Listing
 from nbmem.models.language.sequences import Sized
 
-# Both err towards too many tokens, in English.
+# These two overestimate the tokens of English text.
 BYTES_PER_TOKEN = 3
 TOKENS_PER_TURN = 20
 TEXT_START_AND_END_TOKENS = 2
-EXACTLY_COUNTED = 64
+EXACTLY_COUNTED = 64  # How many of the longest conversations are really tokenized.
 
 
 def estimate_sequences(
     examples: Sequence[Example], max_tokens: int, tokenize: Callable[[Listing], Listing] | None
 ) -> list[Sized]:
-    """Return about the sequences that `tokenize` would make. It is None where there is no tokenizer yet."""
+    """Return the estimated size of each training sequence. `tokenize` is None until the tokenizer is downloaded."""
     conversations = [example for example in examples if isinstance(example, Conversation)]
     longest = heapq.nlargest(EXACTLY_COUNTED, conversations, key=_size_bytes) if tokenize else []
     sample = tokenize(Listing(list(longest))) if tokenize else Listing()
@@ -31,10 +31,12 @@ def estimate_sequences(
     # If even the longest conversations all fit, no other has more tokens, or more trained ones, than they.
     counted_are_longest = bool(counted) and not sample.skipped
     most_tokens = max(sequence.tokens for sequence in counted) if counted_are_longest else max_tokens
+    # A template that rewrites earlier turns makes one sequence of each answer. The sample shows whether this one does.
     has_sequence_per_answer = len(counted) > len(longest) - len(sample.skipped)
 
     @functools.cache  # A million examples need only a few thousand objects.
     def stand_in(tokens: int, may_all_train: bool) -> Sized:
+        # Only the maximum of `trained_tokens` is used, so 0 leaves that to the sequences that were counted.
         return Sized("", tokens=tokens, trained_tokens=tokens if may_all_train else 0)
 
     sequences = counted

@@ -24,9 +24,10 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
 
 # Where the head's weight comes from, if the config ties it to the embedding:
-#   own            the files hold a head of its own, so it is untied, as transformers does
-#   tied           it is the embedding, and files that turn out to say otherwise are refused
+#   own            the files hold a head that differs from the embedding, so it is untied, as transformers does
+#   tied           it is the embedding, and files that turn out to hold a different head are refused
 #   as configured  it is the embedding, whatever the files hold, because a stored run began so
+# If the config does not tie the head, the value is "tied" all the same, and has no effect.
 HeadWeight = Literal["own", "tied", "as configured"]
 
 
@@ -41,7 +42,7 @@ class CausalModel(Model):
 
     @functools.cached_property
     def architecture(self) -> Architecture:
-        """Return the checked config. Until it is downloaded, that is the catalog's."""
+        """Return the checked config. Until config.json is downloaded, the catalog's copy is used."""
         stated = self._source.config("config.json")
         architecture = Architecture(self._source.name, stated, has_own_head=self._head_weight == "own")
         if self._packs:
@@ -80,10 +81,11 @@ class CausalModel(Model):
         return network
 
     def _convert(self, stored: dict[str, Stored], shapes: Mapping[str, torch.Size]) -> dict[str, Stored]:
-        """Return the files' tensors by the network's names. A tied head goes along, for the loader to compare."""
+        """Return the files' tensors by the network's names, with a tied head, for the loader to check its tie."""
         wanted = dict.fromkeys(shapes)
         if self._head_weight == "tied":
-            wanted[self._vocabulary_names[1]] = None
+            _, head_name = self._vocabulary_names
+            wanted[head_name] = None
         return self.architecture.rename(stored, wanted)
 
     # The forward pass.
@@ -101,7 +103,7 @@ class CausalModel(Model):
     def token_losses(self, network: Any, batch: Tensors) -> tuple[Tensor, Tensor]:
         """Return the cross-entropy of each token that has a label, and its index in the flattened batch."""
         labels = batch["labels"].flatten()
-        # The host must wait to learn how many there are. That costs least before the forward pass is queued.
+        # `nonzero` synchronises with the GPU, which costs least before the forward pass is queued.
         places = (labels != IGNORED).nonzero()[:, 0]
         hidden = self.hidden_states(network, batch)
         tied_weight = take_tied_weight(network.get_input_embeddings())
@@ -119,7 +121,7 @@ class CausalModel(Model):
     def find_untrained(self, tokens: Sequence[int]) -> list[int] | None:
         """Return those of the tokens that the base has never learned to write, or None if its weights do not tell.
 
-        Those of a Hub id are never asked: they may not be downloaded yet, and the cache must not change what trains.
+        A Hub id's weights are never read: they may not be downloaded yet, and the cache must not change what trains.
         """
         if self._source.entry or self._source.random_weights:  # The catalog's models all follow instructions.
             return []
@@ -127,7 +129,10 @@ class CausalModel(Model):
             return None
         embedding, head = self._stored_vocabulary()
         head = head or embedding
-        if head is None or head[0][1][0] != self.architecture.vocabulary_rows:
+        if head is None:
+            return None
+        (_, shape), _ = head
+        if shape[0] != self.architecture.vocabulary_rows:
             return None
         return vocabulary_weights.untrained_tokens(head, tokens)
 

@@ -40,7 +40,7 @@ class TextProcessor:
         if not (self.tokenizer_folder() or source.random_weights):
             raise InputError(f"{source.name} has no tokenizer. Add the tokenizer.json of the model it came from.")
         self.traits = traits
-        for name in ("tokenizer", "template", "sequencer"):  # A forecast may have made them from stand-ins.
+        for name in ("tokenizer", "template", "sequencer"):  # A forecast may have cached them before the download.
             vars(self).pop(name, None)
 
     def tokenizer_folder(self) -> Path | None:
@@ -69,7 +69,7 @@ class TextProcessor:
         """Return the model's tokenizer, or one of bytes where random weights come without any."""
         folder = self.tokenizer_folder()
         tokenizer = load_tokenizer(self._source.name, folder) if folder else byte_tokenizer("</s>")
-        # An added token may lack its row as long as nothing uses it, as Gemma 3 1B's for pictures does.
+        # An added token may lack an embedding row as long as nothing uses it, as Gemma 3 1B's image token does.
         rows = self._model.architecture.vocabulary_rows
         if max(tokenizer.vocab_size, tokenizer.eos_token_id + 1) > rows:
             raise InputError(
@@ -109,9 +109,10 @@ class TextProcessor:
         return list(dict.fromkeys(ids + self._stop_ids_of_base()))
 
     def untrained_control_ids(self) -> list[int]:
-        """Return the template's tokens that the base has never learned, as a base that was not tuned to chat has not.
+        """Return the ids of the template's special tokens that the base model has never learned to write.
 
-        Where its weights do not tell, that is all of them, unless it already stops at the end of a turn.
+        A base that was not tuned to chat has such tokens. If its weights cannot be inspected, its stop tokens decide:
+        a base that stops at the template's end of turn has learned them all, and any other base none.
         """
         tokens = {self.tokenizer.eos_token}
         if self.traits.chats:

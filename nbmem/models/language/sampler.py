@@ -24,7 +24,7 @@ SAMPLED_AT_ONCE = 4
 ASKED_ANSWER_TOKENS = 512  # An answer that the user waits for may be this long, whatever `sample_tokens` is.
 OPENING_CHARACTERS = 100  # Of a plain text, for the model to continue.
 DEFAULT_PROMPT_TOKENS = 320  # The default samples prefer prompts up to this long, and the forecast assumes them.
-TOKENS_PER_PASS = 16  # About so many sampled tokens take as long as one example's forward pass.
+TOKENS_PER_PASS = 16  # Generating about this many tokens takes as long as one example's forward pass.
 CUT_OFF = " …"
 
 
@@ -65,7 +65,7 @@ class TextSampler(Sampler):
         return [Sample(request.text, answer) for request, answer in zip(requests, answers, strict=True)]
 
     def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
-        """Run prompts with answers of the full length in one pass, which leaves as many keys and values as sampling."""
+        """Run prompts and full-length answers in one forward pass, which makes a KV cache as large as sampling does."""
         count = min(len(self._prompts) or DEFAULT_SAMPLES, SAMPLED_AT_ONCE)
         length = min(batch["ids"].shape[1], DEFAULT_PROMPT_TOKENS) + self._answer_tokens
         network: Any = trainer.model
@@ -102,7 +102,7 @@ def split_example(example: Example, answer_tokens: int) -> tuple[Request, str]:
 
 
 def answer_together(trainer: LoadedModel, processor: TextProcessor, requests: Sequence[Request]) -> list[str]:
-    """Answer the requests in one batch, so that offloaded blocks travel once for a token of every answer."""
+    """Answer the requests in one batch, so that offloaded blocks go to the GPU once per token for all of them."""
     prompts = [processor.prompt_ids(request.turns, request.text) for request in requests]
     width = max(len(prompt) for prompt in prompts)
     answer_tokens = requests[0].answer_tokens

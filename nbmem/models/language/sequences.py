@@ -1,10 +1,10 @@
 """Turns conversations and plain text into the sequences of tokens that a model trains on.
 
-A conversation. Each trained answer follows the very tokens of the prompt that the template gives at its turn. Where
+In a conversation, each trained answer follows exactly the prompt that the template gives at its turn. Where
 that prompt begins with the sequence so far, the answer extends the sequence. Where it does not, because the template
 has rewritten an earlier turn, the answer begins a sequence of its own. An answer is never cut.
 
-Plain text. It is cut into windows, each of which begins with the last token of the one before. So every token is
+Plain text is cut into windows, each of which begins with the last token of the one before. So every token is
 predicted exactly once.
 """
 
@@ -68,7 +68,7 @@ class Tokenized(Sized):
         return self.tokenizer.decode(self.ids[:end].tolist())
 
     def preview(self, *, with_text: bool = True) -> Preview:
-        """Return it as the model sees it. Without the text, only its counts are there, which costs no decoding."""
+        """Return the sequence as the model sees it. `with_text=False` gives only the counts, and skips decoding."""
         text = self.decoded() if with_text else ""
         spans = self.spans if with_text else ()
         trained = tuple((len(self.decoded(start)), len(self.decoded(end))) for start, end in spans)
@@ -103,7 +103,7 @@ class Sequencer:
         self._after_last_turn = self.pieces.encode_after(template.end_of_turn, template.after_last_turn)
 
     def tokenize(self, listing: Listing) -> Listing:
-        """Return the listing's sequences. A row that gives none is skipped, once, and one cut short is in a notice."""
+        """Return the listing's sequences. Rows that give none are skipped, and a notice counts those cut short."""
         result = Listing(skipped=list(listing.skipped), notices=list(listing.notices))
         cut_short: list[Conversation] = []
         for source in _sources(listing.examples):
@@ -126,7 +126,7 @@ class Sequencer:
         return result
 
     def text_ids(self, text: str) -> Ids:
-        """Return the ids with which a plain text begins."""
+        """Return the ids of a plain text to be continued: with the BOS, if the tokenizer adds one, and no EOS."""
         if self._text_start:
             text = text.removeprefix(self._tokenizer.bos_token)
         return self._text_start + self.pieces.encode(text)

@@ -12,9 +12,9 @@ from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting, Trait
 
 DEFAULT_MAX_TOKENS = 2048
-WITH_A_TEXT_MODEL = ("gemma3",)  # Models that also see, whose text model is trained and exported alone.
+WITH_A_TEXT_MODEL = ("gemma3",)  # Vision-language models, whose text model is trained and exported alone.
 
-# What the sizes of one release share of their config.json.
+# The part of config.json that all sizes of a model share. With it, a forecast needs no download.
 _SMOLLM2 = {
     "model_type": "llama",
     "vocab_size": 49152,
@@ -76,7 +76,7 @@ def _release(
     licence: str = "Apache-2.0",
     stores_tied_head: bool = False,
 ) -> ModelSpec:
-    """Describe a release in 16 bits. Some store their tied head beside the embedding, which adds to the download."""
+    """Return the catalog's entry for a 16-bit model. Some store a copy of their tied head, a larger download."""
     name = hub_id.partition("/")[2].lower().removesuffix("-instruct")
     stored_parameters = parameters
     if stores_tied_head:

@@ -18,7 +18,7 @@ from nbmem.models.language.tasks import LanguageTask
 from nbmem.models.model import LoadedModel, Tensors
 from nbmem.runs.folder import WorstExample
 
-STEP_TOKENS = 4096  # The default batch is as many as fit in this. An 8 B model takes it in one pass on a T4.
+STEP_TOKENS = 4096  # The most tokens in a default batch. An 8 B model takes that as one micro-batch on a T4.
 SEQUENCE_OVERHEAD_BYTES = 500  # The Python objects around one sequence's ids, and its place in an epoch's order.
 
 
@@ -32,7 +32,7 @@ class SupervisedTask(LanguageTask):
         super().__init__(model, processor, options)
         self._packs: bool = options["pack"]
         self._sample_tokens: int = options["sample_tokens"]
-        # By the id of a list of examples. Holding the list too keeps another from getting its id.
+        # The cache of `_sized`, by the `id` of a list of examples. It holds the list too, so the id is not reused.
         self._estimates: dict[int, tuple[Sequence[Example], list[Sized]]] = {}
 
     def preprocess(self, listing: Listing) -> Listing:
@@ -89,7 +89,7 @@ class SupervisedTask(LanguageTask):
         return batches.pack(longest, max_tokens, batch_size) if self._packs else longest
 
     def _packed(self, groups: list[list[Sized]], examples: Sequence[Example], batch_size: int) -> list[list[Sized]]:
-        """Pack each group, into no more rows than the batch that was forecast has, and into none longer."""
+        """Pack each batch into rows, with the number and the length of the forecast's worst batch as the limits."""
         if not self._packs or any(isinstance(example, batches.Packed) for example in examples):
             return groups
         worst = self._worst_rows(examples, batch_size)

@@ -45,10 +45,10 @@ def find_tasks() -> dict[str, type[LanguageTask]]:
 
 
 class TaskForData:
-    """Stands for the task that suits the data, which is not known yet when a family is built.
+    """A proxy for the task that suits the data, which is not known yet when a family is built.
 
     The methods here are those through which a run or a forecast first shows its examples. They choose the task. Every
-    other attribute is the chosen task's, and until there is one, the supervised task's.
+    other attribute is forwarded to the chosen task or, until there is one, to the supervised task.
     """
 
     def __init__(self, model: CausalModel, processor: TextProcessor, options: Mapping[str, Any]) -> None:
@@ -93,7 +93,7 @@ class TaskForData:
         """Decide all that follows from the data and from the base's weights, and return it for the run to store."""
         traits = DataTraits.of(examples)
         self._processor.setup(traits)
-        self._model.reload("tied")
+        self._model.reload("tied")  # Read the config that was just downloaded, to compare the weights with it.
         head_weight = self._model.find_head_weight()
         self._model.reload(head_weight)
         self._model.adapted_rows = self._processor.untrained_control_ids()
@@ -103,7 +103,7 @@ class TaskForData:
     def _restore(self, examples: Sequence[Example], stored: Mapping[str, Any]) -> dict[str, Any]:
         """Follow what a run has stored. The base's weights may be gone by now, so they are not looked at."""
         record = migrations.upgrade_language_choices(stored)
-        if "date" not in record:
+        if "date" not in record:  # The run was stored without its data's traits.
             record = dataclasses.asdict(DataTraits.of(examples)) | record
         if record["task"] not in self._tasks:
             raise InputError(f"This run trains the task {record['task']}, which this nbmem lacks. Upgrade nbmem.")

@@ -1,4 +1,4 @@
-"""A Llama of four layers that writes bytes, with a tied head and grouped queries, and sums for it to learn."""
+"""A tiny model and data for tests: a byte-level Llama with a tied head and grouped-query attention, and some sums."""
 
 import json
 from pathlib import Path

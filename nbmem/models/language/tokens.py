@@ -29,12 +29,12 @@ from nbmem.errors import InputError
 
 ESCAPE_MARK = "\ufdd0"  # Unicode keeps this for programs' own use, and the reader removes it from the data.
 PIECE_CHARACTERS = 2**15
-CONTEXT_CHARACTERS = 32  # Of the piece before, which is enough for the tokenizer to treat a piece as mid-text.
+CONTEXT_CHARACTERS = 32  # This much of the previous piece makes the tokenizer treat the next piece as mid-text.
 REMEMBERED_PIECES = 256
 _UP_TO_LAST_SPACE_BETWEEN_WORDS = re.compile(r".*\w(?= \w)", re.DOTALL)
 _UP_TO_LAST_LINE = re.compile(r".*\n(?=\w)", re.DOTALL)
 
-Ids = array  # Of unsigned ints. It takes 4 bytes for a token, where a list takes 36.
+Ids = array  # Token ids as unsigned ints: 4 bytes for each, where a list takes 36.
 
 
 def load_tokenizer(model_name: str, folder: Path) -> Any:
@@ -136,7 +136,7 @@ class PieceTokenizer:
 
     def _encode_whole(self, piece: str) -> Ids:
         core = self._core_that_drops_marks if ESCAPE_MARK in piece else self._core
-        (encoding,) = core.encode_batch_fast([piece], add_special_tokens=False)  # It spares the offsets.
+        (encoding,) = core.encode_batch_fast([piece], add_special_tokens=False)  # "fast" computes no offsets.
         return array("I", encoding.ids)
 
     @functools.cached_property

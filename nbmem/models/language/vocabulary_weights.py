@@ -1,4 +1,4 @@
-"""Looks at a base model's stored embedding and head, for two things that its config does not tell."""
+"""Reads from a base model's weight files whether its head is really tied, and which tokens it has never learned."""
 
 from collections.abc import Sequence
 
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from nbmem.memory.torch_compat import on_host
 from nbmem.memory.weight_files import Stored, have_same_values, slices_of
 
-SAME_DIRECTION = 0.99  # The cosine above which two rows give next to the same logit for every input.
-NEXT_TO_ZERO = 1e-3  # As a share of the mean row's length.
+SAME_DIRECTION = 0.99  # The cosine above which two rows give almost the same logit for every input.
+NEXT_TO_ZERO = 1e-3  # A row counts as zero if its norm is below this share of the rows' mean norm.
 
 
 def has_own_head(embedding: Stored | None, head: Stored | None) -> bool:
@@ -42,6 +42,7 @@ def untrained_tokens(head: Stored, tokens: Sequence[int]) -> list[int]:
 
 
 def _rows(head: Stored, tokens: Sequence[int]) -> torch.Tensor:
+    """Return the tokens' rows of the head in fp32, without holding the whole head in memory."""
     found = {}
     start = 0
     for rows in slices_of(head):
