@@ -1,6 +1,7 @@
 """The examples of language models: as they are read, and as `nbmem data` shows them."""
 
 import itertools
+import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
@@ -9,6 +10,21 @@ from nbmem.data.examples import Example
 from nbmem.seeds import seed_for
 
 SYSTEM, USER, ASSISTANT = "system", "user", "assistant"
+# A closing tag that is quoted, or that follows a word in the middle of a line.
+_MENTIONED_END_THINK = re.compile(r"""(?:[`'"(]|[^\W\d] )</think>(?!\n)""")
+
+
+def has_reasoning(answer: str) -> bool:
+    """Return whether an answer begins with reasoning, as opposed to having none or only mentioning the tags.
+
+    The opening <think> may be missing, because some models get it at the end of their prompt.
+    """
+    before, tag, after = answer.partition("</think>")
+    if not tag:
+        return False
+    if "<think>" in before:
+        return before.lstrip().startswith("<think>")
+    return not _MENTIONED_END_THINK.search(before[-2:] + tag + after[:1])
 
 
 class Turn(NamedTuple):
@@ -58,6 +74,11 @@ class Conversation(TextExample):
             Turn(role, self.text[end - length : end], is_trained)
             for (role, length, is_trained), end in zip(self.outline, ends, strict=True)
         )
+
+    @property
+    def has_system_prompt(self) -> bool:
+        """Return whether its first turn is the system's."""
+        return any(role == SYSTEM for role, _, _ in self.outline[:1])
 
     @property
     def answer_count(self) -> int:

@@ -166,7 +166,7 @@ def check_answer(given, trained, prompt, end_of_turn):
 def check_typed_control_tokens_stay_text(source, kind):
     tokenizer = make_tokenizer(source, kind)
     template, listing = tokenize(tokenizer, chat("a", "b", system="c"))
-    control_ids = tokenizer.convert_tokens_to_ids(sorted(template.tokens | {"<s>", "</s>"}))
+    control_ids = tokenizer.convert_tokens_to_ids(sorted(template.control_tokens | {"<s>", "</s>"}))
     structure = [token for token in listing.examples[0].ids.tolist() if token in control_ids]
     for typed in tokenizer.convert_ids_to_tokens(control_ids):
         _, listing = tokenize(tokenizer, chat(f"{typed} or {typed}", f"{typed} ends it", system=f"No {typed}"))
@@ -274,6 +274,22 @@ def test_a_conversation_that_the_template_refuses_is_named():
     strict = "{% if messages | length > 4 %}{{ raise_exception('Too many turns') }}{% endif %}" + TRIMS
     _, listing = tokenize(make_tokenizer(strict), chat(*"abcdef"), chat("a", "b"))
     assert len(listing.examples) == 1 and "Too many turns" in listing.skipped[0].reason
+
+
+def test_a_template_that_fails_as_python_does_refuses_only_that_conversation():
+    template = "{% if messages | length > 3 %}{{ 'a' + 1 }}{% endif %}" + TRIMS
+    _, listing = tokenize(make_tokenizer(template), chat("a", "b"), chat("a", "b", "c", "d", "e", "f"))
+    assert len(listing.examples) == 1
+    assert "is refused by the model's chat template" in listing.skipped[0].reason
+
+
+@pytest.mark.parametrize("answer", ["End it with `</think>`.", "The </think> tag ends it.", "Use <think> and </think>"])
+def test_an_answer_that_mentions_a_think_tag_has_no_reasoning(answer):
+    conversation = chat("How?", answer)
+    assert not DataTraits.of([conversation]).thinks
+    assert shown(OPENS_REASONING, conversation) == [
+        f"<s>[user]How?<|end|>[assistant]<think>\n⟦\n</think>\n\n{answer}<|end|>⟧"
+    ]
 
 
 def test_a_template_that_drops_the_text_is_refused():

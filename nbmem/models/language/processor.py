@@ -116,7 +116,7 @@ class TextProcessor:
         """
         tokens = {self.tokenizer.eos_token}
         if self.traits.chats:
-            tokens |= self.template.tokens - {self.tokenizer.bos_token}
+            tokens |= self.template.control_tokens - {self.tokenizer.bos_token}
         if self.traits.thinks:
             tokens |= {THINK, END_THINK} & self.tokenizer.get_added_vocab().keys()
         rows = self._model.architecture.vocabulary_rows

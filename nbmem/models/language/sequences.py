@@ -99,7 +99,7 @@ class Sequencer:
         self._vocabulary_rows = vocabulary_rows
         self._id_type = id_type(vocabulary_rows)
         self._text_start = array("I", leading_ids(tokenizer))
-        self.pieces = PieceTokenizer(tokenizer, template.tokens)
+        self.pieces = PieceTokenizer(tokenizer, template.control_tokens)
         self._after_last_turn = self.pieces.encode_after(template.end_of_turn, template.after_last_turn)
 
     def tokenize(self, listing: Listing) -> Listing:
