@@ -28,6 +28,12 @@ class Clip(Example):
         return self.start_s, self.duration_s
 
     @property
+    def is_translation(self) -> bool:
+        """Return whether its task says that the text translates the speech, in a spelling such as `<|translate|>`."""
+        task = self.task.strip("<|> ").lower()
+        return "translat" in task or task in ("ast", "st")
+
+    @property
     def group(self) -> str:
         return self.speaker
 

@@ -19,6 +19,7 @@ SUITED_MODELS = {
     Kind.VIDEOS: {"wan2.1-1.3b": "to make such videos from a text", "svd-xt": "to make them from a picture"},
     Kind.TEXT: {"smollm2-360m": "a small language model", "qwen3-1.7b": "a larger one"},
 }
+TRANSLATING_MODELS = {"whisper-small": "to translate speech into English", "whisper-large-v3": "a larger one"}
 
 
 def read_data(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing | None]:
@@ -49,10 +50,27 @@ def _read(family: catalog.FamilySpec, source: DataSource, options: dict[str, Any
         offers = " or ".join(f"`model={name}` ({use})" for name, use in suited.items())
         message = f"{error} For such data, choose {offers}. For this model: {family.data_help}"
         raise InputError(message, setting="model", choices=suited) from error
+    if "task" not in options and not source.is_legacy:
+        _check_no_translations(family, listing)
     names_languages = any(isinstance(one, Clip) and (one.language or one.task) for one in listing.examples)
     if names_languages and "language" not in options:
         listing.notices.append(f"{family.title} is told no language or task, so that column only keeps clips apart.")
     return listing
+
+
+def _check_no_translations(family: catalog.FamilySpec, listing: Listing) -> None:
+    """Raise if some texts translate their clips, for a model that would take them for the words that are spoken."""
+    translated = [one for one in listing.examples if isinstance(one, Clip) and one.is_translation]
+    if not translated:
+        return
+    offers = " or ".join(f"`model={name}` ({use})" for name, use in TRANSLATING_MODELS.items())
+    raise InputError(
+        f"{family.title} needs transcripts, and the data has translations: {len(translated):,} of its "
+        f"{len(listing.examples):,} clips, such as {translated[0].file}. For such data, choose {offers}. "
+        "For this model, list only the clips whose text is what is spoken.",
+        setting="model",
+        choices=TRANSLATING_MODELS,
+    )
 
 
 def _check_columns_were_found(columns: dict[str, str], listing: Listing, held: Listing | None) -> None:
