@@ -1,16 +1,16 @@
-"""Says what a table's columns mean, by matching them against a table of known layouts.
+"""Gives each column of a data table a role, by matching against a list of known layouts.
 
-A column has a role, such as `file`, `text` or `answer`. It gets it from the setting `columns`, or else by its name.
-It never gets it by its position. The first layout whose required roles are all there is the table's.
+A column gets its role, such as `file`, `text` or `answer`, from the setting `columns` or else by its name. It never
+gets it by its position. The first layout whose required roles are all filled is chosen.
 
-No column that could change the meaning is dropped: one that is left over, and varies like content, is a question to
-the user. Ids, dates, constants and the names that a layout lists as metadata are not.
+No column that could change the meaning is dropped. A leftover column that looks like content raises an error that asks
+for its role. Ids, dates, constants and the names that a layout lists as metadata are ignored.
 """
 
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,33 +24,36 @@ IGNORE = "ignore"
 EVERY_OTHER = "*"  # `*=ignore` in the setting `columns` ignores each column that has no role.
 SHOWN_COLUMNS = 12
 MOST_CHOICES = 6
+LONGEST_HEADER = 100  # In characters. A longer cell is not even compared with the known names.
 _FLAG_MEANINGS = {"good": "marks the rows to train on", "bad": "marks the rows to leave out"}
-# The last word of a name that only says where a row came from, as in `sample_id`, `createdAt` or `Unnamed: 0`.
+# The last word of a name that only says where a row came from, as in `sample_id` or `sourceUrl`.
 _BOOKKEEPING_WORD = re.compile(
     "ids?|uid|uuid|guid|idx|index|key|no|nr|hash|md5|sha1|sha256|checksum|url|uri|link|date|datetime|timestamp"
     "|created|updated|modified|split|subset|version|licen[cs]e"
 )
+# Whole names of that kind, such as `createdAt` or `Unnamed: 0`. The empty alternative matches a blank header.
 _BOOKKEEPING_NAMES = re.compile(r"|unnamed\d+|indexlevel\d+|(created|updated|modified|recorded)(at|on|by)|row|number")
+# A name such as `label_id` or `answer_index`, once normalised. Its numbers may say which class or choice is right.
+_NUMBERED_ANSWER = re.compile("(?:correct|gold)?(label|class|answer|choice|option|correct|gold)(?:id|idx|index|no|nr)")
 _ID_OR_DATE = re.compile(
     r"[0-9a-fA-F-]{16,}"  # A hash or a UUID.
     r"|https?://\S+"
     r"|(\d{4}[-/.]\d\d?[-/.]\d\d?|\d\d?[-/.]\d\d?[-/.]\d{2,4})([T ][\d:.]+ ?(Z|[AP]M|[-+][\d:]+)?)?"
-    r"|#VALUE!"  # A date in a workbook.
+    r"|#VALUE!"  # What `sheets.read_sheet` gives for a workbook's date cell.
 )
 
 
 @dataclass(frozen=True)
 class Layout:
-    """One known way to lay out a table. Names are written with spaces between them, the preferred one first."""
+    """One known way to lay out a table. Accepted column names are separated by spaces, the preferred one first."""
 
     title: str  # What such a table holds, as in "preference pairs".
     required: Mapping[str, str]  # For each role, the names that its column may have.
     optional: Mapping[str, str] = field(default_factory=dict)
     several: tuple[str, ...] = ()  # The roles that any number of columns may have.
     metadata: str = ""  # The names of columns that never change the meaning.
-    build: Callable[..., Any] | None = None  # Makes an example of a row's cells by role.
-    refusal: str = ""  # For a form that cannot be trained: why not, and what to do.
-    dispensable: str = ""  # For such a form, the role without whose column the rest can be trained.
+    refusal: str = ""  # Set for a layout that is recognised only to be refused: why, and what to do.
+    dispensable: str = ""  # For such a layout, the role without whose column the rest can be trained.
     # For a role whose name alone may mislead: whether a column holds what the role needs.
     checks: Mapping[str, Callable[[Column], bool]] = field(default_factory=dict)
 
@@ -91,12 +94,12 @@ class Match:
 
 
 class NoLayoutError(InputError):
-    """A table lacks a column for some role, in every layout."""
+    """No layout has all of its required roles filled."""
 
 
 @functools.lru_cache(maxsize=4096)
 def plain(name: str) -> str:
-    """Return a name as names are compared: without case, spaces or punctuation."""
+    """Return a name normalised for comparison: in lower case, without spaces or punctuation."""
     return re.sub(r"[\W_]", "", name.casefold())
 
 
@@ -110,10 +113,17 @@ def clues_for(
     is_file: IsFile | None = None,
     spell: Callable[[str], str] = plain,
 ) -> Clues:
-    """Return the clues by which `read_table` finds the header: the layouts' names, and those that the user `named`."""
+    """Return the clues by which `read_table` finds the header: the layouts' names, and those that the user `named`.
+
+    `is_file` is for a list of media files, and tells whether a cell names one. `spell` is as in `match_layout`.
+    """
     known = {name for layout in layouts for names in layout.names.values() for name in names}
     known |= {plain(name) for name in named if plain(name)}
-    return Clues(lambda cell: len(cell) < 100 and not known.isdisjoint({plain(cell), spell(cell)}), is_file)
+
+    def is_known_header(cell: str) -> bool:
+        return len(cell) < LONGEST_HEADER and (plain(cell) in known or spell(cell) in known)
+
+    return Clues(is_known_header, is_file)
 
 
 def match_layout(
@@ -126,19 +136,23 @@ def match_layout(
     is_harmless: Callable[[Column], bool] | None = None,
     is_telling: Callable[[Column], bool] | None = None,
 ) -> Match:
-    """Return the table's layout and note it, or raise the question that settles it.
+    """Return the table's layout and roles, or raise an InputError that says which `columns` to set.
 
-    `given` holds roles by column, beside those in the setting `columns`: what an option says, or what the caller has
-    told from the content. `spell` gives a column's name as it is compared. `is_harmless` may clear a leftover column
-    that would otherwise be a question. `is_telling` makes a question of one that would pass for an id or a constant.
+    `reading` has the user's settings for this read, and collects the note on which columns were used.
+    `given` has further roles by column: from an option such as `prompt_column`, or inferred from the cells.
+    `spell` is a second, looser normalisation of names than `plain`. It may take `audio.start` for `start`.
+    `is_harmless` returns True for a leftover column that can be ignored, although it looks like content.
+    `is_telling` returns True for one that must be asked about, although it looks like an id, a constant or metadata.
     """
     stated = {**(given or {}), **stated_roles(table, layouts, reading)}
+    # A legacy run is one that nbmem 0.1 began. That asked and refused nothing, and the run must resume as it began.
     ignores_others = EVERY_OTHER in reading.columns or reading.is_legacy
     match = find_layout(table, layouts, stated, spell, skips_refusals=reading.is_legacy)
     if match is None:
         raise _no_layout_error(table, layouts, reading, stated, spell)
     if match.layout.refusal:
         raise refusal_error(table, match, reading)
+    _check_one_column_per_role(table, match)
     _check_names_differ(table, match, stated)
     metadata = set(_plain_names(match.layout.metadata))
 
@@ -202,7 +216,7 @@ def find_layout(
             continue
         roles = assign_roles(table, layout, stated, spell)
         filled = set(roles.values())
-        uses_stated = set(stated.values()) - {IGNORE} <= filled
+        uses_stated = (set(stated.values()) - {IGNORE}) <= filled
         if filled >= layout.required.keys() and (uses_stated or layout.refusal):
             return Match(layout, roles)
     return None
@@ -217,7 +231,7 @@ def assign_roles(
         if role in roles.values() and role not in layout.several:
             continue
         free = [name for name in table.columns if name not in stated and name not in roles]
-        # Whole names come before those that only `spell` makes known, and then the layout's order counts.
+        # Prefer exact matches to those by `spell`. Within each, follow the layout's order of names.
         named = [name for known in known_names for name in free if plain(name) == known]
         named += [name for known in known_names for name in free if spell(name) == known]
         fitting = [name for name in named if layout.accepts(role, table.columns[name])]
@@ -227,8 +241,8 @@ def assign_roles(
 
 def is_content(column: Column, table: Table) -> bool:
     """Return whether a column may say something about each row, unlike an id, a date or a constant."""
-    is_constant = not column.varies and column.filled == table.row_count > 1
-    if not column.values or is_constant or is_bookkeeping(column.name) or is_split_column(column):
+    is_constant = table.row_count > 1 and column.filled == table.row_count and not column.varies
+    if not column.values or is_constant or holds_bookkeeping(column, table) or is_split_column(column):
         return False
     texts = [str(value).strip() for value in column.values]
     if all(_ID_OR_DATE.fullmatch(text) for text in texts):
@@ -237,16 +251,52 @@ def is_content(column: Column, table: Table) -> bool:
     return not (is_numbering and all(int(text) == int(texts[0]) + at for at, text in enumerate(texts)))
 
 
+def holds_bookkeeping(column: Column, table: Table) -> bool:
+    """Return whether a column is named as an id, a date or the like, and its values do not belie that name."""
+    if not is_bookkeeping(column.name):
+        return False
+    texts = [str(value).strip() for value in column.values]
+    words = name_words(column.name)
+    if words[-1:] == ["version"]:  # A `corrected_version` holds texts, and a release's number has a digit.
+        return not any(" " in text and not re.search(r"\d", text) for text in texts)
+    numbered = _NUMBERED_ANSWER.fullmatch(plain(column.name))
+    if numbered and all(re.fullmatch(r"\d{1,2}|[A-Za-z]", text) for text in texts):
+        # Beside an `answer`, an `answer_index` only repeats it. Alone, it is the answer.
+        return any(numbered[1] in plain(name) for name in table.columns if not is_bookkeeping(name))
+    return True
+
+
 def is_bookkeeping(name: str) -> bool:
     """Return whether a column's name is that of an id, a date or the like."""
-    words = re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])", name)
-    if words and _BOOKKEEPING_WORD.fullmatch(words[-1].lower()):
-        return words[-1].lower() != "key" or len(words) == 1  # An `answer_key` is content.
+    words = name_words(name)
+    if words[-1:] == ["key"]:
+        return len(words) == 1  # An `answer_key` is content.
+    if words[-1:] == ["no"]:
+        return "yes" not in words  # So is a `yes_no`.
+    if words and _BOOKKEEPING_WORD.fullmatch(words[-1]):
+        return True
     return bool(_BOOKKEEPING_NAMES.fullmatch(plain(name)))
+
+
+def name_words(name: str) -> list[str]:
+    """Return the words of a name in snake case or camel case, in lower case."""
+    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])", name)]
 
 
 def _columns_without_role(table: Table, roles: Mapping[str, str], stated: Mapping[str, str]) -> list[Column]:
     return [column for name, column in table.columns.items() if name not in stated and name not in roles]
+
+
+def _check_one_column_per_role(table: Table, match: Match) -> None:
+    """Raise if the setting `columns` gives a role to one column, and another option gives it to a second."""
+    for name, role in match.roles.items():
+        first = match.column(role)
+        if first != name and role not in match.layout.several:
+            raise InputError(
+                f"`columns` and another option give two columns of {table.file} the role {role}: {first} and {name}. "
+                "Keep one.",
+                setting="columns",
+            )
 
 
 def _check_names_differ(table: Table, match: Match, stated: Mapping[str, str]) -> None:
@@ -271,7 +321,8 @@ def refusal_error(table: Table, match: Match, reading: Reading) -> InputError:
 
 def with_roles(reading: Reading, roles: Mapping[str, str]) -> str:
     """Return the value of the setting `columns` that adds these roles to those that it has."""
-    return ",".join(f"{name}={role}" for name, role in {**reading.columns, **roles}.items())
+    # An equals sign would end the name. `find_column` ignores punctuation, so a space finds the same column.
+    return ",".join(f"{name.replace('=', ' ')}={role}" for name, role in {**reading.columns, **roles}.items())
 
 
 def _no_layout_error(
@@ -287,6 +338,7 @@ def _no_layout_error(
         )
 
     def closeness(layout: Layout) -> tuple[int, bool, bool]:
+        """Rank a layout by its roles filled, then by whether the rest can be, then by whether no column is spare."""
         roles = assign_roles(table, layout, stated, spell)
         missing = layout.required.keys() - roles.values()
         free = [one for one in _columns_without_role(table, roles, stated) if is_content(one, table)]
@@ -300,9 +352,11 @@ def _no_layout_error(
     free = [name for name in free if not is_split_column(table.columns[name])]
     content = [name for name in free if is_content(table.columns[name], table)]
     content.sort(key=lambda name: not re.search(r"[^\W\d_]", str(table.columns[name].values[0])))  # Numbers last.
+    offered = content
+    if len(content) < len(missing):
+        offered = content + [name for name in free if name not in content]
     choices = {}
-    for names in itertools.islice(itertools.permutations(content or free, len(missing)), MOST_CHOICES):
-        roles = dict(zip(names, missing, strict=True))
+    for roles in itertools.islice(_ways_to_fill(missing, offered, table, layout), MOST_CHOICES):
         choices[with_roles(reading, roles)] = " and ".join(f"{name} is the {role}" for name, role in roles.items())
     example = next(iter(choices), ",".join(f"NAME={role}" for role in missing))
     return NoLayoutError(
@@ -314,8 +368,22 @@ def _no_layout_error(
     )
 
 
+def _ways_to_fill(roles: Sequence[str], names: Sequence[str], table: Table, layout: Layout) -> Iterator[dict[str, str]]:
+    """Yield each way to give these roles to different columns, beginning with the columns whose values suit them."""
+    candidates = []
+    for role in roles:
+        suited = [name for name in names if layout.accepts(role, table.columns[name])]
+        candidates.append(suited + [name for name in names if name not in suited])
+    for chosen in itertools.product(*candidates):
+        if len(set(chosen)) == len(roles):
+            yield dict(zip(chosen, roles, strict=True))
+
+
 def _unknown_columns_error(table: Table, match: Match, reading: Reading, unknown: list[Column]) -> InputError:
-    """Ask what the leftover columns are. Each choice but the first settles one, and the next reading asks the rest."""
+    """Ask what the leftover columns are.
+
+    The first choice ignores them all. The others give the first column a role, and the next run asks about the rest.
+    """
     names = [column.name for column in unknown]
     ignoring = with_roles(reading, dict.fromkeys(names, IGNORE))
     choices = {ignoring: f"train without {name_a_few(names)}"}

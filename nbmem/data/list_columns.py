@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from nbmem.data import suffixes, times
+from nbmem.data import metadata, suffixes, times
 from nbmem.data.delimited import IsFile, filled_width
-from nbmem.data.layouts import Layout, is_bookkeeping, plain
+from nbmem.data.layouts import Layout, is_bookkeeping, name_words, plain
 from nbmem.data.media_layouts import holds_files, holds_pairs, spell
 from nbmem.data.tables import SAMPLED_VALUES, Column, Table
 
@@ -154,11 +154,11 @@ class Leftovers:
         self._files = by_role.get("file", Column(""))
         self._other_spellings = {name for role in roles.values() for name in layout.names.get(role, [])}
         self._texts = by_role.get("text", Column(""))
-        metadata = {plain(name) for name in layout.metadata.split()}
+        metadata_names = {plain(name) for name in layout.metadata.split()}
         unexplained = [
             column
             for name, column in table.columns.items()
-            if spell(name) not in metadata and not is_bookkeeping(name) and not _is_measure(name)
+            if spell(name) not in metadata_names and not is_bookkeeping(name) and not _is_measure(name)
             if roles.get(name) in (None, "start", "end")
         ]
         self._times: tuple[str, ...] = ()  # Two columns that may be a start and an end.
@@ -168,7 +168,7 @@ class Leftovers:
 
     def is_telling(self, column: Column) -> bool:
         """Return whether a column must be asked about, even if it is a constant or is named as metadata or an id is."""
-        words = _words(column.name)
+        words = name_words(column.name)
         if not column.values or not words or column.name.startswith(_ANNOTATIONS):
             return False
         if words[-1] in ("status", "verdict", "quality") and any(map(_is_rejection, column.values)):
@@ -193,16 +193,19 @@ class Leftovers:
             return True
         values = [str(value).strip() for value in column.values]
         are_numbers = all(_NUMBER.fullmatch(value) for value in values)
-        is_class = plain(column.name) == "label" and not self._uses_language  # As Hugging Face's image folders have it.
+        # Hugging Face's image folders give each picture the number of its class.
+        is_class = plain(column.name) in ("label", "labelid", "classid") and not self._uses_language
         if are_numbers and (is_class or _is_measure(column.name)):
             return True
         if all(_VERDICT.fullmatch(value) for value in values) or any(map(_is_rejection, values)):
             return False  # It may mark some rows as bad.
-        if are_numbers or column.name.lower().startswith(("meta.", "metadata.", "speaker.")):
+        if are_numbers or column.name.lower().startswith("speaker."):
             return True
+        if column.name.lower().startswith(("meta.", "metadata.")):
+            return metadata.names_provenance(column.name) or not any(map(metadata.is_sentence, values))
         if self._uses_language and all(_LANGUAGE_OR_TASK.fullmatch(value) for value in values):
             return False
-        if _DESCRIPTIVE_WORDS.intersection(_words(column.name)[-1:]) or self._is_category(values):
+        if _DESCRIPTIVE_WORDS.intersection(name_words(column.name)[-1:]) or self._is_category(values):
             return True
         # Single words are a label, such as a speaker's name. Beside texts of single words they may be other texts.
         return all(_is_like_an_id(value) or (self._has_sentences and _LABEL.fullmatch(value)) for value in values)
@@ -234,12 +237,12 @@ def _holds_other_times(column: Column) -> bool:
     """Return whether a column cuts its files in a form that nbmem does not read: several spans, or frames as 0:96."""
     if spell(column.name) in ("timestamp", "timestamps", "times", "spans", "clips"):
         return all(_LISTED_TIMES.match(str(value)) for value in column.values)
-    return "frame" in _words(column.name) and all(re.fullmatch(r"\d+:\d+", str(value)) for value in column.values)
+    return "frame" in name_words(column.name) and all(re.fullmatch(r"\d+:\d+", str(value)) for value in column.values)
 
 
 def _holds_meaningful_numbers(column: Column) -> bool:
     """Return whether a column's numbers say which part of a file to use, or how much it counts."""
-    words = _words(column.name)
+    words = name_words(column.name)
     if not any(_MEANINGFUL_WORD.fullmatch(word) for word in words):
         return False
     values = [str(value).strip() for value in column.values]
@@ -248,13 +251,8 @@ def _holds_meaningful_numbers(column: Column) -> bool:
     return all(_NUMBERS.fullmatch(value) and re.search(r"\d", value) and not _DATE.match(value) for value in values)
 
 
-def _words(name: str) -> list[str]:
-    """Return the words of a column's name, in lower case."""
-    return [word.lower() for word in re.findall(r"[A-Z]?[a-z]+\d*|[A-Z]+\d*(?![a-z])", name)]
-
-
 def _is_measure(name: str) -> bool:
-    words = _words(name)
+    words = name_words(name)
     return bool(words) and (words[0] in ("n", "num") or bool(_MEASURE_WORD.fullmatch(words[-1])))
 
 

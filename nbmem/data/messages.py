@@ -12,12 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from nbmem.data.conversations import ASSISTANT, SYSTEM, USER, Turn
+from nbmem.data.conversations import ASSISTANT, SYSTEM, USER, Turn, has_reasoning
 from nbmem.data.layouts import plain
 from nbmem.data.sheets import SPREADSHEET_ERROR
 from nbmem.data.tables import is_empty
 
-Message = dict[str, Any]  # By the plain name of each key.
+Message = dict[str, Any]  # By the plain name of each known key, and by the written name of any other.
 
 
 def names(written: str) -> tuple[str, ...]:
@@ -135,7 +135,7 @@ def is_switch(value: Any) -> bool:
 def with_reasoning(answer: str, reasoning: str) -> str:
     """Return an answer that begins with its reasoning in <think> tags, unless it has some already."""
     reasoning = reasoning.strip().removeprefix("<think>").removesuffix("</think>").strip()
-    if not reasoning or "</think>" in answer:
+    if not reasoning or has_reasoning(answer):
         return answer
     return f"<think>\n{reasoning}\n</think>\n\n{answer}"
 
@@ -253,27 +253,33 @@ def as_dialogue(value: Any) -> list[Message]:
 
 
 def read_turns(messages: Sequence[Message], key_roles: Mapping[str, str] | None = None) -> list[Turn]:
-    """Return messages as turns. `key_roles` says which further keys hold a context or reasoning."""
+    """Return messages as turns. `key_roles` says which further keys hold a context, reasoning or a flag."""
     untrained_mask = _mask_of_untrained(messages)
     turns = []
     for message in messages:
         role = _checked_role(message)
         content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
         text = as_text(content) if "parts" not in message else _text_of_gemini_parts(message["parts"])
+        is_masked = _MASK_KEY in message and as_flag(message[_MASK_KEY]) is untrained_mask
         for key, value in message.items():
-            key_role = key_roles.get(key) if key_roles else None
+            key_role = key_roles.get(plain(key)) if key_roles else None
             if role == ASSISTANT and (key in _REASONING_KEYS or key_role == "reasoning") and not is_switch(value):
                 text = with_reasoning(text, context_text(value))
             elif role != ASSISTANT and (key in _CONTEXT_KEYS or key_role == "context") and not is_empty(value):
                 text = f"{text}\n\n{context_text(value)}"
-        is_masked = _MASK_KEY in message and as_flag(message[_MASK_KEY]) is untrained_mask
+            elif key_role == "good" and as_flag(value) is False:
+                is_masked = True
         if role != SYSTEM or text.strip():
             turns.append(Turn(role, text, role == ASSISTANT and _trains(message) and not is_masked))
     return turns
 
 
 def _plain_keys(item: Mapping[Any, Any]) -> Message:
-    """Return an object's values by plain names, with those of objects inside it, such as its `metadata`, beside."""
+    """Return an object's values by plain names, with those of objects inside it, such as its `metadata`, beside.
+
+    An inner key that is known stands under its own name, and any other under a path such as `metadata.note`. Unknown
+    names keep their spelling, because their words tell what they may hold.
+    """
     message: Message = {}
     for key, value in item.items():
         name = plain(str(key))
@@ -281,8 +287,11 @@ def _plain_keys(item: Mapping[Any, Any]) -> Message:
             for inner_name, inner_value in _plain_keys(value).items():
                 if inner_name in KNOWN_KEYS and inner_name not in _CONTENT_KEYS:
                     message.setdefault(inner_name, inner_value)
+                else:
+                    message[f"{key}.{inner_name}"] = inner_value
         elif value is not None:
-            message[name] = value
+            is_known = name in KNOWN_KEYS or any(name in keys for keys in _EXCHANGE_KEYS.values())
+            message[name if is_known else str(key)] = value
     return message
 
 

@@ -7,30 +7,36 @@ is still open after that is a question to the user.
 
 import functools
 import itertools
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbmem import migrations
-from nbmem.data import layouts
+from nbmem.data import layouts, metadata
 from nbmem.data.conversations import Turn
 from nbmem.data.examples import UnusableError
 from nbmem.data.layouts import IGNORE, Match, name_a_few, plain
-from nbmem.data.messages import KNOWN_KEYS, REJECTED_NAMES, BadRow, as_dialogue, as_messages, names, read_choices
+from nbmem.data.messages import (
+    KNOWN_KEYS,
+    REJECTED_NAMES,
+    BadRow,
+    as_dialogue,
+    as_flag,
+    as_messages,
+    names,
+    read_choices,
+)
 from nbmem.data.source import Reading
 from nbmem.data.tables import Column, Record, Table, is_empty, read_table
 from nbmem.data.text_layouts import ANSWERS, DOCUMENTS, LABELS, LAYOUTS, MESSAGES, PLAIN_TEXT, PROMPTS, RowReader
 from nbmem.errors import InputError
 
 SAMPLED_ROWS = 200
-MOST_WORDS_IN_A_TAG = 4
 SHORTEST_COPY = 12  # A shorter text may stand in another by chance.
 
 _KNOWN_NAMES = {name for layout in LAYOUTS for known in layout.names.values() for name in known}
 _MAIN_NAMES = set(names(f"{PROMPTS} {ANSWERS} {LABELS} {DOCUMENTS}")) - {"context", "label"}
-_METADATA_OBJECTS = names("meta metadata info extra extra_info annotations attributes")
 # Such a column sorts the rows, as long as its values are tags and not sentences.
 _DESCRIPTIVE_NAMES = names(
     "source sources origin dataset data_source corpus category categories subcategory subject topic domain tags task "
@@ -86,8 +92,13 @@ def open_text_table(file: Path, reading: Reading, named: NamedColumns) -> TextTa
             return not _decides_answers(column, conversations)
         return _is_copy(column, conversations)
 
+    def is_telling(column: Column) -> bool:
+        return not all(named) and _is_telling_metadata(column, table, conversations)
+
     try:
-        match = layouts.match_layout(table, LAYOUTS, reading, given=given, spell=_spell, is_harmless=is_harmless)
+        match = layouts.match_layout(
+            table, LAYOUTS, reading, given=given, spell=_spell, is_harmless=is_harmless, is_telling=is_telling
+        )
     except InputError as question:
         if likely is not None and likely.layout is PLAIN_TEXT and question.choices:
             raise _offering_pairs(question, table, likely, reading) from None
@@ -113,11 +124,7 @@ def _is_wrapper(asked: Sequence[str], name: str) -> bool:
 def _spell(name: str) -> str:
     """Return the last part of a nested column's name. What stands in a row's metadata is no prompt or answer."""
     leaf = plain(name.rpartition(".")[2])
-    return "metadata" if _is_in_metadata(name) and leaf in _MAIN_NAMES else leaf
-
-
-def _is_in_metadata(name: str) -> bool:
-    return any(plain(part) in _METADATA_OBJECTS for part in name.split(".")[:-1])
+    return "metadata" if metadata.is_inside(name) and leaf in _MAIN_NAMES else leaf
 
 
 # Roles that do not go by a known name.
@@ -168,7 +175,7 @@ def _texts_to_work_on(table: Table, match: Match, conversations: Sequence[Sample
 def _roles_by_elimination(table: Table, known: Mapping[str, str]) -> dict[str, str]:
     """Return the roles that follow from there being no other column. Only a table without names goes by order."""
     free = [column for column in table.columns.values() if column.name not in known and column.values]
-    free = [column for column in free if not layouts.is_bookkeeping(column.name)]
+    free = [column for column in free if not layouts.holds_bookkeeping(column, table)]
     if "text" in known.values():
         return {}
     chats = [column.name for column in free if as_messages(column.values[0])]
@@ -201,8 +208,8 @@ def _prompt_and_answer(free: Sequence[Column], known: Mapping[str, str]) -> dict
 
 def _possible_texts(table: Table, columns: Sequence[Column]) -> list[str]:
     """Return the names of the columns that are no metadata. Constants count only where nothing varies."""
-    metadata = names(PLAIN_TEXT.metadata)
-    texts = [column for column in columns if not _is_descriptive(column) and plain(column.name) not in metadata]
+    ignored = names(PLAIN_TEXT.metadata)
+    texts = [column for column in columns if not _is_descriptive(column) and plain(column.name) not in ignored]
     varying = [column for column in texts if layouts.is_content(column, table)]
     return [column.name for column in varying or texts]
 
@@ -262,11 +269,37 @@ def _sample_conversations(match: Match | None, sample: Sequence[Record]) -> list
 
 def _is_descriptive(column: Column) -> bool:
     """Return whether a column only says where a row is from, or what it is about."""
-    if _is_in_metadata(column.name):
+    if metadata.is_inside(column.name):
         return True
     tags = (tag for value in column.values for tag in (value if isinstance(value, list) else [value]))
     is_named_so = _spell(column.name) in _DESCRIPTIVE_NAMES
-    return is_named_so and all(len(str(tag).split()) <= MOST_WORDS_IN_A_TAG for tag in tags)
+    return is_named_so and all(len(str(tag).split()) <= metadata.MOST_WORDS_IN_A_TAG for tag in tags)
+
+
+def _is_telling_metadata(column: Column, table: Table, conversations: Sequence[SampledRow]) -> bool:
+    """Return whether a row's metadata may mark it as bad, or hold what its answer depends on."""
+    if metadata.is_inside(column.name):
+        keys = [column]
+    elif _spell(column.name) in metadata.OBJECT_NAMES:
+        keys = metadata.packed_keys(column)
+    else:
+        return False
+    for key in keys:
+        if not layouts.is_content(key, table) and not _holds_mixed_flags(key):
+            continue
+        if metadata.may_be_verdict(key.name, key.values):
+            return True
+        if not conversations:  # Plain text has no answer that could depend on anything.
+            continue
+        if _holds_mixed_flags(key) and _spell(key.name) == "label":
+            return True
+        if metadata.may_be_input(key.name, key.values) and not _is_copy(key, conversations):
+            return True
+    return False
+
+
+def _holds_mixed_flags(column: Column) -> bool:
+    return {as_flag(value) for value in column.values} == {True, False}
 
 
 def _decides_answers(column: Column, conversations: Sequence[SampledRow]) -> bool:
@@ -296,46 +329,63 @@ def _repeats(text: str, turns: Sequence[Turn]) -> bool:
 def _roles_of_message_keys(table: Table, match: Match, reading: Reading) -> dict[str, str]:
     """Return the roles that `columns` gives to keys of messages, as in `messages.note=ignore`.
 
-    Raise if a key that has none holds sentences, which may be a context or reasoning under a name of its own.
+    Raise if a key that has none may be a context, reasoning, a picture or a verdict under a name of its own.
     """
     column = match.column("messages")
     if column is None or reading.is_legacy:
         return {}
     roles = {}
     for name, role in reading.columns.items():
-        outer, _, key = name.rpartition(".")
-        if plain(outer) == plain(column):
+        key = _key_within(column, name)
+        if key:
             roles[plain(key)] = role.lower()
             reading.named_columns.add(name)
     if layouts.EVERY_OTHER in reading.columns:
         return roles
+    unknown: dict[str, list[Any]] = {}
     for value in table.columns[column].values[:SAMPLED_ROWS]:
         for message in as_dialogue(value):
             for key, said in message.items():
-                if key not in KNOWN_KEYS and key not in roles and _is_sentence(said):
-                    raise _unknown_key_error(table, f"{column}.{key}", said, reading)
+                if key not in KNOWN_KEYS and plain(key) not in roles and not is_empty(said):
+                    unknown.setdefault(key, []).append(said)
+    for key, values in unknown.items():
+        if _message_key_may_matter(key, values):
+            raise _unknown_key_error(table, f"{column}.{key}", values, reading)
     return roles
 
 
-def _is_sentence(value: Any) -> bool:
-    """Return whether a value is prose: several words, or a run of a script that has no spaces."""
-    if not isinstance(value, str):
-        return False
-    words = re.findall(r"[^\W\d_]{2,}(?=\s|[.,?!]|$)", value)
-    return (" " in value and len(words) > MOST_WORDS_IN_A_TAG) or bool(re.search("[\u3040-\u9fff]{8}", value))
+def _key_within(column: str, name: str) -> str:
+    """Return the key that a name such as `messages.metadata.note` gives within a column, or "" if it gives none."""
+    parts = name.split(".")
+    depth = column.count(".") + 1
+    if plain(".".join(parts[:depth])) != plain(column):
+        return ""
+    return ".".join(parts[depth:])
 
 
-def _unknown_key_error(table: Table, name: str, said: str, reading: Reading) -> InputError:
-    meanings = {
-        IGNORE: f"train without {name}",
-        "context": f"{name} joins the prompt",
-        "reasoning": f"{name} is the answer's reasoning",
-    }
+def _message_key_may_matter(key: str, values: Sequence[Any]) -> bool:
+    """Return whether an unknown key of messages may hold a context, reasoning, a picture or a verdict."""
+    if "." not in key and any(map(metadata.is_sentence, values)):  # Only in metadata can its name excuse it.
+        return True
+    if metadata.may_be_input(key, values):
+        return True
+    are_all_equal = all(value == values[0] for value in values)
+    may_single_out = not are_all_equal or as_flag(values[0]) is not None
+    return may_single_out and metadata.may_be_verdict(key, values)
+
+
+def _unknown_key_error(table: Table, name: str, values: Sequence[Any], reading: Reading) -> InputError:
+    meanings = {IGNORE: f"train without {name}"}
+    if all(as_flag(value) is not None for value in values):
+        meanings["good"] = f"{name} marks the answers to train on"
+    else:
+        meanings["context"] = f"{name} joins the prompt"
+        meanings["reasoning"] = f"{name} is the answer's reasoning"
     choices = {layouts.with_roles(reading, {name: role}): meaning for role, meaning in meanings.items()}
     return InputError(
         f"The messages in {table.file} have a key that nbmem does not know, and that may change what they mean: {name} "
-        f"holds {said[:60]!r}. To train without it, set `columns={next(iter(choices))}`. In place of ignore, its role "
-        "may be context or reasoning.",
+        f"holds {str(values[-1])[:60]!r}. To train without it, set `columns={next(iter(choices))}`. In place of "
+        f"ignore, its role may be {' or '.join(list(meanings)[1:])}.",
         setting="columns",
         choices=choices,
     )

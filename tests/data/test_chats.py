@@ -287,6 +287,91 @@ def test_what_is_unknown_and_varies_is_a_question_whose_choices_work(read, rows,
     assert all(read(rows, columns=other).examples for other in choices)
 
 
+def two_rows(first, second):
+    return [{"prompt": "Who?", "answer": "Ann"} | first, {"prompt": "When?", "answer": "Now"} | second]
+
+
+TELLING_METADATA = {
+    "retrieved": ("It was Ann who ran home.", "The bus is leaving just now."),
+    "input": ("Haus", "Baum"),
+    "hits": ([{"text": "It was Ann who ran home."}], [{"text": "The bus is leaving just now."}]),
+    "screenshot": ("a.png", "b.png"),
+    "use_for_training": (True, False),
+    "isBad": (0, 1),
+    "review": ("fine", "rejected"),
+    "reward": (0.9, -0.4),
+}
+
+
+@pytest.mark.parametrize("key", TELLING_METADATA)
+@pytest.mark.parametrize("place", ["a row", "a JSON cell", "a message"])
+def test_metadata_that_may_change_the_meaning_is_a_question(read, key, place):
+    first, second = ({key: value} for value in TELLING_METADATA[key])
+    if place == "a row":
+        rows = two_rows({"metadata": first}, {"metadata": second})
+    elif place == "a JSON cell":
+        rows = two_rows({"metadata": json.dumps(first)}, {"metadata": json.dumps(second)})
+    else:
+        rows = [{"messages": chat("Who?", "Ann")}, {"messages": chat("When?", "Now")}]
+        rows[0]["messages"][1]["metadata"] = first
+        rows[1]["messages"][1]["metadata"] = second
+    ignoring = next(iter(question_about(read, rows).choices))
+    assert "metadata" in ignoring
+    assert said(read(rows, columns=ignoring)) == [("Who?", "Ann"), ("When?", "Now")]
+
+
+def test_a_key_in_metadata_can_be_given_a_role(read):
+    rows = two_rows({"meta": {"verified": True, "input": "Haus"}}, {"meta": {"verified": False, "input": "Baum"}})
+    assert said(read(rows, columns="meta.verified=good,meta.input=context")) == [("Who?\n\nHaus", "Ann")]
+    messages = chat("a", "b", "c", "d")
+    messages[1]["meta"] = {"is_correct": False}
+    assert trained(read([{"messages": messages}], columns="messages.meta.is_correct=good")) == ["d"]
+
+
+def test_provenance_in_metadata_is_no_question(read):
+    def provenance(at):
+        return {
+            "id": f"q{at}",
+            "source": f"The big book of questions, part {at}",
+            "page_title": f"What we know about the number {at}",
+            "source_file": f"scan{at}.png",
+            "url": f"https://example.org/{at}.png",
+            "created_at": f"2024-01-0{at + 1}",
+            "is_synthetic": bool(at),
+            "tokens": 40 + at,
+            "shard": "ab"[at],
+        }
+
+    assert trained(read(two_rows({"metadata": provenance(0)}, {"metadata": provenance(1)}))) == ["Ann", "Now"]
+    messages = [message | {"metadata": provenance(at)} for at, message in enumerate(chat("Who?", "Ann"))]
+    assert trained(read([{"messages": messages}])) == ["Ann"]
+
+
+@pytest.mark.parametrize(
+    ("name", "values"),
+    [("corrected_version", ["He goes.", "We go."]), ("yes_no", ["yes", "no"]), ("label_id", [3, 1]), ("a=b", "xy")],
+)
+def test_content_is_a_question_whatever_its_name_looks_like(read, name, values):
+    rows = [{"text": text, name: value} for text, value in zip(["He go.", "We goes."], values, strict=True)]
+    as_pairs = list(question_about(read, rows).choices)[-1]
+    assert trained(read(rows, columns=as_pairs)) == [str(value) for value in values]
+
+
+def test_the_number_of_an_answer_beside_that_answer_is_no_question(read):
+    assert trained(read(two_rows({"answer_index": 3}, {"answer_index": 1}))) == ["Ann", "Now"]
+
+
+def test_an_option_and_columns_cannot_give_one_role_to_two_columns(read):
+    rows = [{"en": "house", "de": "Haus", "fr": "maison"}]
+    question = question_about(read, rows, columns="de=answer", prompt_column="en", answer_column="fr")
+    assert "the role answer: fr and de" in str(question)
+
+
+def test_reasoning_is_kept_beside_an_answer_that_mentions_its_tag(read):
+    rows = [{"question": "How?", "reasoning": "Easy.", "answer": "With `</think>`."}]
+    assert trained(read(rows)) == ["<think>\nEasy.\n</think>\n\nWith `</think>`."]
+
+
 def test_the_two_options_choose_among_columns(read):
     text = table([("English", "German", "French")], [("house", "Haus", "maison"), ("tree", "Baum", "arbre")])
     assert "English, German, French" in str(question_about(read, text, "a.csv"))

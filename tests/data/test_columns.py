@@ -83,6 +83,7 @@ def test_joined_lists_may_spell_their_keys_differently(speech):
     [
         {"translation": GERMAN},
         {"extra": [{"before": text} for text in GERMAN]},
+        {"metadata": [{"meaning": f"What it means is this: {text}"} for text in GERMAN]},
         {"checked": [True, False, True]},
         {"urteil": ["good", "bad", "good"]},
         {"is_valid": [True, False, True]},
@@ -209,6 +210,18 @@ def test_a_text_in_another_language_than_its_speech_is_a_translation(speech):
     assert [(clip.language, clip.task) for clip in listing.examples] == [("de", ""), ("de", "translate")]
     assert "translated into fr" in listing.skipped[0].reason
     assert [(clip.language, clip.task) for clip in read(speech, is_legacy=True).examples] == [("", "")] * 3
+
+
+@pytest.mark.parametrize("model", ["f5tts-v1-base", "wenet-conformer"])
+@pytest.mark.parametrize("marks", [{"task": "Translation"}, {"source_lang": "de", "target_lang": "en"}], ids=str)
+def test_a_model_that_cannot_translate_refuses_translations(speech, model, marks):
+    write_list(speech, lambda at: {"file": f"{at}.wav", "text": SAID[at]} | (marks if at else {}))
+    error = refusal(speech, model)
+    assert "has translations: 2 of its 3 clips" in str(error)
+    assert error.setting == "model"
+    for suited in error.choices:
+        assert [clip.is_translation for clip in read(speech, suited).examples] == [False, True, True]
+    assert len(read(speech, model, is_legacy=True).examples) == 3
 
 
 def test_a_list_may_be_parquet(speech):
