@@ -1,1 +1,1 @@
-"""One folder for each family of models. A family knows no technique."""
+"""The families of models, one in each folder, and what they share. No family contains a memory-saving technique."""

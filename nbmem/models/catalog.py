@@ -1,4 +1,7 @@
-"""The known families and models. Each folder here whose `spec.py` defines `SPEC` is one. Nothing here imports torch."""
+"""The known families and models. Nothing here imports torch.
+
+A family is a folder of `nbmem.models` whose `spec.py` defines `SPEC`.
+"""
 
 import functools
 import importlib
@@ -52,11 +55,11 @@ class FamilySpec:
     parameter_names: Callable[[Source], list[str]] | None = None
     # Turns a source that has only its `file` into one that the family can load, if the file holds such a model.
     open_file: Callable[[Source], Source | None] | None = None
-    # Tells how much of the download the given options do without.
+    # Returns how many bytes of a model's `download_bytes` are not needed under the given options.
     spared_download_bytes: Callable[[Mapping[str, Any]], int] = lambda _: 0
     # What `sample` takes, as the label of the box in which the model is tried.
     tried_on: str = "A prompt"
-    # Whether its data is shown as the tokenizer leaves it, which only the worker can do.
+    # Whether previews of its data show the tokenized text. That needs the tokenizer, and so the worker process.
     has_tokens: bool = False
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -105,7 +108,7 @@ def look_up(model: str) -> tuple[FamilySpec, ModelSpec] | None:
 def find(model: str, random_weights: bool = False, pin: BasePin | None = None) -> tuple[FamilySpec, Source]:
     """Return the family and the files of a catalog name, a file, a folder or a Hub id.
 
-    Only a Hub id uses the network. With a `pin` the source keeps to that base, and another model is refused.
+    Only a Hub id uses the network. With a `pin`, the source uses that base model's files and refuses others.
     """
     name, revision = split_revision(model)
     source = Source(name, random_weights=random_weights, revision=revision, usage=Usage(pin))
@@ -138,8 +141,9 @@ def find(model: str, random_weights: bool = False, pin: BasePin | None = None) -
 
 
 def newest_pin(model: str) -> BasePin:
-    """Return a pin that holds only the commit from which a new run should start, if the Hub's cache may be behind.
+    """Return a pin with the model's newest commit on the Hub, so that a new run does not start from a stale cache.
 
+    The pin is empty for a local model, for one that is not cached, and where the Hub cannot be reached.
     A catalog model without a revision stays at its cached commit, so that its forecast needs no network.
     """
     name, revision = split_revision(model)
@@ -160,12 +164,12 @@ def _recognise(source: Source) -> FamilySpec:
         if family.recognises(source):
             return family
     titles = ", ".join(family.title for family in families().values())
-    held = f"no model of a family that nbmem knows ({titles})"
+    found = f"no model of a family that nbmem knows ({titles})"
     architectures = source.config("config.json").get("architectures")
     if architectures:
-        held = f"{architectures[0]} and {held}"
+        found = f"{architectures[0]} and {found}"
     raise InputError(
-        f"{source.name} holds {held}. For any other model, use nbmem.prepare with a loop of your own.", setting="model"
+        f"{source.name} holds {found}. For any other model, use nbmem.prepare with a loop of your own.", setting="model"
     )
 
 

@@ -21,11 +21,11 @@ if TYPE_CHECKING:
 NOTHING_TO_VALIDATE_ON = (
     "No example can be held out apart from the rest, so all train and there is no score. Set `validation_data` for one."
 )
-SAMPLED_FROM = 64  # How many training examples stand in, as a source of samples, for missing validation ones.
+SAMPLED_FROM = 64  # Without validation examples, default samples come from this many training examples.
 
 
 def read_sides(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing | None]:
-    """Read `data`, and `validation_data` if there is any. What both hold is left out of the first."""
+    """Read `data`, and `validation_data` if there is any. Examples that are in both are left out of `data`."""
     listing, validation = read_data(recipe, is_legacy)
     if validation and not is_legacy:
         listing = without_leaks(listing, validation)
@@ -47,7 +47,7 @@ def require_mostly_usable(usable_count: int, skipped: Sequence[Skipped], max_ski
 
 @dataclass(frozen=True)
 class Dataset:
-    """A run's examples. `training` holds an example as often as an epoch meets it. `validation` may be empty."""
+    """A run's examples. `training` lists each example once for each of its repeats. `validation` may be empty."""
 
     training: list[Example] = field(default_factory=list)
     validation: list[Example] = field(default_factory=list)
@@ -59,7 +59,7 @@ class Dataset:
     def read(cls, recipe: Recipe, is_legacy: bool = False) -> "Dataset":
         """Read and split the recipe's data. The result is empty if it names none.
 
-        `is_legacy` reads and splits by the first rules, for a stored run that began under those.
+        `is_legacy` is for a run that nbmem 0.1 began. Its data is read and split by that release's rules.
         """
         listing, given = read_sides(recipe, is_legacy)
         skipped = list(listing.skipped)
@@ -80,7 +80,7 @@ class Dataset:
 
     @property
     def to_sample_from(self) -> list[Example]:
-        """The examples that default samples are made from: the validation ones, or without any some that train."""
+        """The examples that default samples are made from: the validation ones, or else the first training ones."""
         return self.validation or [example for example in self.training[:SAMPLED_FROM] if not example.is_prior]
 
     def fingerprint(self) -> str:
@@ -104,7 +104,7 @@ class Dataset:
         return drive_copies.files_on_drive(self.training + self.validation)
 
     def on_local_disk(self, notify: Callable[[str], None]) -> "Dataset":
-        """Copy whatever is on Google Drive to this machine, and return the same examples with those copies."""
+        """Copy whatever is on Google Drive to this machine, and return the examples with the copies' paths."""
         files = self.files_on_drive()
         if not files:
             return self
@@ -128,7 +128,7 @@ class Dataset:
 
         notices = self.notices + training.notices
         kept, held = training.examples, validation.examples
-        if self.validation and not held:  # By chance, only unusable ones were held out.
+        if self.validation and not held:  # By chance, only unusable examples were held out.
             kept, held = hold_out(kept)
             if not held:
                 notices.append(NOTHING_TO_VALIDATE_ON)

@@ -23,7 +23,7 @@ class Download(NamedTuple):
 def download(hub_id: str, revision: str, file: str, cache: Path | None) -> Download:
     """Download one file into `cache`, or else into the user's Hub cache.
 
-    Weights come by a process of their own, so that the transfer's buffers do not count as the run's host RAM.
+    Weights are downloaded in a subprocess, so that the transfer's buffers do not count as the run's host RAM.
     """
     arguments = hub_id, revision, file, str(cache or "")
     if file.endswith(WEIGHT_SUFFIXES):
@@ -32,7 +32,7 @@ def download(hub_id: str, revision: str, file: str, cache: Path | None) -> Downl
 
 
 def cached_commit(hub_id: str, revision: str) -> str | None:
-    """Return the commit that a branch or a tag stood for when the Hub's cache last noted it."""
+    """Return the commit that a branch or a tag points to in the local Hub cache, which may be out of date."""
     try:
         return (repository_cache(hub_id) / "refs" / revision).read_text().strip() or None
     except OSError:
@@ -42,7 +42,7 @@ def cached_commit(hub_id: str, revision: str) -> str | None:
 def current_commit(hub_id: str, revision: str) -> str | None:
     """Ask the Hub which commit a branch or a tag stands for. Return None if it cannot be reached, or refuses.
 
-    Unlike a download, this leaves the cache's own note of the branch as it is, which other programs rely on.
+    Unlike a download, this does not move the branch's ref in the local Hub cache, which other programs rely on.
     """
     from huggingface_hub import constants, errors, get_hf_file_metadata, hf_hub_url
 
@@ -83,7 +83,7 @@ def _download_here(hub_id: str, revision: str, file: str, cache: str, token: str
         if status == 404 and not isinstance(error, errors.RepositoryNotFoundError | errors.RevisionNotFoundError):
             return Download(None, error.response.headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT))
         if status in (401, 403, 404) and not token:
-            secret = places.secret_token()  # Asked for only now, because Colab may put a question to the user.
+            secret = places.secret_token()  # Asked for only now, because Colab may prompt the user for access.
             if secret:
                 return _download_here(hub_id, revision, file, cache, secret)
     raise InputError(_explain_refusal(hub_id, revision, file, error), setting="model")

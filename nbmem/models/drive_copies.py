@@ -26,7 +26,7 @@ def files_on_drive(examples: Iterable[Example]) -> list[Path]:
 
 
 def copy_to_cache(files: Sequence[Path]) -> None:
-    """Copy files from Drive into nbmem's cache, but for those that are there already."""
+    """Copy files from Drive into nbmem's cache. A file whose copy has the same size and time is skipped."""
     home = places.cache_folder("drive")
     with ThreadPoolExecutor(COPYING_THREADS) as pool:
         list(pool.map(lambda file: _fetch(file, Path(f"{home}{file}")), files))

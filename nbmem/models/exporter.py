@@ -41,7 +41,7 @@ class Exporter:
     lora_component: ClassVar[str] = ""
     # For adapters that peft loads, its `task_type`.
     peft_task: ClassVar[str | None] = None
-    # Whether `export` writes the weights as a checkpoint holds them, so that on a full disk both can be one file.
+    # Whether `export` writes the same file as a checkpoint holds, so that a link to it can save disk space.
     links_checkpoint: ClassVar[bool] = False
 
     def __init__(self, source: Source) -> None:

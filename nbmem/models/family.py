@@ -24,7 +24,7 @@ from nbmem.models.task import Task
 from nbmem.recipe import Recipe
 from nbmem.runs.base_pin import BasePin
 
-# Adapters start at zero and are few, so published recipes give them about ten times the rate of a full fine-tune.
+# Published LoRA recipes use about ten times the learning rate of a full fine-tune.
 LORA_LR_FACTOR = 10
 LOWEST_LORA_LR, HIGHEST_LORA_LR = 1e-4, 5e-4
 
@@ -52,9 +52,9 @@ class Family:
         return float(f"{lora_lr:.2g}")
 
     def pin(self) -> BasePin:
-        """Return the record of which base this is, and keep to it from here on. Call it after `Task.setup`.
+        """Record which base model this is, and use only its files from here on. Call it after `Task.setup`.
 
-        It downloads no weights. Those of a local base are read once, for their digests.
+        It downloads no weights. The weight files of a local base are read once, to compute their digests.
         """
         source = self.source
         weight_files: list[Path] = []

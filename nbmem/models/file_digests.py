@@ -18,7 +18,7 @@ _SHA256 = re.compile(r"[0-9a-f]{64}")
 def digest_of(file: Path) -> str:
     """Return a file's SHA-256. The file is read again only if it has been written to, moved or replaced."""
     status = file.stat()
-    # A copy can restore the time of modification, but no program can set the time of change.
+    # A copy can preserve a file's mtime, but no program can set its ctime.
     return _digest(file.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns)
 
 

@@ -34,7 +34,7 @@ class NetworkSpec:
     rename: Callable[[str], str] = str
     # Runs after `rename`, for files whose tensors are fused or scaled. It is given the shapes that the module wants.
     convert: Callable[[dict[str, Stored], Mapping[str, torch.Size]], dict[str, Stored]] = lambda stored, _: stored
-    # With `random_weights`, gives a tensor's value by its key and shape. None takes PyTorch's default.
+    # With `random_weights`, returns a tensor's initial value from its key and shape, or None for PyTorch's default.
     initial_value: Callable[[str, torch.Size, torch.Generator], Tensor | None] = lambda *_: None
     # Glob patterns of the layers that overflow fp16. "*" is the whole network.
     fp32_layers: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ class Model(ABC):
     def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
         """Return the layers that `checkpointing=deep` may run a slice of rows at a time, such as feed-forward ones.
 
-        Each entry is one module, or a chain that feeds each other directly, and must treat every row on its own.
+        Each entry is one module, or a chain in which each module feeds the next. It must not mix rows (tokens).
         """
         return []
 
@@ -101,7 +101,7 @@ def find_blocks(model: nn.Module) -> list[nn.Module]:
 
 
 def has_layers(module: nn.Module) -> bool:
-    """Return whether a module can be called and has children with parameters, as a block has and a layer has not."""
+    """Return whether a module can be called and has children with parameters. A block does, a Linear does not."""
     if isinstance(module, nn.ModuleList | nn.ModuleDict):
         return False
     return any(next(child.parameters(), None) is not None for child in module.children())

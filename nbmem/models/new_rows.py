@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.errors import InputError
-from nbmem.models.model import Stored
+from nbmem.memory.weight_files import Stored
 
 MOST_SYMBOLS_SHOWN = 12
 
@@ -21,7 +21,7 @@ def with_new_rows(stored: Stored, count: int) -> Stored:
 
     def read_with_new_rows() -> Tensor:
         old = read()
-        # A delta is tied to the exact values of its base. In fp32, a mean's last bits would vary between machines.
+        # A delta file needs the exact values of its base. A mean taken in fp32 would differ between machines.
         mean = old.double().mean(0, keepdim=True).to(old.dtype)
         return torch.cat([old, mean.expand(count, *old.shape[1:])])
 

@@ -15,7 +15,7 @@ from nbmem.models.task import Task
 from nbmem.runs.folder import Sample, WorstExample
 
 DEFAULT_SAMPLE_COUNT = 4
-# Joiners, marks of direction and apostrophes. They are removed, where other punctuation separates words.
+# Zero-width joiners, direction marks and apostrophes. These are deleted, whereas other punctuation becomes a space.
 _IGNORED_MARK = regex.compile(r"[\p{Default_Ignorable_Code_Point}'’]")
 _PUNCTUATION = regex.compile(r"[\p{P}\p{S}]")
 # A letter of a script that has no spaces between words. The last class is Thai, Lao, Khmer, Burmese and the like.
@@ -41,7 +41,7 @@ class RecognitionTask(Task[Clip]):
     def worst_examples(
         self, trainer: LoadedModel, examples: Sequence[Clip], answers: Sequence[tuple[Clip, str]], count: int
     ) -> list[WorstExample]:
-        """Rank the clips by character error rate. In a clip of one word, any slip is a word error rate of 100%."""
+        """Rank the clips by character error rate. In a clip of one word, any typo is a word error rate of 100%."""
         wrong = []
         for clip, heard in answers:
             rate = _character_error_rate(clip.text, heard)
@@ -111,7 +111,7 @@ def error_rates(references: Sequence[str], hypotheses: Sequence[str]) -> dict[st
 
 
 def _character_error_rate(reference: str, hypothesis: str) -> float:
-    """Return one clip's rate. For a silent clip, any word is all wrong."""
+    """Return one clip's rate. If its reference is empty, any output counts as 100% wrong."""
     rates = error_rates([reference], [hypothesis])
     if rates:
         return rates["cer"]

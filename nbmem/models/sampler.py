@@ -9,7 +9,7 @@ from nbmem.runs.folder import Sample
 
 
 class Sampler:
-    """Makes samples during and after a run. This base class makes none."""
+    """Makes samples during and after a run. This base class makes no samples."""
 
     # About how many forward passes one sample takes, so that the run can tell its cost beforehand.
     passes_per_sample: int = 1
@@ -20,7 +20,7 @@ class Sampler:
         return False
 
     def requests(self, asked: Sequence[str], validation: Sequence[Any]) -> list[Any]:
-        """Turn the user's files or prompts into examples to sample from. If none is asked for, choose a few."""
+        """Turn the user's files or prompts into examples to sample from. If there are none, choose a few."""
         return []
 
     def sample(self, trainer: LoadedModel, requests: Sequence[Any], stem: Path) -> list[Sample]:

@@ -1,4 +1,4 @@
-"""A network as the one file that people pass around, in the layout of its authors' code.
+"""Reads and writes single-file checkpoints, as ComfyUI loads them, in the layout of the model's original code.
 
 Such a file differs from diffusers' layout in three ways: its layers have other names, some that diffusers keeps apart
 (such as q, k and v) are one fused matrix, and a few have their two halves in the other order. A family describes that
@@ -37,7 +37,7 @@ _ENDINGS = {"scale": "weight", "scale_weight": "weight_scale"}
 def tensors_in(file: Path) -> dict[str, Header | None]:
     """Return each tensor's name, with its dtype and shape where the file has a header. Empty for any other file.
 
-    Of a torch file it returns every string in its pickle, which is parsed and never run.
+    For a torch file, the names are all the strings in its pickle, which is parsed and never run.
     """
     try:
         with file.open("rb") as stream:
@@ -67,9 +67,9 @@ def _pickled_strings(file: Path) -> list[str]:
 
 
 def in_blocks(original: str, own: str, layers: Mapping[str, Sequence[str]]) -> dict[str, list[str]]:
-    """Turn the layers of one block into entries of `Layout.layers`, for every block of a list.
+    """Turn the layers of one block into entries of `Layout.layers` that match every block of a ModuleList.
 
-    The list is called `original` in the file, and `own` in diffusers.
+    The ModuleList is called `original` in the file, and `own` in diffusers.
     """
     return {f"{original}.N.{layer}": [f"{own}.N.{part}" for part in parts] for layer, parts in layers.items()}
 
@@ -102,7 +102,7 @@ class Layout:
         return network
 
     def pieces(self, names: Collection[str]) -> dict[str, list[str]]:
-        """Group diffusers' tensors by the original tensor that they make up. One in no layer keeps its own name."""
+        """Map each original tensor to the diffusers tensors in it. A tensor that `layers` lacks maps to itself."""
         block_numbers = dict.fromkeys(re.findall(r"\.\d+\.", " ".join(names)))
         groups = {}
         for number in block_numbers:
@@ -144,7 +144,7 @@ class Layout:
         return converted
 
     def write(self, file: Path, weights: "ExportedWeights", fp8: bool) -> None:
-        """Write the network in the original layout. With `fp8` its matrices are in 8 bits, but not biases and norms."""
+        """Write the network in the original layout. With `fp8`, only its weight matrices are stored in 8 bits."""
         import torch
 
         from nbmem.memory.tensor_files import write_tensors

@@ -3,12 +3,13 @@
 The problem: a base model can change under a run. A repository gets a new commit, a folder is trained into again, or
 another machine has the fp32 files in its cache where this one had the fp16 ones.
 
-The method: a source notes which commit and which files it has used, and `Source.pin` returns that record. A source
-that is given the pin again asks the Hub for those very files, and compares each local file with its digest.
+The method: a source records which commit and which files it has used. That record is the pin, which `Source.pin`
+returns. A source that is given a pin asks the Hub for exactly those files, and checks each local file's digest.
 
 Invariants:
 - A source resolves one commit for each repository, and passes it to every lookup and download.
-- A local file is compared only when it is asked for. So a run that needs no weights of its base does not miss them.
+- A local file is checked only when it is asked for, or by `check_files`. So a run that no longer needs its base's
+  weights can resume without them.
 - `local` never uses the network, and nor does `config` for a model of the catalog.
 """
 
@@ -45,7 +46,7 @@ class ModelSpec:
 
 
 class Usage:
-    """What a source has used so far, and the pin that it must keep to. Copies of a source share one."""
+    """The commits and files that a source has used so far, and the pin that they must match. Its copies share this."""
 
     def __init__(self, pin: BasePin | None = None) -> None:
         self.pin = pin or BasePin()
@@ -63,7 +64,7 @@ class Source:
     folder: Path | None = None
     entry: ModelSpec | None = None
     random_weights: bool = False
-    file: Path | None = None  # Where the model is one weight file, as people pass them around.
+    file: Path | None = None  # Set if the model is a single-file checkpoint.
     downloads: Path | None = None  # Where new downloads go, in place of the user's Hub cache.
     revision: str | None = None  # The branch, tag or commit of NAME@REVISION.
     usage: Usage = field(default_factory=Usage, compare=False, repr=False)
@@ -116,10 +117,10 @@ class Source:
             raise InputError(f"{path} is damaged. Restore it, or delete it if it was downloaded.") from None
 
     def weight_files(self, *candidates: str) -> list[Path]:
-        """Return one of these weight files, whole or in shards, after downloading it if need be.
+        """Return the path of one of these candidate files, or the paths of its shards. Download them if need be.
 
-        That is the one that the pin names. Failing that it is the first that the model has. Until there is a pin, one
-        that is on this machine comes before one that would have to be downloaded.
+        The candidate that the pin names is chosen, or else the first that the model has. Until there is a pin, a
+        candidate that is on this machine is preferred to one that would have to be downloaded.
         """
         pin = self.usage.pin
         pinned = {*pin.hub_files, *(name for name, digest in pin.local_files.items() if digest != ABSENT)}
@@ -162,7 +163,7 @@ class Source:
         return any(path.is_relative_to(downloads.repository_cache(self.hub_id, one)) for one in (None, self.downloads))
 
     def itemsize(self) -> int:
-        """Return the bytes that one of the released weights takes."""
+        """Return the bytes per parameter of the released weights."""
         if self.random_weights:
             return 4
         if self.entry:  # A download that is too small for fp32 weights has 16-bit ones.
@@ -208,7 +209,7 @@ class Source:
         return self.usage.commits.get(self.hub_id)
 
     def pin(self, weight_files: Sequence[Path] = ()) -> BasePin:
-        """Return the record of what has been used so far, and keep to it from here on.
+        """Return a pin of the commits and files used so far. From here on, this source enforces it.
 
         `weight_files` are further files of the model's folder, which will be read later.
         """

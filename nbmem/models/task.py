@@ -23,7 +23,7 @@ class Encoder:
 
     # A network of its own, or the name of a submodule of the trained one.
     part: NetworkSpec | str
-    # What of an example its outputs depend on. This is the key of its cache.
+    # The field of an example that the encoder's outputs depend on. It is the key of the encoder's cache.
     reads: Literal["file", "text"]
     # Makes its inputs for one example, on the host.
     inputs: Callable[[Any], Tensors]
@@ -33,9 +33,9 @@ class Encoder:
     run: Callable[[nn.Module, Tensors, torch.dtype], Tensors]
     # The values of the options that change its outputs.
     settings: tuple[Any, ...] = ()
-    # Why it cannot be cached, if its inputs differ at every step.
+    # If its inputs differ at every step, the reason, for messages. Its outputs are then not cached.
     never_cached: str = ""
-    # Blocks that each take only the output of the one before. An encoder too large for the GPU runs them in turn.
+    # Blocks that each take only the output of the one before. If the encoder does not fit, they load in turn.
     blocks: Callable[[Any], list[nn.Module]] = lambda _: []
     # The indices of the blocks whose outputs `run` itself uses.
     tapped_blocks: tuple[int, ...] = ()
@@ -47,7 +47,7 @@ class Task(ABC, Generic[E]):
     A forecast downloads nothing, so until `setup` is called a task may use only `Source.config` and `Source.local`.
     """
 
-    # The value that each input is padded with in a batch, where that is not 0.
+    # The value that each input is padded with in a batch. Inputs that are not listed are padded with 0.
     padding: ClassVar[Mapping[str, float]] = {}
     # Whether each example has one right output, so that `worst_examples` can rank them.
     has_one_right_output: ClassVar[bool] = False
@@ -72,7 +72,7 @@ class Task(ABC, Generic[E]):
         return []
 
     def advice(self, examples: Sequence[E]) -> list[str]:
-        """Return sentences for the forecast on options that would gain much on this data."""
+        """Return advice for the forecast to show, on options that would help much with this data."""
         return []
 
     def probe_examples(self, training: Sequence[E]) -> list[E]:

@@ -1,4 +1,8 @@
-"""Reads and writes the `model` section of an F5-TTS config, under upstream's names. Nothing here imports torch."""
+"""Reads and writes the `model` section of an F5-TTS config, under upstream's names. Nothing here imports torch.
+
+"Upstream" in this package is the authors' code, SWivid/F5-TTS. The "filler" is the token that pads a text to the
+length of its mel spectrogram.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +19,7 @@ MEL_SPEC = {
     "n_fft": FFT_SAMPLES,
     "mel_spec_type": "vocos",
 }
-# v0 is the first F5-TTS, and E2-TTS. The versions have the same tensors, and compute different things with them.
+# v0 is the original F5-TTS and also E2-TTS. The versions have the same tensors, and compute different things with them.
 VERSIONS: dict[str, dict[str, Any]] = {
     "v0": {"text_mask_padding": False, "pe_attn_head": 1},
     "v1": {"text_mask_padding": True, "pe_attn_head": None},
@@ -28,7 +32,7 @@ _KEYS_BY_BACKBONE = {
     "MMDiT": (*_SHARED_KEYS, "attn_mask_enabled"),
 }
 BACKBONE_NAMES = tuple(_KEYS_BY_BACKBONE)
-_FIXED = {"text_embedding_average_upsampling": False, "skip_connect_type": "concat"}  # nbmem has only these values.
+_FIXED = {"text_embedding_average_upsampling": False, "skip_connect_type": "concat"}  # The only values supported.
 _LEFT_TO_THE_RECIPE = ("attn_backend", "checkpoint_activations")  # They change how the model computes, not what.
 
 

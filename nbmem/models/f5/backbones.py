@@ -50,9 +50,9 @@ class DiTBlock(nn.Module):
         self.attn = Attention(arch)
         self.ff = FeedForward(arch)
 
-    def forward(self, audio: Tensor, time: Tensor, valid: Tensor, turns: Tensor) -> Tensor:
+    def forward(self, audio: Tensor, time: Tensor, valid: Tensor, rope: Tensor) -> Tensor:
         shift, scale, *gates = self.attn_norm(time)
-        attended = self.attn(modulate(audio, scale, shift), valid, turns)
+        attended = self.attn(modulate(audio, scale, shift), valid, rope)
         return _finish_block(audio, attended, self.ff, *gates)
 
 
@@ -75,10 +75,10 @@ class DiT(nn.Module):
     ) -> Tensor:
         embedded = self.input_embed(noisy, known, self.text_embed(ids, valid, drop_text), valid)
         time = self.time_embed(time, noisy.dtype)
-        turns = self.rotary_embed(embedded)
+        rope = self.rotary_embed(embedded)
         audio = embedded
         for block in self.transformer_blocks:
-            audio = block(audio, time, valid, turns)
+            audio = block(audio, time, valid, rope)
         if self.long_skip_connection:
             audio = self.long_skip_connection(torch.cat([audio, embedded], -1))
         return self.proj_out(modulate(audio, *self.norm_out(time)))
@@ -105,11 +105,11 @@ class UNetTBlock(nn.Module):
         for index, part in enumerate(parts):
             self.add_module(str(index), part)
 
-    def forward(self, audio: Tensor, valid: Tensor, turns: Tensor, skip: Tensor | None = None) -> Tensor:
+    def forward(self, audio: Tensor, valid: Tensor, rope: Tensor, skip: Tensor | None = None) -> Tensor:
         join, attention_norm, attention, feed_forward_norm, feed_forward = self.children()
         if skip is not None:
             audio = join(torch.cat([audio, skip], -1))
-        audio = audio + attention(attention_norm(audio), valid, turns)
+        audio = audio + attention(attention_norm(audio), valid, rope)
         return audio + feed_forward(feed_forward_norm(audio))
 
 
@@ -135,14 +135,14 @@ class UNetT(nn.Module):
         # The time joins the sequence as its first position.
         audio = torch.cat([self.time_embed(time, noisy.dtype), audio], 1)
         valid = functional.pad(valid, (1, 0), value=True)
-        turns = self.rotary_embed(audio)
+        rope = self.rotary_embed(audio)
         half = len(self.layers) // 2
         skips = []
         for layer in self.layers[:half]:
             skips.append(audio)
-            audio = layer(audio, valid, turns)
+            audio = layer(audio, valid, rope)
         for layer in self.layers[half:]:
-            audio = layer(audio, valid, turns, skips.pop())
+            audio = layer(audio, valid, rope, skips.pop())
         return self.proj_out(self.norm_out(audio[:, 1:]))
 
 
@@ -154,17 +154,17 @@ class JointAttention(AttentionBase):
         self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm = Projections.build(arch)
         self.to_out_c = nn.Identity() if last else nn.Linear(arch.heads * arch.dim_head, arch.dim)
 
-    def forward(self, audio: Tensor, text: Tensor, valid: Pair, turns: Pair) -> Pair:
+    def forward(self, audio: Tensor, text: Tensor, valid: Pair, rope: Pair) -> Pair:
         text_projections = Projections(self.to_q_c, self.to_k_c, self.to_v_c, self.c_q_norm, self.c_k_norm)
-        from_audio = self.project(audio, turns[0], self.audio_projections())
-        from_text = self.project(text, turns[1], text_projections)
+        from_audio = self.project(audio, rope[0], self.audio_projections())
+        from_text = self.project(text, rope[1], text_projections)
         joined = [torch.cat(pair, 1) for pair in zip(from_audio, from_text, strict=True)]
         audio, text = self.attend(joined, torch.cat(valid, 1)).split([audio.shape[1], text.shape[1]], 1)
         return zero_padding(self.to_out(audio), valid[0]), zero_padding(self.to_out_c(text), valid[1])
 
 
 class JointBlock(nn.Module):
-    """A DiT block for each of MMDiT's streams. Nothing reads the last block's text, so that only feeds attention."""
+    """A DiT block for each of MMDiT's streams. In the last block, the text stream only feeds attention."""
 
     def __init__(self, arch: Architecture, last: bool) -> None:
         super().__init__()
@@ -174,13 +174,13 @@ class JointBlock(nn.Module):
         self.ff_x = FeedForward(arch)
         self.ff_c = None if last else FeedForward(arch)
 
-    def forward(self, audio: Tensor, text: Tensor, time: Tensor, valid: Pair, turns: Pair) -> Pair:
+    def forward(self, audio: Tensor, text: Tensor, time: Tensor, valid: Pair, rope: Pair) -> Pair:
         shift, scale, *audio_gates = self.attn_norm_x(time)
         if self.ff_c:
             text_shift, text_scale, *text_gates = self.attn_norm_c(time)
         else:
             text_scale, text_shift = self.attn_norm_c(time)  # Upstream's final norms have the other order.
-        attended = self.attn(modulate(audio, scale, shift), modulate(text, text_scale, text_shift), valid, turns)
+        attended = self.attn(modulate(audio, scale, shift), modulate(text, text_scale, text_shift), valid, rope)
         audio = _finish_block(audio, attended[0], self.ff_x, *audio_gates)
         if self.ff_c:
             text = _finish_block(text, attended[1], self.ff_c, *text_gates)
@@ -233,9 +233,9 @@ class MMDiT(nn.Module):
         audio = self.audio_embed(noisy, known)
         text = self.text_embed(ids, drop_text)
         time = self.time_embed(time, noisy.dtype)
-        turns = self.rotary_embed(audio), self.rotary_embed(text)
+        rope = self.rotary_embed(audio), self.rotary_embed(text)
         for block in self.transformer_blocks:
-            audio, text = block(audio, text, time, (valid, ids > 0), turns)
+            audio, text = block(audio, text, time, (valid, ids > 0), rope)
         return self.proj_out(modulate(audio, *self.norm_out(time)))
 
 

@@ -20,7 +20,8 @@ TOKEN_EMBEDDING = "text_embed.text_embed.weight"
 class Checkpoint:
     """One backbone in a weight file. Upstream's files hold trained weights, their moving average, or both.
 
-    Of both, the average is taken. `prefix` stands before its keys in the file, and `shapes` has them without it.
+    If a file has both, the average is used. The backbone's keys in the file begin with `prefix`. The keys of `shapes`
+    do not.
     """
 
     def __init__(self, file: Path) -> None:
@@ -55,7 +56,7 @@ class Checkpoint:
         return self._rows(TOKEN_EMBEDDING) - 1
 
     def implied_config(self, version: str) -> dict[str, Any]:
-        """Return the `model` section that these shapes imply. They cannot tell the `version`, which may be auto."""
+        """Return the `model` section that these shapes imply. They do not show the `version`: auto guesses it."""
         dim = self._rows("time_mlp.0.weight")
         dim_head = 2 * self._rows("inv_freq")
         arch: dict[str, Any] = {
@@ -88,7 +89,7 @@ class Checkpoint:
         return self._shape(ending)[0]
 
     def _count(self, pattern: str) -> int:
-        """Count the different beginnings of names that match a pattern, such as the numbered blocks."""
+        """Count the distinct prefixes of tensor names that match a pattern, such as the numbered blocks."""
         matches = (re.match(pattern, key) for key in self.shapes)
         return len({match[0] for match in matches if match})
 

@@ -15,8 +15,8 @@ from torch.nn import functional
 from nbmem.models.f5.frames import MEL_BINS
 from nbmem.models.model import Tensors
 
-LEAST_HIDDEN_SHARE = 0.7
-GUIDANCE = 2.0
+LEAST_HIDDEN_SHARE = 0.7  # The hidden span covers from this share of a clip's frames up to all of them.
+GUIDANCE = 2.0  # The strength of classifier-free guidance, as in upstream.
 
 
 def draw_inputs(mel: Tensor, ids: Tensor, generator: torch.Generator) -> Tensors:
@@ -64,7 +64,7 @@ def continue_mel(
     """Return the frames that follow the reference, up to the length of the noise, by guided Euler steps."""
     known = functional.pad(reference, (0, 0, 0, noise.shape[1] - reference.shape[1])).to(dtype)
     valid = torch.ones(noise.shape[:2], dtype=torch.bool, device=noise.device)
-    # The steps are short at first, where the outline of the speech is decided.
+    # Upstream's sway sampling: the steps are short at first, where the outline of the speech is decided.
     times = [1 - math.cos(math.pi / 2 * step / steps) for step in range(steps + 1)]
     mel = noise
     for start, end in itertools.pairwise(times):

@@ -12,7 +12,7 @@ LONGEST_S = 30
 
 
 def frame_count(duration_s: float) -> int:
-    """Return the frames of so much sound. They are centred on each hop, so there is one more than there are hops."""
+    """Return the number of mel frames in a duration. Frames are centred, so there is one more than there are hops."""
     return round(duration_s * SAMPLE_RATE) // HOP_SAMPLES + 1
 
 

@@ -21,7 +21,7 @@ def zero_padding(sequence: Tensor, valid: Tensor) -> Tensor:
 
 def modulate(sequence: Tensor, scale: Tensor, shift: Tensor) -> Tensor:
     """Normalise the sequence, then scale and shift it by values that come from the flow's time."""
-    # Autocast widens the norm's result, and backward would keep it that wide.
+    # Autocast returns the norm's result in fp32, and backward would keep it at that size.
     normed = functional.layer_norm(sequence, sequence.shape[-1:], eps=EPS).to(sequence.dtype)
     return normed * (1 + scale) + shift
 
@@ -32,7 +32,7 @@ def frequencies(width: int, device: torch.device | None = None) -> Tensor:
 
 
 def add_positions(sequence: Tensor, last_position: int | None = None) -> Tensor:
-    """Add cosines and sines of the position. Positions past `last_position` are all taken for that one."""
+    """Add cosines and sines of the position. Positions are capped at `last_position`."""
     positions = torch.arange(sequence.shape[1], device=sequence.device).clamp(0, last_position)
     angles = positions[:, None] * frequencies(sequence.shape[2], sequence.device)
     return sequence + torch.cat([angles.cos(), angles.sin()], -1).to(sequence.dtype)
@@ -62,16 +62,16 @@ class Rotary(nn.Module):
         self.register_buffer("inv_freq", frequencies(head_width))
 
     def forward(self, sequence: Tensor) -> Tensor:
-        """Return the `turns` that `rotate` takes: cosines and sines, [2, positions, 1, half a head]."""
+        """Return the `rope` that `rotate` takes: cosines and sines, [2, positions, 1, head_width / 2]."""
         angles = torch.arange(sequence.shape[1], device=sequence.device)[:, None, None] * self.inv_freq
         return torch.stack([angles.cos(), angles.sin()])
 
 
-def rotate(heads: Tensor, turns: Tensor, count: int | None = None) -> Tensor:
-    """Turn adjacent channels of [batch, positions, heads, width] by position: in the first `count` heads, or in all."""
+def rotate(heads: Tensor, rope: Tensor, count: int | None = None) -> Tensor:
+    """Apply rotary positions to [batch, positions, heads, width]: in the first `count` heads, or in all."""
     if count is not None:
-        return torch.cat([rotate(heads[:, :, :count], turns), heads[:, :, count:]], 2)
-    cos, sin = turns.to(heads.dtype)
+        return torch.cat([rotate(heads[:, :, :count], rope), heads[:, :, count:]], 2)
+    cos, sin = rope.to(heads.dtype)
     even, odd = heads.unflatten(-1, (-1, 2)).unbind(-1)
     return torch.stack([even * cos - odd * sin, odd * cos + even * sin], -1).flatten(-2)
 
@@ -111,7 +111,7 @@ class Projections(NamedTuple):
 
     @classmethod
     def build(cls, arch: Architecture) -> "Projections":
-        """Make new ones. The norms do nothing unless the architecture asks for them."""
+        """Make the five layers. The norms do nothing unless the architecture asks for them."""
 
         def linear() -> nn.Module:
             return nn.Linear(arch.dim, arch.heads * arch.dim_head)
@@ -135,19 +135,19 @@ class AttentionBase(nn.Module):
         """Return the audio stream's layers."""
         return Projections(self.to_q, self.to_k, self.to_v, self.q_norm, self.k_norm)
 
-    def project(self, sequence: Tensor, turns: Tensor, layers: Projections) -> list[Tensor]:
+    def project(self, sequence: Tensor, rope: Tensor, layers: Projections) -> list[Tensor]:
         """Return the queries, keys and values, each [batch, positions, heads, width], with the first two rotated."""
         query, key, value = (
             linear(sequence).unflatten(-1, (self.arch.heads, -1)) for linear in (layers.to_q, layers.to_k, layers.to_v)
         )
         query = layers.q_norm(query)
         key = layers.k_norm(key)
-        query = rotate(query.to(value.dtype), turns, self.arch.pe_attn_head)
-        key = rotate(key.to(value.dtype), turns, self.arch.pe_attn_head)
+        query = rotate(query.to(value.dtype), rope, self.arch.pe_attn_head)
+        key = rotate(key.to(value.dtype), rope, self.arch.pe_attn_head)
         return [query, key, value]
 
     def attend(self, projected: list[Tensor], valid: Tensor) -> Tensor:
-        """Mix the values. As upstream does by default, it attends to padding too, unless the config masks that."""
+        """Run attention. As upstream does, it attends to padding too, unless `attn_mask_enabled` is set."""
         query, key, value = (part.transpose(1, 2) for part in projected)
         mask = valid[:, None, None] if self.arch.attn_mask_enabled else None
         return functional.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2)
@@ -156,13 +156,13 @@ class AttentionBase(nn.Module):
 class Attention(AttentionBase):
     """Self-attention with rotary positions."""
 
-    def forward(self, sequence: Tensor, valid: Tensor, turns: Tensor) -> Tensor:
-        projected = self.project(sequence, turns, self.audio_projections())
+    def forward(self, sequence: Tensor, valid: Tensor, rope: Tensor) -> Tensor:
+        projected = self.project(sequence, rope, self.audio_projections())
         return zero_padding(self.to_out(self.attend(projected, valid)), valid)
 
 
 class ConvPositions(nn.Module):
-    """Tells each frame about its neighbours, by two wide convolutions on a residual branch."""
+    """A convolutional position embedding: two wide convolutions on a residual branch."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -195,7 +195,7 @@ class ConvNeXt(nn.Module):
 
 
 class ResponseNorm(nn.Module):
-    """ConvNeXt V2's global response norm, which scales each channel by its size against the others'."""
+    """ConvNeXt V2's global response norm, which scales each channel by its norm relative to the others'."""
 
     def __init__(self, width: int) -> None:
         super().__init__()

@@ -135,7 +135,7 @@ class F5Model(Model):
 
     def _initial_value(self, key: str, shape: torch.Size, generator: torch.Generator) -> Tensor | None:
         """Return upstream's initial value where it differs from a linear layer's or a norm's."""
-        # A modulated backbone starts with the gates of every block shut, and with an output of zero.
+        # A modulated backbone starts with every block's gates and its output at zero (adaLN-Zero).
         is_modulated = self.config["backbone"] != "UNetT"
         if is_modulated and re.search(r"attn_norm|norm_out|proj_out", key):
             return torch.zeros(shape)

@@ -25,7 +25,7 @@ from nbmem.runs.folder import Sample
 IDEAL_REFERENCE_S = 6
 LONGEST_PIECE_S = 15  # A long text is spoken in pieces, which bounds the memory.
 REFERENCE_RMS = 0.1  # A quieter reference is raised to this, and the result is lowered again.
-SHORTEST_TEXT_BYTES = 10  # A lone word takes longer than its letters would in a sentence.
+SHORTEST_TEXT_BYTES = 10  # A shorter text gets the time of this many bytes, because a lone word is spoken slowly.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -121,7 +121,7 @@ class F5Sampler(Sampler):
             return torch.cat(waves)
 
     def _generate_mels(self, trainer: LoadedModel, request: Request, reference_mel: Tensor) -> list[Tensor]:
-        """Return the frames of each piece of the prompt. The model is told how many, by the reference's pace."""
+        """Return the mel frames of each piece of the prompt. Their number follows from the reference's pace."""
         frames_per_byte = len(reference_mel) / len(request.text.encode())
         generator = torch.Generator().manual_seed(0)
         mels = []
@@ -148,7 +148,7 @@ class F5Sampler(Sampler):
 
 
 def pieces(text: str, max_bytes: int) -> Iterator[str]:
-    """Cut a text into pieces of at most so many bytes: after punctuation, or else between words, or else anywhere."""
+    """Cut a text into pieces of at most `max_bytes`: after punctuation, or else between words, or else anywhere."""
     while len(text.encode()) > max_bytes:
         head = text.encode()[:max_bytes].decode(errors="ignore") or text[0]
         pause = re.match(r".*(?:[.!?,;:] |[。！？，；：])", head) or re.match(r".* ", head)

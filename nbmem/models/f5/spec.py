@@ -49,7 +49,7 @@ def _parse_path(value: Any) -> str:
 
 def _model(name: str, hub_id: str | None, parameters: int, config: dict[str, Any]) -> ModelSpec:
     configs = {files.CONFIG: {"model": config}}
-    if hub_id is None:  # It can only train from scratch, which takes a higher rate.
+    if hub_id is None:  # It can only train from scratch, which needs a higher learning rate.
         return ModelSpec(name, None, parameters, 0, "no released weights", configs, lr=7.5e-5)
     return ModelSpec(name, hub_id, parameters, 4 * (parameters + _VOCOS_PARAMETERS), "CC-BY-NC-4.0", configs)
 

@@ -4,7 +4,7 @@ A run records its choices in `from_data`, so that it can resume and export after
 
     tokens            From scratch, with no vocab.txt: the tokens that were gathered from the data.
     added_tokens      The tokens of the transcripts that the vocabulary lacked, in the order of their rows.
-    replaces_unknown  Whether other signs stand in for such tokens instead, as in runs of earlier releases.
+    replaces_unknown  Whether such tokens are replaced by known ones instead, as in runs of earlier releases.
     config            For weights that came with no config: the one that they imply.
     is_version_open   Whether that config's version is still a guess, which the model's loss must settle.
 """
@@ -36,16 +36,16 @@ from nbmem.models.task import Task
 # All released models share this vocabulary.
 RELEASED_VOCABULARY_HUB_ID = "SWivid/F5-TTS"
 RELEASED_VOCABULARY_FILE = "F5TTS_v1_Base/vocab.txt"
-# For classifier-free guidance, so many of the steps hide the known frames, and so many hide the text as well.
+# For classifier-free guidance, the share of steps that drop the known frames, and the share that drop the text too.
 DROP_AUDIO_SHARE = 0.3
 DROP_BOTH_SHARE = 0.2
-CLIPS_FOR_VERSION = 4
+CLIPS_FOR_VERSION = 4  # The losses as v0 and as v1 are compared on this many clips.
 CLEARLY_LOWER = 0.9  # A loss is clearly lower than another if it is under this share of it.
 CONTROL_TOKEN = re.compile(r"<\|[^|<>]*\|>")
 
 
 class F5Task(Task[Clip]):
-    """Trains by flow matching on batches of like length, and gives the model a token for all that is said."""
+    """Trains by flow matching on batches of similar length, and adds a token for each new symbol in the data."""
 
     vocabulary: Vocabulary  # With the tokens that this run adds. Known after `setup`.
 
@@ -111,9 +111,9 @@ class F5Task(Task[Clip]):
                 f"{source.name} has no released weights. Set `random_weights` to train from scratch.",
                 setting="random_weights",
             )
-        states_own_vocabulary = self._is_new_run and self._model.tokenizer != "pinyin"
+        needs_own_vocabulary = self._is_new_run and self._model.tokenizer != "pinyin"
         file = None
-        if (source.entry or source.file) and not states_own_vocabulary:
+        if (source.entry or source.file) and not needs_own_vocabulary:
             file = source.secondary(RELEASED_VOCABULARY_HUB_ID).fetch(RELEASED_VOCABULARY_FILE)
         if file is None:
             raise InputError(f"{source.name} has no vocab.txt. Add the one that its weights were trained with.")
@@ -186,7 +186,7 @@ class F5Task(Task[Clip]):
         better, worse = sorted(losses, key=losses.__getitem__)
         if losses[better] < CLEARLY_LOWER * losses[worse]:
             return better
-        has_learnt = losses[better] < CLEARLY_LOWER * untrained_loss  # If it has not, no version can be wrong.
+        has_learnt = losses[better] < CLEARLY_LOWER * untrained_loss  # Untrained weights suit either version.
         if self._model.checkpoint.shows_v0 or not has_learnt:
             return suggested
         raise InputError(
@@ -205,7 +205,7 @@ class F5Task(Task[Clip]):
                 f"The weights have no config. They are a {arch.backbone} of {arch.depth} blocks, {arch.version}."
             )
         if source.file and not self._model.own_tokens and not source.random_weights:
-            notices.append("There is no vocab.txt beside the weights. They are of the released one's size, and get it.")
+            notices.append("There is no vocab.txt beside the weights, so the released vocabulary is used.")
         if self.from_data["added_tokens"]:
             notices.append(f"The vocabulary gets new tokens for {describe_symbols(self.from_data['added_tokens'])}.")
         if source.random_weights and not vocoder.find_vocoder(source).local(vocoder.WEIGHTS):
@@ -215,7 +215,7 @@ class F5Task(Task[Clip]):
     # From examples to batches.
 
     def batches(self, examples: Sequence[Clip], batch_size: int, rng: random.Random) -> list[list[Clip]]:
-        """Group clips of like length, under a budget of frames that counts their padding."""
+        """Group clips of similar length, under a budget of frames that counts their padding."""
         shuffled = rng.sample(list(examples), len(examples))
         batches: list[list[Clip]] = []
         for clip in sorted(shuffled, key=_frames):

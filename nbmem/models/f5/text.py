@@ -15,7 +15,8 @@ from nbmem.models.new_rows import describe_symbols
 
 _PLAIN_PUNCTUATION = str.maketrans(";“”‘’", ",\"\"''")
 _CHINESE = re.compile("[\u3100-\u9fff]+")
-# Where jieba cuts text that has no Chinese in it, the five Latin words of its dictionary included.
+# Splits text without Chinese into words as jieba does, so that it needs no jieba. AT&T, C++ and C# are in its
+# dictionary.
 _WORD = re.compile(r"AT&T|[Cc](?:\+\+|#)|[A-Za-z0-9]+(?:[._-][A-Za-z0-9]+)*%?|[+#&._%-]+|.", re.DOTALL)
 
 
@@ -27,7 +28,7 @@ def tokenize(text: str, tokenizer: str = "pinyin") -> list[str]:
     words = _chinese_words(text) if _CHINESE.search(text) else _WORD.findall(text)
     tokens: list[str] = []
     for word in words:
-        # Upstream puts a space before a Latin word, unless one of these four is there.
+        # Upstream puts a space before a Latin word, unless it follows one of these four characters.
         if word.isascii() and len(word) > 1 and tokens and tokens[-1] not in (" ", ":", "'", '"'):
             tokens.append(" ")
         if _CHINESE.fullmatch(word):
@@ -81,7 +82,7 @@ def tokenizer_for(tokens: Sequence[str]) -> str:
 class Vocabulary:
     """A token's id is its line in vocab.txt, counted from 1. Id 0 is the filler, which also pads batches.
 
-    With `replaces_unknown`, other signs stand in for those that it lacks. That is only for runs that began that way.
+    With `replaces_unknown`, an unknown token is replaced by a known one. Only runs that nbmem 0.1 began use that.
     """
 
     def __init__(self, tokens: Sequence[str], tokenizer: str = "pinyin", replaces_unknown: bool = False) -> None:

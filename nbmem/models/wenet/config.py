@@ -72,7 +72,7 @@ class FeatureConfig:
     time_masks: tuple[int, int] = (0, 0)  # This and the next two are a number of spans, and their greatest width.
     frequency_masks: tuple[int, int] = (0, 0)
     substitutions: tuple[int, int] = (0, 0)
-    most_trimmed: int = 0  # Frames at the end.
+    most_trimmed: int = 0  # The most frames that `spec_trim` cuts off the end.
 
 
 @dataclass(frozen=True)
@@ -86,14 +86,14 @@ class Config:
     loss: LossConfig
     features: FeatureConfig
     cmvn: bool  # Whether features are normalised by a global mean and variance.
-    unit_count: int | None  # A recipe that was never trained does not say.
+    unit_count: int | None  # None in the config of a model that was never trained.
     sos: int  # The units that start and end a transcript. -1 is the last unit.
     eos: int
     whole_words: bool  # Whether the units are words, and not characters.
     word_piece_file: str | None  # The name of the SentencePiece model, if the units are word pieces.
 
 
-# Settings of which nbmem has only one value, with that value. None means that the setting must be absent.
+# Settings for which nbmem supports only one value, with that value. None means that the setting must be absent.
 _FIXED_IN_STACKS = {
     "normalize_before": True,
     "query_bias": True,
@@ -213,7 +213,7 @@ class _Document:
         return kind(**{key: self._field(name, key, default) for key, default in defaults.items()})
 
     def _field(self, section: str, key: str, default: Any) -> Any:
-        """Read one field of a section. Its default tells its type, and whether it may be 0."""
+        """Read one field of a section. It has its default's type. An integer may be 0 only if its default is."""
         name = f"{section}.{key}"
         if key in _CHOICES:
             return self.choose(name, *_CHOICES[key])

@@ -19,11 +19,11 @@ HOP_SAMPLES = 160  # 10 ms.
 FFT_SAMPLES = 512
 PRE_EMPHASIS = 0.97
 LOWEST_HZ = 20
-SHORTEST_TRIMMED_FRAMES = 23  # Two encoded frames at any rate of subsampling.
+SHORTEST_TRIMMED_FRAMES = 23  # Trimming must leave two encoded frames at any rate of subsampling.
 
 
 def frame_count(samples: int) -> int:
-    """Return how many whole windows fit into so many samples."""
+    """Return how many whole windows fit into this many samples."""
     return 1 + (samples - WINDOW_SAMPLES) // HOP_SAMPLES
 
 
@@ -96,7 +96,7 @@ class Statistics:
 
     @classmethod
     def read(cls, file: Path, bins: int) -> "Statistics":
-        """Read the file, and raise unless it gives a finite mean and variance for each of so many bins."""
+        """Read the file, and raise unless it gives a finite mean and variance for each of the `bins`."""
         try:
             values = json.loads(file.read_bytes())
             statistics = cls(values["mean_stat"], values["var_stat"], values["frame_num"])

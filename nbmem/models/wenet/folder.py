@@ -83,7 +83,8 @@ def write_folder(
 def _has_tag_list(train_yaml: Mapping[str, Any]) -> bool:
     """Return whether the base model has a list of tags, and so whether the export gets one.
 
-    WeNet's trainer keeps tags whole only with such a list. But it then puts all text in capitals, so none is added.
+    WeNet's trainer keeps tags whole only with such a list. But a list also makes it put all text in capitals, so a
+    model that had no list gets none.
     """
     return bool((train_yaml.get("tokenizer_conf") or {}).get("non_lang_syms_path"))
 

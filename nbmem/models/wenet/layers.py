@@ -20,7 +20,7 @@ MAX_POSITIONS = 5000  # The length of the table of sines and cosines.
 
 
 class Positions(nn.Module):
-    """Scales its input and, unless attention does that itself, adds the table of sines and cosines."""
+    """Scales its input, and adds sinusoidal positions if `added`. A Conformer uses them in attention instead."""
 
     pe: Tensor
 
@@ -74,7 +74,7 @@ class Attention(nn.Module):
         return h.unflatten(2, [self.heads, -1]).transpose(1, 2)
 
     def attend(self, query: Tensor, key: Tensor, source: Tensor, visible: Tensor) -> Tensor:
-        """Mix the values of `source`. The scale follows the values' width, because queries may be twice as wide."""
+        """Attend to `source`. The scale follows the values' width, as `PositionAttention` doubles the queries'."""
         value = self.split(self.linear_v(source))
         dropout = self.dropout_rate if self.training else 0.0
         mixed = functional.scaled_dot_product_attention(

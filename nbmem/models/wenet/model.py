@@ -25,7 +25,7 @@ HAS_UNIT_ROWS = re.compile(r".*(ctc_lo|output_layer|decoder\.embed\.0)\.(weight|
 
 
 class WenetModel(Model):
-    """Until the task gives it its units and statistics, it has the size that train.yaml states, for a forecast."""
+    """Describes the network. Until `use_units` is called, it has the size that train.yaml states, for a forecast."""
 
     units: Units  # Known after `use_units`.
 

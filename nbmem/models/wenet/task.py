@@ -37,7 +37,7 @@ from nbmem.models.wenet.spec import MAX_SECONDS
 from nbmem.models.wenet.units import Units
 from nbmem.settings import matches
 
-STATISTICS_CLIPS = 200  # From scratch, CMVN is measured on at most so many.
+STATISTICS_CLIPS = 200  # From scratch, CMVN is measured on at most this many clips.
 LARGEST_CHUNK = 25  # In encoded frames: one second.
 CONTROL_TOKEN = re.compile(r"<(blank|sos/eos|sos|eos|\|[^|<>]*\|)>", re.IGNORECASE)  # WeNet's own, or Whisper's.
 DEFAULT_UNITS_PER_S = 20  # Fast English, spelt out. For forecasts without data.
@@ -159,7 +159,7 @@ class WenetTask(RecognitionTask):
         return None
 
     def _is_too_short_for_ctc(self, clip: Clip) -> bool:
-        """Return whether CTC has no alignment for the clip. It needs a frame for each unit, and one between twins."""
+        """Return whether CTC cannot align the clip. It needs a frame for each unit, and a blank between repeats."""
         units = self.units.spell(clip.text)
         blanks = sum(first == second for first, second in itertools.pairwise(units))
         samples = self._padded_length(round(clip.duration_s * SAMPLE_RATE))
@@ -188,7 +188,7 @@ class WenetTask(RecognitionTask):
                 f"{short_count:,} of {len(self._training):,} clips have more units than encoded frames, and train "
                 "through the attention decoder alone."
             )
-        if ctc_weight in (0, 1):  # WeNet's default, attention rescoring, needs both heads.
+        if ctc_weight in (0, 1):  # WeNet's default decoding, attention rescoring, needs both heads.
             mode = "ctc_prefix_beam_search" if ctc_weight else "attention"
             notices.append(f"With `ctc_weight={ctc_weight:g}`, decode the export in WeNet's {mode} mode.")
         return notices
@@ -223,7 +223,7 @@ class WenetTask(RecognitionTask):
         return len(self.units.spell(text)) if self._is_set_up else len(text)
 
     def _features(self, clip: Clip, speed: float, generator: torch.Generator) -> Tensor:
-        """Return the clip's features at a speed, which is had by resampling to another rate than the model assumes.
+        """Return the clip's features. Its speed is changed by resampling to another rate than the model assumes.
 
         Dither is added in validation too. Without it, digital silence and the empty upper band of 8 kHz sound would
         look unlike anything in training.

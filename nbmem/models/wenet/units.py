@@ -57,7 +57,7 @@ class Splitter:
 class Units:
     """A model's units. A unit's id is its index in `symbols`: first the base model's own, then those that were added.
 
-    With `replaces_unknown`, a symbol that the units lack becomes <unk>. That is only for runs that began that way.
+    With `replaces_unknown`, a symbol that the units lack becomes <unk>. Only runs that nbmem 0.1 began use that.
     """
 
     def __init__(
@@ -129,7 +129,7 @@ class Units:
         return self.splitter.join(self.symbols[index] for index in ids)
 
     def _find(self, symbol: str) -> str | None:
-        """Return the unit for a symbol, if need be in the other case, because many models know only one."""
+        """Return the unit for a symbol. Upper and lower case are tried too, because many models know only one."""
         return next((form for form in (symbol, symbol.upper(), symbol.lower()) if form in self._ids), None)
 
     def _is_own(self, symbol: str) -> bool:

@@ -11,7 +11,7 @@ from nbmem.models.whisper.tokens import Tokens
 
 
 def empty_cache() -> Any:
-    """Return a cache for the keys and values of both kinds of attention."""
+    """Return a cache for the keys and values of self-attention and cross-attention."""
     return EncoderDecoderCache(DynamicCache(), DynamicCache())
 
 
@@ -45,9 +45,9 @@ def decode_greedily(
 
 
 def guess_language(model: Any, encoded: Tensor, tokens: Tokens) -> tuple[dict[str, float], float]:
-    """Return the probability of each language for one clip, and how ready the model is to name a language at all.
+    """Return the probability of each language for one clip, and the model's readiness to name a language at all.
 
-    After the start token, Whisper writes a language or <|nospeech|>. The second value is the probability of any of
+    After the start token, Whisper writes a language or <|nospeech|>. The readiness is the total probability of
     those tokens. It is near 1 for a released model, and near 0 for one that never learnt to name languages.
     """
     start = torch.tensor([[tokens.start]], device=encoded.device)

@@ -47,7 +47,7 @@ def complete_config(base: Mapping[str, Any], tokens: Tokens, config: Any) -> dic
 
 
 def settings_that_allow(clips: Sequence[Clip], base: Mapping[str, Any], tokens: Tokens) -> dict[str, Any]:
-    """Return the settings under which the model may write these clips' labels. With no clips, it may write any text."""
+    """Return suppression settings that allow every token of these clips' labels. With no clips, allow any text."""
     written: set[int] = set()
     written_first: set[int] = set()
     latest_first_timestamp = base.get("max_initial_timestamp_index") or DEFAULT_LATEST_FIRST_TIMESTAMP

@@ -1,7 +1,7 @@
 """Chooses the language of clips that name none, from what the base model hears in a few of them.
 
 A wrong language token spoils a fine-tune without any error, so the choice is made only where it is clear. Otherwise
-the user is asked. There are two witnesses:
+the user is asked. There are two kinds of evidence:
 
 - The model gives each clip a probability for every language. These are averaged over the clips.
 - The transcripts' script rules languages out. That settles Hindi against Urdu, which sound alike, and it exposes
@@ -25,10 +25,10 @@ CLIPS_HEARD = 10
 LEAST_READINESS = 0.5  # Below this, the model has not learnt to name languages, and its guesses are noise.
 LEAST_PROBABILITY = 0.25  # Of the language that is chosen.
 LEAST_LEAD = 3.0  # Of that language over the next, as a ratio of probabilities.
-CERTAIN = 0.9
+CERTAIN = 0.9  # The probability from which a guess counts as sure.
 # Whisper's tokenizer has one token for most English words, and two or more for most words of other languages.
 MOST_TOKENS_PER_ENGLISH_WORD = 1.4
-MOST_CHOICES = 4
+MOST_CHOICES = 4  # How many languages an error offers the user.
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ def clips_to_hear(clips: Sequence[Clip]) -> list[Clip]:
 
 
 def choose_language(guesses: Sequence[Guess], expected: str, count_tokens: Callable[[str], int]) -> str | None:
-    """Return the language that is spoken, or None if this model cannot tell and nothing speaks against the default.
+    """Return the language that is spoken, or None if this model cannot tell and the script suits the default.
 
     `expected` is the language that the other clips name, or that the base model was tuned for, if there is one. It
-    decides between two that are close. Raise a question if the choice is not clear.
+    decides between two close languages. If the choice is not clear, raise an `InputError` that offers the likeliest.
     """
     transcripts = [guess.clip.text for guess in guesses if guess.is_transcript]
     scripts = main_scripts(transcripts)
@@ -104,7 +104,8 @@ def choose_language(guesses: Sequence[Guess], expected: str, count_tokens: Calla
 def _require_agreement(guesses: Sequence[Guess], language: str) -> None:
     """Raise if the data holds another language too.
 
-    One clip that surely sounds foreign may only have an accent. Two do not, nor does one whose script is foreign too.
+    A single clip that sounds like another language may only have an accent. So it takes two such clips, or one whose
+    script does not suit `language` either.
     """
     foreign = [
         guess

@@ -76,8 +76,8 @@ _LANGUAGES_BY_SCRIPT = {script: set(codes.split()) for script, codes in _NOT_LAT
 _LANGUAGES_BY_SCRIPT["Latin"] = set(LANGUAGES).difference(*_LANGUAGES_BY_SCRIPT.values()) | _ALSO_LATIN
 _LETTER_OF_SCRIPT = regex.compile("|".join(rf"(?P<{name}>\p{{Script={name}}})" for name in _LANGUAGES_BY_SCRIPT))
 OTHER_SCRIPT = "an uncommon script"
-# A script counts from this share of the letters. It is low because one borrowed English word has as many letters as
-# a Chinese sentence.
+# A script counts if it has at least this share of the letters. The share is low because one borrowed English word
+# has as many letters as a Chinese sentence.
 LEAST_SCRIPT_SHARE = 0.15
 
 

@@ -19,7 +19,7 @@ _CACHE_AND_MASK_ARGUMENTS = "cache", "past_key_values", "attention_mask"
 
 
 class FrameAttention(WhisperAttention):
-    """Attends to the 1,500 frames of sound without the copies of queries, keys and values that transformers makes.
+    """Attends to the encoder's 1,500 frames without the copies of queries, keys and values that transformers makes.
 
     Those copies are made before transformers calls an `AttentionInterface`, so only a subclass can avoid them.
     """
@@ -40,7 +40,7 @@ class FrameAttention(WhisperAttention):
 
 
 class EncoderLayer(WhisperEncoderLayer):
-    """An encoder layer that uses `FrameAttention`, and whose guard against fp16 overflow keeps no tensor.
+    """An encoder layer that uses `FrameAttention`, and whose clamp against fp16 overflow saves nothing for backward.
 
     In fp16, transformers clamps the layer's output. The backward pass of a clamp needs its input, so gradient
     checkpointing would have to recompute the last linear layer just for that.

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from nbmem.data.clips import Clip
 from nbmem.models.whisper.windows import Window, join_clips, total_seconds
 
-# The share of windows that hold one clip. A model that met only full ones would expect more speech after a short clip.
+# The share of windows that hold one clip. Trained only on full windows, a model expects speech after any clip.
 SHARE_ALONE = 0.25
-OPEN_WINDOWS = 4  # A clip is tried in so many of the latest windows before it begins another.
+OPEN_WINDOWS = 4  # A clip starts a new window if it fits none of this many latest ones.
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ class Packer:
         groups: list[list[Clip]] = []
         groups_by_prompt: dict[Hashable, list[list[Clip]]] = {}
         for clip in rng.sample(list(clips), len(clips)):
-            # A clip with timestamps, or without words, teaches something of its own, and stays alone.
+            # A clip with timestamps, or without words, stays alone: joining would lose its times or its silence.
             if clip.segments or not clip.text:
                 groups.append([clip])
                 continue

@@ -12,7 +12,7 @@ from nbmem.models.whisper.languages import TASKS, language_code, task_name
 
 @dataclass(frozen=True)
 class Prompts:
-    """The language and task of the clips that name none. If `per_clip` is false, they hold for all clips."""
+    """The language and task of the clips that name none. If `per_clip` is false, they override every clip's own."""
 
     language: str = "en"
     task: str = "transcribe"

@@ -2,10 +2,10 @@
 
 A run records its choices in `from_data`, so that a resume, the other ranks, the export and `sample` all agree:
 
-    usual         The language and task of clips that name none.
-    per_clip      Whether a clip's own language and task count.
-    listens       Whether that language is the one that the base model hears,
-    has_listened  and whether it has listened yet. Until then, the language is only a placeholder.
+    usual         The default language and task, for clips that name none.
+    per_clip      Whether a clip's own language and task override those defaults.
+    listens       Whether the default language comes from the base model's language detection, in `probe`.
+    has_listened  Whether that detection has run. Until then, the default language is only a placeholder.
     spec_augment  Whether training masks the features.
     decoding      What the export's generation config changes in the base model's.
 """
@@ -38,7 +38,7 @@ from nbmem.models.whisper.tokens import UNFINISHED, Tokens, can_be_timed
 from nbmem.models.whisper.windows import GAP_S, ROUNDING_S, log_mel_features, with_masks
 
 IGNORED = -100  # The label that cross-entropy skips.
-DECODED_AT_ONCE = 4  # Each clip keeps keys and values for 1,500 frames in every layer.
+DECODED_AT_ONCE = 4  # So few, because each clip caches keys and values for 1,500 frames in every layer.
 LONGEST_GAP_S = 2.0  # Between two clips of one recording. A longer gap may hold speech that has no text.
 FULL_WINDOW = 1  # The `variant` of a clip that is extended to the end of its window.
 NAMELESS_CLIP = Clip(file="")  # It names no language or task, and so stands for all the clips that take the default.
@@ -61,7 +61,7 @@ class WhisperTask(RecognitionTask):
 
     @functools.cached_property
     def tokens(self) -> Tokens:
-        """The encoder of labels. This one serves forecasts, and `setup` replaces it."""
+        """Turns clips into labels. This first instance serves forecasts, and `setup` replaces it."""
         prompts = default_prompts(self._language_option, self._task_option, [], base=("", ""))
         return Tokens(self._files.tokenizer, self._files.config, prompts)
 
@@ -114,10 +114,10 @@ class WhisperTask(RecognitionTask):
         if not self.tokens.is_multilingual:
             return {}
         settings = generation.settings_that_prompt(map(self.tokens.prompts.of, self._clips))
-        # `nbmem merge` never listens, and may have no data. Its export then detects the language by itself.
-        is_heard_later = self._must_listen or self._clips == [NAMELESS_CLIP]
+        # `nbmem merge` never runs `probe`, and may have no data. Its export then detects the language by itself.
+        is_only_assumed = self._must_listen or self._clips == [NAMELESS_CLIP]
         base_language, _ = self._base_prompt()
-        if self._is_new_run and is_heard_later and self._language_option == "auto" and not base_language:
+        if self._is_new_run and is_only_assumed and self._language_option == "auto" and not base_language:
             settings.pop("language", None)
         return settings
 
@@ -286,7 +286,7 @@ class WhisperTask(RecognitionTask):
         if _ends_unfinished(example):
             timed = example.variant == FULL_WINDOW
         elif training and can_be_timed(example):
-            # Half the time, as in pretraining, so that the model keeps both ways of answering.
+            # Half the time, as in pretraining, so that the model still works with and without timestamps.
             timed = bool(torch.rand((), generator=generator) < 0.5)
         else:
             timed = False
@@ -302,7 +302,7 @@ class WhisperTask(RecognitionTask):
 
     def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
         labels = batch["labels"]
-        # The decoder reads the start token and then the labels. Padding becomes token 0, which only padding sees.
+        # The decoder reads the start token and then the labels. Padding becomes token 0, after all real tokens.
         ids = F.pad(labels[:, :-1].clamp(min=0), (1, 0), value=self._files.config.decoder_start_token_id)
         hidden = model.model.decoder(ids, encoder_hidden_states=batch["encoded"], use_cache=False)[0]
         return model.proj_out(hidden, labels).sum(), (labels != IGNORED).sum()

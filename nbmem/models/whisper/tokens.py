@@ -29,7 +29,10 @@ def can_be_timed(clip: Clip) -> bool:
 
 
 class Tokens:
-    """Encodes and decodes. Without a tokenizer, UTF-8 bytes stand in, which are never fewer, so a forecast is safe."""
+    """Turns clips into token ids, and token ids into text.
+
+    Without a tokenizer, each UTF-8 byte counts as a token. That never gives too few, so a forecast is safe.
+    """
 
     def __init__(self, tokenizer: Any, config: Any, prompts: Prompts) -> None:
         self.tokenizer = tokenizer

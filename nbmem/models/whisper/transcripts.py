@@ -21,7 +21,7 @@ _IMPLIED_TOKENS = ("startoftranscript", "notimestamps", "nospeech", "nocaptions"
 
 
 def read_clips(data: DataSource, options: Mapping[str, Any]) -> Listing:
-    """List the clips that Whisper can take. A clip's language and task are Whisper's own words, or else empty."""
+    """List the clips that Whisper can take. A clip's language and task are in Whisper's spelling, or empty."""
     listing = read_audio(data, min_s=0.1, max_s=30.0, keep_silent=True)
     kept = replace(listing, examples=[])
     for clip in cast(list[Clip], listing.examples):
@@ -100,7 +100,7 @@ def _within_clip(segments: list[Segment], clip: Clip) -> tuple[Segment, ...]:
 
 
 def _standardise_column(listing: Listing, column: str, to_word: Callable[[str], str], option: str) -> None:
-    """Replace each clip's language or task by Whisper's word for it. It is left empty where the run's own holds."""
+    """Put each clip's language or task in Whisper's spelling. Leave it empty where the run's default applies."""
     counts = Counter(getattr(clip, column) for clip in listing.examples)
     words = {stated: to_word(stated) for stated in counts}
     if option != "auto":

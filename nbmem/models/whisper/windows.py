@@ -14,7 +14,7 @@ from nbmem.errors import InputError
 from nbmem.models.whisper.files import WhisperFiles
 
 GAP_S = 0.2  # The silence between two clips of a window.
-ROUNDING_S = 0.01  # A clip may seem this much longer than the window, and still fit.
+ROUNDING_S = 0.01  # A tolerance for rounded times: a clip this much longer than the window still fits.
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
