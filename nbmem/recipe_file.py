@@ -21,6 +21,8 @@ FORMAT_VERSION = 2
 PATH_OPTIONS = ("prior_data", "reference_audio")
 # A model's folder holds one of these.
 _MODEL_CONFIGS = ("config.json", "model_index.json", "*.yaml", "*.safetensors", "*.pt")
+# The folders that a run writes beside its recipe.yaml.
+_RUN_OUTPUTS = ("model", "lora", "samples", "saves")
 
 
 def to_yaml(values: Mapping[str, Any], folder: Path | None, path_settings: Collection[str]) -> str:
@@ -52,7 +54,7 @@ def read(file: Path, path_settings: Collection[str]) -> dict[str, Any]:
 
     def locate(name: str, path: str) -> str:
         if Path(path).is_absolute():
-            return str(_after_a_move(Path(path), home, old_home) or path)
+            return str(_after_a_move(name, Path(path), home, old_home) or path)
         return _beside(file, name, path, is_certain=old_home is not None)
 
     return with_paths(values, path_settings, locate)
@@ -101,25 +103,33 @@ def _beside(file: Path, name: str, path: str, is_certain: bool) -> str:
     return str(beside.relative_to(Path.cwd()) if beside.is_relative_to(Path.cwd()) else beside)
 
 
-def _after_a_move(path: Path, home: Path, old_home: Path | None) -> Path | None:
+def _after_a_move(name: str, path: Path, home: Path, old_home: Path | None) -> Path | None:
     """Return where an absolute path is now that the recipe is in `home`, or None if it is not known to have moved."""
     if old_home == home:
         return None
     if old_home is not None:
-        # The project is the folder that held both. It has moved, or was copied, if the recipe is at its place in it.
+        # The project is the deepest folder that held both the recipe and the path. If the recipe's folder still ends
+        # as it did inside the project, then the project as a whole was moved or copied.
         project = Path(os.path.commonpath([path, old_home]))
         inside = old_home.relative_to(project).parts
         is_in_place = home.parts[len(home.parts) - len(inside) :] == inside
         moved = _absolute(home / os.path.relpath(path, old_home))
         if _exists(moved) and (is_in_place or not _exists(path)):
             return moved
-    if not _exists(path) and _exists(home / path.name):  # The recipe was sent on with its data beside it.
+    if name == "backup" or _exists(path):  # A backup's folder need not exist yet, and its Drive may not be mounted.
+        return None
+    # The recipe may have been sent on with its data beside it. But a run's own `model` is not the base that it lost.
+    is_run_output = path.name in _RUN_OUTPUTS and _exists(home / "events.jsonl")
+    if _exists(home / path.name) and not is_run_output:
         return home / path.name
     return None
 
 
 def _is_there(name: str, path: Path) -> bool:
-    """Return whether a setting's value names something on disk. A run's folder may be called after its model."""
+    """Return whether a setting's value names an input on disk. A backup is no input.
+
+    For `model`, a folder counts only if it holds a model, because a run's folder may be called after its model.
+    """
     if name == "model" and _exists(path) and path.is_dir():
         files = (file for pattern in _MODEL_CONFIGS for file in path.glob(pattern))
         return any(file.name != "recipe.yaml" for file in files)
@@ -131,14 +141,14 @@ def _exists(path: Path) -> bool:
 
 
 def _absolute(path: Path) -> Path:
-    """Return the absolute path without `..`, and with its links as they are."""
+    """Return the absolute path without `..`. Symbolic links are not resolved."""
     return Path(os.path.normpath(path.absolute()))
 
 
 class _TextLoader(yaml.BaseLoader):
     """Leaves scalars as text, for each setting to parse. YAML itself takes `no` for false, and `1e-5` for text."""
 
-    DEEPEST = 4  # An item of a list that is an option.
+    DEEPEST = 4  # The document, `options`, one option's list, and an item of that list.
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:

@@ -64,6 +64,21 @@ def test_absolute_paths_follow_a_project_that_is_moved_or_copied(project, move):
     assert Recipe.load(there / "runs/a/recipe.yaml") == Recipe(data=there / "clips", validation_data="/nowhere")
 
 
+def test_a_backup_that_does_not_exist_yet_is_not_taken_for_a_folder_beside_the_recipe(project):
+    (project / "recipe.yaml").write_text("data: /gone/clips\nbackup: /unmounted/clips")
+    recipe = Recipe.load(project / "recipe.yaml")
+    assert (recipe.data, recipe.backup) == (str(project / "clips"), "/unmounted/clips")
+
+
+def test_a_base_that_is_gone_is_not_taken_for_the_runs_own_export(project):
+    run = project / "second"
+    (run / "model").mkdir(parents=True)
+    (run / "events.jsonl").touch()
+    Recipe(project / "first/model").save(run / "recipe.yaml")
+    shutil.copytree(run, project / "copy")
+    assert Recipe.load(project / "copy/recipe.yaml").model == str(project / "first/model")
+
+
 def test_every_option_that_names_a_path_follows_the_project():
     assert set(recipe_file.PATH_OPTIONS) == set(settings_with(Trait.PATH, catalog.all_options()))
 
