@@ -271,7 +271,7 @@ def _data(arguments: argparse.Namespace) -> Result:
 
 
 def _sample(arguments: argparse.Namespace) -> Result:
-    """Try a run's last checkpoint."""
+    """Try a run's result so far: its last checkpoint, or with patience its best."""
     samples = Run(arguments.folder).sample(*arguments.inputs)
     return Result({"samples": [dataclasses.asdict(sample) for sample in samples]}, "\n".join(map(str, samples)))
 

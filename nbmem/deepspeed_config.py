@@ -21,10 +21,10 @@ _SETTING_OF = {
     "optimizer.params.weight_decay": "weight_decay",
 }
 _PRECISION_SWITCHES = "fp16.enabled", "bf16.enabled"
-# What nbmem does in any case, and a config may therefore say too.
-_ALWAYS = {"optimizer.params.betas": [0.9, 0.999], "optimizer.params.eps": 1e-8, "optimizer.type": "AdamW"}
+# nbmem always uses these values, so a config may state them too.
+_FIXED_VALUES = {"optimizer.params.betas": [0.9, 0.999], "optimizer.params.eps": 1e-8, "optimizer.type": "AdamW"}
 # The sections that the recipe is in charge of, and that never reach DeepSpeed.
-_RECIPES_SECTIONS = (
+_SECTIONS_OWNED_BY_RECIPE = (
     "train_batch_size",
     "train_micro_batch_size_per_gpu",
     "gradient_accumulation_steps",
@@ -37,7 +37,7 @@ _RECIPES_SECTIONS = (
     "torch_autocast",
     "activation_checkpointing",
 )
-_BUCKET_SIZE = 5 * 10**7  # DeepSpeed's own buckets are ten times this, and would take 2 GB of a small GPU.
+_BUCKET_SIZE = 5 * 10**7  # In elements. DeepSpeed's default is ten times this, and would take 2 GB of a small GPU.
 _ZERO_DEFAULTS = {
     "reduce_bucket_size": _BUCKET_SIZE,
     "allgather_bucket_size": _BUCKET_SIZE,
@@ -48,7 +48,7 @@ _ZERO_DEFAULTS = {
 
 def deepspeed_extras(recipe: Recipe) -> dict[str, Any]:
     """Return the part of the user's config that goes to DeepSpeed as it is."""
-    return {key: value for key, value in _read_config(recipe).items() if key not in _RECIPES_SECTIONS}
+    return {key: value for key, value in _read_config(recipe).items() if key not in _SECTIONS_OWNED_BY_RECIPE}
 
 
 def zero_settings(recipe: Recipe) -> dict[str, Any]:
@@ -99,13 +99,13 @@ def _settings_for(recipe: Recipe, config: dict[str, Any], key: str, value: Any) 
         if recipe.precision == "auto" and not any_is_on:
             return {"precision": "fp32"}
     is_turned_off = isinstance(config[section], dict) and config[section].get("enabled") is False
-    if section in _RECIPES_SECTIONS and not is_turned_off and _ALWAYS.get(key) != value:
+    if section in _SECTIONS_OWNED_BY_RECIPE and not is_turned_off and _FIXED_VALUES.get(key) != value:
         raise _conflict(recipe, key, value, "the recipe decides that")
     return {}
 
 
 def _with_accumulation(recipe: Recipe, steps: Any) -> Recipe:
-    """Return the recipe with the batch sizes that give each rank so many micro-batches. Raise if there are none."""
+    """Return the recipe with batch sizes that give each rank `steps` micro-batches. Raise if none do."""
     conflict = _conflict(
         recipe, "gradient_accumulation_steps", steps, "`batch_size` and `micro_batch_size` decide that"
     )

@@ -111,7 +111,8 @@ def result_names_in_claim(claim: Mapping[str, Any]) -> list[str]:
     return [f"model/{name}" for name in claim["model"]]
 
 
-# A run's data. A run goes on with the rules that it began with, or its examples would not be the same.
+# A run's data. A run goes on with the rules that it began with, or its examples would not be the same. "The first
+# rules" are how nbmem 0.1 read and split data.
 
 
 def has_first_data_rules(plan: Mapping[str, Any]) -> bool:
@@ -138,7 +139,7 @@ def has_other_validation_data(plan: Mapping[str, Any], path_then: str | None, pa
 
 
 def names_skipped_at_the_start(skipped_file: Path) -> set[str]:
-    """Return the names of the files that a run skipped. A later release may be able to read them, and must not."""
+    """Return the names of the files that a run skipped. They stay skipped, even if a later release can read them."""
     if not skipped_file.exists():
         return set()
     lines = skipped_file.read_text(encoding="utf-8").splitlines()
@@ -148,22 +149,23 @@ def names_skipped_at_the_start(skipped_file: Path) -> set[str]:
 def first_split(examples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """Return the training and the validation examples by the first rules.
 
-    Those held out whole speakers, else whole files, else the last examples, and scored at most 64 of them.
+    Those held out whole speakers, else whole files, else the last examples, and scored at most 64 of them. Stored
+    runs depend on the exact result, so none of the numbers here may change.
     """
     count = len(examples)
     if count < 2:
         return list(examples), list(examples)
     wanted = min(64, max(math.ceil(0.05 * count), min(2, count // 4)))
-    shared = len(os.path.commonpath({example.file for example in examples}))
-    files = [example.file[shared:] for example in examples]
+    prefix_length = len(os.path.commonpath({example.file for example in examples}))
+    files = [example.file[prefix_length:] for example in examples]
     speakers = [speaker or file for speaker, file in zip(_first_speakers(examples), files, strict=True)]
     held = _first_split_groups(speakers, wanted) or _first_split_groups(files, wanted)
-    absent = set(held)
+    absent = set(held)  # What is left out of training: the held-out examples, and those that share content with them.
     if not held:
         held = list(range(count - wanted, count))
         absent = set(held)
         first = examples[held[0]]
-        for index in range(1, held[0]):
+        for index in range(1, held[0]):  # Spans of the same file may overlap the first held-out one.
             start_s, duration_s = examples[index].span_s
             if examples[index].file == first.file and 0 < first.span_s[0] - start_s < duration_s - 1e-3:
                 absent.add(index)
@@ -194,6 +196,7 @@ def _first_speakers(examples: Sequence[Any]) -> list[str]:
 
 
 def _first_split_groups(names: list[str], wanted: int) -> list[int]:
+    """Return the indices of whole groups of one name, at least half as many as `wanted`, or [] if no groups fit."""
     groups = defaultdict(list)
     for index, name in enumerate(names):
         groups[name].append(index)
@@ -218,7 +221,7 @@ def first_captions(lines: Sequence[str]) -> list[str]:
     return "\n".join(line for line in lines if line).replace(",\n", ", ").split("\n")
 
 
-# For each role, the first of these names that a table had won.
+# The column names of each role. Where a table had several of them, the earliest in this list was used.
 _RELEASED_TEXT_COLUMNS = {
     "messages": "messages conversations conversation chat dialog dialogue",
     "system": "system systemprompt systemmessage",

@@ -27,7 +27,7 @@ from nbmem.places import secret_token
 
 T = TypeVar("T")
 
-LAST_WORDS_BYTES = 2000
+STDERR_TAIL_BYTES = 2000  # How much of a dead child's standard error goes into the message.
 _WITHDRAW = "withdraw"
 
 
@@ -35,7 +35,7 @@ def child_environment() -> dict[str, str]:
     """Return the environment variables of a child. The user's own values win over nbmem's defaults."""
     defaults = {
         "MALLOC_MMAP_THRESHOLD_": "65536",  # Or glibc keeps freed tensors, and the process grows by half.
-        "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages win back the time that this costs.
+        "THP_MEM_ALLOC_ENABLE": "1",  # Huge pages win back the time that the setting above costs.
         "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # Far less fragmentation.
         "HF_HUB_DISABLE_PROGRESS_BARS": "1",
         "TOKENIZERS_PARALLELISM": "false",
@@ -87,14 +87,14 @@ class Worker:
     def __init__(self, module: str) -> None:
         self._module = module
         self._process: subprocess.Popen | None = None
-        self._closed: subprocess.Popen | None = None
-        self._turn = threading.Lock()
+        self._killed_process: subprocess.Popen | None = None
+        self._one_at_a_time = threading.Lock()
         self._token: str | None = None
-        self._errors: IO[bytes]
+        self._stderr: IO[bytes]
 
     def ask(self, job: str, on_progress: Callable[[str], None] = lambda _: None, **arguments: Any) -> Any:
         """Return the answer to a question, or raise the error that the worker met."""
-        with self._turn:
+        with self._one_at_a_time:
             reply = self._exchange(describe_job(job, **arguments), on_progress)
         if "error" not in reply:
             return reply["answer"]
@@ -104,7 +104,7 @@ class Worker:
         raise error_from(reply)
 
     def withdraw(self) -> None:
-        """Ask the worker to give up the question that another thread waits for. It keeps what it has worked out."""
+        """Ask the worker to give up the question that another thread waits for. It keeps its cached dry runs."""
         if self._process and self._process.stdin:
             with contextlib.suppress(OSError):
                 os.write(self._process.stdin.fileno(), json.dumps({"job": _WITHDRAW}).encode() + b"\n")
@@ -113,7 +113,7 @@ class Worker:
         """End the worker, which frees its memory at once. A question that another thread waits for raises `Closed`."""
         process = self._process
         if process:
-            self._closed = process
+            self._killed_process = process
             process.kill()
             process.wait()
 
@@ -121,13 +121,13 @@ class Worker:
         if self._process is None or self._process.poll() is not None:
             environment = child_environment()
             self._token = environment.get("HF_TOKEN")
-            self._errors = tempfile.TemporaryFile()  # noqa: SIM115
+            self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
             # In a session of its own, an interrupt reaches only us, and we decide what it means.
             self._process = subprocess.Popen(
                 [sys.executable, "-m", self._module],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
-                stderr=self._errors,
+                stderr=self._stderr,
                 env=environment,
                 start_new_session=True,
             )
@@ -149,13 +149,13 @@ class Worker:
         except BaseException:
             self.close()  # Its late answer would be taken for the next question's.
             raise
-        if process is self._closed:
+        if process is self._killed_process:
             raise Closed("The worker was closed, to leave its memory to a run. Ask again.")
         process.stdin.close()
         exit_code = process.wait()
-        self._errors.seek(0)
-        last_words = self._errors.read()[-LAST_WORDS_BYTES:].decode(errors="replace")
-        raise Died(f"{cause_of_death(exit_code)} {last_words}".strip())
+        self._stderr.seek(0)
+        stderr_tail = self._stderr.read()[-STDERR_TAIL_BYTES:].decode(errors="replace")
+        raise Died(f"{cause_of_death(exit_code)} {stderr_tail}".strip())
 
 
 def call_once(function: Callable[..., T], *arguments: Any) -> T:
@@ -169,7 +169,7 @@ def call_once(function: Callable[..., T], *arguments: Any) -> T:
 
 @dataclasses.dataclass(frozen=True)
 class Asker:
-    """Whoever waits for the answer, as a job sees them."""
+    """A job's link to the parent: it reports progress there, and learns whether the answer is still wanted."""
 
     tell: Callable[[str], None] = lambda doing: None  # Says what the job is doing now.
     has_withdrawn: Callable[[], bool] = lambda: False

@@ -229,7 +229,7 @@ class Recipe:
         "auto",
         "The slowest tier allowed. Only what exceeds the budget leaves the GPU.",
         choices=("auto", "off", "cpu", "disk"),
-        traits=_MAIN_TECHNIQUE & ~Trait.TRACED,  # A trace depends on how much leaves, and not on where to.
+        traits=_MAIN_TECHNIQUE & ~Trait.TRACED,  # A dry run depends on how much is offloaded, not on where.
         plain="off",
         why={"off": "nothing has to leave the GPU"},
     )
@@ -475,7 +475,7 @@ def needs_process_group(recipe: Recipe) -> bool:
 
 
 def with_frozen_settings(asked: Recipe, decided: Recipe) -> Recipe:
-    """Return `asked` with the values that an earlier start decided for those of its `auto`s that cannot change."""
+    """Return `asked`, in which each `auto` that cannot change in mid-run has the value that was decided before."""
     names = list(FROZEN_SETTINGS)
     if asked.epochs is None:
         names.append("steps")
@@ -483,9 +483,9 @@ def with_frozen_settings(asked: Recipe, decided: Recipe) -> Recipe:
 
 
 def asks_same_length(asked: Recipe, before: Recipe, decided: Recipe) -> bool:
-    """Return whether a later start leaves the run's length as an earlier start asked for it or decided it."""
+    """Return whether `asked` leaves a run's length unchanged. It was started with `before`, and runs by `decided`."""
     same_steps = ["auto", decided.steps]
-    if before.max_hours:  # The clock may have cut the steps that were asked for short.
+    if before.max_hours:  # The time limit may have left fewer steps than were asked for.
         same_steps.append(before.steps)
     return (
         asked.steps in same_steps

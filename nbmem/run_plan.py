@@ -51,9 +51,9 @@ class Plan:
     """Everything that the training loop needs to know. Each new field needs a default, so that stored plans open."""
 
     recipe: Decided
-    # How much leaves the GPU: first blocks with their optimizer state, and then activations.
+    # How much is offloaded from the GPU: first blocks with their optimizer state, and then activations.
     offload_bytes: int = 0
-    # How much of that host RAM may hold. The rest goes to disk.
+    # How many of the offloaded bytes may be in host RAM. The rest goes to disk.
     host_room_bytes: int = 0
     storage: StoragePlan = StoragePlan()
 

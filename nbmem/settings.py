@@ -30,7 +30,7 @@ class Trait(enum.Flag):
     PREPARE = enum.auto()  # `nbmem.prepare` takes it as an argument.
     PATH = enum.auto()  # It may name a file or a folder of the user's.
     DATA = enum.auto()  # It says which examples there are, or how they are read.
-    COMMON = enum.auto()  # It comes first among the settings that the panel folds away.
+    COMMON = enum.auto()  # The panel lists it first in its collapsed section of settings.
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def pairs(value: Any) -> str:
 
 
 def as_mapping(written_pairs: str | None) -> dict[str, str]:
-    """Split what `pairs` gives. A name may hold commas, as a column's may, so a pair ends after its value."""
+    """Turn the text that `pairs` returns into a dict. A column's name may hold commas, but a value may not."""
     found = re.findall(r"([^=]+)=([^=,]+),?", written_pairs or "")
     return {name.strip(): value.strip() for name, value in found}
 
@@ -188,7 +188,7 @@ def resolution(value: Any) -> str:
 
 
 def height_and_width(size: str) -> tuple[int, int]:
-    """Split what `resolution` gives into its two sides."""
+    """Split the text that `resolution` returns into height and width."""
     sides = size.split("x")
     return int(sides[0]), int(sides[-1])
 
@@ -222,7 +222,7 @@ def matches(name: str, patterns: Iterable[str]) -> bool:
 
 
 def words(patterns: str | None) -> list[str]:
-    """Split what `patterns` gives into a list."""
+    """Split a comma-separated setting, such as `train`, into a list."""
     return patterns.split(",") if patterns else []
 
 

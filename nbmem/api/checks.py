@@ -70,7 +70,7 @@ def check_learning_rate(recipe: Recipe) -> None:
         return
     message = f"`lr={recipe.lr:g}` would ruin the model in its first step: the default is {_spec_of(recipe).lr:g}."
     digits, exponent = f"{recipe.lr:e}".split("e")
-    if 3 <= int(exponent) <= 7:
+    if 3 <= int(exponent) <= 7:  # With a minus sign, these exponents are those of common learning rates.
         message += f" Did you mean {float(digits):g}e-{int(exponent)}?"
     raise InputError(f"{message} To train with it anyway, use `force`.", setting="lr")
 
@@ -84,7 +84,7 @@ def _spec_of(recipe: Recipe) -> FamilySpec:
 
 
 def check_resumable(asked: Recipe, folder: RunFolder) -> bool:
-    """Raise if `asked` changes what froze at the run's first step. Return whether there is anything left to do."""
+    """Raise if `asked` changes a setting that is fixed once a run begins. Return whether any work is left."""
     records = records_of(folder)
     run = RunRecord(records.path)
     decided = run.recipe
@@ -167,7 +167,7 @@ def read_for_run(recipe: Recipe, folder: RunFolder) -> list[Example]:
     stored = StoredPlan.read(records)
     is_legacy = stored is not None and stored.is_legacy
     listing, _ = read_data(recipe, is_legacy)
-    # An older release made other labels of the same texts. The digest of their file's content covers them.
+    # An older release derived other labels from the same texts, so for those only the files' digests are compared.
     is_legacy_text = is_legacy and _spec_of(recipe).has_tokens
     change = digests.describe_change(records, listing.examples, compare_labels=not is_legacy_text)
     if change:
@@ -176,14 +176,14 @@ def read_for_run(recipe: Recipe, folder: RunFolder) -> list[Example]:
 
 
 def check_data_of_finished(asked: Recipe, folder: RunFolder) -> bool:
-    """Raise if a finished run's data has changed. Return False where only the worker can tell."""
+    """Raise if a finished run's data has changed. Return True if it is the same, or False if the worker must check."""
     records = records_of(folder)
     if not Path(asked.data or "").exists():  # A trained model must not need its data.
         return True
     if records.examples.exists():
         read_for_run(asked, folder)
         return True
-    # The fingerprint is of what the model could take, so one that differs here proves nothing.
+    # The stored fingerprint is of the preprocessed examples, so a mismatch with the raw ones proves nothing.
     stored = StoredPlan.read(records)
     return stored is not None and stored.fingerprint == Dataset.read(asked, stored.is_legacy).fingerprint()
 

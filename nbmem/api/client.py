@@ -25,7 +25,7 @@ chatter = Worker()  # It holds the model that the user is chatting with.
 
 
 def free_memory() -> None:
-    """End the workers that are kept. A run needs their RAM and the GPU for itself."""
+    """End the two long-lived workers. A run needs their RAM and the GPU for itself."""
     forecaster.close()
     chatter.close()
 
@@ -37,9 +37,10 @@ def ask_once(job: str, **arguments: Any) -> Any:
 
 
 def spawn(stdout: Any, stderr: Any, pass_fds: tuple[int, ...], job: str, ranks: int = 1) -> subprocess.Popen:
-    """Start the worker that trains `job`, or a launcher of so many. The run saves and stops when this process ends.
+    """Start the worker that trains `job`, or with several `ranks` a launcher that starts one worker for each.
 
-    The job travels in the environment, because ranks share their launcher's standard input.
+    The run saves and stops when this process ends. The job is passed in the environment, because ranks share their
+    launcher's standard input.
     """
     command = [sys.executable, "-m", WORKER_MODULE]
     environment = child_environment() | {"NBMEM_JOB": job}

@@ -30,8 +30,8 @@ from nbmem.runs.restoring import RunFolders
 from nbmem.runs.stored_plan import asked_recipe
 from nbmem.settings import Trait
 
-RESERVE_BYTES = 2**15
-_RUNS_OWN_SAMPLES = "step-" + 6 * "[0-9]" + "*"
+RESERVE_BYTES = 2**15  # A run holds a file of this size, and deletes it to log its failure if the disk fills up.
+_SAMPLE_FILES_GLOB = "step-[0-9][0-9][0-9][0-9][0-9][0-9]*"
 
 # Forecasts.
 
@@ -116,10 +116,10 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
     checks.check_settings(recipe, machine)
 
     is_trained = resumes and not checks.check_resumable(recipe, latest)
-    # Under a launcher the other ranks are waiting for this one, so even a run that is done goes through with them.
+    # Under a launcher the other ranks are waiting for this one, so even a finished run starts its worker.
     is_done = is_trained and folders.has_whole_export and not launcher.launched_ranks()
     if is_done and checks.check_data_of_finished(recipe, latest):
-        workers.pop(latest.path, None)  # Whatever an earlier worker refused is not being asked for now.
+        workers.pop(latest.path, None)  # Or `watch` would raise the error of an earlier, refused start.
         return Run(latest.path)
     try:
         examples = _check_to_go_on(recipe, latest, machine, force) if resumes else _check_to_begin(recipe, force)
@@ -161,7 +161,7 @@ def asked_of(folder: str | os.PathLike) -> Recipe:
     Run(records.path)  # This raises if the folder holds no run.
     recipe = asked_recipe(records, files)
     if recipe.backup_place and (is_backup(files) or places.is_read_only(files.path)):
-        recipe = recipe.replace(backup=None)  # The folder may have come far from where its backup was.
+        recipe = recipe.replace(backup=None)  # The folder may be on a machine that cannot reach that backup.
     return recipe.replace(gpus=launcher.launched_ranks() or recipe.gpus)
 
 
@@ -172,12 +172,12 @@ def begin(recipe: Recipe, folder: RunFolder, examples: Sequence[Example] = ()) -
         folder.path.mkdir(parents=True, exist_ok=True)
         claim = on_failure.enter_context(folder.claim())
         on_failure.callback(remove, folder.path if is_new_folder else folder.reserve)
-        folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # Noise, because some disks keep zeros in no room.
+        folder.reserve.write_bytes(os.urandom(RESERVE_BYTES))  # Random, because some disks compress zeros.
         folder.stop_request.unlink(missing_ok=True)
-        anew = not has_progress(folder)
-        folder.log_start(anew)
+        is_fresh_start = not has_progress(folder)
+        folder.log_start(is_fresh_start)
         note_use(folder, None)
-        if anew:
+        if is_fresh_start:
             _clear_failed_attempt(folder)
             write_text_atomically(folder.recipe, recipe.to_yaml(folder.path))
             if examples:
@@ -215,7 +215,7 @@ def _check_to_go_on(recipe: Recipe, earlier: RunFolder, machine: Hardware, force
 
 def _clear_failed_attempt(folder: RunFolder) -> None:
     """Delete what an earlier start wrote before it reached a checkpoint."""
-    for file in (folder.plan, folder.skipped, folder.examples, *folder.samples.glob(_RUNS_OWN_SAMPLES)):
+    for file in (folder.plan, folder.skipped, folder.examples, *folder.samples.glob(_SAMPLE_FILES_GLOB)):
         remove(file)
     checkpoints.delete(folder.saves / checkpoints.BEST)
     checkpoints.make_room(folder.saves, keep_step=0)

@@ -156,7 +156,7 @@ class Run(RunRecord):
             cause = history.status["error"]
         elif worker and places.is_read_only(self.folder):
             cause = "The run's disk has become read-only. Fix that, or resume, which goes on in another folder."
-        elif history.pid and self.recipe.gpus > 1:  # Rank 0 would have logged the end of any other.
+        elif history.pid and self.recipe.gpus > 1:  # Rank 0 logs any other rank's death, so it died itself.
             cause = f"Rank 0: {questions.cause_of_death(-signal.SIGKILL)}"
         else:
             cause = questions.cause_of_death(worker.wait() if worker else None)
@@ -205,7 +205,7 @@ class Run(RunRecord):
         """Write a kept checkpoint for other libraries to load, into the run's folder or to the new path `to`.
 
         `save` is the checkpoint's step, or `last`, `best` or `result`. From a full fine-tune, the format `lora`
-        extracts the nearest adapter of this `rank`, and prints how much of the gain it keeps.
+        extracts the nearest adapter of this `rank`, and prints how much of the fall in validation loss it keeps.
         """
         target = None if to is None else Path(to).expanduser().absolute()
         if target and os.path.lexists(target):

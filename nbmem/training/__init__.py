@@ -1,1 +1,1 @@
-"""The step, the loop, the engine, saves and the export."""
+"""The step, the loop, the engines, checkpoints and exports."""

@@ -18,12 +18,12 @@ from nbmem.seeds import seed_for
 from nbmem.techniques import lora
 from nbmem.techniques.lora import DOWN, ROWS, UP
 
-# Of the randomized SVD. A full one takes minutes for a large layer.
+# The oversampling and the iterations of the randomized SVD. An exact SVD takes minutes for a large layer.
 _SPARE_DIRECTIONS = 16
 _POWER_ITERATIONS = 4
 # How many of fp32's lowest bits each 16-bit type lacks.
 _DROPPED_BITS = {torch.float16: 13, torch.bfloat16: 16}
-_ROUNDED_AT_ONCE = 2**20
+_ROUNDED_AT_ONCE = 2**20  # In elements. It bounds the memory that the noise takes.
 
 
 class Factors(NamedTuple):
@@ -42,6 +42,8 @@ class Rows(NamedTuple):
 
 @dataclass(frozen=True)
 class Adapter:
+    """The low-rank factors of each adapted layer, and any trained rows of embeddings."""
+
     factors: dict[str, Factors]  # By the layer's name.
     scale: float  # alpha / rank.
     rows: dict[str, Rows] = field(default_factory=dict)  # By the layer's name.
@@ -75,7 +77,7 @@ class Adapter:
     def nearest(cls, change_of: Callable[[str], Tensor], layers: Iterable[str], rank: int) -> Self:
         """Return the adapter that is nearest, by least squares, to each layer's change (outputs by inputs).
 
-        That is the change's largest singular values. Each is shared between A and B as its square root.
+        That is the change's truncated SVD. A and B each get the square root of the singular values.
         """
         factors = {}
         for layer in layers:
@@ -129,7 +131,7 @@ class Adapter:
 
 
 def named_factors(factors: Mapping[str, Factors], down_key: str, up_key: str, scale: float) -> dict[str, Tensor]:
-    """Return each layer's A and B under these keys, in which `{layer}` stands for its name. B is times `scale`."""
+    """Return each layer's A and B under these keys, in which `{layer}` stands for its name. B is scaled."""
     tensors = {}
     for layer, (down, up) in factors.items():
         tensors[down_key.format(layer=layer)] = down
@@ -138,7 +140,7 @@ def named_factors(factors: Mapping[str, Factors], down_key: str, up_key: str, sc
 
 
 def round_stochastically(exact: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
-    """Round fp32 values to 16 bits, each up or down at random so that it is right on average. `exact` is used up.
+    """Round fp32 values to 16 bits, each up or down at random so that it is right on average. It overwrites `exact`.
 
     Much of an adapter's change is under half a step of bf16, and rounding to nearest would put those weights back on
     the base's values. Here noise is added to the bits that are about to be dropped, so a weight that lies a tenth of a

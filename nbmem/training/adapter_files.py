@@ -1,7 +1,7 @@
 """An adapter's folder: the files that peft, diffusers, ComfyUI and kohya's users' tools load.
 
-All hold the same factors, under other names. Only peft's config and kohya's `alpha` tensors state a scale in a way
-that every reader of them follows. So in all files but peft's, the scale is multiplied into B, and what is stated is 1.
+All hold the same factors, under other names. Not every loader obeys a scale (alpha / rank) that a file states. So only
+peft's config states the real one. In the other files the scale is multiplied into B, and the stated scale is 1.
 """
 
 import json
@@ -36,7 +36,7 @@ _DOWN_KEY = re.compile(rf"(?P<prefix>base_model\.model\.|transformer\.|unet\.)(?
 def write_adapter(
     folder: Path, adapter: Adapter, model: nn.Module, exporter: Exporter, metadata: Mapping[str, str]
 ) -> None:
-    """Write every file that this family's adapters are loaded from. `model` needs no data."""
+    """Write every file that this family's adapters are loaded from. `model` may be on `meta`."""
 
     def write(name: str, tensors: Mapping[str, torch.Tensor]) -> None:
         specs = {key: (tensor.dtype, tensor.shape) for key, tensor in tensors.items()}
@@ -150,8 +150,9 @@ def _renamed_and_fused(
 ) -> dict[str, Factors]:
     """Return the factors under another library's names for the layers.
 
-    Layers that are one there, such as q, k and v, make one adapter of their ranks together: the As are stacked, and
-    the Bs lie along a diagonal. A layer without an adapter joins in with the rank 0, to hold the place of its outputs.
+    Where that library fuses layers, such as q, k and v, their adapters become one whose rank is the sum of theirs: the
+    As are stacked, and the Bs form a block-diagonal matrix. A layer without an adapter joins in with the rank 0, to
+    hold the place of its outputs.
     """
     groups: dict[str, list[Factors]] = {}
     for name, layer in model.named_modules():

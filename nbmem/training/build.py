@@ -49,7 +49,7 @@ def build_frozen_as_asked(family: Family, recipe: Recipe) -> nn.Module:
 
 
 def is_frozen(encoder: Encoder, model: nn.Module) -> bool:
-    """Return whether none of an encoder's weights train. One that is a network of its own never does."""
+    """Return whether none of an encoder's weights train. An encoder outside the trained network is always frozen."""
     if not isinstance(encoder.part, str):
         return True
     return not any(weight.requires_grad for weight in model.get_submodule(encoder.part).parameters())
@@ -102,7 +102,8 @@ def lay_out(family: Family, model: nn.Module, recipe: Recipe) -> Layout:
 def _fp32_needs(network: NetworkSpec, recipe: Recipe, asked: str | None = None) -> tuple[list[str], bool]:
     """Return the patterns of the layers that compute in fp32, and whether fp32 tensors reach 16-bit layers.
 
-    What overflows fp16 is safe in bf16, whose range is fp32's. Only a network that is wholly in fp32 always stays so.
+    The network's own patterns name layers that overflow fp16, so they are dropped in bf16, which has fp32's range. The
+    exception is `*`, for a network that always runs in fp32. The user's patterns, `asked`, always apply.
     """
     in_fp16 = recipe.compute_precision.startswith("fp16")
     layers = [pattern for pattern in network.fp32_layers if in_fp16 or pattern == "*"]

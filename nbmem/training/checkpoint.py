@@ -78,7 +78,7 @@ class CheckpointWriter:
         reporter: Reporter,
         last: Checkpoint | None,
     ) -> None:
-        self.last = last  # The newest checkpoint. Once one has been written here, only the main rank has it.
+        self.last = last  # The newest checkpoint. After the first `write`, it is None on all but the main rank.
         self.step = last.step if last else 0  # Its step, on every rank.
         self._engine = engine
         self._average = average

@@ -2,7 +2,7 @@
 
 The problem: a free Drive cannot hold two checkpoints of a large model, but the base can always be downloaded again.
 
-The method: the change is much smaller than the weights, so 4 bits of it keep nearly all of the gain. A delta is a
+The method: the change is much smaller than the weights, so 4 bits lose little of the fine-tune. A delta is a
 safetensors file. Each changed matrix is cut into blocks of 64 values, and each block is a row of 36 bytes: 64 nf4
 codes, the first of each pair in the high bits, and then the block's largest magnitude as a little-endian fp32. Vectors
 and integers are few, and are stored as they are.
@@ -35,10 +35,11 @@ BLOCK = 64  # The values that share one scale.
 CODE_BYTES = BLOCK // 2
 SCALE_BYTES = 4
 CHUNK_ELEMENTS = 2**20  # An embedding can be gigabytes, and each step below makes an fp32 copy.
-_TABLE_STEPS = 2**12  # From 0 to 1, in the table of nearest codes.
+_TABLE_STEPS = 2**12  # The entries between 0 and 1 in the lookup table of `_nearest_codes`.
 
 
 def is_delta(file: TensorFile) -> bool:
+    """Return whether a safetensors file is a delta."""
     return HEADER_KEY in file.metadata
 
 

@@ -10,10 +10,10 @@ EXPLODED_STEPS = 5  # After so many such steps in a row, the run is checked.
 
 
 class DivergenceGuard:
-    """Watches the loss.
+    """Compares the loss with the base model's, and raises `Diverged` if it has exploded.
 
-    `base_loss` is the base model's, or None if that is unknown or not finite, which turns the guard off. `measure`
-    returns the model's present loss on some examples.
+    `base_loss` is None if it is unknown or not finite, which turns the guard off. `measure` returns the model's
+    current loss on some examples.
     """
 
     def __init__(
@@ -33,7 +33,7 @@ class DivergenceGuard:
         self._exploded_steps = 0
 
     def note_step(self, loss: float) -> bool:
-        """Take a step's training loss. Return whether so many have exploded that `check` is due."""
+        """Take a step's training loss. Return whether enough in a row have exploded for `check` to be due."""
         if not self._has_exploded(loss):
             self._exploded_steps = 0
             return False

@@ -28,8 +28,8 @@ from nbmem.training.loader import applies
 from nbmem.training.weights import build_empty
 
 MOST_OF_DEVICE = 0.75  # An encoder whose weights take a larger share of the device's memory runs block by block.
-GROUP_SIZE = 32  # The examples that share one reading of each block.
-Progress = Callable[[str, int, int], None]  # What is being done, how much of it is, and how much there is.
+GROUP_SIZE = 32  # So many examples pass through each block while it is loaded.
+Progress = Callable[[str, int, int], None]  # Called with the name of the phase, the count done and the total.
 
 
 class LoadedEncoder(contextlib.ExitStack):
@@ -49,9 +49,9 @@ class LoadedEncoder(contextlib.ExitStack):
             self.group_size = GROUP_SIZE
 
     def lasting_weights(self) -> list[Tensor]:
-        """Return the weights that are on the device together: all but those of the second and later blocks."""
-        passing = {weight for block in self._blocks[1:] for weight in block.parameters()}
-        return [weight for weight in self.module.parameters() if weight not in passing]
+        """Return as many weights as are on the device at once: those outside the blocks, and the first block's."""
+        in_later_blocks = {weight for block in self._blocks[1:] for weight in block.parameters()}
+        return [weight for weight in self.module.parameters() if weight not in in_later_blocks]
 
     def encode(self, group: Sequence[Tensors]) -> Iterator[Tensors]:
         """Yield the outputs for each example of a group. Each runs alone, so that none depends on its neighbours."""
@@ -71,7 +71,7 @@ class LoadedEncoder(contextlib.ExitStack):
 
         def run_block(index: int, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
             if index != loaded:
-                # An output that nothing but the next block reads was dropped. Any other can stand in for it.
+                # If this block's output was dropped, only skipped blocks read it, so the latest output stands in.
                 return _each_tensor(self._device.upload, kept.get(index, kept[max(kept)]))
             output = forward(*args, **kwargs)
             with on_host():
@@ -160,7 +160,7 @@ def _outputs(encoder: Encoder, loaded: LoadedEncoder, examples: Sequence[Example
 def _fingerprint(family: Family, encoder: Encoder, recipe: Recipe) -> tuple:
     """Return all that an encoder's outputs depend on, beside the example.
 
-    It names the cache, and must stay as it is.
+    The cache's folder is named by it, so a change to its form would orphan every stored cache.
     """
     source = family.source
     if isinstance(encoder.part, str):

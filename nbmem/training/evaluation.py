@@ -1,7 +1,7 @@
 """How well a run does: its validation loss, its other metrics, its samples and its worst examples.
 
 The validation loss is cheap, and is always taken. The rest needs the model to generate, which can cost more than the
-training does. In mid-run those extras may together take `sample_share` of the run's time, and the `Evaluator` keeps
+training does. These "extras" may together take `sample_share` of the run's time in mid-run, and the `Evaluator` keeps
 that account. The base model and the result are always scored in full, on the same examples.
 """
 
@@ -44,8 +44,8 @@ class EvaluationSettings(NamedTuple):
 class Evaluator:
     """Validates and samples, and logs the results.
 
-    `requests` are what it samples from. `passes_per_step` is how many forward passes of one example take as long as a
-    training step, from which it guesses the time of samples until it has measured that.
+    `requests` are the prompts or files to sample. `passes_per_step` is how many forward passes of one example take as
+    long as a training step, from which it guesses the time of samples until it has measured that.
     """
 
     def __init__(
@@ -92,7 +92,7 @@ class Evaluator:
     def validate_in_mid_run(self) -> Validation:
         """Take the loss on all validation examples, and the other metrics on as many as there is time for.
 
-        Those are the same ones throughout the run, so that the metrics compare.
+        That subset stays the same throughout the run, so that its metrics can be compared.
         """
         validation = self.validate(scored=False)
         self._scored_count = self._ranks.broadcast(self._scored_count or self._affordable_count())
@@ -115,9 +115,9 @@ class Evaluator:
     # Samples and worst examples.
 
     def sample(self, step: int, *, is_last: bool) -> None:
-        """Write samples, if there is time. The result's matter most, so earlier ones must leave time for those."""
+        """Write samples, if there is time. Samples in mid-run must leave enough time for the final ones."""
         if is_last:
-            has_time = self._has_time(self._sample_s, self._least_for_last_samples_s)
+            has_time = self._has_time(self._sample_s, self._guaranteed_last_samples_s)
         else:
             has_time = self._has_time(2 * self._sample_s)
         if has_time:
@@ -138,13 +138,13 @@ class Evaluator:
             self._attempt("Looking for the worst examples", step, find)
 
     def _write_samples(self, step: int) -> None:
-        files = self._reporter.folder
+        run = self._reporter.folder
         # Under a sharded engine every rank must sample, but only the main one's files are kept.
         with tempfile.TemporaryDirectory() as elsewhere:
-            folder = files.samples if self._ranks.is_main else Path(elsewhere)
+            folder = run.samples if self._ranks.is_main else Path(elsewhere)
             folder.mkdir(exist_ok=True)
             samples = self._sampler.sample(self._trainer, self._requests, folder / f"step-{step:06d}")
-        self._reporter.log("samples", step=step, samples=[files.describe(sample) for sample in samples])
+        self._reporter.log("samples", step=step, samples=[run.describe(sample) for sample in samples])
 
     def _attempt(self, doing: str, step: int, work: Callable[[], None]) -> float:
         """Run one of the extras, and return the time that it took. If it fails, training goes on."""
@@ -169,7 +169,7 @@ class Evaluator:
         allowed_s = max(0, self._allowed_s - self._spent_s)
 
         last_extras_s = 0.0
-        if self._sample_s < max(allowed_s, self._least_for_last_samples_s):
+        if self._sample_s < max(allowed_s, self._guaranteed_last_samples_s):
             last_extras_s += self._sample_s
         if last_extras_s + self._ranking_s < allowed_s:
             last_extras_s += self._ranking_s
@@ -193,7 +193,7 @@ class Evaluator:
         return self.settings.sample_share * run_s
 
     @property
-    def _least_for_last_samples_s(self) -> float:
+    def _guaranteed_last_samples_s(self) -> float:
         """The time that the result's samples may take even when the rest has used up `sample_share`."""
         if not self.settings.sample_share:
             return 0.0

@@ -50,7 +50,7 @@ def export(
 
 
 def family_to_merge(recipe: Recipe, trained: Path) -> Family:
-    """Build the family for `nbmem merge`, as the run had it that made the file or the adapter's folder `trained`.
+    """Build the family for `nbmem merge`, as it was in the run that exported `trained`, a file or an adapter's folder.
 
     On the Hub that means the same commit and the same weight files, unless the recipe names a revision of its own.
     """
@@ -68,7 +68,7 @@ def _pin_to_merge_on(model: str, trained_on: BasePin) -> BasePin:
     commits = catalog.newest_pin(model).commits if revision else trained_on.commits
     if not hub_id or hub_id.lower() != (trained_on.hub_id or "").lower():
         return BasePin(commits=commits)  # A single file still has its text encoders from the Hub.
-    variants = dict.fromkeys(trained_on.hub_files, "")
+    variants = dict.fromkeys(trained_on.hub_files, "")  # The same files, with no digests to check.
     return replace(trained_on, revision=revision, commits=commits, hub_files=variants, local_files={})
 
 

@@ -21,12 +21,12 @@ from nbmem.techniques.encoder_cache import EncoderCache
 
 
 def applies(encoder: Encoder, example: Example) -> bool:
-    """Return whether an encoder has anything to read of an example. A prompt to sample from has no file."""
+    """Return whether an example has input for this encoder. A prompt to sample from has text, but no file."""
     return encoder.reads == "text" or bool(example.file)
 
 
 def for_encoder(index: int, inputs: Tensors) -> Tensors:
-    """Name the inputs of the encoder with this index `INDEX/NAME`, so that they can travel in the model's batch."""
+    """Rename an encoder's inputs to `INDEX/NAME`, so that they can share a batch with the model's own inputs."""
     return {f"{index}/{name}": tensor for name, tensor in inputs.items()}
 
 
@@ -47,11 +47,11 @@ class Collator:
 
     def for_training(self, examples: Sequence[Example], seed: int, ranks: ProcessGroup = ALONE) -> Tensors:
         """Return this rank's share of a step's batch. A rank with no share gets the first example, as a filler."""
-        places = range(ranks.index, len(examples), ranks.count)
-        if not places:
-            places = range(1)
-        # An example's noise depends on its place in the whole batch, and so not on the number of ranks.
-        return self._batch([examples[at] for at in places], [seed_for(seed, at) for at in places], training=True)
+        positions = range(ranks.index, len(examples), ranks.count)
+        if not positions:
+            positions = range(1)
+        # An example's noise depends on its position in the whole batch, and so not on the number of ranks.
+        return self._batch([examples[at] for at in positions], [seed_for(seed, at) for at in positions], training=True)
 
     def for_validation(self, examples: Sequence[Example]) -> Tensors:
         """Return a batch without augmentation, in which each example has the same noise at every call."""

@@ -99,7 +99,7 @@ class Loop:
         self._step = self._resumed_from.step if self._resumed_from else 0  # The last step that was taken.
         self._is_out_of_patience = False
         self._requests = family.sampler.requests([], data.to_sample_from)
-        self._probed = family.task.probe_examples(data.training)
+        self._probe_examples = family.task.probe_examples(data.training)
 
     def run(self) -> str:
         """Train, and return the status: `finished` or `stopped`.
@@ -110,7 +110,7 @@ class Loop:
         examples = [
             *self._schedule.examples_used(self.plan.most_steps),
             *self.data.validation,
-            *self._probed,
+            *self._probe_examples,
             *with_variants(self.family, self._requests),
         ]
         reporter.log("from", step=self._step)
@@ -168,13 +168,13 @@ class Loop:
         if self._step and self._is_validation_due() and self._step not in validated_steps:
             self._validate()  # The run was stopped or killed between this step's checkpoint and its validation.
         self._check_patience()
-        self._keep_time()
+        self._fit_to_max_hours()
 
     def _probe_base(self) -> None:
-        """Let the task try the base model, and store what it settles, so that a resume and the export agree."""
+        """Let the task try the base model, and store the choices that it makes, for a resume and for the export."""
         task = self.family.task
         with self._trainer.evaluating():
-            task.probe(self._trainer, self._probed)
+            task.probe(self._trainer, self._probe_examples)
             notices = task.notices(self._trainer, self.data.validation)
         for notice in notices:
             self._reporter.notify(notice)
@@ -186,13 +186,13 @@ class Loop:
         steps_s = self._reporter.recall(lambda history: [step["seconds"] for step in history.steps])
         self._clock = Clock(self.plan, started_at, steps_s)
         if self._recipe.max_hours:
-            self._loss_on(self._schedule.examples(1))  # This one only warms things up.
+            self._loss_on(self._schedule.examples(1))  # A warm-up, which is not timed.
             started_s = time.monotonic()
             self._loss_on(self._schedule.examples(1))
             self._clock.note_forward_pass(time.monotonic() - started_s)
 
     def _make_evaluator(self) -> Evaluator:
-        # Offloaded blocks travel for every pass, so then a pass of one example costs as much as one of the batch.
+        # Offloaded blocks are uploaded for each forward pass, so one example then takes as long as a whole batch.
         batch_size = 1 if self.plan.offload_bytes else len(self._schedule.examples(1)) / self.ranks.count
         return Evaluator(
             self._trainer,
@@ -213,8 +213,8 @@ class Loop:
     # The steps.
 
     def _train(self) -> None:
-        # The next batch loads on a thread while this one trains. That thread computes on one core: with a pool of its
-        # own, the threads would outnumber the cores, and the step's would sleep between operations.
+        # The next batch loads on a thread while this one trains. That thread is limited to one core: with a thread
+        # pool of its own, there would be more threads than cores, which slows the training step down.
         with ThreadPoolExecutor(1, initializer=torch.set_num_threads, initargs=(1,)) as loader:
             next_batch = None
             try:
@@ -232,7 +232,7 @@ class Loop:
         self._write_checkpoint()
 
     def _load(self, step: int) -> tuple[Tensors, bool]:
-        """Return this rank's share of a step's batch, and whether that is only a filler, which counts for nothing."""
+        """Return this rank's share of a step's batch, and whether it is only a filler, whose loss is not counted."""
         examples = self._schedule.examples(step)
         batch = self._trainer.collator.for_training(examples, seed_for(self._recipe.seed, step), self.ranks)
         is_filler = self.ranks.index >= len(examples)
@@ -253,7 +253,7 @@ class Loop:
         return loss
 
     def _after_step(self, loss: float) -> None:
-        self._keep_time()
+        self._fit_to_max_hours()
         if self._guard.note_step(loss):
             self._check_divergence()
         if self._step % self._recipe.save_every == 0 or self._checkpoints.is_overdue():
@@ -261,7 +261,7 @@ class Loop:
         if self._is_validation_due():
             self._validate()
 
-    def _keep_time(self) -> None:
+    def _fit_to_max_hours(self) -> None:
         """With `max_hours`, set the run's length from its measured speed."""
         if not self._recipe.max_hours or self._is_out_of_patience:
             return
@@ -347,7 +347,7 @@ class Loop:
             self._reporter.notify(summary)
 
     def _load_best(self) -> Checkpoint | None:
-        """Validate the last weights, then load the best checkpoint and return it. None if the last is the best."""
+        """Validate the last weights, then load the best checkpoint and return it, or None if the last is the best."""
         validation = self._evaluator.validate(scored=False)
         self._evaluator.report(validation, self._step)
         self._checkpoints.keep_if_best(validation.scores["loss"], is_last=True)

@@ -43,7 +43,7 @@ class Reporter:
         self.log("notice", text=text)
 
     def recall(self, find: Callable[[History], T]) -> T:
-        """Return what `find` reads from the run's history. It reaches the other ranks as JSON."""
+        """Return what `find` reads from the run's history. The main rank reads it, and broadcasts it as JSON."""
         found = find(self._history.refresh()) if self._ranks.is_main else None
         return cast(T, self._ranks.broadcast(found))
 

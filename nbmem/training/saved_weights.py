@@ -1,7 +1,7 @@
 """The trained network as an export sees it: a checkpoint, a delta or an adapter, laid over its base model.
 
 No model is in memory, only one tensor at a time. Frozen tensors come from the base as it was released, however the
-run held them. Before any of them is read, the base is checked against the pin of the run and of the trained file.
+run held them. Before any of them is read, the base is checked against the `BasePin` of the run and of the file.
 """
 
 import contextlib
@@ -42,10 +42,10 @@ class SavedWeights:
         self._recipe = recipe
         self._network = family.model.network()
         self.saved = list(saved)
-        self.model = build_empty(self._network)  # Without data.
+        self.model = build_empty(self._network)  # On `meta`.
         self.names = list(stored_tensors(self.model))
         self.written: list[Path] = []  # The files that `write` has made.
-        self._links: list[Path] = []  # Those that are, so far, hard links to the checkpoint.
+        self._links: list[Path] = []  # The exported files that are still hard links to the checkpoint.
 
         first = TensorFile(weights_file_of(saved[0]))
         stated_step = first.metadata.get("step", "")
@@ -80,10 +80,10 @@ class SavedWeights:
         return self.adapter.merged(name, weight, self.model) if self.adapter else weight
 
     def header(self) -> dict[str, str]:
-        """Return what a file that holds less than the whole model must state, to be merged on any machine."""
+        """Return the metadata that lets a delta, an adapter or the trained tensors be merged on any machine."""
         pin = self._family.pin()
         is_same_commit = pin.commit and pin.commit == self._trained_on.commit and not self._trained_on.local_files
-        if self._trained_on.name and not is_same_commit:  # Of one commit, the family's pin may know more digests.
+        if self._trained_on.name and not is_same_commit:  # For the same commit, the family's pin may have more digests.
             pin = self._trained_on
         return self._step_header() | pin.to_header() | {FROM_DATA_KEY: json.dumps(self._family.task.from_data)}
 
@@ -116,7 +116,7 @@ class SavedWeights:
     # Writing.
 
     def write(self, file: Path, prefix: str = "", extra: Tensors | None = None) -> None:
-        """Write them all as one safetensors file, with `prefix` before each name and the `extra` tensors beside."""
+        """Write every tensor to one safetensors file, with `prefix` before each name, and add the `extra` tensors."""
         extra = extra or {}
         self.written.append(file)
         if self._holds_everything and len(self.saved) == 1 and not prefix and not extra:
@@ -161,6 +161,7 @@ class SavedWeights:
         return {"step": str(self.step)} if self.step else {}
 
     def _weights_with(self, name: str) -> Weights:
+        """Return the trained weights if they hold this tensor, and otherwise the base's."""
         return self._trained if name in self.trained_names else self.base
 
     @functools.cached_property

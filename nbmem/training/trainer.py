@@ -44,7 +44,7 @@ class Validation(NamedTuple):
 
 
 class _ResidentEncoder(NamedTuple):
-    """An encoder whose outputs are not cached, and which so stays on the device and runs at every step."""
+    """An encoder whose outputs are not cached. It stays on the device, and runs at every step."""
 
     encoder: Encoder
     module: nn.Module
@@ -116,8 +116,8 @@ class Trainer(ExitStack):
     def train_step(self, step: int, batch: Tensors, lr: float, *, is_filler: bool = False) -> Tensor:
         """Update the weights on this rank's share of a batch, and return the mean loss of the whole batch.
 
-        Ranks pass through the model together. One that has fewer micro-batches repeats some, which count for nothing,
-        as does the whole of a share that `is_filler`.
+        All ranks must run the same number of forward and backward passes. So a rank with fewer micro-batches repeats
+        some, and multiplies their loss by zero. With `is_filler`, it does that to all of them.
         """
         updater = self.engine.updater
         ranks = self._device.ranks
@@ -222,11 +222,11 @@ class Trainer(ExitStack):
 
         sums, counts, answers_by_rank = zip(*ranks.gather([loss_sum, count, answers]), strict=True)
         answers = [answer for some in answers_by_rank for answer in some]
-        in_same_order = [example for groups in batches_by_rank for group in groups for example in group]
+        examples_in_answer_order = [example for groups in batches_by_rank for group in groups for example in group]
         scores = {"loss": sum(sums) / max(sum(counts), 1)}
         if scored:
-            scores |= task.scores(answers, in_same_order)
-        return Validation(scores, list(zip(in_same_order, answers, strict=False)), answering_s)
+            scores |= task.scores(answers, examples_in_answer_order)
+        return Validation(scores, list(zip(examples_in_answer_order, answers, strict=False)), answering_s)
 
     def batch(self, examples: Sequence[Example]) -> Tensors:
         """Return these examples as a batch on the device, encoded, and with the same noise at every call."""

@@ -80,7 +80,7 @@ class Weights:
         for path in saved:
             tensors_of_file = open_weights(path)
             if is_safetensors(path) and is_delta(TensorFile(path)):
-                # A second `Weights`, because a reference back to this one would keep the files open after its end.
+                # A second `Weights`, because a reference cycle with this one would keep the files open too long.
                 tensors_of_file |= Weights(network, model, recipe).as_base().merged(TensorFile(path))
             self._saved |= self._by_first_name(tensors_of_file)
 
@@ -109,7 +109,7 @@ class Weights:
             del rows
 
     def as_base(self) -> Base:
-        """Return the base model, whatever is saved, for a delta to be taken from or added to."""
+        """Return the base model without the `saved` files, for a delta to be taken from or added to."""
         return Base(self._model_name, self._shapes, self._find_in_base)
 
     @functools.cached_property

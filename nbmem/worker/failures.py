@@ -9,7 +9,7 @@ from nbmem.memory.out_of_memory import is_out_of_memory
 
 def describe_failure(error: BaseException) -> dict[str, Any]:
     """Return the error that ended a run, as JSON for its last event."""
-    if is_out_of_memory(error):  # With several ranks, which cannot plan again while they wait on each other.
+    if is_out_of_memory(error):  # As with several ranks, which cannot plan again while they wait on each other.
         error = RunError(f"{gist(error)}. Resume with a lower `gpu_memory`, for a leaner plan.")
     return failures.describe(error)
 

@@ -36,13 +36,13 @@ from nbmem.worker.doctor import examine, take_steps
 from nbmem.worker.trained import TrainedRun, data_if_any, find_checkpoint
 
 KEPT_TRACERS = 4
-NOBODY = Asker()
+NOBODY = Asker()  # For a direct call: it drops progress, and never withdraws the question.
 
 # What a worker keeps between questions.
-_tracers: dict[str, Tracer] = {}  # With their dry runs, by model and machine. The last is the latest to be used.
+_tracers: dict[str, Tracer] = {}  # With their dry runs, by model and machine, the most recently used last.
 _listed: dict[str, Dataset] = {}  # The data of the latest forecast, by the panel's name for that reading of it.
 _chatting: dict[tuple[Path, int], Trainer] = {}  # The model of a chat, by its run and the time of its checkpoint.
-_end_chat = contextlib.ExitStack()
+_end_chat = contextlib.ExitStack()  # Closing it unloads that model.
 
 
 def run(name: str, arguments: dict[str, Any], asker: Asker) -> Any:
@@ -200,7 +200,7 @@ def export(
     if not to and target.is_file():  # One file has no manifest beside it, so this event marks it as nbmem's own.
         files.log("export", file=target.name, step=checkpoint.step)
     if format == "lora" and not trained.recipe.lora:
-        remove(target / Extraction.NAME)  # An earlier adapter's.
+        remove(target / Extraction.NAME)  # It would describe an earlier adapter.
         if hardware and trained.data.validation:
             _validate_extracted(trained, checkpoint, target, hardware)
     return str(target)

@@ -28,7 +28,7 @@ from nbmem.runs.stored_plan import DATA_RULES, StoredPlan
 from nbmem.units import MIB
 from nbmem.version import __version__
 
-PROBE_MIB = 64
+PROBE_MIB = 64  # The size of the file that is written to time the disk.
 RECORDED_LIBRARIES = "torch", "transformers", "diffusers"  # The model card states the versions that trained.
 
 
@@ -76,7 +76,7 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
 
 
 def earlier_plan(files: RunFolder) -> StoredPlan | None:
-    """Return the plan that this start must go on with. An attempt that reached no checkpoint binds nothing."""
+    """Return the plan that this start must go on with. Return None if no earlier start reached a checkpoint."""
     return StoredPlan.read(files) if checkpoints.kept(files.saves) else None
 
 
@@ -117,6 +117,7 @@ def _require_fit(forecast: Forecast, force: bool) -> None:
 
 def _require_mostly_usable(as_read: Dataset, preprocessed: Dataset, max_skipped: float) -> None:
     """Raise if the reader and the model together skip too much. It counts examples as the user's files list them."""
+    # An example that is repeated is the same object each time, so it counts once.
     without_repeats = {id(example) for example in as_read.training + as_read.validation if not example.is_prior}
     skipped_by_model = len(preprocessed.skipped) - len(as_read.skipped)
     require_mostly_usable(max(0, len(without_repeats) - skipped_by_model), preprocessed.skipped, max_skipped)
@@ -128,7 +129,7 @@ def _with_room_and_speed(hardware: Hardware, files: RunFolder, asked: Recipe) ->
     downloaded = [blob for blob in files.downloads.glob("*/blobs/*") if blob.suffix != ".incomplete"]
     held_bytes = sum(file.stat().st_size for file in [*files.saves.rglob("*.safetensors"), *downloaded])
     hardware = dataclasses.replace(hardware, disk_bytes=hardware.disk_bytes + held_bytes)
-    if asked.max_hours:  # The last checkpoint may also be the first, so its time cannot be left to be measured.
+    if asked.max_hours:  # The final checkpoint may be the only one, so its time must be known beforehand.
         hardware = dataclasses.replace(hardware, disk_bytes_per_s=_saving_bytes_per_s(files))
     return hardware
 
@@ -159,7 +160,7 @@ def _going_on(asked: Recipe, before: Recipe, decided: Recipe) -> Recipe:
 def _with_earlier_choices(forecast: Forecast, earlier: Recipe) -> Forecast:
     """Keep the memory settings that the planner chose before, if they still fit.
 
-    The size of a micro-batch reaches dropout and BatchNorm, so other choices would change the run's numbers.
+    The size of a micro-batch affects dropout and BatchNorm, so other choices would change the run's numbers.
     """
     asked = forecast.asked
     choices = {name: getattr(earlier, name) for name in MEMORY_SETTINGS if getattr(asked, name) == "auto"}

@@ -3,8 +3,8 @@
 The problem: when one rank dies, the others wait in a collective until its timeout, and the user learns nothing. torch
 has no heartbeat that would do. A launcher sees only its own machine's ranks, and kills the rest without a cause.
 
-The method: every rank has a thread that raises its own counter in torch's key-value store twice a second, and reads the
-others'. A rank that fails writes the cause under the key `failure`, and so does a rank that sees another's counter
+The method: every rank has a thread that increments its own counter in torch's key-value store twice a second, and reads
+the others'. A rank that fails writes the cause under the key `failure`, and so does a rank that sees another's counter
 stand still. Only the first such write counts. Every thread that finds the key reports it and ends its process.
 """
 
@@ -27,7 +27,7 @@ from nbmem.runs.launcher import launched_ranks
 TIMEOUT = timedelta(hours=6)
 BEAT_S = 0.5
 SILENCE_S = 20  # A rank that is silent for so long is dead. Launchers give the others 30 s after one has died.
-SILENCE_AFTER_BREAK_S = 3  # The same, once a broken connection has shown that some rank is.
+SILENCE_AFTER_BREAK_S = 3  # The same limit, once a broken connection has shown that some rank is dead.
 
 
 class Rendezvous:
@@ -93,10 +93,10 @@ class Rendezvous:
         return failure
 
     def _beat(self, store: Any) -> None:
-        """Raise this rank's counter and watch the others', until the run leaves or some rank fails."""
+        """Increment this rank's counter and watch the others', until the run leaves or some rank fails."""
         beats = dict.fromkeys(range(self.ranks.count), 0)
         heard_at_s = dict.fromkeys(range(self.ranks.count), 0.0)
-        watched_s = 0.0
+        watched_s = 0.0  # A clock that runs only while this thread does.
         woke_at_s = time.monotonic()
         while not self._has_left.wait(BEAT_S):
             # A long pause of this process is not the others' silence: most likely the whole machine stood still.

@@ -48,7 +48,7 @@ class TrainedRun:
         plan = dataclasses.replace(self._stored.plan, recipe=recipe.decided() if recipe else self.recipe)
         budget = Budget.of(plan.recipe, hardware)
         if self._stored.recipe.engine != "ddp":
-            # One device must now hold what the ranks shared. Half of its memory is for weights, and the rest leaves.
+            # One device must now hold what the ranks shared. Weights beyond half of its memory are offloaded.
             model = build_frozen_as_asked(self.family, plan.recipe)
             weight_bytes = Footprint.of(self.family, model, plan.recipe).weight_bytes
             plan = dataclasses.replace(plan, offload_bytes=max(0, weight_bytes - budget.device_bytes(0) // 2))
@@ -57,7 +57,7 @@ class TrainedRun:
 
 
 def data_if_any(recipe: Recipe, is_legacy: bool = False) -> Dataset:
-    """Return the recipe's data, or none if it cannot be read. A trained model must not need its data."""
+    """Return the recipe's data, or an empty dataset if it cannot be read. A trained model must not need its data."""
     try:
         return Dataset.read(recipe, is_legacy)
     except InputError:
@@ -67,7 +67,7 @@ def data_if_any(recipe: Recipe, is_legacy: bool = False) -> Dataset:
 def find_checkpoint(files: RunFolder, name: str) -> Checkpoint:
     """Return a run's checkpoint by its step, or as `last`, `best` or `result`.
 
-    The backup's stands in if it is damaged.
+    If the run's own copy of a step's checkpoint is damaged, the backup's is used.
     """
     kept = checkpoints.kept(files.saves)
     if not kept:

@@ -36,7 +36,7 @@ from nbmem.worker.rendezvous import Rendezvous, is_broken_link
 from nbmem.worker.trackers import tracking
 
 MOST_REPLANS = 3
-REPLAN_SHARE = 0.85  # Of the memory that the failed plan was to take.
+REPLAN_SHARE = 0.85  # The next plan's budget, as a share of the GPU memory that was forecast for the failed one.
 
 
 def train_and_report(

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True, kw_only=True)
 class ExportFormat:
+    """One value of `--format`, and the function that writes it."""
+
     name: str
     # One line on what it is, and where it loads.
     help: str
@@ -35,7 +37,7 @@ def all_formats() -> dict[str, ExportFormat]:
 
 
 def formats_of(family_name: str) -> dict[str, ExportFormat]:
-    """Return those that apply to a family. Its exporter may have further ones, in `Exporter.formats`."""
+    """Return the formats that apply to a family. Its exporter may have further ones, in `Exporter.formats`."""
     return {name: one for name, one in all_formats().items() if not one.families or family_name in one.families}
 
 
