@@ -104,3 +104,11 @@ def test_a_run_whose_recipe_does_not_say_where_it_was_saved_finds_its_moved_data
     run.recipe.write_text(f"version: 1\ndata: /gone/project/clips\nvalidation_data: {project.parent}/clips\n")
     recipe = asked_recipe(run, run)
     assert (recipe.data, recipe.validation_data) == (str(project / "clips"), f"{project.parent}/clips")
+
+
+def test_a_models_folder_with_a_catalog_name_is_a_question(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    mine = shutil.copytree(tiny("whisper").model, tmp_path / "whisper-small")
+    with pytest.raises(InputError) as raised:
+        nbmem.start(tiny("whisper").replace(model="whisper-small"), "run")
+    assert [catalog.find(choice)[1].folder for choice in raised.value.choices] == [mine, None]

@@ -195,6 +195,7 @@ def _attach(recipe: Recipe, folder: RunFolder, out: str | os.PathLike) -> Run:
 
 def _check_to_begin(recipe: Recipe, force: bool) -> list[Example]:
     """Raise if a new run would fail or go wrong. Return its examples."""
+    catalog.require_one_meaning(recipe.model)
     if not force:
         checks.check_learning_rate(recipe)
     checks.require_packages(recipe)

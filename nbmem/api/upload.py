@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 README = "README.md"
 CARD_BESIDE_README = "README.nbmem.md"
+ADAPTER_CONFIG = "adapter_config.json"
 _RECEIPT = re.compile(r"\n<!-- Uploaded by nbmem: (\{.*\}) -->\n")
 # Libraries look for these first. One that is left from another model would be loaded in place of the new weights.
 _LOADED_FIRST = re.compile(r"adapter_config\.json|.*\.safetensors\.index\.json")
@@ -47,10 +48,13 @@ def upload(run: RunRecord, to: str, public: bool, force: bool = False) -> str:
         raise InputError(f"{to} is no name of a repository. Give OWNER/NAME, such as my-name/whisper-sw.")
     folder = _folder_to_send(run)
     files = _files_to_send(run, folder)
-    hashes = {name: sha256(file) for name, file in files.items()}
-    card = _with_receipt(model_card(run, to, folder), hashes)
+    card_text = model_card(run, to, folder)
 
     with writing_to_hub(to, "Uploading") as api, tempfile.TemporaryDirectory() as scratch:
+        if ADAPTER_CONFIG in files:
+            files[ADAPTER_CONFIG] = _without_local_path(files[ADAPTER_CONFIG], Path(scratch))
+        hashes = {name: sha256(file) for name, file in files.items()}
+        card = _with_receipt(card_text, hashes)
         url = api.create_repo(to, private=not public, exist_ok=True)  # This changes nothing about one that exists.
         repository = _Repository(api, to, Path(scratch))
         repository.check_visibility(public)
@@ -83,6 +87,17 @@ def _files_to_send(run: RunRecord, folder: Path) -> dict[str, Path]:
         if not file.is_file():
             raise InputError(f"{file} is missing from the model. {advice}")
     return files
+
+
+def _without_local_path(adapter_config: Path, scratch: Path) -> Path:
+    """Return the config, or a copy that names a local base by its last part. The whole path may name the user."""
+    config = json.loads(adapter_config.read_bytes())
+    base = Path(config.get("base_model_name_or_path") or "")
+    if not base.is_absolute():
+        return adapter_config
+    copy = scratch / "adapter_config_to_send.json"
+    copy.write_text(json.dumps(config | {"base_model_name_or_path": base.name}, indent=2), encoding="utf-8")
+    return copy
 
 
 def _with_receipt(card: str, hashes: dict[str, str]) -> str:
@@ -120,10 +135,7 @@ class _Repository:
 
     def card_name(self) -> str:
         """Return the name for the model card: README.md, unless that is the user's or they have edited it."""
-        if README not in self.head.files:
-            return README
-        text, receipt = self._read_card(README)
-        return README if receipt.get("card") == _text_digest(text) else CARD_BESIDE_README
+        return CARD_BESIDE_README if self._is_users_card(README) else README
 
     def make_way(self, hashes: dict[str, str], force: bool) -> list[str]:
         """Return the files to remove when those in `hashes` are added. Raise if any of the user's is in the way."""
@@ -135,15 +147,22 @@ class _Repository:
                     in_the_way.append(name)
             elif _LOADED_FIRST.fullmatch(name):
                 in_the_way.append(name)
+        if self._is_users_card(CARD_BESIDE_README):
+            in_the_way.append(CARD_BESIDE_README)
         if in_the_way and not force:
             raise InputError(
                 f"{self._name} has files that nbmem did not upload, or that were changed since, and the model would "
                 f"replace them: {', '.join(in_the_way)}. Name a new repository, or use `force` to replace them."
             )
-        stale_names = own_names.union(in_the_way) - hashes.keys()
+        stale_names = own_names.union(in_the_way) - {*hashes, self.card_name()}
         if CARD_BESIDE_README in self.head.files and self.card_name() == README:
             stale_names.add(CARD_BESIDE_README)
         return sorted(stale_names)
+
+    def _is_users_card(self, name: str) -> bool:
+        """Return whether the repository has this card, and the user wrote or edited it."""
+        text, receipt = self._read_card(name)
+        return name in self.head.files and receipt.get("card") != _text_digest(text)
 
     def _own_names(self) -> set[str]:
         """Return the files that an earlier upload sent, and that are still as it sent them."""

@@ -28,7 +28,7 @@ from nbmem.data.messages import (
     read_choices,
 )
 from nbmem.data.source import Reading
-from nbmem.data.tables import Column, Record, Table, is_empty, read_table
+from nbmem.data.tables import SAMPLED_VALUES, Column, Record, Table, is_empty, read_table
 from nbmem.data.text_layouts import ANSWERS, DOCUMENTS, LABELS, LAYOUTS, MESSAGES, PLAIN_TEXT, PROMPTS, RowReader
 from nbmem.errors import InputError
 
@@ -343,11 +343,13 @@ def _roles_of_message_keys(table: Table, match: Match, reading: Reading) -> dict
     if layouts.EVERY_OTHER in reading.columns:
         return roles
     unknown: dict[str, list[Any]] = {}
-    for value in table.columns[column].values[:SAMPLED_ROWS]:
-        for message in as_dialogue(value):
+    for record in table.records():  # All of them, because a key may first appear anywhere.
+        for message in as_dialogue(record.cells.get(column)):
             for key, said in message.items():
                 if key not in KNOWN_KEYS and plain(key) not in roles and not is_empty(said):
-                    unknown.setdefault(key, []).append(said)
+                    values = unknown.setdefault(key, [])
+                    if len(values) < SAMPLED_VALUES or values[-1] == values[0] != said:  # Note if it ever varies.
+                        values.append(said)
     for key, values in unknown.items():
         if _message_key_may_matter(key, values):
             raise _unknown_key_error(table, f"{column}.{key}", values, reading)

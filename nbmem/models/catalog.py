@@ -20,6 +20,8 @@ from nbmem.models.source import ModelSpec, Source, Usage
 from nbmem.runs.base_pin import BasePin
 from nbmem.settings import Setting
 
+_MARKS_OF_A_MODEL = ("config.json", "model_index.json", "train.yaml", "config.yaml")
+
 
 @dataclass(frozen=True)
 class FamilySpec:
@@ -138,6 +140,22 @@ def find(model: str, random_weights: bool = False, pin: BasePin | None = None) -
         )
     source.check_identity()
     return family, source
+
+
+def require_one_meaning(model: str) -> None:
+    """Raise if a name is both in the catalog and a model's folder in the working directory."""
+    listed = look_up(model)
+    if not listed or "/" in model or not any(Path(model, name).is_file() for name in _MARKS_OF_A_MODEL):
+        return
+    choices = {f"./{model}": "the model in that folder"}
+    if listed[1].hub_id:
+        choices[listed[1].hub_id] = "the released model"
+    raise InputError(
+        f"{model} is both a model of the catalog and a folder here that holds a model. "
+        f"Set `model` to {' or '.join(choices)}, or rename the folder.",
+        setting="model",
+        choices=choices,
+    )
 
 
 def newest_pin(model: str) -> BasePin:

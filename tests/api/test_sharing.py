@@ -90,6 +90,29 @@ def test_another_model_in_the_repository_is_replaced_only_with_force(run, hub, n
     assert b"## Recipe" in files["README.nbmem.md"]
 
 
+def test_an_edited_card_beside_the_readme_is_replaced_only_with_force(run, hub):
+    repository = hub.repositories["me/own"] = Repository(private=True)
+    repository.put({"README.md": b"my card"})
+    run.upload("me/own")
+    run.upload("me/own")
+    repository.put({"README.nbmem.md": b"My remark. " + repository.history[-1]["README.nbmem.md"]})
+    with pytest.raises(InputError, match=r"would replace them: README\.nbmem\.md"):
+        run.upload("me/own")
+    run.upload("me/own", force=True)
+    assert repository.history[-1]["README.nbmem.md"].startswith(b"---")
+
+
+def test_an_uploaded_adapter_does_not_say_where_its_base_lies(run, hub):
+    config = json.dumps({"base_model_name_or_path": "/home/ann/models/mine", "r": 4})
+    (run.model / "adapter_config.json").write_text(config)
+    export = Export.read(run.model)
+    dataclasses.replace(export, files=[*export.files, "adapter_config.json"]).write(run.model)
+    run.upload("me/adapter")
+    sent = hub.repositories["me/adapter"].history[-1]["adapter_config.json"]
+    assert json.loads(sent) == {"base_model_name_or_path": "mine", "r": 4}
+    assert (run.model / "adapter_config.json").read_text() == config
+
+
 def test_a_second_upload_replaces_the_first_and_keeps_the_users_edits(run, hub):
     export = Export.read(run.model)
     manifest = (run.model / Export.NAME).read_bytes()

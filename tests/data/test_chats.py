@@ -287,6 +287,12 @@ def test_what_is_unknown_and_varies_is_a_question_whose_choices_work(read, rows,
     assert all(read(rows, columns=other).examples for other in choices)
 
 
+def test_a_messages_key_that_first_appears_late_is_a_question_too(read):
+    rows = [{"messages": chat(f"{number}?", "Yes.")} for number in range(1500)]
+    rows[-1]["messages"][-1]["plan"] = "Let me add it up twice."
+    assert "messages.plan=reasoning" in question_about(read, rows).choices
+
+
 def two_rows(first, second):
     return [{"prompt": "Who?", "answer": "Ann"} | first, {"prompt": "When?", "answer": "Now"} | second]
 
