@@ -6,7 +6,8 @@ folder for its name or its place. It deletes single files, and only those that n
 - Files in the ledger (`cache_ledger.py`) that have not changed since.
 - Files whose names hold nbmem's own hashes or timestamps, which needs no ledger.
 
-No link below a kind's folder is followed or deleted. A kind's folder itself may be a link to another disk.
+The cache has one folder for each kind of content (`KINDS`). That folder may be a link to another disk, but no link
+inside it is followed or deleted.
 """
 
 import contextlib
@@ -68,7 +69,7 @@ class Entry:
 
 
 def note_use(run: RunFolder, paths: Iterable[Path] | None) -> None:
-    """Record which files and folders a run reads. None means that it is starting, and may need anything."""
+    """Record which files and folders a run reads. None means that the run is starting, and may need any."""
     used = None
     if paths is not None:
         used = sorted({_key(entry) for entry in map(cache_ledger.entry_of, paths) if entry})
@@ -180,6 +181,7 @@ def _listing(entry: Path) -> list[Path]:
 
 
 def _digest(entry: Path) -> list[Path]:
+    """Recognize the cached digest of a model's file: both its name and its content are a SHA-256 in hex."""
     is_named_by_hash = re.fullmatch(_SHA256, entry.name) and entry.is_file()
     if not is_named_by_hash or entry.stat().st_size != len(entry.name):
         return []
@@ -279,11 +281,14 @@ def _has_finished(run: RunFolder) -> bool:
 
 
 def _is_safe_in_backup(run: RunFolder) -> bool:
-    """Return whether the run has finished, and its last full checkpoint is in its backup."""
+    """Return whether the run has finished, and its backup has its last full checkpoint and its result."""
     if not _has_finished(run) or run.deltas.exists():  # With deltas, the only exact checkpoint is the one here.
         return False
     history = RunRecord(run.path).history
     if history.backup["confirmed_step"] != history.saved_step:
+        return False
+    # With `patience` the result may be an earlier step's weights, which the last checkpoint cannot give back.
+    if history.result_step != history.saved_step and not history.backup["model"]:
         return False
     backup = RunFolder(history.backup["folder"])
     if places.needs_mount(backup.path):  # Confirming a backup unmounts Drive, so the confirmation is all there is.

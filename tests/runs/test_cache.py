@@ -89,6 +89,18 @@ def test_a_run_that_works_in_the_cache_stays_until_it_is_safe_elsewhere(small, s
     assert names_in(run.folder) == ["model/config.json", "model/notes.txt"]
 
 
+def test_a_result_of_an_earlier_step_is_not_lost_to_a_backup_without_room_for_it(small, start, home, tmp_path):
+    copy = tmp_path / "copy"
+    shutil.rmtree(start(small.replace(backup=copy), tmp_path / "gone", stop_after=1).folder)
+    run = start(None, copy)
+    shutil.rmtree(copy / "saves/best", ignore_errors=True)
+    for folder in (RunFolder(run.folder), RunFolder(copy)):  # What `patience` and a full backup would have logged.
+        folder.log("result", step=1)
+        folder.log("backup", **(run.backup | {"model": False}))
+
+    assert run.folder not in [entry.path for entry in cache.prune()]
+
+
 def test_a_project_that_is_used_as_the_cache_keeps_its_runs(small, start, home, tmp_path):
     run = start(small.replace(backup=tmp_path / "copy"), home / "runs/clips")
     before = names_in(run.folder)
