@@ -44,7 +44,7 @@ LONG_RUN_S = 30 * 60  # A shorter run costs less to repeat than a backup costs t
 
 
 def remote_at(address: str) -> Remote:
-    """Return the place that a `backup` setting names: a folder, or hf://OWNER/NAME."""
+    """Return the `Remote` for a value of `backup`, which is a folder or hf://OWNER/NAME."""
     if places.is_on_hub(address):
         return HubRemote.at(address)
     return FolderRemote(RunFolder(address))
@@ -89,7 +89,7 @@ class Copier:
     def copying(self) -> Iterator[None]:
         """Copy in the background while the block runs. On the way out, wait for the last checkpoint and the export."""
         self._log("backup", **dataclasses.asdict(self._state))
-        copying = threading.Thread(target=self._keep_up, daemon=True)
+        copying = threading.Thread(target=self._copy_until_run_ends, daemon=True)
         claiming = threading.Thread(target=self._keep_claim, daemon=True)
         copying.start()
         claiming.start()
@@ -112,7 +112,7 @@ class Copier:
         with contextlib.suppress(OSError):
             self._remote.extend_claim(self._run, seconds=0)  # It ends at once.
 
-    def _keep_up(self) -> None:
+    def _copy_until_run_ends(self) -> None:
         """Call `catch_up` every `POLL_EVERY_S`. A failure is retried while the run lasts, and a few times after."""
         retrying = tenacity.Retrying(
             wait=tenacity.wait_exponential(2 * POLL_EVERY_S, max=LONGEST_PAUSE_S),
@@ -126,6 +126,7 @@ class Copier:
         at_the_end(self.catch_up, is_last=True)
 
     def _pause(self, seconds: float) -> None:
+        """Sleep between two tries, but wake as soon as the run ends."""
         self._run_ended.wait(seconds)
 
     def catch_up(self, is_last: bool) -> None:
@@ -151,7 +152,7 @@ class Copier:
         problem = ""
         if self._state.step:
             if is_last:
-                problem = self._send_ending()
+                problem = self._send_records_and_export()
             self._send_best(is_last)
         self._report(problem=problem)
 
@@ -161,7 +162,7 @@ class Copier:
             return
         has_arrived = self._remote.send_checkpoint(self._run, checkpoint, self._state)
         confirmed_step = step if has_arrived else self._state.confirmed_step
-        # `model` says whether the export is there, and any that is there has just become out of date.
+        # Any export in the backup is now out of date, so `model` becomes False.
         self._report(step=step, confirmed_step=confirmed_step, model=False, problem="")
         self._remote.after_checkpoint(self._run, self._state)
 
@@ -171,7 +172,7 @@ class Copier:
         return delta if checkpoints.exists(delta) else checkpoints.step_folder(self._run.saves, step)
 
     def _send_best(self, is_last: bool) -> None:
-        """Send the best checkpoint. It is no failure if training replaces or deletes that meanwhile."""
+        """Send the best checkpoint. Ignore an error that came from training replacing or deleting it meanwhile."""
         saves = self._run.saves
         loss = checkpoints.best_loss(saves)
         try:
@@ -181,7 +182,7 @@ class Copier:
             if is_last or is_unchanged:
                 raise
 
-    def _send_ending(self) -> str:
+    def _send_records_and_export(self) -> str:
         """Send the final recipe, plan, events and samples, and the export of a finished run.
 
         Return the error's message if the remote is full, and otherwise an empty string.
@@ -203,6 +204,7 @@ class Copier:
             self._report(problem=_describe(error))
 
     def _report(self, **changes: Any) -> None:
+        """Update the backup's state, and log a `backup` event if it has changed."""
         state = dataclasses.replace(self._state, **changes)
         if state != self._state:
             self._state = state
@@ -214,6 +216,6 @@ class Copier:
 
 
 def _describe(error: BaseException) -> str:
-    """Return an error as a sentence without its full stop. It is never empty, which would mean no problem."""
+    """Return an error as a sentence without its full stop. It is never empty, as "" means success."""
     text = disk_problem(error) or getattr(error, "strerror", None) or str(error)
     return text.rstrip(".") or type(error).__name__

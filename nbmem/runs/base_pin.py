@@ -20,7 +20,7 @@ WHOLE_FILE = "."  # In place of the name of a base that is one file, so that the
 
 @dataclass(frozen=True, kw_only=True)
 class BasePin:
-    """The identity of a base model. An empty pin, as of a run that was stored without one, accepts any base."""
+    """The identity of a base model. An empty pin accepts any base. A run that recorded no pin gets that."""
 
     # For messages: a name in the catalog or on the Hub, or the last part of a path.
     name: str = ""
@@ -31,7 +31,7 @@ class BasePin:
     # The commit of each repository: the base's own, and others such as a vocoder's.
     commits: Mapping[str, str] = field(default_factory=dict)
     # Which of the repository's weight files are used, where it has variants such as fp16 and fp32, each with
-    # its SHA-256. Before the download there may be none: then the commit and the family's order of choice settle it.
+    # its SHA-256. It may be empty before the download. The commit and the family's preference then decide.
     hub_files: Mapping[str, str] = field(default_factory=dict)
     # The SHA-256 of each local file that is used, by its path inside the model's folder.
     local_files: Mapping[str, str] = field(default_factory=dict)
@@ -56,7 +56,7 @@ class BasePin:
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any] | None) -> "BasePin":
-        """Rebuild a stored pin. None gives an empty one, and keys that a later release added are passed over."""
+        """Rebuild a stored pin. None gives an empty one, and keys that a later release added are ignored."""
         known = {one.name for one in dataclasses.fields(cls)}
         return cls(**{name: value for name, value in (stored or {}).items() if name in known})
 

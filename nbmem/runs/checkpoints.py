@@ -145,14 +145,14 @@ def best_loss(saves: Path) -> float:
 
 
 def own_files(folder: Path) -> list[Path]:
-    """Return the files that nbmem wrote in a checkpoint's folder. If the folder is a link, the user made it: none."""
+    """Return the files that nbmem wrote in a checkpoint's folder. Return none for a link, which the user made."""
     if folder.is_symlink():
         return []
     return [folder / name for name in FILE_NAMES if (folder / name).is_file()]
 
 
 def delete(folder: Path) -> None:
-    """Delete a checkpoint. Files that the user has put into its folder stay, and of a link only the link goes."""
+    """Delete a checkpoint. Files that the user has put into its folder stay, and a link is only unlinked."""
     if folder.is_symlink():
         folder.unlink()
     else:

@@ -14,7 +14,7 @@ from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.record import has_whole_model
 from nbmem.units import counted
 
-SAMPLE_BYTES = 2**14
+SAMPLE_BYTES = 2**14  # How much is hashed at each of a file's start, middle and end.
 NAMED_FILES = 3  # How many of the changed files a message names.
 
 # For each file's name: a digest of its content, and one of its labels.
@@ -70,7 +70,7 @@ def _name_a_few(names: list[str], change: str) -> str:
 
 
 def _digests(examples: Sequence[Example]) -> Digests:
-    """Return the examples' digests. They go by each file's name without its folder, because the data may move."""
+    """Return the examples' digests. The keys are file names without their folders, as the data may move."""
     by_file: dict[str, list[Example]] = {}
     for example in examples:
         by_file.setdefault(example.file, []).append(example)

@@ -1,4 +1,4 @@
-"""What is where in a run folder, and who may write to it."""
+"""The layout of a run's folder, the small records stored in it, and the lock that admits one writer."""
 
 import dataclasses
 import fcntl
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Sample:
-    """What the model made of one file or prompt."""
+    """The model's output for one file or prompt."""
 
     input: str  # The file or prompt that it answers.
     text: str = ""  # A transcript, where that is the result.
@@ -45,9 +45,9 @@ class WorstExample:
 class Export:
     """nbmem.json, which an exported model's folder holds beside the files that its library reads."""
 
-    step: int | None  # That the weights are from. Tensors that are merged may not say.
+    step: int | None  # The step that the weights are from. A merged delta or adapter may not record it.
     steps: int | None  # The length of the schedule at the time.
-    files: list[str]  # What nbmem wrote, without this one.
+    files: list[str]  # The files that nbmem wrote, apart from nbmem.json itself.
     frozen: list[str]  # Those of them that are the base model's frozen encoders, unchanged.
     base: dict[str, Any] | None = None  # The model that it was trained from, as a `BasePin`.
 
@@ -63,7 +63,7 @@ class Export:
 
 @dataclass(frozen=True)
 class Extraction:
-    """Beside an adapter that was extracted from a full fine-tune: the validation losses that say what it keeps."""
+    """extraction.json: how much of a full fine-tune's gain is kept by the adapter that was extracted from it."""
 
     rank: int
     base_loss: float
@@ -74,7 +74,7 @@ class Extraction:
 
     @property
     def kept_gain(self) -> float | None:
-        """None where training gained nothing."""
+        """The fraction of the fall in validation loss that the adapter keeps. None if the loss did not fall."""
         gain = self.base_loss - self.trained_loss
         return (self.base_loss - self.adapter_loss) / gain if gain > 0 else None
 
@@ -123,7 +123,7 @@ class RunFolder:
         self.examples = self.path / ".nbmem-examples.json"  # A digest of each file of the data.
         self.downloads = self.path / ".nbmem-downloads"  # On a short disk, the base weights until the first checkpoint.
         self.upload = self.path / ".nbmem-upload"  # What is on its way to the Hub.
-        self.reserve = self.path / ".nbmem-reserve"  # Room that is given up on a full disk, to say that it is.
+        self.reserve = self.path / ".nbmem-reserve"  # Deleted on a full disk, so that the error can be logged.
         self.stop_request = self.path / ".stop"
         self._lock = self.path / ".lock"
 
@@ -155,7 +155,7 @@ class RunFolder:
         return event if is_ours else {}
 
     def log_start(self, anew: bool) -> None:
-        """Log that the run starts. With `anew`, the events of an attempt that never reached a checkpoint go."""
+        """Log that the run starts. With `anew`, first discard the events of any earlier attempt."""
         if anew:
             write_text_atomically(self.events, _line("start", version=FORMAT_VERSION, marks_exports=True))
         else:
@@ -207,7 +207,7 @@ class RunFolder:
     def claim(self) -> IO[bytes]:
         """Take the right to train here, for as long as the returned file is open. It ends with the process."""
         file = self._lock.open("ab")
-        for _ in range(10):  # Someone may be holding it for a moment, in `is_claimed`.
+        for _ in range(10):  # Another process may hold the lock for a moment, in `is_claimed`.
             try:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return file
@@ -229,15 +229,15 @@ class RunFolder:
 
 
 def _line(kind: str, **fields: Any) -> str:
-    return json.dumps({"kind": kind, "time": round(time.time(), 3)} | _plain(fields)) + "\n"
+    return json.dumps({"kind": kind, "time": round(time.time(), 3)} | _json_safe(fields)) + "\n"
 
 
-def _plain(value: Any) -> Any:
+def _json_safe(value: Any) -> Any:
     """Return a value that JSON can hold: with None for NaN and infinity, and escapes for bytes that are not UTF-8."""
     if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
+        return {key: _json_safe(item) for key, item in value.items()}
     if isinstance(value, list):
-        return list(map(_plain, value))
+        return list(map(_json_safe, value))
     if isinstance(value, str):
         return printable(value)
     return None if isinstance(value, float) and not math.isfinite(value) else value

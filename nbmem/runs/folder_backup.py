@@ -1,11 +1,12 @@
 """A run's backup in a folder, on another disk or on Google Drive.
 
-Each checkpoint is written once, under a new name, with the run's records inside it and under its hashes. So any one
-checkpoint whose hashes match is enough to resume from, whatever else has arrived.
+Each checkpoint is written once, under a new name. The run's records (its recipe, plan and events) are copied into it,
+and hashed in its manifest. So any one checkpoint whose hashes match is enough to resume from, whatever else has
+arrived.
 
 In a plain folder, reading a copy back confirms it. Drive is harder: it uploads later, in any order, and never says
-when. There a checkpoint is confirmed only by a flush, or by being found intact on another machine. Three rules keep a
-usable checkpoint in the cloud all the same:
+when. There a checkpoint is confirmed only by `run.confirm_backup()`, or by being found intact on another machine. Three
+rules keep a usable checkpoint in the cloud all the same:
 
 - The newest confirmed checkpoint is never deleted.
 - An unconfirmed checkpoint has *settled* once a slow upload of it would have ended. Only then are older ones deleted,
@@ -25,7 +26,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import IO, Any
 
-from nbmem import places
+from nbmem import migrations, places
 from nbmem.cache_ledger import files_under
 from nbmem.files import NoRoom, atomic_write, remove, remove_files, sha256, writing_to
 from nbmem.runs import checkpoints, own_files
@@ -33,7 +34,7 @@ from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.remote import CLAIM_LASTS_S, BackupState, Claim, Owner, Remote
 from nbmem.units import format_bytes
 
-SLOW_UPLOAD_BYTES_PER_S = 5e6
+SLOW_UPLOAD_BYTES_PER_S = 5e6  # A pessimistic speed for Drive, which decides when a checkpoint has settled.
 KEPT_CHECKPOINTS = 2
 
 
@@ -75,7 +76,7 @@ class FolderRemote(Remote):
             replace(self._require_claim(run), **changes).write(self.view)
 
     def _require_claim(self, run: RunFolder) -> Claim:
-        """Raise unless the folder is still this run's. The claim is on the medium, so this also notices an unmount."""
+        """Return the claim, and raise unless it is still this run's. An unmounted disk has none, so it raises too."""
         claim = Claim.read(self.view)
         if not claim:
             raise OSError("The copy is gone. Mount its disk again")
@@ -191,7 +192,7 @@ class FolderRemote(Remote):
     def _older_result(self, run: RunFolder, target: Path, sizes: dict[str, int]) -> list[Path]:
         """Return the files of earlier exports in `target`. Raise if a file of the user's is in the new one's way."""
         own_names = own_files.result_names(self.view).union(self._require_claim(run).results)
-        has_manifests = run.first_event().get("marks_exports")  # Exports of nbmem 0.1.0 have none to tell by.
+        has_manifests = migrations.marks_its_exports(run.first_event())  # Exports of nbmem 0.1.0 have no nbmem.json.
         export = Export.read(own_files.result_folder(run))
         frozen_names = export.frozen if export else []  # `nbmem export` may have put them there, and they stay valid.
         older_files = []
@@ -250,7 +251,7 @@ class FolderRemote(Remote):
                 _discard_checkpoint(folder)
 
     def _free(self, size_bytes: int, expendable: list[Path], what: str, advice: str) -> None:
-        """Delete checkpoints, and last the best one, until `size_bytes` fit. If they never would, delete none."""
+        """Delete `expendable`, then the best checkpoint, until `size_bytes` fit. If that cannot be enough, raise."""
         expendable = [*expendable, self.view.saves / checkpoints.BEST]
         free_bytes = places.free_bytes(self.view.path)
         if free_bytes + sum(_checkpoint_bytes(folder) for folder in expendable) < size_bytes:
@@ -271,7 +272,7 @@ def _checkpoint_bytes(folder: Path) -> int:
 
 @contextlib.contextmanager
 def _writing_folder(folder: Path) -> Iterator[Path]:
-    """Yield an empty folder, whose files then move into `folder` and are flushed to the medium."""
+    """Yield an empty folder, whose files then move into `folder` and are flushed to disk."""
     with atomic_write(folder) as partial:
         partial.mkdir()
         try:
@@ -289,7 +290,7 @@ def _write(source: IO[bytes], target: Path) -> None:
 
 
 def _flush(path: Path) -> None:
-    """Write a file or folder to the medium and drop it from the page cache, so that a read comes from the medium."""
+    """Fsync a file or folder and drop it from the page cache, so that the next read comes from the disk."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -313,7 +314,7 @@ def _discard(files: list[Path], within: Path) -> None:
 
 def _discard_checkpoint(folder: Path) -> None:
     _discard(checkpoints.own_files(folder), within=folder)
-    checkpoints.delete(folder)  # What is left of it, if it was a link.
+    checkpoints.delete(folder)  # If the folder is a symlink, this removes the link.
 
 
 def _discard_partial(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""What a run's events add up to.
+"""A run's state, rebuilt from its event log.
 
 The worker appends one JSON object a line to `events.jsonl`, and never changes a line. Everything that shows or resumes
 a run reads that file through a `History`. After a kill, the steps past the last checkpoint are taken again, and a
@@ -19,8 +19,8 @@ from nbmem.units import format_score
 Event = dict[str, Any]
 
 WORSE_RATIO = 1.01  # A metric counts as worse once it is this many times the base model's.
-OVERFIT_RATIO = 1.03  # The validation loss has left its lowest behind once it is this many times that.
-STEPS_FOR_SPEED = 50
+OVERFIT_RATIO = 1.03  # The validation loss counts as rising once it is this many times its minimum.
+STEPS_FOR_SPEED = 50  # How many of the latest steps `seconds_per_step` is the median of.
 _STEP_LINE = b'{"kind": "step"'
 
 
@@ -37,7 +37,7 @@ class History:
 
     file: Path
 
-    # Of the latest start.
+    # These describe the latest start or resume.
     status: Event = field(default_factory=lambda: {"status": "running"})  # With `error` if it failed.
     phase: Event = field(default_factory=_starting)
     notices: list[str] = field(default_factory=list)
@@ -45,7 +45,7 @@ class History:
     started_at: float = 0.0
     pid: int | None = None
 
-    # Of the whole run.
+    # These describe the whole run.
     began_at: float = 0.0
     is_finished: bool = False  # It stays true through a later start that is refused.
     saved_step: int = 0
@@ -54,9 +54,9 @@ class History:
     exported_files: set[str] = field(default_factory=set)  # The one-file exports in the run's folder.
     backup: Event = field(default_factory=dict)
 
-    # Of its validations, by step where there are several.
+    # These describe the validations. The integer keys are steps.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
-    scored_examples: dict[int, int] = field(default_factory=dict)  # Those behind the metrics other than the loss.
+    scored_examples: dict[int, int] = field(default_factory=dict)  # How many the error rates were measured on.
     samples: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     first_validation: Event = field(default_factory=dict)  # The base model's, with the time that it took.
     worst: list[dict[str, Any]] = field(default_factory=list)  # The examples that the result does worst on.
@@ -94,7 +94,7 @@ class History:
 
     @property
     def peak_bytes(self) -> int:
-        """The most that the run's tensors took of the device's memory."""
+        """The peak GPU memory of the run's tensors."""
         self._parse_steps()
         return self._device_peak_bytes
 
@@ -106,7 +106,7 @@ class History:
 
     @property
     def seconds_per_step(self) -> float | None:
-        """The median of the latest steps. The first also warms things up, so it counts only if it is alone."""
+        """The median time of the latest steps. The first step includes warm-up, so it counts only if it is alone."""
         latest = self.steps[1:][-STEPS_FOR_SPEED:] or self.steps
         return statistics.median(step["seconds"] for step in latest) if latest else None
 
@@ -213,7 +213,7 @@ class History:
                 self._go_back_to(event["step"])
             case "status":
                 self._take_status(event)
-            case "step":  # Only where another program has formatted the line anew.
+            case "step":  # `refresh` catches these itself, unless another program has reformatted the line.
                 self._unparsed.append(line)
             case "backup":
                 self.backup = {key: value for key, value in event.items() if key not in ("kind", "time")}
@@ -250,7 +250,7 @@ class History:
         self.began_at = self.began_at or event["time"]
 
     def _go_back_to(self, last_step: int) -> None:
-        """Forget what came after a checkpoint, which is about to happen again."""
+        """Forget everything after the checkpoint of `last_step`, because those steps are about to be repeated."""
         self.saved_step = last_step
         self.is_planned = True
         self.is_finished = False
@@ -278,7 +278,7 @@ class History:
 
 
 def _parse(line: bytes) -> Event:
-    """Return a line's event, or an empty one for a line that a kill tore."""
+    """Return a line's event, or an empty one for a line that a killed process left incomplete."""
     try:
         return dict(json.loads(line))
     except (ValueError, TypeError):

@@ -3,8 +3,8 @@
 A commit arrives complete or not at all, so one checkpoint there is enough: each commit adds the new one and removes the
 old. This module chooses the files for each commit. `hub_commits.py` makes the commit, and frees the old files' room.
 
-The account's quota cannot be asked for, so the way to learn that it is full is to be refused. Then the best checkpoint
-and an outdated export are given up, and the commit is tried once more. The only checkpoint is never given up.
+The account's quota cannot be queried, so only a refused commit shows that it is full. Then the best checkpoint and an
+outdated export are deleted, and the commit is tried once more. The checkpoint to resume from is never deleted for room.
 """
 
 import math
@@ -100,7 +100,7 @@ class HubRemote(Remote):
             self._commit(run, files, [Part.BEST])
             self._best_loss = loss
         except NoRoom:
-            self._give_up(run, [Part.BEST])  # The one that is there is no longer the best.
+            self._delete_for_room(run, [Part.BEST])  # The backup's best checkpoint is out of date.
 
     def send_records(self, run: RunFolder) -> None:
         self._commit_making_room(run, _by_name(run, own_files.records(run) + own_files.views(run)), [])
@@ -119,11 +119,11 @@ class HubRemote(Remote):
         try:
             self._commit(run, files, replaces, model)
         except NoRoom:
-            self._give_up(run, [Part.BEST, Part.RESULT] if Part.RESULT in replaces else [Part.BEST])
+            self._delete_for_room(run, [Part.BEST, Part.RESULT] if Part.RESULT in replaces else [Part.BEST])
             self._commit(run, files, replaces, model)
 
-    def _give_up(self, run: RunFolder, parts: Collection[Part]) -> None:
-        """Delete the best checkpoint, and maybe the export, and send no other best one before the run ends."""
+    def _delete_for_room(self, run: RunFolder, parts: Collection[Part]) -> None:
+        """Delete these parts from the backup, and send no further best checkpoint until the run ends."""
         self._commit(run, {}, parts, model={} if Part.RESULT in parts else None)
         self._best_loss = math.inf
         self._has_room_for_best = False
@@ -131,7 +131,7 @@ class HubRemote(Remote):
     def _commit(
         self, run: RunFolder, files: dict[str, Path], replaces: Collection[Part], model: dict[str, int] | None = None
     ) -> None:
-        """Commit `files` by their names, in place of all that belongs to the parts in `replaces`."""
+        """Commit `files`, keyed by their remote names, and remove all other files of the parts in `replaces`."""
         staged = RunFolder(run.upload)
         try:
             _stage(files, staged)

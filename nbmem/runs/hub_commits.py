@@ -146,7 +146,7 @@ def _delete_superseded(repository: str, owner: Owner) -> bool:
         if superseded:
             api.permanently_delete_lfs_files(repository, superseded)
 
-        # Old commits are of no use without their files. But the history stays once the user has a share in it.
+        # Old commits are of no use without their files. But keep the history if it has any of the user's work.
         has_only_own_files = len(own) == len(stored) and all(
             own_files.part_of(name, claim.results) for name in head.files
         )
@@ -194,7 +194,7 @@ def _holds_other_files(repository: str) -> InputError:
 
 
 def _claimed_head(api: "HfApi", repository: str, owner: Owner) -> tuple[Snapshot, Claim]:
-    """Return the repository's current files and its claim. Raise unless that is still this owner's."""
+    """Return the repository's current files and its claim. Raise unless the claim is still this owner's."""
     address = places.HUB_SCHEME + repository
     head = _head(api, repository)
     if CLAIM not in head.files:

@@ -1,4 +1,4 @@
-"""Several ranks: started by us through accelerate, or by the user's own `torchrun` or `accelerate launch`."""
+"""Starting several ranks through accelerate, and detecting those of the user's `torchrun` or `accelerate launch`."""
 
 import math
 import os
@@ -25,7 +25,7 @@ def is_follower() -> bool:
 
 
 def as_launched(recipe: Recipe, hardware: Hardware) -> tuple[Recipe, Hardware]:
-    """Return both with as many ranks and machines as the user's launcher has. Raise if there are too few GPUs."""
+    """Return the recipe and the hardware, adjusted to the user's launcher. Raise if there are too few GPUs."""
     ranks = launched_ranks()
     if ranks:
         if recipe.gpus not in (1, ranks):

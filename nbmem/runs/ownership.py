@@ -23,7 +23,7 @@ from nbmem.runs.remote import CLAIM_LASTS_S, Claim, Owner, Remote, is_backup
 
 
 def records_of(folder: RunFolder) -> RunFolder:
-    """Return where to read a run's recipe, plan and events. In a backup, only those in a checkpoint may be there."""
+    """Return where to read a run's recipe, plan and events. A backup may have them only inside a checkpoint."""
     in_checkpoints = [RunFolder(checkpoint) for checkpoint in reversed(checkpoints.kept(folder.saves))]
     for candidate in (folder, *in_checkpoints):
         if candidate.recipe.exists() and candidate.plan.exists() and candidate.events.exists():
@@ -37,7 +37,7 @@ def began_at(folder: RunFolder) -> float | None:
 
 
 def has_progress(folder: RunFolder) -> bool:
-    """Return whether the folder holds more than an attempt that never reached a checkpoint."""
+    """Return whether the folder holds a run with at least one checkpoint, or an exported model."""
     return records_of(folder).events.exists() and bool(checkpoints.kept(folder.saves) or folder.model.exists())
 
 
@@ -58,7 +58,8 @@ def original_of(remote: Remote) -> RunFolder | None:
     address = recorded_backup(original)
     if address is None or remote.is_at(address):
         return original
-    # The run names another place. If its backup is still there, this one is a copy of it. If not, it has moved here.
+    # The run's events name another address. If a backup is still at that address, `remote` is only a copy of it.
+    # Otherwise the run's backup has been moved to `remote`.
     is_still_there = places.is_on_hub(address) or is_backup(RunFolder(address))
     return None if is_still_there else original
 
@@ -119,6 +120,7 @@ def _refusal(cause: str) -> InputError:
 
 
 def _check_folder(run: RunFolder, backup: RunFolder, force: bool) -> None:
+    """Raise if the backup folder overlaps the run, is in use, holds other files, has vanished or is read-only."""
     there = backup.path.resolve()
     here = run.path.resolve()
     if there.is_relative_to(here) or here.is_relative_to(there):
@@ -149,6 +151,7 @@ def _check_folder(run: RunFolder, backup: RunFolder, force: bool) -> None:
 
 
 def _had_checkpoint_in(run: RunFolder, backup: RunFolder) -> bool:
+    """Return whether the run's events say that a checkpoint was copied to this backup."""
     if not has_progress(run):
         return False
     recorded = History(records_of(run).events).refresh().backup

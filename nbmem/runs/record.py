@@ -1,4 +1,4 @@
-"""What a run's folder says of it. `nbmem.Run` adds what can be done to it."""
+"""A read-only view of a run. Its subclass `nbmem.Run` adds the actions, such as stopping and exporting."""
 
 import os
 from pathlib import Path
@@ -104,7 +104,7 @@ class RunRecord:
 
     @property
     def result(self) -> Path | None:
-        """What to take home: a LoRA run's adapter, the model, or a delta where the disk had no room for that."""
+        """The run's output: a LoRA run's adapter, the model, or a delta if the disk had no room for the model."""
         adapter = self._files.export_path("lora")
         if self.recipe.lora and adapter.exists():
             return adapter

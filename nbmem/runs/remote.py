@@ -38,7 +38,7 @@ class Claim:
     began_at: float
     folder: str
     machine: str
-    # Until this time, other machines take the owner to be training.
+    # Until this Unix time, other machines assume that the owner is still training.
     claimed_until: float
     # The size of each file of the export. It is empty unless the export is that of the newest checkpoint.
     model: dict[str, int]
@@ -85,7 +85,7 @@ def is_backup(folder: RunFolder) -> bool:
 
 @dataclass(frozen=True)
 class BackupState:
-    """How far a backup is. These are the fields of a `backup` event, and of `run.backup`."""
+    """A backup's progress. These are the fields of a `backup` event, and of `run.backup`."""
 
     folder: str  # The backup's address.
     step: int = 0  # Of its newest complete checkpoint.
@@ -101,9 +101,9 @@ class Remote(ABC):
     is full, and any other error where another try may succeed.
     """
 
-    # What the `backup` setting calls it.
+    # The value of the `backup` setting: a folder, or hf://OWNER/NAME.
     address: str
-    # Where this machine reads it: the folder itself, or what has been downloaded.
+    # The local folder from which the backup is read: the backup itself, or the files downloaded from the Hub.
     view: RunFolder
 
     def __str__(self) -> str:
@@ -116,7 +116,7 @@ class Remote(ABC):
     # Before a run starts. A folder is read where it is, and is made by `claim`, so the first four do nothing for it.
 
     def fetch_records(self) -> None:  # noqa: B027
-        """Bring enough into `view` to tell which run the backup holds, and how far that is."""
+        """Bring enough into `view` to tell which run the backup holds, and its latest step."""
 
     def fetch_checkpoints(self) -> None:  # noqa: B027
         """Bring the checkpoints and the samples into `view`."""
@@ -139,10 +139,10 @@ class Remote(ABC):
 
     @abstractmethod
     def state_at_start(self, earlier: BackupState | None, saved_step: int) -> BackupState:
-        """Return how far the backup is. `earlier` is what the run last recorded about this place."""
+        """Return the backup's progress. `earlier` is what the run last recorded about this place."""
 
     def extend_claim(self, run: RunFolder, seconds: float) -> None:  # noqa: B027
-        """Let the claim last for so long from now, where claims run out."""
+        """Make the claim expire `seconds` from now. Claims on the Hub do not expire, so there this does nothing."""
 
     def needs_checkpoint(self, step: int, state: BackupState, is_last: bool) -> bool:
         """Return whether the checkpoint of `step` should be sent at this moment."""
@@ -157,7 +157,7 @@ class Remote(ABC):
 
     @abstractmethod
     def send_best(self, run: RunFolder, state: BackupState, is_last: bool) -> None:
-        """Make the best checkpoint there equal to the run's, if that takes no room that anything else needs."""
+        """Update the backup's best checkpoint to match the run's, unless the room is needed for something else."""
 
     @abstractmethod
     def send_records(self, run: RunFolder) -> None:

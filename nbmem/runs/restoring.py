@@ -49,7 +49,7 @@ class RunFolders:
 
     work: RunFolder
     remote: Remote | None = None
-    read_only: RunFolder | None = None  # The folder that the user named, where the run cannot go on in it.
+    read_only: RunFolder | None = None  # The folder that the user named, if it is read-only.
     is_backup_off: bool = False  # Whether the user asked for no backup, rather than leaving it unset.
 
     @classmethod
@@ -60,7 +60,7 @@ class RunFolders:
 
         if places.is_read_only(out.path) and out.events.exists():
             work = RunFolder(default_place() / out.path.name)
-            if remote and remote.is_at(str(work.path)):  # On Kaggle, yesterday's backup was where the run works today.
+            if remote and remote.is_at(str(work.path)):  # On Kaggle, the old backup's path may be the new `work`.
                 remote = None
             return cls(work, remote, out, is_off)
 
@@ -116,7 +116,7 @@ class RunFolders:
         return not own_files.result_folder(latest).exists() or remote.has_result()
 
     def fetch_records(self) -> None:
-        """Find out which run the backup holds and how far that is. For the Hub, that is a small download."""
+        """Find out which run the backup holds, and its latest step. For the Hub, that is a small download."""
         if self.remote:
             self.remote.fetch_records()
 
@@ -200,7 +200,7 @@ def _bring(checkpoint: Checkpoint, source: RunFolder, work: RunFolder, transfer:
     """Bring a checkpoint into the working folder, with the best checkpoint, the records and the samples."""
     with writing_to(work.path):
         work.saves.mkdir(parents=True, exist_ok=True)
-        if checkpoint.step > checkpoints.last_step(work.saves):  # Otherwise the folder's own records reach as far.
+        if checkpoint.step > checkpoints.last_step(work.saves):  # Otherwise its own records are up to date.
             # The events come first, because they mark the folder as a run's.
             for record in (work.events, work.recipe, work.plan, work.examples):
                 is_in_checkpoint = record.name in checkpoint.hashes
@@ -233,7 +233,10 @@ def _copy_if_present(source: Path, target: Path) -> None:
 
 
 def _proves_arrival(backup: RunFolder) -> bool:
-    """Return whether reading this backup shows that it is safe. The machine that wrote to Drive reads its cache."""
+    """Return whether a successful read of this backup confirms it.
+
+    It does not on the machine that wrote it to Drive, because that machine reads from its own cache.
+    """
     claim = Claim.read(backup)
     was_written_here = claim is not None and claim.machine == socket.gethostname()
     return not (places.is_on_drive(backup.path) and was_written_here)
@@ -275,7 +278,7 @@ def records_on_hub(address: str | os.PathLike) -> RunFolder:
 
 
 def checkpoints_in_backup(run: RunFolder) -> list[Path]:
-    """Return the checkpoints in a run's backup folder that can stand in for its own, should those be damaged."""
+    """Return the checkpoints in a run's backup folder that can replace damaged local ones."""
     address = recorded_backup(run)
     if not address or places.is_on_hub(address):
         return []

@@ -10,7 +10,7 @@ from nbmem.runs.base_pin import BasePin
 from nbmem.runs.folder import RunFolder
 from nbmem.settings import Trait
 
-# Which rules the data was read and split by. A run keeps those that it began under.
+# The version of the rules for reading and splitting data. A run keeps the version that it began with.
 DATA_RULES = 2
 
 
@@ -53,7 +53,7 @@ class StoredPlan:
 
     @property
     def is_legacy(self) -> bool:
-        """Whether the run reads and splits its data by the first rules."""
+        """Whether the run reads and splits its data by version 1 of `DATA_RULES`."""
         return migrations.has_first_data_rules(self.values)
 
     @property

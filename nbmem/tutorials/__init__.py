@@ -49,7 +49,7 @@ def lasting_place(name: str) -> str | None:
 
 
 def preview(recipe: Recipe, tokenized: bool = False) -> HTML:
-    """Show some examples as the model will get them. To be `tokenized`, they need the model's tokenizer downloaded."""
+    """Show some examples as the model will get them. With `tokenized`, this downloads the model's tokenizer."""
     listing, validation = launch.listings(recipe) if tokenized else read_sides(recipe)
     return HTML(page(preview_html(listing, validation)))
 
@@ -86,7 +86,7 @@ def _tiny_recipe(recipe: Recipe, folder: Path) -> Recipe:
         values.update(client.forecaster.ask("tiny", family=family.name, folder=new))
 
     home = write_once((folder / family.name).absolute(), write)
-    for name in ("model", "data"):  # They were written elsewhere, and then moved.
+    for name in ("model", "data"):  # `write_once` wrote them to a temporary folder, and then moved that.
         values[name] = home / Path(values[name]).name
     return Recipe(**values)
 

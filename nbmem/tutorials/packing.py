@@ -1,4 +1,4 @@
-"""A tutorial with nbmem inside it, so that one uploaded file is enough."""
+"""Embedding nbmem's wheel in a tutorial notebook, so that uploading that one file to Colab is enough."""
 
 import base64
 import hashlib

@@ -17,7 +17,7 @@ from nbmem.units import format_bytes, format_score, format_seconds
 ABSENT = "-"
 # A title, and a cell for each run.
 Row = tuple[str, list[str]]
-# The rows of measurements: each title, with its key among a run's facts and how that is written.
+# The rows of measurements: each title, with its key in `_facts` and the function that formats the value.
 _MEASURES: dict[str, tuple[str, Callable[[Any], str]]] = {
     "Measured on": ("hardware", str),
     "Peak GPU memory": ("peak_bytes", format_bytes),
@@ -94,7 +94,7 @@ class Comparison:
         return ["The runs validate on different data, so their metrics do not compare."]
 
     def _share_their_validation(self) -> bool:
-        """Go by the digests of the validation examples where every run recorded one, and else by the settings."""
+        """Return whether all runs validate on the same data: by its digest if each has one, or else by settings."""
         digests = [(RunFolder(run.folder).read_plan() or {}).get("validation_examples") for run in self._runs]
         if all(digests):
             return len(set(digests)) == 1
@@ -115,7 +115,7 @@ class Comparison:
 def _latest_samples(run: RunRecord) -> list[Sample]:
     samples = run.history.samples
     latest_step = max(samples, default=0)
-    if latest_step == 0:  # Those are the base model's.
+    if latest_step == 0:  # The samples of step 0 are the base model's.
         return []
     return [RunFolder(run.folder).read_sample(described) for described in samples[latest_step]]
 

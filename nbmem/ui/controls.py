@@ -80,7 +80,7 @@ def fold(label: str, *children: Widget, tallest: str | None = None) -> VBox:
 
 @contextlib.contextmanager
 def reporting(message: HTML) -> Iterator[None]:
-    """Show an error of nbmem's in `message`. One that a click raised would otherwise go to a log that nobody reads."""
+    """Show an error of nbmem's in `message`. ipywidgets would only write a click handler's error to its log."""
     message.value = ""
     try:
         yield
@@ -89,14 +89,14 @@ def reporting(message: HTML) -> Iterator[None]:
 
 
 class Choices:
-    """The answers to an error that is a question, each with a button that sets the setting which settles it."""
+    """Shows the `choices` of an `InputError`, each with a button that sets the error's setting to that value."""
 
     def __init__(self, set_value: Setter) -> None:
         self._set_value = set_value
         self.widget = named(VBox(), "choices")
 
     def offer(self, error: Exception | None) -> None:
-        """Show the choices of this error. One without any, or None, takes the earlier ones away."""
+        """Show the choices of this error. None, or an error without choices, clears the list."""
         if isinstance(error, InputError) and error.setting and label_of(error.setting):
             setting = error.setting
             self.widget.children = [self._choice(setting, value, meaning) for value, meaning in error.choices.items()]

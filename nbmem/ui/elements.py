@@ -99,7 +99,7 @@ def rank_colour(rank: int) -> str:
 
 
 def plain(text: object) -> str:
-    """Escape text for HTML. A file's name need not be valid UTF-8, but a message to the page must."""
+    """Escape text for HTML. Bytes of a file's name that are not UTF-8 are escaped too."""
     return escape(printable(str(text)))
 
 
@@ -109,7 +109,7 @@ def div(kind: str, *html: str) -> str:
 
 
 def page(*html: str) -> str:
-    """Return the HTML of a whole output, with the style sheet: on Colab none reaches it from another cell."""
+    """Return the HTML of a whole output, with the style sheet, as Colab isolates each cell's output."""
     return f'{STYLE}<div class="{ROOT_CLASSES}">{div("stack", *html)}</div>'
 
 

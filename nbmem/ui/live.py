@@ -113,9 +113,9 @@ class LiveView:
         self.widget = card(*self._parts.values(), self._trial.widget)
         self._memory_charts = _MemoryCharts()
         self._loss_chart = Chart(draw_loss)
-        self._text_pace = Throttle(TEXT_CORE_SHARE)
-        self._samples_pace = Throttle(TEXT_CORE_SHARE)
-        self._plots_pace = Throttle(PLOTS_CORE_SHARE, shortest_wait_s=1.0)
+        self._text_throttle = Throttle(TEXT_CORE_SHARE)
+        self._samples_throttle = Throttle(TEXT_CORE_SHARE)
+        self._plots_throttle = Throttle(PLOTS_CORE_SHARE, shortest_wait_s=1.0)
 
     def refresh(self) -> None:
         """Read the run's folder, and redraw what is due."""
@@ -127,14 +127,14 @@ class LiveView:
             self._memory_charts = _MemoryCharts(is_still=True)
             self._loss_chart = Chart(draw_loss, is_still=True)
 
-        # Each state is all that its part depends on.
+        # Each tuple holds all that one part of the view depends on. The part is redrawn when its tuple changes.
         plots_state = has_ended, len(history.steps), len(history.scores), self._files.plan.exists()
         messages_state = history.phase, len(history.notices), history.saved_step, history.backup
         text_state = plots_state, messages_state, status, is_stopping
         samples_state = list(history.samples), len(history.worst), history.best_step
-        self._text_pace.draw(text_state, lambda: self._draw_text(status, history, is_stopping), at_once=has_ended)
-        self._plots_pace.draw(plots_state, lambda: self._draw_plots(history), at_once=has_ended)
-        self._samples_pace.draw(samples_state, lambda: self._draw_samples(history), at_once=has_ended)
+        self._text_throttle.draw(text_state, lambda: self._draw_text(status, history, is_stopping), at_once=has_ended)
+        self._plots_throttle.draw(plots_state, lambda: self._draw_plots(history), at_once=has_ended)
+        self._samples_throttle.draw(samples_state, lambda: self._draw_samples(history), at_once=has_ended)
 
         if has_ended:
             parts = [div(name, part.value) for name, part in self._parts.items()]
@@ -168,7 +168,7 @@ class LiveView:
         if status == "finished":
             return note(_result_text(self._run), "good")
         if status == "failed":
-            return note(self._worded(self._run.error), "bad") if self._in_panel else ""  # A cell raises it.
+            return note(self._worded(self._run.error), "bad") if self._in_panel else ""  # `train` raises it.
         if status == "running":
             checkpoint = f", last checkpoint at step {saved_step:,}" if saved_step else ""
             return quiet(f"Writing to {self._run.folder}{checkpoint}")
@@ -182,7 +182,7 @@ class LiveView:
         if not forecast:
             return
         loss_plot = self._loss_chart.html(history.steps, history.scores, forecast)
-        keys = legend([("weights", "training"), ("gradients", "validation")])  # Those are the names of colours.
+        keys = legend([("weights", "training"), ("gradients", "validation")])  # Keys of `COLOURS`, then labels.
         loss = f"<div>{heading('Loss')}{_NO_BAR}{loss_plot}{keys}</div>"
         self._parts["plots"].value = div("row", self._memory_charts.html(history.steps, forecast), loss)
 
@@ -230,7 +230,7 @@ def _tried_on(recipe: Recipe) -> str:
     """Return what the model is tried on, such as "A prompt"."""
     try:
         spec, _ = catalog.find(recipe.model, recipe.random_weights)
-    except InputError:  # The base model is gone, which trying it will say.
+    except InputError:  # The base model is missing. “Try the model” reports that.
         return ""
     return spec.tried_on
 

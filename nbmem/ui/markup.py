@@ -118,7 +118,7 @@ def worst_table(worst: Sequence[Mapping[str, Any]]) -> str:
 def metrics_table(columns: Mapping[str, Mapping[str, float]], examples: Sequence[int | None] = ()) -> str:
     """Return a row for each metric of the first column.
 
-    `examples` has how many are behind each column's error rates.
+    `examples` gives, for each column, the number of examples that its error rates were measured on.
     """
     rows = [["", *map(quiet, columns)]]
     first_column = next(iter(columns.values()))

@@ -18,9 +18,9 @@ from nbmem.errors import InputError
 from nbmem.ui.elements import quiet
 from nbmem.units import MIB
 
-LARGEST_BYTES = 20 * MIB
+LARGEST_BYTES = 20 * MIB  # A larger file is shown by its path.
 THUMBNAIL_PIXELS = 96
-PREVIEW_RATE = 16_000
+PREVIEW_RATE_HZ = 16_000
 LONGEST_PREVIEW_S = 30
 _TYPES = {
     ".png": "image/png",
@@ -43,7 +43,7 @@ _TAGS = {
 
 
 def file_html(file: Path) -> str:
-    """Return a file as it is, or its path where a page cannot show it."""
+    """Return HTML that embeds a file, or gives its path if it is too large or of an unknown type."""
     media_type = _TYPES.get(file.suffix.lower())
     if media_type and file.is_file() and file.stat().st_size <= LARGEST_BYTES:
         return _embedded(file.read_bytes(), media_type)
@@ -70,7 +70,7 @@ def example_html(example: Clip | Picture) -> str:
             return _embedded(file.getvalue(), "image/jpeg")
         if example.duration_s > LONGEST_PREVIEW_S:
             return ""
-        soundfile.write(file, load_audio(example, PREVIEW_RATE), PREVIEW_RATE, format="MP3")
+        soundfile.write(file, load_audio(example, PREVIEW_RATE_HZ), PREVIEW_RATE_HZ, format="MP3")
         return _embedded(file.getvalue(), "audio/mpeg")
     except InputError as error:
         return quiet(error)

@@ -28,7 +28,7 @@ from nbmem.units import CATEGORIES, GIB, MIB, Breakdown, total_bytes
 STILL_DPI = 130
 MOST_POINTS = 150  # A longer run is drawn in stretches of several steps, so that redrawing does not slow.
 INK = "#24292f"  # In a notebook, the page's own text colour takes its place.
-LIMIT_IN_VIEW = 3  # A limit this many times the use would flatten the plot, so it is left out.
+LIMIT_IN_VIEW = 3  # A limit above this many times the peak would flatten the plot, so it is not drawn.
 _drawing = threading.Lock()  # matplotlib is not thread-safe.
 
 
@@ -198,7 +198,7 @@ def _scale_losses(axes: Axes, losses: Sequence[float]) -> None:
     axes.yaxis.set_major_formatter("{x:g}")
 
 
-# A run's own pictures, and what all plots share.
+# The PNG files in a run's folder, and what all plots share.
 
 
 def save_plots(folder: Path) -> None:
@@ -248,7 +248,7 @@ def _stack(axes: Axes, places: Sequence[int], breakdowns: Sequence[Breakdown], u
 
 
 def _scale_steps(axes: Axes, steps: Sequence[Event], forecast: Estimate | None) -> None:
-    """Set the axis of steps. That of a long run grows with it, or its first steps would be a sliver."""
+    """Set the x axis. For a long run it grows as training goes on, or the first steps would be a sliver."""
     done = steps[-1]["step"] if steps else 0
     total = int(forecast.recipe.steps) if forecast else done
     axes.set_xlim(0, max(1, done, min(total, max(MOST_POINTS, 1.5 * done))))

@@ -1,6 +1,6 @@
 """When and on which thread the notebook's views are redrawn.
 
-Colab loses whatever a background thread does to a widget, so there nothing is done on one.
+Colab loses whatever a background thread does to a widget, so no threads are used on Colab.
 """
 
 import contextlib
@@ -38,7 +38,7 @@ class Latest:
     """
 
     def __init__(self) -> None:
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._wanted: Callable[[], None] | None = None
 
     def do(self, job: Callable[[], None]) -> None:
@@ -47,16 +47,16 @@ class Latest:
         if on_colab():
             job()
         else:
-            threading.Thread(target=self._in_turn, args=(job,), name="nbmem", daemon=True).start()
+            threading.Thread(target=self._run_if_still_wanted, args=(job,), name="nbmem", daemon=True).start()
 
-    def _in_turn(self, job: Callable[[], None]) -> None:
-        with self._turn:
+    def _run_if_still_wanted(self, job: Callable[[], None]) -> None:
+        with self._lock:
             if job is self._wanted:
                 job()
 
 
 class Throttle:
-    """Holds a drawing to a share of one core, by waiting in proportion to what it costs. Training needs the rest."""
+    """Limits redrawing to a share of one CPU core, by waiting in proportion to the time that a redraw takes."""
 
     def __init__(self, core_share: float, shortest_wait_s: float = 0.5) -> None:
         self._core_share = core_share

@@ -50,7 +50,7 @@ def shortened(text: str) -> str:
 
 
 def scores_text(scores: dict[str, float], examples: int | None = None) -> str:
-    """Return metrics on one line. `examples` is how many are behind those other than the loss."""
+    """Return metrics on one line. `examples` is how many examples the error rates were measured on."""
     parts = []
     for name, value in scores.items():
         label = name if name == "loss" else name.upper()

@@ -11,7 +11,7 @@ from nbmem.ui.markup import samples_table
 from nbmem.ui.redrawing import Latest
 
 Messages = list[dict[str, str]]
-# Makes samples, given the inputs and a function that hears what it is doing.
+# Makes samples, given the inputs and a callback for progress messages.
 Sampler = Callable[[Sequence[str], Callable[[str], None]], Sequence[Sample]]
 # Returns the next answer in a conversation. An empty conversation ends the chat.
 Chatter = Callable[[Messages], str]

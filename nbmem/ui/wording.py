@@ -9,7 +9,7 @@ import re
 from nbmem.models import catalog
 from nbmem.recipe import SETTINGS
 
-# By how a command begins. The first that matches counts.
+# The panel's words for each command, keyed by the command's first words. The first match wins.
 _BUTTONS = {
     "force": "“Ignore the forecast”",
     "nbmem sample": "“Try the model”",

@@ -35,7 +35,7 @@ class _Reading(NamedTuple):
 
     request: _Request
     html: str
-    name: str  # New for each reading, so that the forecaster knows when to read again. Empty if the data is unusable.
+    name: str  # A fresh id for each reading, so that the forecaster knows when to reread. Empty if reading failed.
     error: InputError | None
 
 
@@ -47,7 +47,7 @@ class DataView:
         self._choices = Choices(set_value)
         self.widget = VBox([self._page, self._choices.widget])
         self._background = Latest()
-        self._turn_to_read = threading.Lock()
+        self._read_lock = threading.Lock()
         self._wanted: _Request | None = None  # What the page is to show.
         self._last: _Reading | None = None
 
@@ -63,7 +63,7 @@ class DataView:
             self._background.do(lambda: self._draw(recipe, family, request))
 
     def has_other_files(self, recipe: Recipe) -> bool:
-        """Return whether the same place holds other files than when it was last shown."""
+        """Return whether the data's settings are unchanged, but its files have changed since they were shown."""
         request = _request_for(recipe)
         return self._wanted is not None and self._wanted.settings == request.settings and self._wanted != request
 
@@ -73,11 +73,11 @@ class DataView:
         self._last = None
 
     def name_listing(self, recipe: Recipe) -> str:
-        """Return the name of the reading of this recipe's data, or "" if the data cannot be used."""
+        """Return the forecaster's cache key for this recipe's data, or "" if the data cannot be read."""
         return self._read(recipe).name
 
     def _draw(self, recipe: Recipe, family: FamilySpec, request: _Request) -> None:
-        """Show the data as read, and then a text as tokenized, which is slower. The user may move on meanwhile."""
+        """Show the raw data, and then for text its tokens, which is slower. Stop if the form changes meanwhile."""
         reading = self._read(recipe)
         if request != self._wanted:
             return
@@ -89,7 +89,7 @@ class DataView:
                 self._page.value = html
 
     def _read(self, recipe: Recipe) -> _Reading:
-        with self._turn_to_read:
+        with self._read_lock:
             request = _request_for(recipe)
             reading = self._last
             if reading is None or reading.request != request:

@@ -37,7 +37,7 @@ ONLY_FORECASTS = "This list only changes the forecast. Training always runs on t
 
 
 class Question(NamedTuple):
-    """What a forecast is of."""
+    """The recipe and the hardware that a forecast is asked for."""
 
     recipe: Recipe
     hardware: str
@@ -58,7 +58,7 @@ class ForecastView:
         self._data = data
         self._load = load
         self._background = Latest()
-        self._drawing = threading.RLock()
+        self._lock = threading.RLock()
         self._question: Question | None = None  # None while the form holds a mistake.
         self._answers: dict[Question, Answer] = {}  # The latest to be shown is last.
         self._is_asking = False
@@ -88,7 +88,7 @@ class ForecastView:
 
     def show(self) -> None:
         """Follow a change in the form: draw the known answer, or else ask for one."""
-        with self._drawing:
+        with self._lock:
             self._question = None
             self._message.value = ""
             self._savings.children = ()
@@ -119,13 +119,13 @@ class ForecastView:
         return question is not None and self._data.has_other_files(question.recipe)
 
     def _check_again(self) -> None:
-        with self._drawing:
+        with self._lock:
             self._answers.clear()
         self._find_hardware.cache_clear()
         self._data.forget()
         self.show()
 
-    # Asking the worker.
+    # Asking the forecaster, which is a process of its own.
 
     def _work(self, job: Callable[[Question], None]) -> None:
         """Have a job done for the current question, in the background."""
@@ -134,13 +134,13 @@ class ForecastView:
             self._background.do(lambda: self._attempt(job, question))
 
     def _attempt(self, job: Callable[[Question], None], question: Question) -> None:
-        """Do a job, and try again while a run keeps the worker closed, until the question has changed."""
+        """Do a job. While a training run keeps the forecaster closed, retry until the question changes."""
         while question is self._question:
             try:
                 job(question)
                 return
-            except client.Closed:  # By a run, or by a start that came to nothing.
-                if on_colab():  # There this is no thread, so it cannot wait.
+            except client.Closed:  # A run has closed the forecaster, even if its start was then refused.
+                if on_colab():  # There this runs on the main thread, which must not wait.
                     self._say(question, note(f"{PUT_OFF} Press “Check again” when it has ended."))
                     return
                 self._say(question, note(PUT_OFF))
@@ -175,7 +175,10 @@ class ForecastView:
     # The jobs.
 
     def _answer(self, question: Question) -> None:
-        """Get the figures first, and then the advice, which is slower. A misfit's advice waits for “Make it fit”."""
+        """Get the figures first, and then the advice, which is slower.
+
+        A run that does not fit gets its advice only from “Make it fit”.
+        """
         estimate = self._estimate(question.hardware, question.recipe, "never")
         details = div("stack", costs_html(estimate), step_html(estimate))
         self._remember(question, Answer(estimate, details))
@@ -196,7 +199,7 @@ class ForecastView:
         self._say(question, quiet("Running a dry step for each technique…"))
         savings = self._ask("savings", question.recipe, question.hardware)
         savings.sort(key=lambda saving: saving["saved_bytes"], reverse=True)
-        with self._drawing:
+        with self._lock:
             if question == self._question:
                 self._message.value = quiet("What each would take off a step's peak, with nothing offloaded:")
                 self._savings.children = [self._saving_row(question.recipe, **saving) for saving in savings]
@@ -204,7 +207,7 @@ class ForecastView:
     # Drawing.
 
     def _remember(self, question: Question, answer: Answer) -> None:
-        with self._drawing:
+        with self._lock:
             self._answers[question] = answer
             if question == self._question:
                 self._draw_answer(question)
@@ -216,7 +219,7 @@ class ForecastView:
 
     def _say(self, question: Question, html: str) -> None:
         """Show a message under the forecast, or in its place while there is none."""
-        with self._drawing:
+        with self._lock:
             if question != self._question:
                 return
             if question in self._answers:
@@ -246,7 +249,7 @@ class ForecastView:
 
     def _draw_answer(self, question: Question) -> None:
         answer = self._answers.pop(question)
-        self._answers[question] = answer  # Which makes it the latest.
+        self._answers[question] = answer  # Reinserting it moves it to the end.
         self._verdict.value = verdict_html(answer.estimate)
         self._details.value = answer.details_html
         self._details.remove_class("nbmem-stale")

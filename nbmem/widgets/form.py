@@ -19,7 +19,8 @@ from nbmem.widgets.field import Field, as_text
 
 QUESTIONS = "model", "data", "max_hours"  # At the top of the panel.
 CHOICES = "train", "precision", "checkpointing", "optimizer"  # Beside the forecast. All others are folded away.
-OF_ONE_FAMILY = "frozen_precision", "fp32_layers"  # They name layers, or depend on what trains, which is reset too.
+# These name layers or depend on what trains, so they are reset when the model's family changes.
+FAMILY_SPECIFIC = "frozen_precision", "fp32_layers"
 
 
 class Form:
@@ -36,7 +37,7 @@ class Form:
         }
         self._options: dict[str, Field] = {}
         self._about = named(HTML(), "about")
-        self._stated_out_of_sight = named(HTML(), "hidden")
+        self._folded_summary = named(HTML(), "hidden")
         self._folded = row(align="flex-start")
         with self._filling():
             self._fields["model"].offer(list(catalog.models()))
@@ -44,7 +45,7 @@ class Form:
 
         self.questions = VBox([self._row_of(QUESTIONS), self._about])
         more = fold("More settings", self._folded, tallest="260px")  # So that the forecast stays in view.
-        self.choices = VBox([self._row_of(CHOICES), self._stated_out_of_sight, more])
+        self.choices = VBox([self._row_of(CHOICES), self._folded_summary, more])
 
     @property
     def recipe(self) -> Recipe:
@@ -76,7 +77,7 @@ class Form:
                 field.text = "" if value == field.setting.default else as_text(value)
             for name, field in self._options.items():
                 field.text = as_text(options[name]) if name in recipe.options else ""
-        self._show_stated_out_of_sight()
+        self._show_folded_summary()
 
     def show_decided(self, asked: Recipe | None, decided: Recipe | None) -> None:
         """Show beside each `auto` what the planner made of it. Without recipes, show nothing there."""
@@ -94,7 +95,7 @@ class Form:
             self._about.value = ""
             with contextlib.suppress(ValueError):  # An unknown model, which whoever reads the recipe next reports.
                 self._adopt(*self.find())
-        self._show_stated_out_of_sight()
+        self._show_folded_summary()
         self._changed()
 
     def _folded_fields(self) -> list[Field]:
@@ -102,11 +103,11 @@ class Form:
         fields = [field for name, field in (self._options | self._fields).items() if name not in QUESTIONS + CHOICES]
         return sorted(fields, key=lambda field: Trait.COMMON not in field.setting.traits)
 
-    def _show_stated_out_of_sight(self) -> None:
+    def _show_folded_summary(self) -> None:
         """List the folded settings that are not at their defaults, so that none acts unseen."""
         stated = [f"{field.label}: {field.text[:40]}" for field in self._folded_fields() if field.text.strip()]
         html = div("help", plain(f"Under More settings — {' · '.join(stated)}")) if stated else ""
-        self._stated_out_of_sight.value = html
+        self._folded_summary.value = html
 
     @contextlib.contextmanager
     def _filling(self) -> Iterator[None]:
@@ -118,14 +119,14 @@ class Form:
             self._is_filling = False
 
     def _adopt(self, family: FamilySpec, source: Source) -> None:
-        """Describe the chosen model. If it is of another family, offer that family's options and splits."""
+        """Describe the chosen model. If it is of another family, offer its options and its choices for `train`."""
         self._about.value = _about_html(family, source)
         if family is self._family:
             return
         self._family = family
         self._options = {name: Field(name, option, self._edited) for name, option in family.options.items()}
         self._fields["train"].offer(["all", *family.splits, "last:2", "last:4"])
-        for name in OF_ONE_FAMILY:
+        for name in FAMILY_SPECIFIC:
             self._fields[name].text = ""
         self._folded.children = [field.widget for field in self._folded_fields()]
 

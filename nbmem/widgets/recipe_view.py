@@ -61,7 +61,7 @@ class RecipeView:
     def __init__(self, read: Callable[[], tuple[Recipe, str]], load: Callable[[Recipe], None]) -> None:
         self._read = read
         self._load_into_panel = load
-        self._saved: dict[Path, bytes] = {}  # The files that this panel wrote, which alone it may write again.
+        self._saved: dict[Path, bytes] = {}  # What this panel has saved. It overwrites no other file.
         self._form = named(Dropdown(options=list(FORMS), layout={"width": "130px"}), "form")
         self._form.observe(lambda _: self.show(), "value")
         self._path = named(Text("recipe.yaml", layout={"flex": "1"}), "recipe-file")

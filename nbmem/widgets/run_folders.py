@@ -26,7 +26,7 @@ class State(NamedTuple):
 
     status: str
     saved_step: int
-    recipe: Recipe  # As decided.
+    recipe: Recipe  # With every `auto` decided.
     began_at: float
 
     @property
@@ -48,6 +48,7 @@ def state_of(folder: Path) -> State | None:
 
 @functools.lru_cache(maxsize=256)
 def _read_state(folder: Path, version: object) -> State:
+    """Read a run's state. `version` serves only as part of the cache's key."""
     run = Run(folder)
     return State(run.status, run.history.saved_step, run.recipe, run.history.began_at)
 
@@ -99,11 +100,12 @@ def _holds(folder: Path, recipe: Recipe) -> bool:
 
 
 def _asked_in(folder: Path) -> Recipe:
+    """Return the recipe that the run was started with, before any `auto` was decided."""
     return Recipe.load(records_of(RunFolder(folder)).recipe)
 
 
 def _fixed_values(recipe: Recipe, family: FamilySpec) -> dict[str, Any]:
-    """Return the values that make a run the run that it is, with each path in one spelling."""
+    """Return the settings that cannot change when a run is resumed, with every path resolved."""
     values = values_having(Trait.FROZEN, recipe, family) | values_having(Trait.DATA, recipe, family)
     for name in values_having(Trait.PATH, recipe, family):
         if values.get(name):

@@ -194,7 +194,7 @@ class RunView:
             raise
 
     def _follow(self, run: Run) -> None:
-        """Show a run's live view until the run ends. If it ends with a question, offer the answers."""
+        """Show a run's live view until the run ends. If it fails with an error that has choices, offer them."""
 
         def until_it_ends() -> None:
             try:
