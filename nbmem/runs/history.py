@@ -178,10 +178,14 @@ class History:
 
     def _training_loss_fell(self, earlier_step: int, later_step: int) -> bool:
         """Compare the mean training loss of equally long stretches that end at these two steps."""
-        losses = [step["loss"] for step in self.steps[:later_step] if step["loss"] is not None]
         window = max(1, min(earlier_step, later_step - earlier_step))
-        earlier = losses[max(0, earlier_step - window) : earlier_step]
-        return bool(earlier) and statistics.fmean(losses[-window:]) < statistics.fmean(earlier)
+
+        def finite_losses_up_to(end: int) -> list[float]:
+            return [step["loss"] for step in self.steps[max(0, end - window) : end] if step["loss"] is not None]
+
+        earlier = finite_losses_up_to(earlier_step)
+        later = finite_losses_up_to(later_step)
+        return bool(earlier and later) and statistics.fmean(later) < statistics.fmean(earlier)
 
     # Reading events.
 

@@ -41,15 +41,19 @@ class Trial:
 
     def _try(self) -> None:
         self._button.disabled = True
-        text = self.asked.value.strip()
-        with reporting(self._answer):
-            self._answer.value = quiet("Answering…" if self._messages else "Loading the model…")
-            if self.chats:
-                self._say(text)
-            else:
-                samples = self._sample([text] if text else [], self._show_progress)
-                self._answer.value = samples_table({"Result": samples})
-        self._button.disabled = False
+        try:
+            with reporting(self._answer):
+                self._answer_to(self.asked.value.strip())
+        finally:
+            self._button.disabled = False
+
+    def _answer_to(self, text: str) -> None:
+        self._answer.value = quiet("Answering…" if self._messages else "Loading the model…")
+        if self.chats:
+            self._say(text)
+        else:
+            samples = self._sample([text] if text else [], self._show_progress)
+            self._answer.value = samples_table({"Result": samples})
 
     def _show_progress(self, doing: str) -> None:
         self._answer.value = quiet(f"{doing}…")

@@ -18,7 +18,7 @@ from nbmem.files import printable, writing_to
 from nbmem.ui.controls import button, is_visible, named, reporting, row, set_visible
 from nbmem.ui.elements import div, plain
 
-_DATA_FILES = ".zip", ".csv", ".tsv", ".jsonl", ".json", ".parquet", ".xlsx", ".list", ".scp"
+_DATA_FILES = (".zip", ".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".list", ".scp")
 _MOST_LISTED = 500
 _UP = "⬆ the folder above"
 _HELP = "Upload files or a zip of up to 10 MB. Put more in a folder, with the notebook's file browser or on Drive."

@@ -72,15 +72,21 @@ def find_checkpoint(files: RunFolder, name: str) -> Checkpoint:
     kept = checkpoints.kept(files.saves)
     if not kept:
         raise InputError(f"The run in {files.path} has no checkpoint yet. Train it for a step or more.")
+    best_step = History(records_of(files).events).refresh().best_step
     if name == "result":
-        name = "best" if History(records_of(files).events).refresh().best_step else "last"
+        name = "best" if best_step else "last"
     known = [*(str(checkpoints.step_of(folder)) for folder in kept), "best", "last"]
     if name not in known:
         raise InputError(f"No checkpoint of step {name} is kept. Choose from: {', '.join(known)}.")
 
     best = files.saves / checkpoints.BEST
-    if name == "best" and checkpoints.exists(best):  # Without that folder, the last is the best.
+    if name == "best" and checkpoints.exists(best):  # Without that folder, the last is normally the best.
         checkpoint = checkpoints.verified(best)
+    elif name == "best" and best_step and best_step < checkpoints.last_step(files.saves):  # A full backup drops it.
+        raise InputError(
+            f"The best checkpoint, of step {best_step:,}, is not in {files.saves}. Use the run's own folder, or "
+            "export the last checkpoint with `--save last`."
+        )
     else:
         candidates = kept + checkpoints_in_backup(files)
         if name.isdecimal():

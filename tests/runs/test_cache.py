@@ -7,11 +7,12 @@ import time
 
 import pytest
 
-from nbmem import cli, places
+from nbmem import InputError, cli, places
 from nbmem.api import launch
 from nbmem.files import atomic_write, clone_or_copy
 from nbmem.runs import cache
 from nbmem.runs.folder import RunFolder
+from nbmem.worker.trained import find_checkpoint
 from tests.runs.conftest import RELEASED
 
 SHORT_HASH = "0123456789abcd"
@@ -99,6 +100,9 @@ def test_a_result_of_an_earlier_step_is_not_lost_to_a_backup_without_room_for_it
         folder.log("backup", **(run.backup | {"model": False}))
 
     assert run.folder not in [entry.path for entry in cache.prune()]
+    with pytest.raises(InputError, match="The best checkpoint, of step 1, is not in"):
+        find_checkpoint(RunFolder(copy), "result")
+    assert find_checkpoint(RunFolder(copy), "last").step == run.steps
 
 
 def test_a_project_that_is_used_as_the_cache_keeps_its_runs(small, start, home, tmp_path):
