@@ -101,6 +101,7 @@ class DiskModel:
         return replace(storage, keeps_best=used_bytes + best_bytes < FULLEST_WITH_BEST * self._run_disk.free_bytes)
 
     def _fit_on_run_disk(self, plan: Plan, trace: Trace) -> StoragePlan:
+        """Return the storage plan that gives up the least, in the order that this module's docstring describes."""
         recipe = plan.recipe
         roomy = StoragePlan(backs_up_deltas=self.backs_up_deltas(recipe))
         written = self._written_bytes(plan, trace)[self._run_disk]
@@ -120,7 +121,7 @@ class DiskModel:
         return replace(pruned, exports_model=False)
 
     def _can_delete_download(self, coming_bytes: int) -> bool:
-        """Return whether all of the trained weights are still to be downloaded, so that the run can own them."""
+        """Return whether all of the trained weights are still to be downloaded. A run deletes only its own download."""
         if not coming_bytes or self._family.source.file:
             return False
         # Configs and tokenizers arrive before the plan is made, and must not count as weights that are here already.
@@ -151,7 +152,7 @@ class DiskModel:
         return checkpoints_bytes + download_bytes <= self._run_disk.free_bytes
 
     def has_room_for_copies(self, recipe: Recipe) -> bool:
-        """Return whether two checkpoints fit the backup, even if only as deltas."""
+        """Return whether two deltas fit a backup that is too small for full checkpoints, or two full ones fit."""
         return self._only_deltas_fit_backup(recipe) or self.has_room_for_saves(recipe)
 
     def _peak_usage(self, plan: Plan, trace: Trace) -> Usage:
@@ -347,7 +348,7 @@ class DiskModel:
         return notices + self.on_keeping(plan)
 
     def on_keeping(self, plan: Plan) -> list[str]:
-        """Say in which format the checkpoints and the result can leave the machine, if not simply as they are."""
+        """Return a notice for the checkpoints and one for the result, if the backup or the disk is too small for it."""
         recipe = plan.recipe
         footprint = self._costs.footprint(recipe)
         place = recipe.backup_place or "A free Google Drive (15 GB)"

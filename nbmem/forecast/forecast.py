@@ -1,7 +1,8 @@
 """From a recipe to its plan, which a run obeys, and its estimate, which the user reads.
 
 The settings are decided in three stages: the batch size, length and learning rate (`training_defaults`), then all that
-bears on memory (`planner`), and last the warm-up and the pauses, which depend on how long a step takes (`pacing`).
+bears on memory (`planner`), and last the warm-up and the intervals of checkpoints and validations, which depend on how
+long a step takes (`pacing`).
 """
 
 import contextlib
@@ -57,20 +58,20 @@ class Forecast:
         asked = self.asked
         recipe, _ = self._defaults_and_reasons
         fills_time = bool(asked.max_hours) and asked.steps == "auto" and not asked.epochs
-        if fills_time:  # The length is found last. Until then the run is taken to meet all its data.
+        if fills_time:  # The number of steps is found last. Until then, assume that the run uses all its data.
             recipe = recipe.replace(steps=pacing.MOST_STEPS)
         plan = self._with_storage_and_times(planner.choose(recipe, self.costs, self.disk))
 
         durations = pacing.Durations.forecast_by(plan)
-        following_the_length = [name for name in pacing.STEP_DEPENDENT_SETTINGS if getattr(asked, name) == "auto"]
+        step_dependent = [name for name in pacing.STEP_DEPENDENT_SETTINGS if getattr(asked, name) == "auto"]
         if asked.max_hours:
-            timed = [*following_the_length, "steps"] if fills_time else following_the_length
+            timed = [*step_dependent, "steps"] if fills_time else step_dependent
             plan = replace(plan, timed=timed, most_steps=self._most_steps(plan.recipe))
         if asked.max_hours and fills_time:
             training_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan)
             decided = pacing.fit_into(training_s, plan, durations, plan.recipe)
         else:  # A length that the user gave is cut short only by a measured speed, and never by a forecast.
-            decided = durations.with_steps(plan.recipe, plan.recipe.steps, following_the_length)
+            decided = durations.with_steps(plan.recipe, plan.recipe.steps, step_dependent)
         return replace(plan, recipe=decided)
 
     @functools.cached_property
@@ -93,7 +94,7 @@ class Forecast:
     def _most_steps(self, recipe: Decided) -> int:
         """Return the most steps that a run with `max_hours` may take.
 
-        Where the encoders' cache cannot be filled for all the data in good time, the run meets only a part of it.
+        If encoding all the data would take too large a share of the time, the run is limited to a part of the data.
         """
         if recipe.steps < pacing.MOST_STEPS:  # The user gave the length.
             return recipe.steps
@@ -114,7 +115,7 @@ class Forecast:
 
     @functools.cached_property
     def estimate(self) -> Estimate:
-        """Return the estimate with only the advice that costs nothing. `advised` adds the rest."""
+        """Return the estimate, with only the advice that needs no further forecast. `advised` adds the rest."""
         costs, plan = self.costs, self.plan
         recipe, budget = plan.recipe, costs.budget
         trace = self.tracer.whole(plan)

@@ -35,9 +35,9 @@ from nbmem.seeds import seed_for
 from nbmem.settings import height_and_width
 
 SAMPLE_STEPS = 15
-GRID_SIDE = 3  # A sample is a square of so many pictures a side.
+GRID_SIDE = 3  # A sample is a grid of 3 x 3 pictures.
 SHOWN_PIXELS = 384  # A grid is enlarged to at least this width.
-VALIDATION_TIMESTEPS = 8  # The loss at one timestep says little about the others.
+VALIDATION_TIMESTEPS = 8  # For each held-out picture, because the loss at one timestep says little about the others.
 
 
 def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
@@ -109,7 +109,7 @@ class DdpmTask(DenoisingTask):
     objective: Discrete
 
     def validation_batches(self, examples: Sequence[Picture], batch_size: int) -> list[list[Picture]]:
-        """Validate each picture several times. Its `variant` says in which stretch of the schedule."""
+        """Validate each picture once in each equal part of the noise schedule. `variant` is the part's index."""
         views = [replace(example, variant=index) for example in examples for index in range(VALIDATION_TIMESTEPS)]
         return super().validation_batches(views, batch_size)
 

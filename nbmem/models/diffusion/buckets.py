@@ -16,7 +16,8 @@ from nbmem.settings import height_and_width
 Size = tuple[int, int]  # In pixels: the height, then the width.
 
 ASPECT_RATIOS = (1, 4 / 3, 3 / 2, 16 / 9, 21 / 9)
-MOST_ZOOM = 1.05  # So small an enlargement does not show, and the next smaller bucket would drop a fifth of the pixels.
+# An enlargement of up to 5% does not show, whereas the next smaller bucket would drop a fifth of the pixels.
+MOST_ZOOM = 1.05
 
 
 class Buckets:
@@ -37,6 +38,7 @@ class Buckets:
     @property
     def cache_key(self) -> tuple[object, ...]:
         """Values that differ between any two runs that would give one picture different sizes."""
+        # Encoder caches on disk are found by these values, so their form must stay.
         if len(self._scales) == 1:
             return tuple(self._scales[0])
         return *self._scales[0], "and smaller"
@@ -60,7 +62,7 @@ def zoom(bucket: Size, height: int, width: int) -> float:
 
 
 def shapes_of(size: Size, multiple: int) -> list[Size]:
-    """Return `size` and the common shapes, upright and lying, at no more than its area."""
+    """Return `size` and the common shapes, in landscape and portrait, at no more than its area."""
     cells = math.prod(size) // multiple**2
     sizes = [size]
     for ratio in ASPECT_RATIOS:

@@ -36,7 +36,8 @@ def config_file(component: str) -> str:
 def pipeline_configs(class_name: str, **components: dict[str, Any] | str | None) -> dict[str, Any]:
     """Return a pipeline's config files, by their paths.
 
-    Each component is a config with its `_class_name`, the name of a tokenizer's class, or None if it is absent.
+    Each component is one of three things: a config that has a `_class_name`; the class name of a tokenizer; or None
+    if the pipeline lacks that component.
     """
     index: dict[str, Any] = {"_class_name": class_name}
     files = {INDEX: index}

@@ -8,7 +8,7 @@ from nbmem.models.exporter import ExportedWeights, Exporter
 
 
 class PipelineExporter(Exporter):
-    """Writes the whole pipeline, and beside it the arguments with which it does what was trained."""
+    """Writes the whole pipeline, and a file of the call arguments that match the training, such as the size."""
 
     links_checkpoint = True
 

@@ -1,4 +1,4 @@
-"""What Flux, klein, Z-Image and Wan share: a flow-matching transformer that people pass around as one file."""
+"""What Flux, klein, Z-Image and Wan share: a flow-matching transformer that is often published as one file."""
 
 import functools
 import math
@@ -21,7 +21,7 @@ from nbmem.models.single_file import Layout, tensors_in
 
 
 class FlowTransformer(LatentDenoiser):
-    """The Model of such a family. If the model is one file, what that lacks comes from the released pipeline."""
+    """The Model of such a family. Components that a single file lacks come from the released pipeline."""
 
     # How the transformer's tensors are named and fused in its authors' files.
     layout: ClassVar[Layout]
@@ -82,6 +82,7 @@ class FlowTransformer(LatentDenoiser):
         return {key: header for key, header in headers.items() if header and key.startswith(("text_encoders.", "vae."))}
 
     def _is_complete(self, component: str, locate: Locator, headers: Mapping[str, tuple[str, list[int]]]) -> bool:
+        """Return whether the file has every parameter of a component, at its full size and in floating point."""
         for name, shape in self.pipeline.weight_shapes(component).items():
             dtype, stored_shape = headers.get(locate(name).key, ("", []))
             if "F" not in dtype or math.prod(stored_shape) != shape.numel():  # Quantized tensors are integers.

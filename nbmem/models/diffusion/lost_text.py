@@ -6,7 +6,9 @@ from nbmem.errors import InputError
 from nbmem.models.diffusion.text_encoders import TextEncoder
 
 MOST_UNKNOWN_SHARE = 0.5
-SHOWN_PIECES, SHOWN_CHARACTERS = 8, 20
+# A message shows at most this many unknown pieces of text, and this many characters of each.
+SHOWN_PIECES = 8
+SHOWN_CHARACTERS = 20
 
 
 def require_readable(encoder: TextEncoder, captions: Collection[str]) -> None:
@@ -30,7 +32,8 @@ def require_readable(encoder: TextEncoder, captions: Collection[str]) -> None:
 def lost_text_notices(encoders: Sequence[TextEncoder], texts: Mapping[str, str], kind: str) -> list[str]:
     """Return a sentence on each way in which these texts lose something.
 
-    `texts` maps each text to the words that point the user to it, and `kind` names them all.
+    `texts` maps each text to how a message refers to it, such as "that of cat.png". `kind` is their plural noun, such
+    as "captions". The last of `encoders` is the main one, and only its cuts are reported.
     """
     main = encoders[-1]
     if main.tokenizer is None:

@@ -67,10 +67,11 @@ class LatentDenoiser(Denoiser):
         return 2
 
     def read_file(self, recorded: Mapping[str, Any]) -> dict[str, Any]:
-        """Take in what a single file holds beside the network's weights, and return what the run should record of it.
+        """Apply what a single file holds beside the network's weights: its encoders, or its noise schedule.
 
-        `recorded` is the run's `from_data`. Where its `reads_whole_file` is false, the run began without some of what
-        the file holds, and must go on as it began. This may refuse a new run.
+        `recorded` is the run's `from_data`, and the result is added to it. If its `reads_whole_file` is false, the run
+        was started by a release that ignored parts of the file, and must go on ignoring them. A new run may be refused
+        here, if the file is ambiguous.
         """
         return {}
 

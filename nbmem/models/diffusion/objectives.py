@@ -22,18 +22,18 @@ class Objective(ABC):
 
     @abstractmethod
     def draw(self, generator: torch.Generator) -> Tensors:
-        """Draw one example's noise level, on the host. It holds `timestep`, which is what the network is told."""
+        """Draw one example's noise level, on the host. The result has at least `timestep`, the network's input."""
 
     @abstractmethod
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
         """Return the network's input and the output that it should give, for a batch of draws."""
 
     def for_training(self, drawn: Tensors, options: TrainOptions) -> Tensors:
-        """Return a draw as the options change it. Validation keeps the plain draw, so that runs compare."""
+        """Apply the training options to a draw. Validation skips this, so that the losses of runs are comparable."""
         return drawn
 
     def timestep(self, scheduler_time: float) -> float:
-        """Return what the network is told at one of a sampling scheduler's timesteps."""
+        """Convert one of a sampling scheduler's timesteps to the `timestep` that the network is given."""
         return scheduler_time
 
 
@@ -60,7 +60,7 @@ class Discrete(Objective):
         return self._at(torch.randint(len(self._alphas_cumprod), (), generator=generator))
 
     def at_quantile(self, quantile: Tensor) -> Tensors:
-        """Return the draw that lies this share of the way through the schedule."""
+        """Return the noise level at this quantile of the schedule, from 0 (nearly clean) to 1 (noisiest)."""
         count = len(self._alphas_cumprod)
         return self._at((quantile * count).long().clamp(max=count - 1))
 
@@ -68,7 +68,7 @@ class Discrete(Objective):
         return {"timestep": timestep.float(), "alpha_cumprod": self._alphas_cumprod.take(timestep)}
 
     def for_training(self, drawn: Tensors, options: TrainOptions) -> Tensors:
-        """Add the min-SNR weight (Hang et al., 2023), by which the error on x counts min(SNR, gamma) times."""
+        """Add the min-SNR loss weight (Hang et al., 2023), which weights the squared error on x by min(SNR, gamma)."""
         gamma = options.min_snr
         if not gamma:
             return drawn
@@ -103,7 +103,7 @@ class Edm(Objective):
 
     def draw(self, generator: torch.Generator) -> Tensors:
         sigma = (0.7 + 1.6 * torch.randn((), generator=generator)).exp()
-        return {"timestep": sigma.log() / 4, "sigma": sigma}
+        return {"timestep": sigma.log() / 4, "sigma": sigma}  # The timestep is the paper's c_noise.
 
     def noisy_and_target(self, clean: Tensor, noise: Tensor, drawn: Tensors) -> tuple[Tensor, Tensor]:
         sigma = _for_each_example(drawn["sigma"], clean)
@@ -127,7 +127,7 @@ class Flow(Objective):
         return clean.lerp(noise, _for_each_example(drawn["timestep"], clean)), noise - clean
 
     def timestep(self, scheduler_time: float) -> float:
-        return scheduler_time / 1000
+        return scheduler_time / 1000  # diffusers' schedulers count from 0 to 1000, and t runs from 0 to 1.
 
 
 def _for_each_example(values: Tensor, batch: Tensor) -> Tensor:

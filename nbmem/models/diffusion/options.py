@@ -128,7 +128,7 @@ class TrainOptions:
 
 @dataclass(frozen=True, kw_only=True)
 class SampleOptions:
-    """The options that a sampler reads, with `auto` decided."""
+    """The options that a sampler reads, with every `auto` replaced by the model's default."""
 
     steps: int
     guidance: float

@@ -66,7 +66,7 @@ class Original(NamedTuple):
     """Where one of diffusers' tensors is in the file, and how it differs there."""
 
     key: str
-    third: int | None = None  # Which third of a fused projection of queries, keys and values it is.
+    third: int | None = None  # Its place in a fused projection: 0 for the queries, 1 for the keys, 2 for the values.
     is_transposed: bool = False
     is_convolution: bool = False  # Whether a linear layer's weight is that of a 1x1 convolution there.
 
@@ -84,6 +84,7 @@ def original_unet_name(name: str, config: Mapping[str, Any]) -> str:
 
 
 def unet_at(prefix: str, config: Mapping[str, Any]) -> Locator:
+    """Return the locator of a UNet that the file keeps under `prefix`. Each `..._at` below does so for its network."""
     return lambda name: Original(prefix + original_unet_name(name, config))
 
 
@@ -181,7 +182,7 @@ def pack(locate: Locator, tensors: Mapping[str, Stored], dtype: torch.dtype | No
     for name, stored in tensors.items():
         original = locate(name)
         pieces.setdefault(original.key, []).append((original, stored))
-    return {key: _joined(some, dtype) for key, some in pieces.items()}
+    return {key: _joined(pieces_of_key, dtype) for key, pieces_of_key in pieces.items()}
 
 
 def _joined(pieces: Sequence[tuple[Original, Stored]], dtype: torch.dtype | None) -> Stored:

@@ -1,16 +1,16 @@
 """Keeps the large activations of networks that were trained in bf16 within fp16's range.
 
-The problem: the residual streams of Flux, Z-Image, T5 and Qwen3 pass 65,504, the largest number in fp16, and a T4 has
-no bf16. Computing those layers in fp32 would be eight times slower there. diffusers clips the values instead, which
-changes the function.
+The problem: the residual streams of Flux, Z-Image, T5 and Qwen3 exceed 65,504, the largest number in fp16, and a T4 has
+no bf16. Computing those layers in fp32 would be eight times slower there. diffusers clamps the values instead, which
+changes the network's output.
 
 The method: a linear map commutes with scaling. So a guard divides each row of a layer's input by a power of two that
-brings its length to 1 or less, lets the layer multiply in 16 bits, and multiplies the output by that power in fp32.
+brings its L2 norm to 1 or less, lets the layer multiply in 16 bits, and multiplies the output by that power in fp32.
 The stream that the output is added to then becomes fp32 too.
 
 What always holds:
 - Scaling by a power of two rounds nothing, so a guard changes no result that was in range.
-- No product exceeds the length of a row of the weights (Cauchy-Schwarz), however large the activations are.
+- No product exceeds the L2 norm of a row of the weights (Cauchy-Schwarz), however large the activations are.
 - The network keeps its parameters, under their names.
 
 A path without a bias is guarded by module hooks. A bias does not commute with scaling, so a layer that has one is
@@ -96,13 +96,13 @@ class _Scaler:
 
 
 def _shrink(rows: Tensor, mixes_tokens: bool = False) -> tuple[Tensor, Tensor]:
-    """Return the rows at a length of 1 or less, and the fp32 powers of two that they were divided by."""
-    lengths = torch.linalg.vector_norm(rows.detach(), dim=-1, keepdim=True, dtype=torch.float32)
+    """Return the rows scaled to an L2 norm of 1 or less, and the fp32 powers of two that they were divided by."""
+    norms = torch.linalg.vector_norm(rows.detach(), dim=-1, keepdim=True, dtype=torch.float32)
     if mixes_tokens:
-        lengths = lengths.amax(-2, keepdim=True)
-    scale = _next_power_of_two(lengths.clamp_(min=1))
-    # Dividing by an fp32 tensor would make an fp32 copy of the rows. An fp16 row of up to 65,536 values is shorter than
-    # 2^24, and fp16 holds 2^-24 exactly.
+        norms = norms.amax(-2, keepdim=True)
+    scale = _next_power_of_two(norms.clamp_(min=1))
+    # Dividing by an fp32 tensor would make an fp32 copy of the rows, so multiply by the reciprocal in their own dtype.
+    # That is exact: an fp16 row of up to 65,536 values has a norm under 2^24, and fp16 can represent 2^-24.
     return rows * scale.reciprocal().to(rows.dtype), scale
 
 

@@ -52,7 +52,7 @@ class Pipeline:
         self.changes: dict[str, dict[str, Any]] = {}
         # The components whose weights are in `source.file`, and where they are in it.
         self.in_file: dict[str, Locator] = {}
-        # Whether reading a tokenizer needs no download, which a forecast may not start.
+        # Whether the tokenizers and configs are on this machine. A forecast must not download them.
         self.has_small_files = source.folder is not None
 
     # Configs and classes.
@@ -83,7 +83,7 @@ class Pipeline:
 
     def _class_of(self, component: str) -> Any:
         library, name = self.index[component] if component in self.components else ("", "none")
-        # The index is the model's word, so it may import no library but these two.
+        # The index comes with the model and is untrusted, so only diffusers and transformers may be imported.
         kind = getattr(importlib.import_module(library), name, None) if library in WEIGHT_STEMS else None
         if kind is None:
             raise InputError(
@@ -122,11 +122,11 @@ class Pipeline:
     def network(
         self, component: str, adapt: Callable[[Any], nn.Module] = lambda built: built, **fields: Any
     ) -> NetworkSpec:
-        """Return how to load a component. `adapt` changes the stock module, and `fields` are those of the result."""
+        """Return how to load a component. `adapt` changes the stock module, and `fields` go to the `NetworkSpec`."""
         fields.setdefault("name", component)
         fields.setdefault("build", lambda: adapt(self.build(component)))
         network = NetworkSpec(weight_files=lambda: self._weight_files(component), **fields)
-        if component in self.in_file:
+        if component in self.in_file:  # `unpack` gives the final names, so `rename` must leave them as they are.
             return replace(network, rename=str, convert=functools.partial(unpack, self.in_file[component]))
         return network
 
@@ -185,8 +185,7 @@ class Pipeline:
         write_json(folder / INDEX, self.index)
 
     def _export_frozen(self, component: str, target: Path) -> None:
-        """Copy a frozen component's weights. A variant loses its name, so that `from_pretrained` needs no arguments.
-
+        """Copy a frozen component's weights. An fp16 variant gets the plain name, which `from_pretrained` looks for.
         A link would save room, but whoever then copied another VAE into the export would overwrite the base model's.
         """
         name = self._weights_name(component)

@@ -29,7 +29,7 @@ class DenoisingSampler(Sampler):
     def denoise(
         self, trainer: LoadedModel, noise: Tensor, conditions: Sequence[Tensors], generator: torch.Generator
     ) -> Tensor:
-        """Turn noise into data, both on the host. A second condition is the one that guidance steers away from."""
+        """Turn noise into data, both on the host. `conditions` is [conditional], or [conditional, unconditional]."""
         model = self.task.model
         scheduler = model.scheduler()
         model.set_timesteps(scheduler, self.options.steps, noise)

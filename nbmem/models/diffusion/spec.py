@@ -17,7 +17,7 @@ FileOpener = Callable[[Source], Source | None]
 
 
 def read_pictures(data: DataSource, options: Mapping[str, Any], **reader: Any) -> Listing:
-    """Read captioned pictures. `reader` may name another function that lists the files, as `read`."""
+    """Read captioned pictures. `reader` goes to `read_captioned`: Wan passes `read=`, to list its videos too."""
     from nbmem.data.images import read_captioned
 
     names = "prompt", "trigger", "caption_lines", "prior_data", "prior_prompt"
@@ -30,7 +30,7 @@ def is_pipeline(class_name: str) -> Callable[[Source], bool]:
 
 
 def with_rest_of_pipeline(source: Source, released: ModelSpec) -> Source:
-    """Give a single file the pipeline that supplies what it lacks: the one that it lies in, or else `released`."""
+    """Return `source` with a pipeline for the components that its file lacks: the file's folder, or else `released`."""
     assert source.file
     beside = replace(source, folder=source.file.parent)
     if beside.config(INDEX).get("_class_name") == released.configs[INDEX]["_class_name"]:
@@ -41,7 +41,8 @@ def with_rest_of_pipeline(source: Source, released: ModelSpec) -> Source:
 def transformer_opener(model: ModelSpec, layout: Layout, *, mark: str, transformer_bytes: int) -> FileOpener:
     """Return a `FamilySpec.open_file` for files that hold this model's transformer.
 
-    Such a file has `mark` in a tensor's name, and spares the download of `transformer_bytes`.
+    Such a file is recognised by `mark` in the name of a tensor. `transformer_bytes` is the size of the released
+    transformer, which then need not be downloaded.
     """
 
     def open_file(source: Source) -> Source | None:

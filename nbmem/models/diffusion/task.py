@@ -43,7 +43,7 @@ class DenoisingTask(Task[Picture]):
         """Return the data that noise is added to, in fp32."""
 
     def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
-        """Return the sum of the examples' mean squared errors, and their number. A large one counts as a small one."""
+        """Return the sum of the examples' mean squared errors, and their number. Each counts once, at any size."""
         noisy, target = self.objective.noisy_and_target(self.clean(batch), batch["noise"], batch)
         prediction = self.model.predict(model, noisy, batch["timestep"], batch, dtype)
         errors = (prediction.float() - target).square().flatten(1).mean(1)
@@ -55,7 +55,7 @@ class DenoisingTask(Task[Picture]):
 class LatentTask(DenoisingTask):
     """Denoises a VAE's latents, at the size of each example's bucket. A subclass lists the encoders.
 
-    `from_data` holds the commonest `height` and `width`, and the rules that the run began under.
+    `from_data` holds the most common bucket's `height` and `width`, and the choices from `decide`.
     """
 
     model: LatentDenoiser
@@ -83,7 +83,7 @@ class LatentTask(DenoisingTask):
         self.from_data = self.commonest(own or [BLANK]) | self.from_data
 
     def decide(self, examples: Sequence[Picture]) -> dict[str, Any]:
-        """Return the choices that a new run records, and keeps whenever it resumes."""
+        """Return the choices that a new run records. A run from an earlier release gets its own from `migrations`."""
         return {"shrinks_buckets": True, "reads_whole_file": True}
 
     def commonest(self, examples: Sequence[Picture]) -> dict[str, Any]:
@@ -92,7 +92,7 @@ class LatentTask(DenoisingTask):
         return {"height": height, "width": width}
 
     def pipeline_call(self) -> dict[str, Any]:
-        """Return the arguments with which the stock pipeline does what was trained. No config can set them."""
+        """Return the stock pipeline's call arguments that match the training. No config file can hold them."""
         known = self.from_data or {}
         call = {name: known.get(name, value) for name, value in self.commonest([BLANK]).items()}
         return self.model.pipeline_call(call)
@@ -109,8 +109,10 @@ class LatentTask(DenoisingTask):
             sizes = ", ".join(f"{count} at {height}x{width}" for (height, width), count in counts.most_common())
             notices.append(f"The examples fall into these buckets (height x width): {sizes}.")
 
-        # This takes `buckets=false`, or a picture that is smaller than any size that the network can work at.
-        enlarged = [one for one in examples if 0 < one.height * one.width < math.prod(self.size_of(one)) / 2]
+        # Pictures are enlarged this much only with `buckets=false`, or if they are below the network's smallest size.
+        enlarged = [
+            example for example in examples if 0 < example.height * example.width < math.prod(self.size_of(example)) / 2
+        ]
         if enlarged:
             notices.append(
                 f"{len(enlarged)} of {len(examples)} examples have under half the pixels of the size that they train "

@@ -1,8 +1,8 @@
 """A pipeline's frozen text encoders, each with its tokenizer: CLIP, BERT, T5 and Qwen3.
 
 Most of these models attend to a caption's padding, so a run pads all its captions to one length. That is the model's
-own, or more if a training caption needs more. A validation caption or a prompt that is longer still gets the length
-that it needs. Only what exceeds the most that the model takes is cut.
+default, or more if a training caption needs more. An even longer validation caption or prompt gets the length that it
+needs. A text is cut only at the model's maximum.
 """
 
 import functools
@@ -21,7 +21,7 @@ from nbmem.models.diffusion.pipeline import Pipeline
 from nbmem.models.model import NetworkSpec, Tensors
 from nbmem.models.task import Encoder
 
-MOST_ADDED_TOKENS = 16  # That a tokenizer and a chat template put around a caption.
+MOST_ADDED_TOKENS = 16  # An upper bound on the tokens that a tokenizer and a chat template put around a caption.
 # Stands in for a tokenizer that is not downloaded yet: up to six Latin letters, or any other character, are a token.
 _ROUGH_TOKEN = re.compile(r"[A-Za-z]{1,6}|\S")
 
@@ -32,7 +32,7 @@ class Lengths:
 
     padded: int
     most: int
-    step: int = 64
+    step: int = 64  # A length above `padded` is rounded up to a multiple of this.
 
     @classmethod
     def fixed(cls, tokens: int) -> Self:
@@ -60,10 +60,10 @@ class TextEncoder:
     pipeline: Pipeline
     component: str
     lengths: Lengths
-    run: Callable[
-        [Any, Tensors], Tensors
-    ]  # From the network and a batch of tokens to the tensors that the batch gains.
-    as_read: Callable[[str], str] = str  # Gives a caption as the stock pipeline hands it to the tokenizer.
+    # Runs the network on a batch of tokens, and returns the tensors that join the batch.
+    run: Callable[[Any, Tensors], Tensors]
+    # Prepares a caption for the tokenizer as the stock pipeline does, such as by applying a chat template.
+    as_read: Callable[[str], str] = str
 
     @functools.cached_property
     def tokenizer(self) -> Any:
@@ -119,6 +119,7 @@ class TextEncoder:
             length = self.most_positions([text for example in examples for text in example.texts])
             return dict.fromkeys(("input_ids", "attention_mask"), torch.zeros(length, dtype=torch.long))
 
+        # The cache's key holds the padded length, and the maximum if a text may be longer than that.
         settings = [self.most_positions([])]
         if self.lengths.most > self.lengths.padded:
             settings.append(self.lengths.most)
@@ -134,7 +135,7 @@ class TextEncoder:
 
 
 def bytes_as_tokens(text: str, length: int) -> Tensors:
-    """Return a caption's bytes in place of its tokens. Random weights know no vocabulary, so these do as well."""
+    """Return a caption's bytes in place of its tokens. That is enough for random weights, and needs no tokenizer."""
     ids = torch.tensor(list(f"{text}\n".encode()[:length].ljust(length, b"\0")))
     return {"input_ids": ids, "attention_mask": (ids > 0).long()}
 
@@ -190,6 +191,7 @@ class Qwen(TextEncoder):
         )
 
     def _shortened(self, model: Any) -> nn.Module:
+        """Return the layers that are read, without the final norm, and guarded against fp16's overflow."""
         stack = model.base_model
         del stack.layers[max(self.layer_counts) :]
         stack.norm = nn.Identity()
@@ -200,6 +202,7 @@ class Qwen(TextEncoder):
         return stack
 
     def _states(self, stack: Any, tokens: Tensors) -> Tensors:
+        """Run the layers, and return the joined `states` and each caption's number of tokens, as `lengths`."""
         is_real = tokens["attention_mask"].bool()
         positions = torch.arange(is_real.shape[1], device=is_real.device)
         # Given a mask, transformers repeats the keys for each head, which a T4's memory-efficient attention needs.

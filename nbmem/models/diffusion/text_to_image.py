@@ -21,9 +21,9 @@ from nbmem.models.task import Encoder
 class TextToImageTask(LatentTask):
     """Learns to draw a picture from its caption.
 
-    The last of `text_encoders` is the main one, which passes on most of a caption. `sampling` tells which prompts the
-    encoders will meet beside the captions. `from_data` also holds `caption_tokens`, the length that captions are
-    padded to.
+    The last of `text_encoders` is the main one, which reads the longest text. `sampling` gives the sample prompts,
+    which are encoded like the captions. `from_data` also holds `caption_tokens`, the length that captions are padded
+    to.
     """
 
     def __init__(
@@ -44,7 +44,7 @@ class TextToImageTask(LatentTask):
         super().setup(examples)
         tokens = self.from_data["caption_tokens"]
         for encoder in self.text_encoders:
-            if tokens is None:
+            if tokens is None:  # The run was started by a release that cut every caption to one fixed length.
                 encoder.lengths = Lengths.fixed(encoder.lengths.padded)
             else:
                 encoder.lengths = replace(encoder.lengths, padded=encoder.lengths.holding(tokens))
@@ -117,6 +117,7 @@ class TextToImageTask(LatentTask):
         return [replace(example, text=text) for text in texts]
 
     def vary(self, example: Picture, rng: random.Random) -> Picture:
+        """Choose the caption for one step: the empty one, or one of the example's own, perhaps with shuffled tags."""
         if rng.random() < self.options.caption_dropout:
             return replace(example, text="")
         text = rng.choice(example.captions) if example.captions else example.text
@@ -129,7 +130,7 @@ class TextToImageTask(LatentTask):
         return super().bucket(example), self.main_encoder.length_of(example.text)
 
     def batches(self, examples: Sequence[Picture], batch_size: int, rng: random.Random) -> list[list[Picture]]:
-        """Follow each batch of the user's pictures with one of the prior's, so that neither outweighs the other."""
+        """Follow each batch of the user's pictures with a batch of `prior_data`, so that both weigh the same."""
         own = super().batches([example for example in examples if not example.is_prior], batch_size, rng)
         prior = super().batches([example for example in examples if example.is_prior], batch_size, rng)
         if not prior:

@@ -32,9 +32,10 @@ def write_pipeline(
     dtypes: Sequence[torch.dtype] = (torch.float32,),
     shards: Mapping[str, int] | None = None,
 ) -> Path:
-    """Write a released model with the changes `shrunk` to its networks' configs, and return the folder.
+    """Write a small version of a released model, and return the folder. `shrunk` overrides each network's config.
 
-    Each network is written in each of `dtypes`, fp16 as that variant, and in as many files as `shards` says.
+    Each network is written once for each of `dtypes`. The fp16 files are named as diffusers' `fp16` variant. `shards`
+    gives the number of files for a network that has several.
     """
     for file, config in model.configs.items():
         write_json(folder / file, config | shrunk.get(file.split("/")[0], {}))
@@ -53,7 +54,7 @@ def write_pipeline(
 
 
 def _as_released(network: Any) -> Tensors:
-    """Return a new network's tensors under the released names, with the traits that the trained ones have."""
+    """Return a new network's tensors under the released names, adjusted where random values would mislead."""
     tensors = network.state_dict()  # It shares memory with the network, so it sees the changes below.
     kind = type(network).__name__
     if kind == "AutoencoderKLFlux2":

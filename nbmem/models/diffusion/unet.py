@@ -19,7 +19,7 @@ def unet_stages(unet: Any) -> list[Any]:
 
 
 def unet_blocks(unet: Any) -> list[nn.Module]:
-    """Return the residual and attention blocks, as they alternate. Whole stages are too uneven to be the unit."""
+    """Return the residual and attention blocks, in order. Whole stages differ too much in size to serve as blocks."""
     blocks: list[nn.Module] = []
     for stage in unet_stages(unet):
         for pair in itertools.zip_longest(stage.resnets, getattr(stage, "attentions", ())):

@@ -24,7 +24,8 @@ class Vae:
     # In latent pixels.
     tile_side: ClassVar[int] = 64
     tile_overlap: ClassVar[int] = 16
-    frames_at_once: ClassVar[int] = 5
+
+    frames_at_once: ClassVar[int] = 5  # How many of a clip's latent frames are decoded together.
 
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
@@ -58,7 +59,7 @@ class Vae:
     # From pictures to latents.
 
     def encode(self, vae: Any, pixels: Tensor, dtype: torch.dtype) -> Tensor:
-        """Return what the cache holds of a batch of uint8 pictures, which `latents` is then given."""
+        """Encode a batch of uint8 pictures to the posterior's moments. These are cached, and `latents` reads them."""
         return posterior_moments(vae, pixels, dtype)
 
     def latents(self, moments: Tensor, noise: Tensor) -> Tensor:
@@ -140,5 +141,6 @@ def posterior_moments(
 
 
 def _tent(length: int) -> Tensor:
+    """Return weights that rise to the middle and fall again: 1, 2, 3, 2, 1 for a length of 5."""
     rising = torch.arange(1.0, length + 1)
     return torch.minimum(rising, rising.flip(0))

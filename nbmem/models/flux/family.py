@@ -1,4 +1,4 @@
-"""Flux: flow matching on 2x2 patches of latents, conditioned on T5's states and on CLIP's summary."""
+"""Flux: flow matching on 2x2 patches of latents, conditioned on T5's states and on CLIP's pooled output."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
@@ -57,7 +57,7 @@ def _t5_states(t5: Any, tokens: Tensors) -> Tensors:
 
 
 class FluxModel(FlowTransformer):
-    """Two-stream blocks, with weights for the picture and for the text, and then single-stream ones."""
+    """Flux's transformer: two-stream blocks, with separate weights for picture and text, then single-stream blocks."""
 
     layout = LAYOUT
     pipeline_defaults: ClassVar = {"height": 1024, "width": 1024, "max_sequence_length": 512}
@@ -95,7 +95,7 @@ class FluxModel(FlowTransformer):
         sides = [torch.arange(count, device=noisy.device) for count in patches.shape[2:]]
         rows, columns = torch.meshgrid(sides, indexing="ij")
         guidance = None
-        if self.takes_guidance:  # A sample brings its own.
+        if self.takes_guidance:  # `FluxSampler` puts its own scale in `given`.
             guidance = given.get("guidance", torch.full_like(timestep, self.training_guidance))
         velocity = network(
             hidden_states=patches.flatten(2).mT.to(dtype).contiguous(),
@@ -110,7 +110,7 @@ class FluxModel(FlowTransformer):
         return functional.pixel_shuffle(velocity.mT.reshape(patches.shape), 2)
 
     def set_timesteps(self, scheduler: Any, steps: int, noise: Tensor) -> None:
-        """Shift the schedule in line with the number of patches, so that larger pictures stay longer at high noise."""
+        """Shift the schedule linearly with the number of patches, so that larger pictures stay longer at high noise."""
         config = scheduler.config
         patches = noise[0, 0].numel() // 4
         slope = (config.max_shift - config.base_shift) / (config.max_image_seq_len - config.base_image_seq_len)

@@ -17,7 +17,7 @@ VAE_PARAMETERS = 83_819_683
 VAE = configs.vae_config(
     latent_channels=16, scaling_factor=0.3611, shift_factor=0.1159, use_quant_conv=False, use_post_quant_conv=False
 )
-# T5, CLIP and the VAE. Everything is released in bf16.
+# T5, CLIP and the VAE. Everything is released in bf16, so the download has 2 bytes for each parameter.
 _FROZEN_PARAMETERS = 4_762_310_656 + configs.CLIP_L_PARAMETERS + VAE_PARAMETERS
 _DOUBLE_BLOCK_PARAMETERS = 339_831_296
 _SINGLE_BLOCK_PARAMETERS = 141_591_808

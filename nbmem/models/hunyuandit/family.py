@@ -117,14 +117,15 @@ class HunyuanModel(LatentDenoiser):
         ]
 
     def pipeline_call(self, call: dict[str, Any]) -> dict[str, Any]:
-        """Turn binning off, by which the stock pipeline would snap any other size to one from a list of its own."""
+        """Turn off resolution binning except at 1024x1024. It would snap the size to one of the pipeline's own."""
         return call | {"use_resolution_binning": call["height"] == call["width"] == 1024}
 
 
 def _with_exact_timestep(network: Any) -> nn.Module:
     """Let the network take an fp32 timestep, which bf16 would round.
 
-    It would give its embedding the timestep's dtype. The hook passes on that of the text's states instead.
+    The stock network casts its timestep embedding to the timestep's dtype, which would then be fp32. The hook makes it
+    use the dtype of the text's states instead.
     """
 
     def use_dtype_of_states(_embedding: nn.Module, args: tuple, kwargs: dict) -> tuple[tuple, dict]:

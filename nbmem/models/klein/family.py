@@ -41,7 +41,7 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
 
 
 class PatchVae(Vae):
-    """Its latents are the posterior's mode in 2x2 patches, standardized by statistics that are among its weights."""
+    """FLUX.2's VAE. Its latents are the posterior's mode in 2x2 patches, standardized by the VAE's own batch norm."""
 
     tile_side = 32
     tile_overlap = 8
@@ -57,6 +57,7 @@ class PatchVae(Vae):
         return (functional.pixel_unshuffle(mode, 2) - mean) / deviation
 
     def latents(self, moments: Tensor, noise: Tensor) -> Tensor:
+        """Return what `encode` made, which is the finished latents. Nothing is drawn from the posterior."""
         return moments.float()
 
     def decode_tile(self, vae: Any, latents: Tensor) -> Tensor:
@@ -73,7 +74,7 @@ def _statistics(norm: Any) -> tuple[Tensor, Tensor]:
 
 
 class KleinModel(FlowTransformer):
-    """Two-stream blocks, with weights for the picture and for the text, and then single-stream ones."""
+    """klein's transformer: two-stream blocks, with separate weights for picture and text, then single-stream blocks."""
 
     layout = LAYOUT
     vae_class = PatchVae
@@ -117,7 +118,7 @@ class KleinModel(FlowTransformer):
         return [[layer] for block in model.transformer_blocks for layer in (block.ff, block.ff_context)]
 
     def predict(self, network: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
-        # The network casts the timestep to the picture's dtype, and Qwen3's states may pass fp16's range.
+        # The network casts the timestep to the picture's dtype, and Qwen3's states may exceed fp16's range.
         dtype = widened(dtype)
         counts = 1, *noisy.shape[2:], given["states"].shape[1]
         zero, rows, columns, words = (torch.arange(count, device=noisy.device) for count in counts)

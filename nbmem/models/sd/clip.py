@@ -17,7 +17,10 @@ WINDOW = WINDOW_TOKENS + 2  # Each window has a start token and an end token of 
 
 
 class Clip(TextEncoder):
-    """Its lengths count the caption's own tokens, in multiples of 75. `caption_tokens` is that option's value."""
+    """A CLIP text encoder that reads any number of windows. `caption_tokens` is the value of that option.
+
+    `lengths` counts only the caption's own tokens, 75 to a window. The tensors have 77 positions for each window.
+    """
 
     def __init__(
         self,

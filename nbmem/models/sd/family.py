@@ -37,6 +37,7 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
 
 
 def _last_states(clip: Any, tokens: Tensors) -> Tensors:
+    """Run CLIP on each window alone, and join the windows' last hidden states."""
     ids = tokens["input_ids"]
     return {"states": clip(ids.view(-1, WINDOW))[0].view(*ids.shape, -1)}
 
@@ -88,6 +89,7 @@ class SdModel(LatentDenoiser):
         return {"schedule": dataclasses.asdict(stated)}
 
     def _follow(self, stated: Schedule) -> None:
+        """Change the scheduler's config to the file's schedule. The `prediction_type` option overrides the file."""
         prediction_type = self._asked_prediction_type or stated.prediction_type
         if not prediction_type:
             return

@@ -1,6 +1,6 @@
 """What a Stable Diffusion file says of its noise schedule, and how an export says the same.
 
-A UNet that predicts velocity has the same tensors as one that predicts noise, and diffusers takes both for the latter.
+A UNet that predicts velocity has the same tensors as one that predicts noise, and diffusers assumes noise.
 Trained or sampled as the wrong kind, it gives noise. Tools state the kind in several ways, and all are read here:
 
 | Where | v-prediction | Zero terminal SNR |
@@ -30,7 +30,7 @@ _ZERO_SIGNAL = 1e-6  # The plain schedule's alphas_cumprod ends at 0.005, and AU
 
 @dataclass(frozen=True)
 class Schedule:
-    """The two facts in which Stable Diffusion's descendants differ."""
+    """The two properties of the noise schedule that differ among fine-tunes of Stable Diffusion."""
 
     prediction_type: str | None = None  # None where nothing states it.
     has_zero_terminal_snr: bool = False

@@ -74,7 +74,7 @@ def file_opener(model: ModelSpec, encoder_prefixes: tuple[str, ...], *, is_sdxl:
             )
         for prefix in (VAE_PREFIX, *encoder_prefixes):
             if not any(name.startswith(prefix) for name in tensors):
-                raise InputError(
+                raise InputError(  # Each prefix ends in a dot, which also ends the sentence.
                     f"{source.name} has nothing under {prefix} Use a checkpoint with its VAE and text encoders."
                 )
         return diffusion.with_rest_of_pipeline(source, replace(model, download_bytes=0))

@@ -32,13 +32,13 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
 
 
 class ClipG(Clip):
-    """The larger text encoder. It gives the states before its last layer, and a summary of the first window."""
+    """The larger text encoder. It gives the states before its last layer, and the first window's pooled output."""
 
     def __init__(self, pipeline: Pipeline, caption_tokens: str) -> None:
         super().__init__("CLIP-G", pipeline, "text_encoder_2", caption_tokens, self._states_and_summary)
 
     def network(self) -> NetworkSpec:
-        """Return the whole model, because the summary needs its projection."""
+        """Return the whole model, because the pooled output needs its projection."""
         return self.pipeline.network(self.component)
 
     def _states_and_summary(self, clip: Any, tokens: Tensors) -> Tensors:
@@ -57,7 +57,10 @@ class ClipL(Clip):
         self._clip_g = clip_g
 
     def length_of(self, text: str) -> int:
-        """Return CLIP-G's length. Their states are joined token by token, and their counts differ at "!!"."""
+        """Return CLIP-G's length, because the two encoders' states are joined token by token.
+
+        The two tokenizers can count differently: CLIP-G's pads with "!", and so splits "!!" into two tokens.
+        """
         return self._clip_g.length_of(text)
 
     def _states(self, clip: Any, tokens: Tensors) -> Tensors:
@@ -92,7 +95,7 @@ class SdxlTask(TextToImageTask):
 
 class SdxlSampler(PromptSampler):
     def conditions(self, trainer: LoadedModel, request: Picture) -> list[Tensors]:
-        """Steer away from zeros, and not from the empty prompt, where the stock pipeline does so."""
+        """Give the unconditional pass zeros in place of the empty prompt's states, if the stock pipeline does."""
         conditions = super().conditions(trainer, request)
         if self.options.is_guided and self.task.model.pipeline.index.get("force_zeros_for_empty_prompt", True):
             given = conditions[0]

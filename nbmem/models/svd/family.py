@@ -81,7 +81,7 @@ class SvdModel(LatentDenoiser):
 
 
 class SvdSampler(LatentSampler):
-    """Brings the user's pictures to life, or else the first frame of a held-out clip."""
+    """Animates the user's pictures, or else the first frame of a held-out clip."""
 
     task: SvdTask
 

@@ -1,6 +1,6 @@
 """Stable Video Diffusion's Task: denoise a clip, given its first frame.
 
-The network sees the first frame twice, as in the stock pipeline: CLIP's summary of it, and the VAE's latents of it
+The network sees the first frame twice, as in the stock pipeline: CLIP's embedding of it, and the VAE's latents of it
 with a little noise added. That noise enters before the VAE, so fresh noise at every step would rule out the cache.
 Instead, each clip is encoded at a few fixed noise levels, and each step picks one.
 """
@@ -34,10 +34,10 @@ NOISE_LEVELS = (0.02, *(math.exp(NormalDist(-3, 0.5).inv_cdf(share)) for share i
 
 
 class SvdTask(LatentTask):
-    """Its examples are `Video`s. A `Picture` is one that the user wants brought to life, and is its own first frame.
+    """Trains on `Video`s. A plain `Picture` is a request for a sample, and serves as that sample's first frame.
 
-    `fps` and `motion` are what the network is told, and `fps` may be None for each clip's own. `from_data` also holds
-    the commonest `fps`.
+    `fps` and `motion` are inputs of the network. If `fps` is None, each clip's own frame rate is used. `from_data`
+    also holds the most common `fps`.
     """
 
     def __init__(
@@ -59,7 +59,7 @@ class SvdTask(LatentTask):
         self.conditioning_dropout = conditioning_dropout
 
     def size_of(self, example: Picture) -> Size:
-        """Bring a picture to life at the full resolution, however small it is, as the stock pipeline does."""
+        """Return a clip's bucket. A picture to animate takes the full resolution, as in the stock pipeline."""
         if example.height and not isinstance(example, Video):
             return self.buckets.full_size_for(example.height, example.width)
         return super().size_of(example)
@@ -120,7 +120,7 @@ class SvdTask(LatentTask):
             return {"frames": frames, "first_frames": torch.empty(len(NOISE_LEVELS), 3, *size)}
 
         def run(vae: Any, batch: Tensors, dtype: torch.dtype) -> Tensors:
-            # The first frames are signals already. They are given as the posterior's mean, and are not scaled.
+            # The first frames are floats from -1 to 1 already. The UNet takes their posterior's mean, unscaled.
             means, _ = posterior_moments(vae, batch["first_frames"], dtype, convert=torch.clone).chunk(2, dim=-3)
             return {"moments": posterior_moments(vae, batch["frames"], dtype), "first_frames": means.contiguous()}
 
@@ -159,7 +159,7 @@ class SvdTask(LatentTask):
 
 
 def clip_pixels(frame: Tensor, side: int, preprocessor: Mapping[str, Any]) -> Tensor:
-    """Prepare a frame, of values from -1 to 1, for CLIP as the stock pipeline does: blur, squash, normalise."""
+    """Prepare a frame, of values from -1 to 1, for CLIP as the stock pipeline does: blur, resize, normalise."""
     # The Gaussian blur prevents aliasing. Each round blurs along the last axis and then transposes the frame.
     for _ in ("rows", "columns"):
         sigma = max((frame.shape[-1] / side - 1) / 2, 0.001)

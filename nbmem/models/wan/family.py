@@ -39,7 +39,7 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
 
 
 def _umt5_states(umt5: Any, tokens: Tensors) -> Tensors:
-    """Return umT5's states with zeros for the padding. The transformer has no mask, and was trained to find those."""
+    """Return umT5's states with zeros at the padding, as in Wan's pre-training. The transformer takes no mask."""
     states = umt5(tokens["input_ids"], attention_mask=tokens["attention_mask"])[0]
     return {"states": states * tokens["attention_mask"][..., None]}
 
@@ -51,7 +51,7 @@ def _cleaned(text: str) -> str:
 
 
 class ClipVae(Vae):
-    """Its latents are the posterior's mode, standardized by channel, as channels x frames x height x width."""
+    """Wan's video VAE. Its latents are the posterior's mode, standardized, as channels x frames x height x width."""
 
     tile_side = 32
     tile_overlap = 8
@@ -64,6 +64,7 @@ class ClipVae(Vae):
         return (modes - mean) / deviation
 
     def latents(self, moments: Tensor, noise: Tensor) -> Tensor:
+        """Return what `encode` made, which is the finished latents. Nothing is drawn from the posterior."""
         return moments.float()
 
     def frames(self, latents: Tensor) -> Tensor:
@@ -92,7 +93,7 @@ class WanModel(FlowTransformer):
             raise InputError(f"{source.name} is a Wan 2.2, which nbmem cannot train. Use a Wan 2.1 for text to video.")
 
     def guard(self, network: Any) -> None:
-        """Keep the stream in fp32, as Wan's authors do. diffusers rounds it to its first dtype after each sum."""
+        """Keep the stream in fp32, as Wan's authors do. diffusers' blocks keep the dtype that it starts in."""
         widen_outputs(network.patch_embedding)
 
     def blocks(self, model: Any) -> list[nn.Module]:
@@ -129,6 +130,7 @@ class WanTask(TextToImageTask):
 
     def setup(self, examples: Sequence[Picture]) -> None:
         super().setup(examples)
+        # A run that was started by a release without `frame_stride=auto` goes on taking every frame.
         if self.stride == "auto" and not self.from_data["follows_frame_rate"]:
             self.stride = 1
 

@@ -22,12 +22,12 @@ from nbmem.models.source import Source
 from nbmem.models.zimage.spec import LAYOUT
 from nbmem.models.zimage.transformer import PATCH_KEY, BatchedZImage, rounded_up
 
-TEMPLATE_TOKENS = 8  # That Qwen3's chat template puts around a caption.
+TEMPLATE_TOKENS = 8  # How many tokens Qwen3's chat template puts around a caption.
 
 
 def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
     model = ZImageModel(source)
-    if "turbo" in Path(source.name).name.lower():  # Its tensors and its network's config are the base model's.
+    if "turbo" in Path(source.name).name.lower():  # Only the name tells: Turbo has the base model's shapes and config.
         sampling = SampleOptions.read(options, steps=9, guidance=0.0)
     else:
         sampling = SampleOptions.read(options, steps=28, guidance=4.0)
@@ -55,7 +55,7 @@ class UnpaddedQwen(Qwen):
 
 
 class ZImageModel(FlowTransformer):
-    """A few blocks for the picture alone and for the text alone, and then the main ones for both."""
+    """Z-Image's transformer: a few blocks for the picture alone and for the text alone, then the main ones for both."""
 
     layout = LAYOUT
     pipeline_defaults: ClassVar = {"height": 1024, "width": 1024, "max_sequence_length": 512}
@@ -65,7 +65,7 @@ class ZImageModel(FlowTransformer):
         return BatchedZImage.from_config(self.config)
 
     def guard(self, network: Any) -> None:
-        """Guard each branch. Its output can pass fp16's range before the norm that ends the branch."""
+        """Guard each branch. Its output can exceed fp16's range before the norm that ends the branch."""
         widen_outputs(network.all_x_embedder[PATCH_KEY], network.cap_embedder)
         for block in self.blocks(network):
             guard_attention(block.get_submodule("attention.to_v"), block.get_submodule("attention.to_out.0"))
@@ -82,7 +82,7 @@ class ZImageModel(FlowTransformer):
         return [[block.get_submodule("feed_forward")] for block in self.blocks(model)]
 
     def predict(self, network: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
-        states = given["states"].to(widened(dtype))  # They may pass fp16's range, and meet a norm first.
+        states = given["states"].to(widened(dtype))  # They may exceed fp16's range until the first norm.
         # Z-Image's time runs from the noise to the picture, so its velocity points the other way too.
         return -network(noisy.to(dtype), 1 - timestep, states, given["lengths"])
 
