@@ -122,6 +122,8 @@ def test_released_models_go_through_doctor_from_an_installed_wheel_on_the_simula
         assert model["plan"].startswith("fp16-mixed, adamw,")
         assert model["loss_is_finite"] and model["loss_after"] < 0.95 * model["loss_before"]
         assert 0 < model["stopped_at_step"] < model["steps"]
-        assert model["peak_bytes"] == pytest.approx(model["forecast_bytes"], rel=0.05)
+        # At this batch, whisper-tiny's forecast is high by the size of one gradient of its tied embedding.
+        allowance_bytes = 4 * 51_865 * 384 if model["name"] == "whisper-tiny" else 0
+        assert model["peak_bytes"] + allowance_bytes == pytest.approx(model["forecast_bytes"], rel=0.01)
     assert simulated_gpu.faults(environment["SIMULATED_GPU_FAULTS"]) == []
     assert [path.suffix for path in (tmp_path / "cache/doctor").iterdir()] == [".json"]
