@@ -25,7 +25,7 @@ ALL_AT_AUTO = dict.fromkeys(MEMORY_SETTINGS, "auto")
 
 
 def leaner_changes(recipe: Recipe, costs: CostModel) -> list[dict[str, Any]]:
-    """Return each technique that a decided recipe does not use yet, as a change to it. The gentlest come first."""
+    """Return each technique that a decided recipe does not use yet, as a change. The least harmful come first."""
     family, model = costs.family, costs.model
     half = "bf16" if costs.budget.hardware.has_bf16 and not recipe.precision.startswith("fp16") else "fp16"
     has_frozen_encoder = any(can_be_cached(encoder, model) for encoder in family.task.encoders())
@@ -42,7 +42,7 @@ def leaner_changes(recipe: Recipe, costs: CostModel) -> list[dict[str, Any]]:
     if recipe.micro_batch_size != 1:
         changes.append({"micro_batch_size": 1})
     if not recipe.step_in_backward:
-        if recipe.clipping == "global":  # That needs all gradients at once.
+        if recipe.clipping == "global":  # Global clipping needs all gradients at once.
             changes.append({"step_in_backward": True, "clipping": "previous"})
         else:
             changes.append({"step_in_backward": True})
@@ -72,7 +72,7 @@ def on_batch_size(asked: Recipe, examples: int) -> list[str]:
 
 
 def on_fit(asked: Recipe, estimate: Estimate, costs: CostModel, estimate_of: Estimator) -> list[str]:
-    """Return the smallest changes that make a run fit: one technique, or leaving all to nbmem, or training less."""
+    """Return the smallest changes that make a run fit: one technique, all settings at `auto`, or a smaller `train`."""
     decided = estimate.recipe
     if not costs.budget.hardware.has_room_for(decided.gpus):
         return []  # The verdict has said what to do.

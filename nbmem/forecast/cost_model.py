@@ -13,16 +13,16 @@ from nbmem.training.loader import Schedule
 from nbmem.units import GIB, MIB, total_bytes
 
 MARGIN = 0.03  # The share of each budget that the planner leaves free.
-UNMEASURED_GPU_MARGIN = 0.08  # The share of the whole GPU, until doctor has measured what CUDA takes on it.
+UNMEASURED_GPU_MARGIN = 0.08  # The share of the whole GPU left free, until doctor has measured what CUDA takes on it.
 # What training adds to a process that has imported its libraries: kernels paged in, a tokenizer, threads, plots.
 CPU_RUNTIME_BYTES = 130 * MIB  # Measured.
 CUDA_RUNTIME_BYTES = int(1.5 * GIB)  # An allowance for the driver, cuBLAS and cuDNN.
 BATCHES_ON_HOST = 3  # The one that trains, and the next one twice: as examples, and stacked.
-UNHIDDEN_SHARE = 0.1  # Computing and transfers overlap, but this share of the shorter is taken not to.
+UNHIDDEN_SHARE = 0.1  # Computing and transfers overlap, except for this share of whichever is shorter.
 
 
 class CostModel:
-    """Prices plans for one model, split and dataset. Plans may differ in any setting that the planner decides."""
+    """Prices plans for one model, `train` and dataset. Plans may differ in any setting that the planner decides."""
 
     def __init__(self, tracer: Tracer, recipe: Recipe, budget: Budget) -> None:
         self.tracer = tracer
@@ -113,7 +113,7 @@ class CostModel:
         return task.preprocessing_bytes(self.data.training) + task.preprocessing_bytes(self.data.validation)
 
     def _host_use_bytes(self, recipe: Recipe, trace: Trace | None) -> int:
-        """Return the host RAM for all but the GPU's tensors and what is offloaded."""
+        """Return the host RAM that the process needs apart from offloaded tensors and those that a GPU would hold."""
         transient_bytes = max(self._transient_bytes(recipe, trace).values())
         return self._bare_process_bytes + self.footprint(recipe).ema_bytes + transient_bytes
 
@@ -123,7 +123,7 @@ class CostModel:
         encoders = self._cached_encoder_traces(recipe).values()
         largest_encoder_weight = max((encoder.largest_weight for encoder in encoders), default=0)
         return {
-            "encoding": reading_bytes(self.family.source, 4 * largest_encoder_weight),
+            "encoding": reading_bytes(self.family.source, 4 * largest_encoder_weight),  # In fp32 at worst.
             # A checkpoint is written between steps, when the GPU holds just what it held after loading.
             "loading": max(self._loading_bytes(), self._checkpointing_bytes(recipe)),
             "training": step_bytes,
@@ -148,7 +148,7 @@ class CostModel:
     # The encoders' cache.
 
     def cache_size(self, recipe: Recipe, steps: int | None = None) -> tuple[int, float]:
-        """Return the bytes of the encoders' cache and the seconds to fill it, for the examples that `steps` meet."""
+        """Return the bytes of the encoders' cache and the seconds to fill it, for the examples that `steps` use."""
         if not self.data.training:
             return 0, 0.0
         traces = self._cached_encoder_traces(recipe)
@@ -172,7 +172,7 @@ class CostModel:
     # Time.
 
     def step_s(self, plan: Plan, trace: Trace) -> float:
-        """Return the time of one step. Transfers hide behind computing, or computing behind them."""
+        """Return the time of one step. Computing and transfers overlap, so the longer of the two sets most of it."""
         hardware, recipe = self._hardware, plan.recipe
         compute_s = trace.compute_s
         if not hardware.is_gpu:  # The ranks share the same cores.
@@ -185,7 +185,7 @@ class CostModel:
 
         footprint = self.footprint(recipe)
         sending_s = footprint.sent_bytes(recipe) / hardware.link_bytes_per_s
-        # The all-reduce of an offloaded block's gradients is waited for at once, because the block is about to leave.
+        # The all-reduce of an offloaded block's gradients cannot overlap, as the block leaves the GPU right after.
         waiting_s = sending_s * min(1.0, trace.offloaded_bytes / footprint.resting_bytes)
         moving_s = offloading_s + sending_s - waiting_s
         return max(compute_s, moving_s) + UNHIDDEN_SHARE * min(compute_s, moving_s) + waiting_s

@@ -48,7 +48,7 @@ def _reason_from_plan(name: str, plan: Plan, trace: Trace, costs: CostModel) -> 
 
 
 def explain_length(asked: Recipe, recipe: Recipe, costs: CostModel) -> list[str]:
-    """Return sentences on the steps, the warm-up and the pauses, where those were left at `auto`."""
+    """Return sentences on `steps`, `warmup_steps`, `save_every` and `eval_every`, where they were left at `auto`."""
     lines = []
     if asked.max_hours or asked.steps == "auto":
         lines.append(_explain_steps(asked, recipe, costs))

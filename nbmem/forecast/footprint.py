@@ -24,7 +24,7 @@ from nbmem.training.weights import stored_tensors
 
 @dataclass(frozen=True)
 class Footprint:
-    """The sizes of one model under one precision, optimizer and split, with nothing offloaded or sharded."""
+    """The sizes of one model under one precision, optimizer and `train`, with nothing offloaded or sharded."""
 
     weight_bytes: int
     optimizer_bytes: int
@@ -111,7 +111,8 @@ class Footprint:
 def reading_bytes(source: Source, whole_bytes: int) -> int:
     """Return the host RAM that loading one of a model's tensors takes, if reading it whole would take `whole_bytes`.
 
-    A large tensor comes in slices. At worst the host holds one, the one before it, and a copy in twice the bits.
+    A large tensor comes in slices. At worst the host holds a slice, the previous slice, and an upcast copy of twice
+    the size: four slices in all.
     """
     if source.file:  # A single file's tensors are converted first, and that needs them whole.
         return whole_bytes

@@ -12,7 +12,9 @@ from nbmem.models.family import Family
 from nbmem.recipe import Recipe
 
 STEPS_WITHOUT_DATA = 1000
-MOST_EPOCHS_AT_FULL_LR = 1.5  # As a multiple of the family's default number of epochs.
+# A small dataset takes more than the family's default number of epochs to reach its `min_steps`. Beyond this multiple
+# of that number, the default learning rate is lowered, but never below the share `LEAST_LR_SHARE` of itself.
+MOST_EPOCHS_AT_FULL_LR = 1.5
 LEAST_LR_SHARE = 0.5
 
 
@@ -44,7 +46,7 @@ def with_training_defaults(recipe: Recipe, family: Family, examples: Sequence[Ex
 
 
 def steps_per_epoch(family: Family, examples: Sequence[Example], batch_size: int) -> int:
-    """Return how many steps it takes to meet every example once, or 0 if there are none."""
+    """Return how many steps it takes to train on every example once, or 0 if there are none."""
     if not examples:
         return 0
     return len(family.task.batches(examples, batch_size, random.Random(0)))
@@ -68,7 +70,7 @@ def _default_batch_size(recipe: Recipe, family: Family, examples: Sequence[Examp
 
 
 def _choose_lr(default_lr: float, overtraining: float, is_lora: bool) -> tuple[float, str]:
-    """Return the learning rate and why. It is lowered where a small dataset is met many more times than by default."""
+    """Return the learning rate and why. It is lowered if the run has many more epochs than the family's default."""
     if overtraining <= MOST_EPOCHS_AT_FULL_LR:
         return default_lr, "the default for LoRA on this model" if is_lora else "the default for this model"
     # Adam moves a weight by about the learning rate times the square root of the steps, and this keeps that the same.

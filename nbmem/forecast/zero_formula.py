@@ -1,7 +1,7 @@
 """The memory of DeepSpeed's ZeRO stages, by formula, because DeepSpeed cannot run on tensors without data.
 
 The activations are traced with the plain engine, since ZeRO does not change the forward and backward passes. All else
-follows from what each stage shares out among the ranks: stage 1 the optimizer's state, stage 2 the gradients too, and
+follows from what each stage shards across the ranks: stage 1 the optimizer's state, stage 2 the gradients too, and
 stage 3 also the weights.
 """
 
@@ -28,7 +28,7 @@ class ZeroMemory:
 
     stage: int
     held: Breakdown  # Weights, gradients and optimizer state on the GPU, during a step.
-    update_bytes: int  # What the update adds for a moment: the rank's gradients, laid end to end.
+    update_bytes: int  # What the update adds for a moment: the rank's gradients, flattened into one tensor.
     host_bytes: int  # What is offloaded to host RAM.
 
     @classmethod
@@ -82,7 +82,7 @@ class ZeroMemory:
                 peaks[phase] = max(timeline, key=lambda moment: moment["activations"])
             else:
                 peaks[phase] = self.held | {"gradients": 0, "activations": peak["activations"]}
-        # Every rank loads the whole model. Stage 3 shares it out before it makes the optimizer's state.
+        # Every rank loads the whole model. Stage 3 shards it before it makes the optimizer's state.
         peaks["loading"]["weights"] = traced["loading"]["weights"]
         if self.stage == 3:
             peaks["loading"]["optimizer"] = 0
