@@ -34,9 +34,10 @@ class BorrowedEngine(Engine):
         tensors = stored_tensors(layout.model)
         self._homes = {name: Home(tensor.device, tensor.dtype) for name, tensor in tensors.items()}
         self._originals: dict[str, Tensor] = {}
-        if recipe.frozen_precision != "auto":  # Quantizing loses too much to be undone, so those wait on the host.
-            self._originals = {name: tensor.data.cpu() for name, tensor in tensors.items() if not tensor.requires_grad}
-        # With no step to run dry, nobody knows how much must go. So all that can be offloaded is.
+        if recipe.frozen_precision != "auto":  # Quantizing loses too much to be undone, so keep copies on the host.
+            weights = layout.model.named_parameters()  # Not the buffers, which training may change.
+            self._originals = {name: weight.data.cpu() for name, weight in weights if not weight.requires_grad}
+        # Without a dry run of the step, the need is unknown. So everything that can be offloaded is.
         offload_bytes = 0 if recipe.offload == "off" else sys.maxsize
         host_room_bytes = sys.maxsize if recipe.offload == "cpu" else 0
         super().__init__(layout, Plan(recipe, offload_bytes, host_room_bytes), device, tensors.__getitem__)

@@ -107,6 +107,15 @@ def test_torchs_own_transformer_runs_on_packed_or_quantized_weights(settings):
         assert torch.allclose(model.eval()(inputs).float(), expected, atol=0.05)
 
 
+def test_undoing_quantization_keeps_the_trained_batch_norm_statistics():
+    model = Tied()
+    optimizer = nbmem.prepare(model, train="last:1", frozen_precision="int8")
+    take_steps(model, optimizer, range(2))
+    trained_mean = model.blocks[-1].norm.running_mean.clone()
+    optimizer.undo()
+    assert trained_mean.any() and torch.equal(model.blocks[-1].norm.running_mean, trained_mean)
+
+
 def test_the_state_dict_and_a_scheduler_carry_a_loop_on_exactly(tmp_path):
     settings = {"precision": "fp16-true", "optimizer": "adamw-8bit", "step_in_backward": True, "lr": 1e-3}
     model = Tied()
