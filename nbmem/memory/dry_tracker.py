@@ -4,9 +4,9 @@ Problem. Real training code must run on such tensors, count its memory as a GPU 
 But `meta` cannot answer questions about values, lacks some operations, and works out most shapes in slow Python.
 
 Method. Every aten operation passes through `DryTracker._run`.
-- Where `meta` has no answer, `_ANSWERS` gives one that leads the code down its hungriest path.
+- Where `meta` has no answer, `_ANSWERS` gives one that leads the code down the path that needs most memory.
 - The shapes of an operation's results are remembered by the shapes of its arguments. A model repeats the same few
-  hundred calls, so nearly all are answered from memory.
+  hundred calls, so nearly all are answered from this cache.
 - Each operation adds its time (`kernel_times`), and its scratch memory counts for an instant (`kernel_scratch`).
 
 Invariant. A remembered answer must be what running the operation would give, down to which tensors share storage. So
@@ -109,7 +109,7 @@ class DryTracker(MemoryTracker):
             self.live_bytes -= size_bytes
 
     def _run(self, operation: Any, args: tuple, kwargs: dict) -> Any:
-        """Return an operation's result, from memory if it was called with such arguments before."""
+        """Return an operation's result, from the cache if it was called with such arguments before."""
         if operation.is_view:
             return operation(*args, **kwargs)
         options = _signature(tuple(kwargs.items())) if kwargs else None

@@ -2,7 +2,7 @@
 
 No tracker of tensors sees it, because it is allocated and freed inside one operation, yet it can set a step's peak.
 Each rule takes an operation's result and then its arguments, and returns bytes. The CUDA rules are read from torch's
-source. `python -m benchmarks.forecast_cpu tensors` holds the CPU's against its allocator.
+source. `python -m benchmarks.forecast_cpu tensors` compares the CPU's rules with its allocator.
 """
 
 from collections.abc import Callable

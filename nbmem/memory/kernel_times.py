@@ -3,8 +3,8 @@
 An operation takes the time of its arithmetic plus the time to move its bytes, and never less than one launch. The two
 times are added, not overlapped: a T4 trains at its power limit, and both draw on that one budget.
 
-The rates are those of `Hardware`. Nothing here knows any model. `python -m benchmarks.step_times` holds the result
-against published times.
+The rates are those of `Hardware`. Nothing here knows any model. `python -m benchmarks.step_times` compares the result
+with published times.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Activation offload: what the forward pass saves for backward is kept off the device in between.
 
 It works through autograd's hooks for saved tensors. Each is packed as a function that gives it back. The unit is the
-storage, so that several views of one travel once. Backward asks for them from the last to the first, so asking for one
+storage, so its several views are copied only once. Backward asks for them from the last to the first, so asking for one
 also starts fetching the one that was saved before it.
 """
 

@@ -17,7 +17,7 @@ from nbmem.techniques import tiling
 from nbmem.techniques.tiling import CHUNK, MOST_TILES, TILE_COLUMNS, Tiles, count_stretches
 
 OPTIMIZERS = "adamw", "adafactor"
-SMALL_SIZE = 2**16  # One program of AdamW takes a whole tensor of up to so many weights.
+SMALL_SIZE = 2**16  # One program of AdamW takes a whole tensor of up to this many weights.
 # Triton compiles a kernel anew for pointers and integers that divide by this, and for integers that need 64 bits.
 TRITON_ALIGNMENT = 16
 LARGEST_SIZE = 2**31 - 1
@@ -145,7 +145,7 @@ class FusedOptimizer:
         """Update one tensor that is large, or packed."""
         gradient = one.gradient.contiguous()
         if gradient.storage_offset() * gradient.itemsize % TRITON_ALIGNMENT:
-            gradient = gradient.clone()  # Some lie so in a bucket, and would need kernels that were never checked.
+            gradient = gradient.clone()  # A misaligned view of a bucket would need a kernel that was never checked.
         factor = scalars.new_empty(())  # `norm_and_factor` puts here what the gradient is multiplied by.
         decay = self._weight_decay if gradient.ndim > 1 else 0.0
         if self._is_adamw:

@@ -60,7 +60,7 @@ class Update:
     gradient_scratch: Scratch
     rounder: Rounder | None  # None for an fp32 weight.
     seed: int  # Of the rounding noise.
-    whole_size: int  # Of the tensor that `weight` may be one rank's rows of.
+    whole_size: int  # The elements of the full tensor. If that is sharded, `weight` is only this rank's rows.
     sum_over_shards: Callable[[Tensor], Tensor] = lambda tensor: tensor
 
     def slices_as(self, *shape: int) -> list[slice]:
@@ -144,7 +144,7 @@ class AdamW(Optimizer):
 class AdamW8Bit(AdamW):
     """bitsandbytes' kernel, handed fp32 slices because on 16-bit weights it would round to nearest."""
 
-    BLOCK = 256  # So many 8-bit moments share one scale.
+    BLOCK = 256  # This many 8-bit moments share one scale.
     SMALLEST = 4096  # As in bitsandbytes, smaller tensors keep fp32 moments.
 
     def __init__(self, device: Device) -> None:
@@ -175,7 +175,7 @@ class AdamW8Bit(AdamW):
                 self._apply_to_slice(update, rows, weight)
 
     def _apply_to_slice(self, update: Update, rows: slice, weight: Tensor) -> None:
-        """Move a copy of the weight, and take it over unless the update is skipped: the kernel has no way to skip."""
+        """Update a copy of the weight, and keep the result unless the update is skipped: the kernel cannot skip."""
         state = update.state
         blocks = slice(rows.start // self.BLOCK, rows.stop // self.BLOCK)
         gradient = update.gradient(rows)
@@ -251,7 +251,7 @@ class Adafactor(Optimizer):
         sum_over_shards = update.sum_over_shards
         all_rows = update.whole_size // len(by_column)
 
-        # First reading: move the running means on.
+        # First pass over the gradient: update the running means.
         column_sums = torch.zeros_like(by_column)
         for rows in slices:
             squares = update.gradient(rows).square_()
@@ -264,7 +264,7 @@ class Adafactor(Optimizer):
         row_factors.mul_(sum_over_shards(by_row.sum()).div_(all_rows).sqrt_())
         column_factors = by_column.clamp(min=self.FLOOR).rsqrt_()
 
-        # Second reading: the direction's root mean square. A tensor of one slice still has its squares at hand.
+        # Second pass: the direction's root mean square. A tensor of one slice still has its squares at hand.
         squared_column_factors = column_factors.square()
         row_lengths = []
         for rows in slices:
@@ -274,7 +274,7 @@ class Adafactor(Optimizer):
         rms = sum_over_shards(torch.cat(row_lengths).mul_(row_factors).square_().sum()).div_(update.whole_size).sqrt_()
         row_factors.div_(rms.clamp_(min=1))
 
-        # Third reading: the step.
+        # Third pass: the step.
         for rows in slices:
             with update.editing(rows) as weight:
                 self._decay(weight, update)

@@ -1,7 +1,7 @@
-"""Applies the optimizer to gradients that are whole: in plain PyTorch, or through the fused kernels.
+"""Applies the optimizer to gradients that are complete: in plain PyTorch, or through the fused kernels.
 
 A stepper measures each gradient, has the `Clipper` say how much of it counts, brings the weight to the device if it
-is offloaded, updates it, and drops the gradient. Both kinds give the same weights, but for the order of sums.
+is offloaded, updates it, and drops the gradient. Both kinds give the same weights, up to the order of sums.
 """
 
 import functools
