@@ -1,4 +1,4 @@
-"""The example of speech models."""
+"""`Clip`, the type of example that speech models train on."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass

@@ -167,7 +167,7 @@ class Leftovers:
         self._lacks_times = "start" in layout.names and "start" not in by_role
 
     def is_telling(self, column: Column) -> bool:
-        """Return whether a column must be asked about, even if it is a constant or is named as metadata or an id is."""
+        """Return whether the user must be asked about a column, even a constant or one named like metadata."""
         words = name_words(column.name)
         if not column.values or not words or column.name.startswith(_ANNOTATIONS):
             return False
@@ -261,6 +261,6 @@ def _stems(names: Sequence[Any]) -> list[str]:
 
 
 def _is_like_an_id(value: str) -> bool:
-    """Return whether it is one word with a digit, such as LJ001-0042. A span of time, such as 1-3, is none."""
+    """Return whether it is one word with a digit, such as LJ001-0042. A span of time, such as 1-3, is not."""
     is_one_word = re.fullmatch(r"[\w./#-]+", value, re.ASCII)
     return bool(is_one_word and re.search(r"\d", value) and re.search("[a-zA-Z_]", value))

@@ -37,7 +37,7 @@ SHORTEST_COPY = 12  # A shorter text may stand in another by chance.
 
 _KNOWN_NAMES = {name for layout in LAYOUTS for known in layout.names.values() for name in known}
 _MAIN_NAMES = set(names(f"{PROMPTS} {ANSWERS} {LABELS} {DOCUMENTS}")) - {"context", "label"}
-# Such a column sorts the rows, as long as its values are tags and not sentences.
+# Such a column only categorises the rows, as long as its values are tags and not sentences.
 _DESCRIPTIVE_NAMES = names(
     "source sources origin dataset data_source corpus category categories subcategory subject topic domain tags task "
     "task_type task_name type kind language lang locale model model_name generator author annotator difficulty level "
