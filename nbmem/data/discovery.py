@@ -7,7 +7,7 @@ of the test split, only gets a notice.
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
@@ -80,22 +80,45 @@ class _FolderSearch:
 
     def rows(self, root: Path) -> Iterator[Row]:
         tree = walk(root, self._reading)
-        with_training = {folder.parent for folder in tree if self._is_for_training(folder) and folder != root}
-        held_out: set[Path] = set()
+        other_splits = self._folders_of_other_splits(root, tree)
+        left_out: set[Path] = set()
+        for folder in tree:
+            if folder.parent in left_out or folder in other_splits:
+                left_out.add(folder)
         for folder, names in tree.items():
+            is_under_list = folder.parent in self._lists
+            # By the first rules, a list above a folder outranked the folder's name.
+            if folder in left_out and not (is_under_list and self._reading.is_legacy):
+                if folder.parent not in left_out:
+                    self._note_left_out(folder)
+                continue
             files = [str(folder / name) for name in names if name.lower().endswith(self._wanted.suffixes)]
-            if folder.parent in held_out:
-                held_out.add(folder)
-                continue
-            if folder.parent in self._lists:
+            if is_under_list:
                 self._lists[folder] = self._lists[folder.parent]
-            elif folder.parent in with_training and self._is_held_out(folder):
-                held_out.add(folder)
-                self._reading.note(folder, "kept out of training by its name. It can be given as `validation_data`.")
-                continue
             else:
-                yield from self._rows_of_list(folder, names, files)
+                for row in self._rows_of_list(folder, names, files):
+                    if self._reading.is_legacy or not left_out or Path(row.file).parent not in left_out:
+                        yield row
             yield from self._unlisted_rows(folder, files)
+
+    def _folders_of_other_splits(self, root: Path, folders: Collection[Path]) -> set[Path]:
+        """Return the folders that their names assign to another split than the one that is being read.
+
+        Only names beside a folder for training count. Validation takes the validation folders, or else those for tests.
+        """
+        training = {folder for folder in folders if folder != root and self._is_for_training(folder)}
+        parents = {folder.parent for folder in training}
+        held_out = {folder for folder in folders if folder.parent in parents and self._is_held_out(folder)}
+        if not held_out or not self._reading.is_for_validation or self._reading.is_legacy:
+            return held_out
+        validation = {folder for folder in held_out if split_named(folder.name) is Split.VALIDATION}
+        return (training | held_out) - (validation or held_out)
+
+    def _note_left_out(self, folder: Path) -> None:
+        if self._reading.is_for_validation:
+            self._reading.note(folder, "kept out of validation by its name.")
+        else:
+            self._reading.note(folder, "kept out of training by its name. It can be given as `validation_data`.")
 
     def _is_for_training(self, folder: Path) -> bool:
         if self._reading.is_legacy:

@@ -20,6 +20,7 @@ from nbmem.data.examples import MOST_FILES
 from nbmem.data.kinds import Kind, WrongKindError
 from nbmem.data.layouts import find_column, find_layout, plain, refusal_error
 from nbmem.data.source import DataSource, Reading
+from nbmem.data.split_columns import Split, split_named
 from nbmem.data.tables import Record, Table
 from nbmem.errors import InputError
 from nbmem.places import HOW_TO_LOG_IN, secret_token
@@ -84,9 +85,10 @@ def from_hub(source: DataSource, needs: Kind, missing: str) -> Path:
 
 def _form(source: DataSource, needs: Kind) -> str:
     """Name what `_write` makes of a dataset, so that each form has its own folder in the cache."""
+    use = ", for validation" if _takes_held_out_split(source) else ""
     if needs is Kind.TEXT:
-        return "table"
-    return "files and plain columns" if source.is_legacy else "files and all columns"
+        return f"table{use}"
+    return "files and plain columns" if source.is_legacy else f"files and all columns{use}"
 
 
 def _download(named: re.Match[str], commit: str, folder: Path, source: DataSource, needs: Kind) -> None:
@@ -137,8 +139,16 @@ def _loading(source: DataSource) -> Iterator[Any]:
         raise InputError(f"The dataset {source} cannot be loaded: {error}") from error
 
 
+def _takes_held_out_split(source: DataSource) -> bool:
+    return source.is_for_validation and not source.is_legacy
+
+
 def _choose_split(source: DataSource, asked: str | None, splits: Mapping[str, Any]) -> str:
+    """Return the split that was asked for, or else the one for this use: training or validation."""
     default = str(next(iter(splits))) if len(splits) == 1 else "train"
+    if _takes_held_out_split(source):
+        held_out = [name for kind in (Split.VALIDATION, Split.TEST) for name in splits if split_named(name) is kind]
+        default = str(held_out[0]) if held_out else default
     split = asked or default
     if split not in splits:
         raise InputError(f"The dataset {source} has no split {split}. Name one of: {', '.join(splits)}.")

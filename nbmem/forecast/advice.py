@@ -92,7 +92,7 @@ def on_fit(asked: Recipe, estimate: Estimate, costs: CostModel, estimate_of: Est
         if planned.fits:
             chosen = {name: getattr(planned.recipe, name) for name in MEMORY_SETTINGS}
             differing = {name: value for name, value in chosen.items() if getattr(asked, name) not in ("auto", value)}
-            return [f"It would fit with {quote_settings(differing)}."]
+            return [f"It would fit with {quote_settings(differing or chosen)}."]
 
     if asked.train == "all":
         split = next(iter(costs.family.spec.splits), "last:2")

@@ -14,6 +14,7 @@ from PIL import Image
 
 from nbmem.data.audio import read_audio
 from nbmem.data.images import read_images
+from nbmem.data.source import DataSource
 from nbmem.errors import InputError
 
 
@@ -41,6 +42,8 @@ def test_a_saved_dataset(tmp_path, digits):
     clips = read_audio(str(tmp_path / "saved"), min_s=0.1, max_s=30).examples
     assert [(clip.text, clip.duration_s, clip.speaker) for clip in clips] == [("007", 1, "1"), ("NA", 2, "2")]
     assert [clip.text for clip in read_audio(str(tmp_path / "saved/test"), min_s=0.1, max_s=30).examples] == ["NA"]
+    for_validation = DataSource(str(tmp_path / "saved"), is_for_validation=True)
+    assert [clip.text for clip in read_audio(for_validation, min_s=0.1, max_s=30).examples] == ["NA"]
 
 
 @pytest.mark.slow

@@ -130,6 +130,23 @@ def test_a_folder_of_texts_gives_each_side_its_own_split(tmp_path, held_out):
     assert said(read_chats(DataSource(str(tmp_path), is_for_validation=True)).examples) == [("Window?", "Open.")]
 
 
+@pytest.mark.parametrize("is_listed", [False, True])
+@pytest.mark.parametrize("held_out", [["test"], ["val", "test"]])
+def test_a_folder_of_clips_gives_each_side_its_own_split(tmp_path, write_tone, is_listed, held_out):
+    lines = ["file_name,text"]
+    for split in ("train", *held_out):
+        (tmp_path / split / "ann").mkdir(parents=True)
+        write_tone(f"{split}/ann/a.wav", 1)
+        lines.append(f"{split}/ann/a.wav,{split}")
+        if not is_listed:
+            (tmp_path / split / "ann/a.txt").write_text(split)
+    if is_listed:
+        (tmp_path / "metadata.csv").write_text("\n".join(lines))
+    data = Dataset.read(Recipe("whisper-tiny", data=tmp_path, validation_data=tmp_path))
+    assert [clip.text for clip in data.training] == ["train"]
+    assert [clip.text for clip in data.validation] == held_out[:1] and not data.skipped
+
+
 def test_data_that_is_its_own_validation_data_all_trains(tmp_path):
     file = write_rows(tmp_path / "rows.jsonl", [chat(f"Door {n}?", "Shut.") for n in range(6)])
     data = Dataset.read(Recipe("smollm2-135m", data=file, validation_data=file))

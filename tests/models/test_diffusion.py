@@ -279,7 +279,9 @@ def test_the_encoders_memory_is_returned_before_the_network_loads(name, tiny, tm
     family.model.network = lambda: dataclasses.replace(network, weight_files=weight_files)
     with opened(tiny(name), family, device, encoders="cache") as (trainer, _):
         rotary_table_bytes = sum(buffer.nbytes for buffer in trainer.model.buffers()) if name == "wan" else 0
-    assert weights and moments == [(0, rotary_table_bytes)]  # Wan's tables are loaded before its weights.
+        first_weight_bytes = next(trainer.model.parameters()).nbytes
+    # Before the files are first read, only Wan's tables are loaded, and room is made for the first weight.
+    assert weights and moments == [(0, rotary_table_bytes + first_weight_bytes)]
 
 
 @pytest.mark.parametrize("name", ["flux", "svd"])

@@ -115,7 +115,7 @@ def test_quantized_layers_give_the_gradients_of_their_dequantized_weights(tiny, 
     ("changes", "message"),
     [
         ({"train": "*.nothing"}, "matches no parameter"),
-        ({"train": "decoder,decodr"}, "decodr matches no parameter"),
+        ({"train": "decoder,decodr"}, "decodr` matches no parameter"),
         ({"train": "last:5"}, "last:1 to last:4"),
         ({"frozen_precision": "nf4"}, "nothing to quantize"),
         ({"encoders": "cache"}, "nothing to cache"),
