@@ -260,7 +260,9 @@ def test_control_tokens_are_used_as_such_or_refused(tmp_path):
     }
     refused = ["a <|en|> b", "<|laugh|>", "<|0.00|> a", "<|0.00|> a<|1.00|> b", "<|1.00|> a<|0.50|>", "<|0|> a<|9|>"]
     write_clips(tmp_path, [[text] for text in (*used, *refused)], seconds=2)
-    family, data = screened(Recipe("whisper-tiny", data=tmp_path))
+    with pytest.raises(InputError, match="marks some clips as translations"):
+        screened(Recipe("whisper-tiny", data=tmp_path))
+    family, data = screened(Recipe("whisper-tiny", data=tmp_path, options={"task": "translate"}))
     assert [spelled(family, clip, bool(clip.segments)) for clip in data.examples] == list(used.values())
     assert [clip.text for clip in data.examples] == ["Hi", "Hi there", "Late", ""]
     assert len({one.file for one in data.skipped}) == len(refused)

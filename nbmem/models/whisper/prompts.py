@@ -7,7 +7,7 @@ from typing import Any
 
 from nbmem.data.clips import Clip
 from nbmem.errors import InputError
-from nbmem.models.whisper.languages import TASKS, language_code, task_name
+from nbmem.models.whisper.languages import language_code, task_name
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,12 @@ def prompt_of_base(generation: Mapping[str, Any], tokenizer: Any) -> tuple[str, 
 
 
 def require_clear_tasks(clips: Sequence[Clip]) -> None:
-    """Raise if some clips are transcripts, some are translations, and others do not say which they are."""
+    """Raise if some clips are marked as translations, and others do not say whether they are."""
     unnamed = [clip for clip in clips if clip.text and not clip.task]
-    if unnamed and {clip.task for clip in clips}.issuperset(TASKS):
+    if unnamed and any(clip.task == "translate" for clip in clips):
         raise InputError(
-            f"The data has both transcripts and translations, and {len(unnamed):,} clips, such as {unnamed[0].file}, "
-            "do not say which they are. Give each its task in the table, or set `task` for all clips.",
+            f"The data marks some clips as translations, and {len(unnamed):,} clips, such as {unnamed[0].file}, "
+            "do not say whether they are. Give each its task in the table, or set `task` for all clips.",
             setting="task",
             choices={"transcribe": "Every text is a transcript.", "translate": "Every text is an English translation."},
         )
