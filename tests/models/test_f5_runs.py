@@ -89,7 +89,7 @@ def test_a_run_speaks_before_and_after_and_exports_upstreams_layout(with_backbon
 @pytest.mark.slow
 def test_the_export_of_the_average_is_a_model_to_train_on(tiny, train_here):
     recipe = tiny("f5").replace(steps=10)
-    plain, averaged = train_here(recipe), train_here(recipe.replace(options=recipe.options | {"ema": True}))
+    plain, averaged = train_here(recipe), train_here(recipe.replace(ema=True))
     assert averaged.losses == plain.losses and averaged.peak_bytes == plain.peak_bytes
     assert averaged.after != plain.after
     assert train_here(recipe.replace(model=averaged.model, steps=1)).before == pytest.approx(averaged.after)
