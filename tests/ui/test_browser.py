@@ -42,7 +42,7 @@ def set_up_the_tiny_model(notebook, recipe):
     notebook.type("model", recipe.model)
     notebook.type("max_hours", "")
     notebook.press("More settings")
-    notebook.type("backup", "")
+    notebook.type("backup", "off")
     notebook.type("steps", ENDLESS)
     notebook.type("warmup_steps", 0)
     notebook.choose("checkpointing", "blocks")
