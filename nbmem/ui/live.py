@@ -18,7 +18,7 @@ from nbmem.runs.history import Event, History
 from nbmem.runs.record import RunRecord
 from nbmem.ui.controls import Still, card, named, root, set_visible, show
 from nbmem.ui.elements import bar, div, gauge, heading, legend, note, page, plain, quiet, rank_colour, sizes_legend
-from nbmem.ui.markup import metrics_table, samples_table, worst_table
+from nbmem.ui.markup import memory_title, metrics_table, samples_table, worst_table
 from nbmem.ui.plots import Chart, draw_host, draw_loss, draw_memory
 from nbmem.ui.redrawing import Throttle
 from nbmem.ui.terminal import backup_text, phase_text
@@ -83,16 +83,17 @@ class _MemoryCharts:
         )
 
     def _titles(self, step: Event, forecast: Estimate | None) -> tuple[str, str]:
+        title = memory_title(forecast)
         if not step:
             waiting = quiet("from the first step")
-            return heading("GPU memory", waiting) + _NO_BAR, heading("Host RAM", waiting) + _NO_BAR
+            return heading(title, waiting) + _NO_BAR, heading("Host RAM", waiting) + _NO_BAR
         if forecast:
             return (
-                gauge("GPU memory", step["breakdown"], forecast.limit_bytes, thin=True),
+                gauge(title, step["breakdown"], forecast.limit_bytes, thin=True),
                 gauge("Host RAM", {"overhead": step["host_bytes"]}, forecast.host_limit_bytes, thin=True),
             )
         return (
-            heading("GPU memory", format_bytes(sum(step["breakdown"].values()))),
+            heading(title, format_bytes(sum(step["breakdown"].values()))),
             heading("Host RAM", format_bytes(step["host_bytes"])),
         )
 

@@ -24,8 +24,14 @@ def estimate_html(estimate: Estimate) -> str:
     return page(title, div("row", left, right))
 
 
-def peak_html(estimate: Estimate, title: str = "GPU memory") -> str:
-    """Return the bar of the forecast peak, by category."""
+def memory_title(estimate: Estimate | None) -> str:
+    """Return the title for the memory that tensors take. Only on a known GPU is that called GPU memory."""
+    return "GPU memory" if estimate and "CPU" not in estimate.hardware else "Tensor memory"
+
+
+def peak_html(estimate: Estimate, remark: str = "") -> str:
+    """Return the bar of the forecast peak, by category. `remark` follows its title."""
+    title = memory_title(estimate) + remark
     sizes_bytes = estimate.breakdown | {"overhead": estimate.overhead_bytes}
     return f"<div>{gauge(title, sizes_bytes, estimate.limit_bytes)}{sizes_legend(sizes_bytes)}</div>"
 

@@ -231,7 +231,7 @@ class ForecastView:
         """Return what stands in until the dry run answers: this model's last forecast, faded, or its weights' size."""
         for earlier, answer in reversed(self._answers.items()):
             if earlier.recipe.model == question.recipe.model and earlier.hardware == question.hardware:
-                return div("stale", peak_html(answer.estimate, "GPU memory, before this change"))
+                return div("stale", peak_html(answer.estimate, ", before this change"))
         _, source = self._form.find()
         if not source.entry:
             return ""
