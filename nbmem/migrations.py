@@ -30,6 +30,11 @@ def upgrade_recipe(values: Mapping[str, Any]) -> dict[str, Any]:
     return upgraded
 
 
+def upgrade_planned_recipe(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the recipe of a stored plan, which names every setting of its release. 0.1 had no replay."""
+    return {"replay": 0.0, **values}
+
+
 # A run's folder.
 
 

@@ -53,7 +53,7 @@ class Recipe:
 
     model: str = _setting(
         "whisper-tiny",
-        "One from the list, a name on the Hub (with @REVISION for one commit), a folder or a weight file.",
+        "One from the list, a name on the Hub (with @REVISION for one commit), a folder, a weight file or a run.",
         parse.text,
         traits=Trait.FROZEN | Trait.PATH,
         hint="A hub id, a folder or a file",
@@ -90,6 +90,27 @@ class Recipe:
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
     random_weights: bool = _setting(
         False, "Download no weights: try a run at full size, or train from scratch.", parse.boolean, traits=Trait.FROZEN
+    )
+    objective: str = _setting(
+        "auto",
+        "sft learns to give the answers. dpo learns to prefer a chosen answer to a rejected one, where rows have both.",
+        choices=("auto", "sft", "dpo"),
+        traits=Trait.FROZEN | Trait.TRACED,
+    )
+    replay: Auto[float] = _setting(
+        "auto",
+        "Against forgetting: the share of each batch that keeps the model close to its base on general inputs.",
+        parse.share,
+        AUTO,
+        traits=Trait.FROZEN | Trait.TRACED,
+        plain=0.0,
+        hint="A share, such as 0.25, or 0 for none",
+    )
+    replay_data: str | None = _setting(
+        None,
+        "General text to replay, or for Whisper audio without transcripts. By default a language model writes its own.",
+        parse.text,
+        traits=Trait.DATA | Trait.PATH,
     )
     train: str = _setting(
         "all",
@@ -246,11 +267,19 @@ class Recipe:
     )
     max_hours: float | None = _setting(
         None,
-        "The time that you have. The run ends within it, exported and backed up.",
-        parse.positive,
+        "A limit on the time. If the run would take longer, it is shortened so that it ends within it, exported.",
+        parse.hours,
         traits=Trait.COMMON,
-        label="Hours at most",
-        hint="such as 3",
+        label="Time limit",
+        hint="such as 3 h, or 45 min",
+    )
+    session_hours: float | None = _setting(
+        None,
+        "Pause within this time, with a checkpoint, and keep the run's whole length. Starting it again goes on.",
+        parse.hours,
+        traits=Trait.COMMON,
+        label="Pause after",
+        hint="such as 3.5 h",
     )
     patience: int | None = _setting(
         None,
@@ -415,6 +444,11 @@ class Recipe:
     def from_stored(cls, values: Mapping[str, Any]) -> "Recipe":
         """Build a recipe from the values in a file, which any release of nbmem may have written."""
         return cls(**migrations.upgrade_recipe(values))
+
+    @classmethod
+    def from_plan(cls, values: Mapping[str, Any]) -> "Recipe":
+        """Build the recipe that a run's plan holds. A setting that is newer than the run stays out of its training."""
+        return cls.from_stored(migrations.upgrade_planned_recipe(values))
 
     def _stated(self) -> dict[str, Any]:
         """Return the model, and whatever differs from the defaults."""

@@ -70,6 +70,14 @@ def _check_effects(recipe: Values) -> None:
         raise _without_effect("fp32_layers", "precision=fp32")
     if recipe["deepspeed_config"] and recipe["engine"] in ("ddp", "fsdp"):
         raise _without_effect("deepspeed_config", f"engine={recipe['engine']}")
+    if recipe["replay_data"] and recipe["replay"] == 0:
+        raise _without_effect("replay_data", "replay=0")
+    if recipe["session_hours"] and recipe["max_hours"] and recipe["max_hours"] <= recipe["session_hours"]:
+        raise InputError(
+            "`max_hours` ends the run before `session_hours` would pause it. Remove `max_hours` to train for the whole "
+            "length in several sessions, or remove `session_hours`.",
+            setting="session_hours",
+        )
     if recipe["lora_alpha"] and not recipe["lora"]:
         raise InputError(
             "`lora_alpha` has no effect without `lora`. Set a rank, such as `lora=16`, or remove it.",

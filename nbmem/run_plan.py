@@ -76,7 +76,7 @@ class Plan:
     def from_dict(cls, stored: Mapping[str, Any]) -> Self:
         """Read a plan.json of any release. Missing fields get their defaults, and other keys are left out."""
         fields = _known_fields(cls, stored)
-        fields["recipe"] = Recipe.from_stored(stored["recipe"]).decided()
+        fields["recipe"] = Recipe.from_plan(stored["recipe"]).decided()
         fields["storage"] = StoragePlan.from_stored_plan(stored)
         return cls(**fields)
 

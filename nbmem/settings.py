@@ -17,6 +17,8 @@ from typing import Any
 from nbmem.errors import InputError, suggest
 
 _EXACT_INTEGERS = 2**53  # Numbers are read as floats, which hold every integer below this.
+_UNITS_IN_AN_HOUR = {"h": 1, "m": 60, "s": 3600}
+_DURATION_PART = re.compile(r"(\d+\.?\d*|\.\d+)\s*(h(?:ours?|rs?)?|m(?:in(?:ute)?s?)?|s(?:ec(?:ond)?s?)?)\s*")
 _POWER_OF_PREFIX = {None: 0, "k": 1, "m": 2, "g": 3, "t": 4}
 
 
@@ -82,7 +84,7 @@ def text(value: Any) -> str:
     """Read a string or a path."""
     if not isinstance(value, str | os.PathLike):
         raise ValueError("text")
-    return str(value)
+    return os.fspath(value)
 
 
 def encoding(value: Any) -> str:
@@ -173,6 +175,15 @@ def non_negative(value: Any) -> float:
 def share(value: Any) -> float:
     """Read a fraction from 0 to 1."""
     return _number(value, "a share from 0 to 1", lambda n: 0 <= n <= 1)
+
+
+def hours(value: Any) -> float:
+    """Read a time as hours: a bare number of them, or with units, as in `45 min` and `1h 30m`."""
+    written = str(value).strip().lower()
+    parts = _DURATION_PART.findall(written)
+    if parts and not _DURATION_PART.sub("", written):
+        value = sum(float(number) / _UNITS_IN_AN_HOUR[unit[0]] for number, unit in parts)
+    return _number(value, "hours above 0, or a time with its unit, such as 45 min or 1 h 30 min", lambda n: n > 0)
 
 
 # Sizes of pictures and of memory.

@@ -46,7 +46,7 @@ class Estimate:
     @classmethod
     def from_dict(cls, values: dict[str, Any]) -> Self:
         """Read what `to_dict` gave, in this release or an earlier one."""
-        return cls(**migrations.stored_fields(cls, values | {"recipe": Recipe.from_stored(values["recipe"])}))
+        return cls(**migrations.stored_fields(cls, values | {"recipe": Recipe.from_plan(values["recipe"])}))
 
     def table(self) -> list[tuple[str, str]]:
         """Return the main figures as rows of a label and a value. An indented label is a part of the one above."""

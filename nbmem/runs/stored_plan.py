@@ -34,7 +34,7 @@ class StoredPlan:
     @property
     def recipe(self) -> Recipe:
         """The recipe with every `auto` decided."""
-        return Recipe.from_stored(self.values["recipe"])
+        return Recipe.from_plan(self.values["recipe"])
 
     @property
     def pin(self) -> BasePin:
@@ -89,6 +89,6 @@ def asked_recipe(records: RunFolder, folder: RunFolder) -> Recipe:
 
 def with_paths_of(decided: Recipe, asked: Recipe) -> Recipe:
     """Return a decided recipe with the paths of `asked`, which follow the project when it moves."""
-    paths = {name: getattr(asked, name) for name in ("model", "data", "validation_data")}
+    paths = {name: getattr(asked, name) for name in ("model", "data", "validation_data", "replay_data")}
     option_paths = {name: asked.options[name] for name in recipe_file.PATH_OPTIONS if name in asked.options}
     return decided.replace(**paths, options={**decided.options, **option_paths})
