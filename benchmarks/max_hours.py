@@ -15,7 +15,8 @@ from benchmarks.language import restaurants
 from benchmarks.quality import spoken_digits
 from nbmem.models.family import write_tiny
 
-OPEN = {"steps": "auto", "warmup_steps": "auto", "lr": "auto", "sample_share": 0.1}
+# Far more steps than fit, so that the limit is what ends each run.
+OPEN = {"steps": 10**6, "warmup_steps": "auto", "lr": "auto", "sample_share": 0.1}
 RUNS = [
     ("whisper-tiny", 3, lambda _: spoken_digits(batch_size=2).replace(validation_data=None)),
     ("whisper-tiny, decoder", 3, lambda _: spoken_digits(batch_size=2, train="decoder").replace(validation_data=None)),

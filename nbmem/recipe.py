@@ -457,7 +457,10 @@ class Recipe:
 
 
 class Decided(Recipe):
-    """The recipe that a run is handed. `auto` is left only where it means none: no quantization, or no clipping."""
+    """The recipe that a run is handed.
+
+    `auto` is left only where it means none (no quantization, no clipping), and for `objective`, which the task settles.
+    """
 
 
 SETTINGS: dict[str, Setting] = {f.name: f.metadata["setting"] for f in dataclasses.fields(Recipe) if f.metadata}

@@ -78,7 +78,7 @@ def with_paths(values: dict[str, Any], names: Collection[str], change: Callable[
 
 def _seen_from(home: Path, name: str, path: str) -> str:
     """Rewrite a path that is relative to the working directory, so that it is relative to `home`."""
-    if Path(path).is_absolute() or home == Path.cwd() or not _is_there(name, Path(path)):
+    if Path(path).is_absolute() or home == Path.cwd() or not _is_there(name, path, Path(path)):
         return path
     return os.path.relpath(path, home)
 
@@ -91,10 +91,10 @@ def _beside(file: Path, name: str, path: str, is_certain: bool) -> str:
     """
     beside = _absolute(file.parent / path)
     here = _absolute(Path(path))
-    if _absolute(file.parent) == Path.cwd() or not _is_there(name, beside):
+    if _absolute(file.parent) == Path.cwd() or not _is_there(name, path, beside):
         return path
     names_the_folder = Path(path).name in ("", "..")  # As in `data: .`, which exists from anywhere.
-    if _is_there(name, here) and not (is_certain or names_the_folder or beside.samefile(here)):
+    if _is_there(name, path, here) and not (is_certain or names_the_folder or beside.samefile(here)):
         raise InputError(
             f"`{name}` in {file} is {path}, which could be {beside} or {here}. Write the whole path.",
             setting=name,
@@ -125,12 +125,15 @@ def _after_a_move(name: str, path: Path, home: Path, old_home: Path | None) -> P
     return None
 
 
-def _is_there(name: str, path: Path) -> bool:
-    """Return whether a setting's value names an input on disk. A backup is no input.
+def _is_there(name: str, written: str, path: Path) -> bool:
+    """Return whether `path`, which a setting's `written` value may stand for, is an input.
 
-    For `model`, a folder counts only if it holds a model, because a run's folder may be called after its model.
+    A backup is none. For `model`, a folder counts only if it holds a model, because a run's folder may be called after
+    its model. A run counts if it has a result, and is named by a path with a slash that is not its own base's Hub id.
     """
     if name == "model" and _exists(path) and path.is_dir():
+        if "/" in written and _exists(path / "model" / "nbmem.json") and _exists(path / "recipe.yaml"):
+            return read(path / "recipe.yaml", ()).get("model") != written
         files = (file for pattern in _MODEL_CONFIGS for file in path.glob(pattern))
         return any(file.name != "recipe.yaml" for file in files)
     return name != "backup" and _exists(path)

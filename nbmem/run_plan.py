@@ -65,7 +65,7 @@ class Plan:
 
     # With `max_hours`: the settings that were left at auto, and so follow the measured speed.
     timed: Sequence[str] = ()
-    # With `max_hours`: the steps that were asked for, or as many as there is time to encode the data for.
+    # With `max_hours`: the steps that were asked for or the default, unless there is no time to encode all their data.
     most_steps: int | None = None
 
     def to_dict(self) -> dict[str, Any]:

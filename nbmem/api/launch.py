@@ -15,7 +15,7 @@ from nbmem.data.examples import Example, Listing
 from nbmem.errors import InputError
 from nbmem.files import remove, write_text_atomically, writing_to
 from nbmem.hardware import Hardware
-from nbmem.models import catalog
+from nbmem.models import catalog, earlier_runs
 from nbmem.models.dataset import read_sides, require_mostly_usable
 from nbmem.models.reading import read_data
 from nbmem.recipe import Recipe, settings_with
@@ -231,6 +231,8 @@ def _anchored(recipe: Recipe) -> Recipe:
         if is_catalog_name or (name == "backup" and value == "off"):
             return value
         path = Path(value).expanduser().absolute()
+        if name == "model" and not catalog.look_up(value) and earlier_runs.is_run(path):
+            path = earlier_runs.result_of(value, path)
         return os.path.normpath(path) if path.exists() else value  # What is not there may be a name on the Hub.
 
     spec, _ = catalog.find(recipe.model, recipe.random_weights)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from nbmem.forecast.cost_model import CostModel
-from nbmem.forecast.explanations import count_epochs
 from nbmem.forecast.trace import Trace
 from nbmem.forecast.wording import quote_settings
 from nbmem.recipe import MEMORY_SETTINGS, Recipe, allows
@@ -115,36 +114,39 @@ def on_time(asked: Recipe, estimate: Estimate, trace: Trace, costs: CostModel, e
             moved = format_bytes(trace.moved_bytes)
             advice.append(f"Offloading moves {moved} each step, which is {waiting_share:.0%} of its time.")
     if asked.max_hours:
-        advice += _on_time_limit(asked, 3600 * asked.max_hours, estimate, costs)
-    elif is_gpu and estimate.total_seconds > COLAB_DAY_S:
+        advice += _on_time_limit(3600 * asked.max_hours, estimate)
+    if asked.session_hours:
+        advice += _on_sessions(asked.session_hours, estimate)
+    elif not asked.max_hours and is_gpu and estimate.total_seconds > COLAB_DAY_S:
         advice.append(_on_long_run(estimate, costs, estimate_of))
     return advice
 
 
-def _on_time_limit(asked: Recipe, limit_s: float, estimate: Estimate, costs: CostModel) -> list[str]:
-    """Return a sentence if `max_hours` is too short for the run, or so long that the model would overfit."""
-    if estimate.total_seconds > limit_s:
-        takes = f"It takes roughly {format_seconds(estimate.total_seconds)}."
-        if int(estimate.recipe.steps) > 1:
-            return [f"{takes} So `max_hours` will cut it short."]
-        return [f"{takes} That is with a single step: raise `max_hours`."]
-    if asked.steps != "auto" or asked.epochs or asked.patience:
+def _on_time_limit(limit_s: float, estimate: Estimate) -> list[str]:
+    """Return a sentence if `max_hours` is too short for the run."""
+    if estimate.total_seconds <= limit_s:
         return []
-    epochs = count_epochs(estimate.recipe, costs)
-    default_epochs = costs.family.spec.epochs
-    if epochs <= 3 * default_epochs:
+    takes = f"It takes roughly {format_seconds(estimate.total_seconds)}."
+    if int(estimate.recipe.steps) > 1:
+        return [f"{takes} So `max_hours` will cut it short."]
+    return [f"{takes} That is with a single step: raise `max_hours`."]
+
+
+def _on_sessions(session_hours: float, estimate: Estimate) -> list[str]:
+    """Return a sentence on how many sessions the run takes, if that is more than one."""
+    if estimate.sessions == 1:
         return []
-    return [
-        f"That is {epochs:.0f} epochs, where the default is {default_epochs:g}. "
-        "Set `patience=3`, to stop when the model overfits."
-    ]
+    session = format_seconds(3600 * session_hours)
+    if estimate.sessions == estimate.recipe.steps:
+        return [f"A session of {session} leaves time for one step at most. Raise `session_hours`."]
+    return [f"It takes about {estimate.sessions:,} sessions of {session}. After each pause, start it again to go on."]
 
 
 def _on_long_run(estimate: Estimate, costs: CostModel, estimate_of: Estimator) -> str:
     """Return what to do about a run that outlasts a free session, with a part to train if that is much faster."""
     advice = (
         f"At roughly {format_seconds(estimate.total_seconds)} it outlasts a day of free Colab (about 4 h). "
-        "Set `max_hours=3.5` to end in time, or resume it on later days."
+        "Set `session_hours=3.5` to train it over several days, or `max_hours=3.5` to shorten it."
     )
     split = next(iter(costs.family.spec.splits), None)
     if estimate.recipe.train == "all" and split:

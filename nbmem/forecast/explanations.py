@@ -62,14 +62,15 @@ def explain_length(asked: Recipe, recipe: Recipe, costs: CostModel) -> list[str]
 
 def _explain_steps(asked: Recipe, recipe: Recipe, costs: CostModel) -> str:
     steps = f"`steps={recipe.steps}`"
-    epochs = count_epochs(recipe, costs)
+    epochs = _count_epochs(recipe, costs)
     if epochs:
         amount = f"{epochs:.3g} epochs over {len(costs.data.training):,} examples"
     else:
         amount = "a guess, for there is no data to count epochs over"
     if asked.max_hours:
         limit = f"`max_hours={asked.max_hours:g}`"
-        return f"{steps} within {limit}: {amount}. The run sizes that anew from its measured speed."
+        longest = "the default length" if asked.steps == "auto" and not asked.epochs else "the length that you set"
+        return f"{steps} within {limit}: {amount}. The measured speed settles that, up to {longest}."
     if asked.epochs or not epochs:
         return f"{steps}: {amount}."
     spec = costs.family.spec
@@ -79,7 +80,7 @@ def _explain_steps(asked: Recipe, recipe: Recipe, costs: CostModel) -> str:
     )
 
 
-def count_epochs(recipe: Recipe, costs: CostModel) -> float:
+def _count_epochs(recipe: Recipe, costs: CostModel) -> float:
     """Return how many epochs a decided recipe's steps make, or 0 if there is no data."""
     if not costs.data.training:
         return 0

@@ -25,7 +25,7 @@ from nbmem.recipe import Decided, Recipe
 from nbmem.run_plan import Plan
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.freezing import count_by_part
-from nbmem.training import pacing
+from nbmem.training import pacing, sessions
 from nbmem.units import format_bytes, total_bytes
 
 DEFAULT_LORA_RANK = 16
@@ -57,20 +57,18 @@ class Forecast:
         """Return the plan, in which every `auto` is decided."""
         asked = self.asked
         recipe, _ = self._defaults_and_reasons
-        fills_time = bool(asked.max_hours) and asked.steps == "auto" and not asked.epochs
-        if fills_time:  # The number of steps is found last. Until then, assume that the run uses all its data.
-            recipe = recipe.replace(steps=pacing.MOST_STEPS)
+        has_default_length = asked.steps == "auto" and not asked.epochs
         plan = self._with_storage_and_times(planner.choose(recipe, self.costs, self.disk))
 
         durations = pacing.Durations.forecast_by(plan)
         step_dependent = [name for name in pacing.STEP_DEPENDENT_SETTINGS if getattr(asked, name) == "auto"]
-        if asked.max_hours:
-            timed = [*step_dependent, "steps"] if fills_time else step_dependent
-            plan = replace(plan, timed=timed, most_steps=self._most_steps(plan.recipe))
-        if asked.max_hours and fills_time:
+        if asked.max_hours and has_default_length:
+            plan = replace(plan, timed=[*step_dependent, "steps"], most_steps=self._most_steps(plan.recipe))
             training_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan)
             decided = pacing.fit_into(training_s, plan, durations, plan.recipe)
         else:  # A length that the user gave is cut short only by a measured speed, and never by a forecast.
+            if asked.max_hours:
+                plan = replace(plan, timed=step_dependent, most_steps=plan.recipe.steps)
             decided = durations.with_steps(plan.recipe, plan.recipe.steps, step_dependent)
         return replace(plan, recipe=decided)
 
@@ -92,17 +90,16 @@ class Forecast:
         return replace(plan, save_s=save_s, closing_s=closing_s)
 
     def _most_steps(self, recipe: Decided) -> int:
-        """Return the most steps that a run with `max_hours` may take.
+        """Return the most steps that a run with `max_hours` may take, given the recipe with the default length.
 
         If encoding all the data would take too large a share of the time, the run is limited to a part of the data.
         """
-        if recipe.steps < pacing.MOST_STEPS:  # The user gave the length.
-            return recipe.steps
         allowed_s = planner.ENCODING_SHARE_OF_TIME * 3600 * (recipe.max_hours or 0)
         _, encoding_s = self.costs.cache_size(recipe)
         if encoding_s <= allowed_s:
             return recipe.steps
-        return math.ceil(len(self.costs.data.training) / recipe.batch_size * allowed_s / encoding_s)
+        encoded_steps = math.ceil(len(self.costs.data.training) / recipe.batch_size * allowed_s / encoding_s)
+        return min(recipe.steps, encoded_steps)
 
     def _opening_s(self, plan: Plan) -> float:
         """Return the time before the first step: the download, loading, the encoders' cache and a validation."""
@@ -110,6 +107,19 @@ class Forecast:
         loading_s = self.costs.footprint(plan.recipe).weight_bytes / self.hardware.disk_bytes_per_s
         _, encoding_s = self.costs.cache_size(plan.recipe, plan.most_steps)
         return download_s + loading_s + encoding_s + plan.validation_s
+
+    def _total_s_and_sessions(self, plan: Plan) -> tuple[float, int]:
+        """Return the time of the whole run, and how many sessions `session_hours` cuts it into."""
+        opening_s = self._opening_s(plan)
+        remaining_s = pacing.Durations.forecast_by(plan).remaining_s(plan.recipe, 0)
+        if not plan.recipe.session_hours:
+            return opening_s + remaining_s, 1
+        # A hosted notebook's disk is empty in each session, so each one downloads and encodes again.
+        overhead_s = opening_s + plan.save_s + plan.closing_s
+        work_s = remaining_s - plan.save_s - plan.closing_s
+        count = sessions.count_sessions(plan.recipe.session_hours, work_s, overhead_s, plan.seconds_per_step)
+        count = min(count, plan.recipe.steps)
+        return work_s + count * overhead_s, count
 
     # The estimate.
 
@@ -123,6 +133,7 @@ class Forecast:
         parts = count_by_part(costs.model)
         peak_bytes = total_bytes(trace.peak)
         overhead_bytes = budget.overhead_bytes(peak_bytes)
+        total_s, session_count = self._total_s_and_sessions(plan)
 
         gpu = Need("of GPU memory", peak_bytes + overhead_bytes, costs.limit_bytes(recipe, trace))
         host = Need("of host RAM", costs.host_bytes(plan, trace), budget.host_bytes)
@@ -155,7 +166,8 @@ class Forecast:
             result_bytes=footprint.result_bytes if recipe.lora else self.disk.model_bytes(recipe),
             moved_bytes_per_step=trace.moved_bytes,
             seconds_per_step=plan.seconds_per_step,
-            total_seconds=self._opening_s(plan) + pacing.Durations.forecast_by(plan).remaining_s(recipe, 0),
+            total_seconds=total_s,
+            sessions=session_count,
             fits=self.hardware.has_room_for(recipe.gpus) and not unmet,
             verdict=self._verdict(unmet, spare_bytes=gpu.available_bytes - gpu.needed_bytes),
             reasons=self._reasons(),

@@ -15,7 +15,7 @@ from nbmem.data.examples import Listing
 from nbmem.data.source import DataSource
 from nbmem.errors import InputError, suggest
 from nbmem.hub import REPOSITORY
-from nbmem.models import downloads
+from nbmem.models import downloads, earlier_runs
 from nbmem.models.source import ModelSpec, Source, Usage
 from nbmem.runs.base_pin import BasePin
 from nbmem.settings import Setting
@@ -108,7 +108,7 @@ def look_up(model: str) -> tuple[FamilySpec, ModelSpec] | None:
 
 
 def find(model: str, random_weights: bool = False, pin: BasePin | None = None) -> tuple[FamilySpec, Source]:
-    """Return the family and the files of a catalog name, a file, a folder or a Hub id.
+    """Return the family and the files of a catalog name, a file, a folder, a run or a Hub id.
 
     Only a Hub id uses the network. With a `pin`, the source uses that base model's files and refuses others.
     """
@@ -129,7 +129,8 @@ def find(model: str, random_weights: bool = False, pin: BasePin | None = None) -
     elif path.is_file():
         family, source = _open_file(replace(source, file=path))
     elif path.is_dir():
-        source = replace(source, folder=path)
+        folder = earlier_runs.result_of(name, path) if earlier_runs.is_run(path) else path
+        source = replace(source, folder=folder)
         family = _recognise(source)
     elif REPOSITORY.fullmatch(name):
         source = replace(source, hub_id=name)

@@ -23,7 +23,7 @@ from typing import Any
 import yaml
 
 from nbmem.errors import InputError
-from nbmem.models import downloads
+from nbmem.models import downloads, earlier_runs
 from nbmem.models.downloads import WEIGHT_SUFFIXES
 from nbmem.models.file_digests import digest_of, digest_of_download
 from nbmem.runs.base_pin import ABSENT, WHOLE_FILE, BasePin
@@ -290,9 +290,11 @@ class Source:
         return {file.relative_to(snapshot).as_posix(): digest_of_download(file) for file in files if file.is_file()}
 
     def _first_pin(self) -> BasePin:
-        """Return a pin that names the model, and the published one that it descends from."""
+        """Return a pin that names the model, and those that it descends from."""
         path = self.file or self.folder
-        pin = BasePin(name=path.name if path else self.name, hub_id=self.hub_id, revision=self.revision)
+        pin = BasePin(
+            name=earlier_runs.name_of(path) if path else self.name, hub_id=self.hub_id, revision=self.revision
+        )
         if self.random_weights:
             return pin
         if self.entry:
@@ -303,4 +305,5 @@ class Source:
                 record = self.fetch(Export.NAME)
                 export = record.parent if record else None
         parent = BasePin.of_export(export) if export else BasePin()
-        return replace(pin, root=parent.root or self.hub_id, licence=parent.licence)
+        ancestors = [parent.title, *parent.ancestors] if parent.name else []
+        return replace(pin, root=parent.root or self.hub_id, licence=parent.licence, ancestors=ancestors)

@@ -6,7 +6,7 @@ of the user's, because those files are shared. `models/source.py` makes pins and
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +38,8 @@ class BasePin:
     # The published model that the base is or descends from, and its licence, where they are known.
     root: str | None = None
     licence: str | None = None
+    # If nbmem trained the base: the title of the model that it was trained from, then of that one's base, and so on.
+    ancestors: Sequence[str] = field(default_factory=list)
 
     @property
     def commit(self) -> str | None:

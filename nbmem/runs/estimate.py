@@ -38,6 +38,7 @@ class Estimate:
     verdict: str
     reasons: list[str]  # Why each `auto` became what it did.
     advice: list[str]  # What to change. If the run does not fit, the verdict comes first.
+    sessions: int = 1  # How many starts the run takes, if `session_hours` pauses it.
 
     def to_dict(self) -> dict[str, Any]:
         """Return the estimate as values that JSON can hold."""
@@ -55,6 +56,8 @@ class Estimate:
             return f"{format_bytes(used_bytes)} of {format_bytes(limit_bytes)}"
 
         time = f"{format_seconds(self.seconds_per_step)} a step, {format_seconds(self.total_seconds)} in all"
+        if self.sessions > 1:
+            time += f", over {self.sessions:,} sessions"
         return [
             ("trained parameters", f"{format_count(self.trainable_parameters)} of {format_count(self.parameters)}"),
             ("GPU memory", against(self.peak_bytes + self.overhead_bytes, self.limit_bytes)),

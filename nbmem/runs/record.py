@@ -25,6 +25,10 @@ class RunRecord:
             raise InputError(f"{folder} holds no run: it has no events.jsonl. Give the folder that was `out`.")
         self._history = History(self._files.events)
 
+    def __fspath__(self) -> str:
+        """Return the run's folder, so that a run is taken wherever its path is, such as for `model`."""
+        return str(self.folder)
+
     @property
     def history(self) -> History:
         """All that the run's events say."""

@@ -26,17 +26,18 @@ from nbmem.runs.checkpoints import Checkpoint
 from nbmem.runs.folder import RunFolder
 from nbmem.seeds import seed_for
 from nbmem.techniques.ema import Ema
-from nbmem.training import resuming
+from nbmem.training import resuming, sessions
 from nbmem.training.build import build_frozen_as_asked, cached_encoders
 from nbmem.training.checkpoint import CheckpointWriter, lazy_base
 from nbmem.training.divergence import DivergenceGuard
 from nbmem.training.encoding import Progress, fill_cache
 from nbmem.training.evaluation import EvaluationSettings, Evaluator
 from nbmem.training.loader import Collator, Schedule
-from nbmem.training.pacing import STEP_DEPENDENT_SETTINGS, Clock
+from nbmem.training.pacing import STEP_DEPENDENT_SETTINGS, Clock, Durations
 from nbmem.training.reporter import Reporter, Stopped
 from nbmem.training.result import export_result
 from nbmem.training.trainer import Trainer
+from nbmem.units import format_seconds
 
 FORWARD_PASSES_PER_STEP = 3  # The backward pass takes about twice as long as the forward pass.
 
@@ -97,6 +98,7 @@ class Loop:
         self._schedule = Schedule(family, data.training, self._recipe)
         self._resumed_from = resuming.find_checkpoint(self._reporter)
         self._step = self._resumed_from.step if self._resumed_from else 0  # The last step that was taken.
+        self._first_step = self._step + 1  # Of this start.
         self._is_out_of_patience = False
         self._requests = family.sampler.requests([], data.to_sample_from)
         self._probe_examples = family.task.probe_examples(data.training)
@@ -120,6 +122,7 @@ class Loop:
                 self._trainer = trainer
                 self._begin()
                 self._train()
+                self._pause_unless_time_for(lambda takes: takes.validation_s + takes.closing_s - self.plan.closing_s)
                 result = self._conclude()
         except Stopped:
             return "stopped"
@@ -219,6 +222,7 @@ class Loop:
             next_batch = None
             try:
                 while self._step < self._recipe.steps and not self._is_out_of_patience:
+                    self._pause_unless_time_for(lambda takes: takes.step_s)
                     started_s = time.monotonic()
                     step = self._step + 1
                     self._reporter.progress("Training")
@@ -259,7 +263,25 @@ class Loop:
         if self._step % self._recipe.save_every == 0 or self._checkpoints.is_overdue():
             self._write_checkpoint()
         if self._is_validation_due():
+            self._pause_unless_time_for(lambda takes: takes.validation_s + takes.extras_s)
             self._validate()
+
+    def _pause_unless_time_for(self, work_s: Callable[[Durations], float]) -> None:
+        """Raise `Stopped` if the next piece of work, a checkpoint and its backup would outlast `session_hours`."""
+        session_hours = self._recipe.session_hours
+        if not session_hours or self._step < self._first_step:
+            return
+        self._clock.note_evaluation(self._evaluator.expected_times())
+        takes = self._clock.durations
+        ready_to_leave_s = self._clock.elapsed_s + work_s(takes) + takes.save_s + self.plan.closing_s
+        if not self.ranks.broadcast(sessions.is_over(session_hours, ready_to_leave_s)):
+            return
+        left = format_seconds(takes.remaining_s(self._recipe, self._step))
+        self._reporter.notify(
+            f"`session_hours` paused the run after step {self._step:,} of {self._recipe.steps:,}, with about {left} "
+            "to go. Start it again to go on."
+        )
+        raise Stopped
 
     def _fit_to_max_hours(self) -> None:
         """With `max_hours`, set the run's length from its measured speed."""
@@ -275,12 +297,6 @@ class Loop:
             self._evaluator.settings = EvaluationSettings.of(recipe)
             if self.ranks.is_main:
                 self.folder.update_planned_recipe(changes)
-        if self._step == min(recipe.warmup_steps + 1, recipe.steps):
-            epochs = recipe.steps / self._schedule.steps_per_epoch
-            self._reporter.notify(
-                f"At the measured speed, the run takes {recipe.steps:,} steps within "
-                f"`max_hours={recipe.max_hours:g}`, which are {epochs:.3g} epochs."
-            )
 
     def _loss_on(self, examples: Sequence[Example]) -> float:
         return self._trainer.validate(examples, scored=False, progress=lambda *_: None).scores["loss"]
@@ -322,6 +338,7 @@ class Loop:
         """Validate and sample the result, and return it: the last checkpoint or, with `patience`, the best."""
         evaluator = self._evaluator
         self._report_overflows()
+        self._report_shortening()
         if self._average:
             self._average.replace_weights()
         if not self.data.validation:
@@ -345,6 +362,15 @@ class Loop:
         summary = overflows.summary()
         if summary:
             self._reporter.notify(summary)
+
+    def _report_shortening(self) -> None:
+        """Say so if `max_hours` has left the run fewer steps than it would have taken."""
+        steps, most_steps = self._recipe.steps, self.plan.most_steps
+        if most_steps and steps < most_steps:
+            epochs = steps / self._schedule.steps_per_epoch
+            self._reporter.notify(
+                f"`max_hours` shortened the run from {most_steps:,} steps to {steps:,}, which are {epochs:.3g} epochs."
+            )
 
     def _load_best(self) -> Checkpoint | None:
         """Validate the last weights, then load the best checkpoint and return it, or None if the last is the best."""

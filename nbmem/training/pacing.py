@@ -4,8 +4,9 @@ The problem: a run must end within a time limit, but its learning rate falls alo
 steps beforehand, and the speed is only known once it runs.
 
 The method: for a given number of steps, `Durations` adds up the time of the steps, of the checkpoints and validations
-between them, and of the final evaluation, export and backup. `fit_into` searches for the most steps that fit. The
-planner does that with forecast durations, and the `Clock` does it again with measured ones.
+between them, and of the final evaluation, export and backup. `fit_into` searches for the most steps that fit, up to the
+length that the run would have without a limit. The planner does that with forecast durations, and the `Clock` does it
+again with measured ones.
 
 The invariant: `warmup_steps` is frozen by the first step, and during the warm-up the learning rate does not depend on
 the number of steps. That number can therefore change until the warm-up ends, and the run's final recipe, with its fixed
@@ -28,7 +29,6 @@ from nbmem.units import HOUR_S
 # The settings whose `auto` depends on the number of steps.
 STEP_DEPENDENT_SETTINGS = ("warmup_steps", "save_every", "eval_every")
 LONGEST_WARMUP = 500
-MOST_STEPS = 10**7
 SAVE_EVERY_S = 10 * 60
 VALIDATIONS = 5
 VALIDATIONS_WITH_PATIENCE = 20  # `patience` counts validations, so it needs more of them.
@@ -107,7 +107,7 @@ def fit_into(time_s: float, plan: Plan, durations: Durations, recipe: Decided, d
         # `save_every` and `eval_every` come from the forecast, not from measurements, so that a resume gets the same.
         return Durations.forecast_by(plan).with_steps(recipe, steps, auto_settings)
 
-    lengths = range(max(1, done), max(done, plan.most_steps or MOST_STEPS) + 1)
+    lengths = range(max(1, done), max(done, plan.most_steps or recipe.steps) + 1)
     fitting = bisect.bisect(lengths, time_s, key=lambda steps: durations.remaining_s(with_steps(steps), done))
     return with_steps(lengths[max(0, fitting - 1)])
 
@@ -136,9 +136,19 @@ class Clock:
         return self._durations.step_s
 
     @property
+    def elapsed_s(self) -> float:
+        """The time since this start or resume."""
+        return time.time() - self._started_at
+
+    @property
+    def durations(self) -> Durations:
+        """How long each part of the run takes, as far as that has been measured, and otherwise as forecast."""
+        return self._durations
+
+    @property
     def left_s(self) -> float:
         """The time until `max_hours` is over. Infinite without a limit."""
-        return self._limit_s - (time.time() - self._started_at)
+        return self._limit_s - self.elapsed_s
 
     @property
     def spare_s(self) -> float:
@@ -178,8 +188,7 @@ class Clock:
 
     def refitted(self, recipe: Decided, done: int) -> Decided:
         """Return the recipe with the steps that the run should have, `done` being taken. It needs a `max_hours`."""
-        elapsed_s = self._limit_s - self.left_s
-        end_share = (elapsed_s + self._durations.remaining_s(recipe, done)) / self._limit_s
+        end_share = (self.elapsed_s + self._durations.remaining_s(recipe, done)) / self._limit_s
         may_grow = self._length_is_open and recipe.steps != self._plan.most_steps
         if self._is_settling(recipe, done) or end_share > LATE or (may_grow and end_share < EARLY):
             return fit_into(self.left_s - (1 - AIM) * self._limit_s, self._plan, self._durations, recipe, done)

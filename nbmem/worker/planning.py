@@ -129,7 +129,8 @@ def _with_room_and_speed(hardware: Hardware, files: RunFolder, asked: Recipe) ->
     downloaded = [blob for blob in files.downloads.glob("*/blobs/*") if blob.suffix != ".incomplete"]
     held_bytes = sum(file.stat().st_size for file in [*files.saves.rglob("*.safetensors"), *downloaded])
     hardware = dataclasses.replace(hardware, disk_bytes=hardware.disk_bytes + held_bytes)
-    if asked.max_hours:  # The final checkpoint may be the only one, so its time must be known beforehand.
+    if asked.max_hours or asked.session_hours:
+        # The last checkpoint may be the only one, so its time must be known beforehand.
         hardware = dataclasses.replace(hardware, disk_bytes_per_s=_saving_bytes_per_s(files))
     return hardware
 
