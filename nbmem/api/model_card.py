@@ -104,7 +104,10 @@ def _origin(base: BasePin, step: int | None, has_random_weights: bool) -> str:
     if has_random_weights:
         return f"`{base.name}`, trained from random weights{length} with nbmem."
     sentences = [f"`{base.title}`, fine-tuned{length} with nbmem."]
-    if base.root and base.root not in base.title:
+    if base.ancestors:
+        chain = ", and that from ".join(f"`{title}`" for title in base.ancestors)
+        sentences.append(f"That model was trained from {chain}.")
+    if base.root and not any(base.root in title for title in (base.title, *base.ancestors)):
         sentences.append(f"That model comes from `{base.root}`.")
     licence = (base.licence or "as its publisher states").rstrip(".")
     sentences.append(f"The base model's licence applies to these weights: {licence}.")
