@@ -1,17 +1,14 @@
 """Lets a language model answer prompts: the samples of a run, the chat box, and the outputs of its worst examples."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-from transformers import GenerationConfig
-
-from nbmem.data.conversations import USER, Conversation, TextExample, Turn
+from nbmem.data.conversations import USER, Conversation, Turn
 from nbmem.data.examples import Example
 from nbmem.data.messages import BadRow, as_messages, clean, read_turns
 from nbmem.errors import InputError
+from nbmem.models.language.generation import Request, answer_all
 from nbmem.models.language.lengths import BYTES_PER_TOKEN
 from nbmem.models.language.processor import TextProcessor
 from nbmem.models.language.sequences import Tokenized
@@ -25,15 +22,6 @@ ASKED_ANSWER_TOKENS = 512  # An answer that the user waits for may be this long,
 OPENING_CHARACTERS = 100  # Of a plain text, for the model to continue.
 DEFAULT_PROMPT_TOKENS = 320  # The default samples prefer prompts up to this long, and the forecast assumes them.
 TOKENS_PER_PASS = 16  # Generating about this many tokens takes as long as one example's forward pass.
-CUT_OFF = " …"
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Request(TextExample):
-    """Turns for the model to answer or, if there are none, a text to continue. `text` is what the user is shown."""
-
-    turns: tuple[Turn, ...] = ()
-    answer_tokens: int  # The most that the answer may have.
 
 
 class TextSampler(Sampler):
@@ -59,9 +47,7 @@ class TextSampler(Sampler):
         return short_first[:DEFAULT_SAMPLES]
 
     def sample(self, trainer: LoadedModel, requests: Sequence[Request], stem: Path) -> list[Sample]:
-        answers = []
-        for start in range(0, len(requests), SAMPLED_AT_ONCE):
-            answers += answer_together(trainer, self._processor, requests[start : start + SAMPLED_AT_ONCE])
+        answers = answer_together(trainer, self._processor, requests)
         return [Sample(request.text, answer) for request, answer in zip(requests, answers, strict=True)]
 
     def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
@@ -102,37 +88,5 @@ def split_example(example: Example, answer_tokens: int) -> tuple[Request, str]:
 
 
 def answer_together(trainer: LoadedModel, processor: TextProcessor, requests: Sequence[Request]) -> list[str]:
-    """Answer the requests in one batch, so that offloaded blocks go to the GPU once per token for all of them."""
-    prompts = [processor.prompt_ids(request.turns, request.text) for request in requests]
-    width = max(len(prompt) for prompt in prompts)
-    answer_tokens = requests[0].answer_tokens
-    context = processor.context_tokens
-    if context and width >= context:
-        raise InputError(f"The prompt has {width:,} tokens, and the model reads {context:,}. Shorten it.")
-    if context:
-        answer_tokens = min(answer_tokens, context - width)
-
-    stop_ids = processor.stop_ids()
-    pad_id = stop_ids[0]
-    # Prompts are padded on the left, so that every answer begins in the same column.
-    ids = [[pad_id] * (width - len(prompt)) + prompt for prompt in prompts]
-    mask = [[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts]
-    settings = GenerationConfig(
-        max_new_tokens=answer_tokens, eos_token_id=stop_ids, pad_token_id=pad_id, use_cache=True
-    )
-    network: Any = trainer.model
-    written = network.generate(
-        torch.tensor(ids, device=trainer.device),
-        settings,
-        attention_mask=torch.tensor(mask, device=trainer.device),
-        synced_gpus=False,
-    )
-    return [_decoded(answer, stop_ids, processor) for answer in written[:, width:].tolist()]
-
-
-def _decoded(answer: list[int], stop_ids: Sequence[int], processor: TextProcessor) -> str:
-    """Return an answer's text up to its first stop token. One that never stopped is marked as cut off."""
-    for at, token in enumerate(answer):
-        if token in stop_ids:
-            return processor.tokenizer.decode(answer[:at])
-    return processor.tokenizer.decode(answer) + CUT_OFF
+    """Return the answers to a few requests as the user is shown them, in batches that the forecast allows for."""
+    return [answer.shown for answer in answer_all(trainer, processor, requests, least_rows=SAMPLED_AT_ONCE)]
