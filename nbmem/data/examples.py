@@ -9,10 +9,10 @@ or a stored run would not recognise its own data.
 
 import dataclasses
 import functools
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import KW_ONLY, dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from nbmem.errors import InputError
 
@@ -37,6 +37,20 @@ class Example:
     def __init_subclass__(cls) -> None:
         if "kind" in vars(cls):
             _TYPES[cls.kind] = cls
+
+    @property
+    def encoded_files(self) -> tuple[str, ...]:
+        """Return the files whose content an encoder sees."""
+        return (self.file,)
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """Return every file that it needs, its own first."""
+        return (self.file,)
+
+    def moved(self, new_path: Callable[[str], str]) -> Self:
+        """Return the example with each of its `files` at another path."""
+        return dataclasses.replace(self, file=new_path(self.file))
 
     @property
     def span_s(self) -> tuple[float, float]:
@@ -95,7 +109,7 @@ class Example:
 
     @property
     def encoder_key(self) -> tuple[Any, ...]:
-        """Return all that an encoder's output depends on, beside the content of the file."""
+        """Return all that an encoder's output depends on, beside the content of its `encoded_files`."""
         return ((*self.span_s, *self.size, self.variant),)
 
     def overlaps(self, other: "Example") -> bool:

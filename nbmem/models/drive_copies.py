@@ -3,7 +3,6 @@
 import shutil
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from pathlib import Path
 
 import tenacity
@@ -20,7 +19,7 @@ def files_on_drive(examples: Iterable[Example]) -> list[Path]:
     """Return the examples' files that are on Drive. An example that is a folder of frames has many."""
     prefixes = _drive_prefixes()
     files: list[Path] = []
-    for path in {Path(example.file) for example in examples if example.file.startswith(prefixes)}:
+    for path in {Path(file) for example in examples for file in example.files if file.startswith(prefixes)}:
         files += path.iterdir() if path.is_dir() else [path]
     return [file for file in files if file.is_file()]
 
@@ -36,7 +35,11 @@ def in_cache(examples: Iterable[Example]) -> list[Example]:
     """Return the examples with each file on Drive replaced by its copy."""
     home = places.cache_folder("drive")
     prefixes = _drive_prefixes()
-    return [replace(one, file=f"{home}{one.file}") if one.file.startswith(prefixes) else one for one in examples]
+
+    def local(file: str) -> str:
+        return f"{home}{file}" if file.startswith(prefixes) else file
+
+    return [example.moved(local) for example in examples]
 
 
 def _drive_prefixes() -> tuple[str, ...]:

@@ -24,7 +24,7 @@ class EncoderCache:
     """One encoder's entries: a file for each input, named by the input's content.
 
     `encoder` describes everything else that the outputs depend on. `reads` is "text" if the encoder's input is an
-    example's text. With any other value, its input is the example's file.
+    example's text. With any other value, its input is in the example's `encoded_files`.
     """
 
     def __init__(self, encoder: object, reads: str) -> None:
@@ -37,7 +37,7 @@ class EncoderCache:
         if self._reads == "text":
             name = _digest(example.text)
         else:
-            name = _digest(self._content_digest(example.file), *example.encoder_key)
+            name = _digest(*map(self._content_digest, example.encoded_files), *example.encoder_key)
         return self.folder / f"{name}.safetensors"
 
     @staticmethod
@@ -62,7 +62,7 @@ def identity(example: Example, reads: str) -> Hashable:
     """Return a key that examples share only if they share an entry. Unlike `EncoderCache.path`, it reads no file."""
     if reads == "text":
         return example.text
-    return example.file, example.encoder_key
+    return example.encoded_files, example.encoder_key
 
 
 def _digest(*values: object) -> str:
