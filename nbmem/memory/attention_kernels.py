@@ -40,7 +40,8 @@ def attend_in_linear_memory(
         return aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, 0.0, is_causal, attn_mask=mask)[0]
     if takes_flash_attention(hardware, query, value, mask):
         return aten._scaled_dot_product_flash_attention(query, key, value, dropout, is_causal)[0]
-    if not _takes_efficient_attention(hardware, query, key, value):
+    heads_are_grouped = query.shape[1] != key.shape[1]
+    if heads_are_grouped or not takes_efficient_attention(hardware, query, value):
         return None
     if mask is not None:
         mask = _aligned(mask, query, keys=key.shape[-2])
@@ -48,12 +49,11 @@ def attend_in_linear_memory(
     return aten._scaled_dot_product_efficient_attention(query, key, value, mask, keeps_logsumexp, dropout, is_causal)[0]
 
 
-def _takes_efficient_attention(hardware: Hardware, query: Tensor, key: Tensor, value: Tensor) -> bool:
+def takes_efficient_attention(hardware: Hardware, query: Tensor, value: Tensor) -> bool:
+    """Return whether this GPU's memory-efficient kernel takes these, if each query head has keys of its own."""
     if query.dtype == torch.bfloat16 and not hardware.has_bf16:
         return False
-    heads_are_aligned = all(tensor.shape[-1] * query.itemsize % 16 == 0 for tensor in (query, value))
-    heads_are_grouped = query.shape[1] != key.shape[1]
-    return heads_are_aligned and not heads_are_grouped
+    return all(tensor.shape[-1] * query.itemsize % 16 == 0 for tensor in (query, value))
 
 
 def _aligned(mask: Tensor, query: Tensor, keys: int) -> Tensor:

@@ -1,27 +1,20 @@
-"""Groups sequences into batches by length, packs several into one row of a batch, and makes a row's tensors."""
+"""Groups sequences into batches, and makes a row's tensors. A batch has one padded row for each sequence."""
 
 import heapq
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import attrgetter
 
 import numpy as np
 import torch
 
+from nbmem.data.conversations import Conversation
 from nbmem.models.language.model import IGNORED
 from nbmem.models.language.sequences import Sized, Tokenized
 from nbmem.models.model import Tensors
 
 SORTED_BATCHES = 16  # This many batches at a time are sorted by length, for less padding in a still random order.
 by_tokens = attrgetter("tokens")
-
-
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Packed(Sized):
-    """Several sequences that share one row of a batch, and cannot attend to each other."""
-
-    parts: tuple[Sized, ...]
 
 
 def regroup_by_length(batches: Sequence[list[Sized]], rng: random.Random) -> list[list[Sized]]:
@@ -46,37 +39,37 @@ def longest_batch(examples: Sequence[Sized], batch_size: int) -> list[Sized]:
     return heapq.nlargest(batch_size, longest + repeats, key=by_tokens)
 
 
-def pack(examples: Sequence[Sized], row_tokens: int, most_rows: int) -> list[Sized]:
-    """Put the examples into the fewest rows of `row_tokens` that hold them, or else into `most_rows`.
+def batches_by_conversation(examples: Sequence[Sized], batch_size: int, rng: random.Random) -> list[list[Sized]] | None:
+    """Return an epoch's batches with each conversation's sequences side by side, or None if each has only one.
 
-    Each example, from the longest down, goes to the shortest row. So the rows are alike, and need little padding.
+    A template that rewrites earlier turns makes a sequence of each answer. Within a batch, they share those turns.
     """
-    fewest_rows = min(most_rows, -(-_total_tokens(examples) // row_tokens))
-    for row_count in range(fewest_rows, most_rows + 1):
-        rows: list[list[Sized]] = [[] for _ in range(row_count)]
-        for example in sorted(examples, key=by_tokens, reverse=True):
-            min(rows, key=_total_tokens).append(example)
-        if all(_total_tokens(row) <= row_tokens for row in rows):
-            break
-    return [Packed(row[0].file, tokens=_total_tokens(row), parts=tuple(row)) for row in rows if row]
+    conversations: list[list[Sized]] = []
+    for example in examples:
+        if conversations and _continues(example, conversations[-1][-1]):
+            conversations[-1].append(example)
+        else:
+            conversations.append([example])
+    if len(conversations) == len(examples):
+        return None
+    order = [example for sequences in rng.sample(conversations, len(conversations)) for example in sequences]
+    starts = range(0, len(order), batch_size)
+    return [[order[(start + offset) % len(order)] for offset in range(batch_size)] for start in starts]
 
 
-def row_inputs(example: Sized, *, with_positions: bool) -> Tensors:
+def _continues(example: Sized, before: Sized) -> bool:
+    """Return whether a sequence is a later one of the same conversation as the sequence before it."""
+    if not (isinstance(example, Tokenized) and isinstance(before, Tokenized)):
+        return False
+    return isinstance(example.source, Conversation) and example.source is before.source and example.part > before.part
+
+
+def row_inputs(sequence: Sized) -> Tensors:
     """Return a row's `ids` and `labels`. The labels are already shifted: each is the next token, or `IGNORED`.
 
     Padding is recognised by its label and not by its id, so a model whose pad token is its EOS still learns to stop.
     """
-    parts = example.parts if isinstance(example, Packed) else (example,)
-    sequences = [part for part in parts if isinstance(part, Tokenized)]
-    assert len(sequences) == len(parts), "Only a forecast has examples without ids, and it asks for no inputs."
-    ids = np.concatenate([sequence.ids for sequence in sequences], dtype=np.int64)
-    is_trained = np.concatenate([sequence.is_trained for sequence in sequences])
-    targets = np.where(is_trained, ids, IGNORED)
-    inputs = {"ids": ids, "labels": np.append(targets[1:], IGNORED)}
-    if with_positions:
-        inputs["positions"] = np.concatenate([np.arange(sequence.tokens) for sequence in sequences])
-    return {name: torch.from_numpy(values).long() for name, values in inputs.items()}
-
-
-def _total_tokens(examples: Sequence[Sized]) -> int:
-    return sum(example.tokens for example in examples)
+    assert isinstance(sequence, Tokenized), "Only a forecast has examples without ids, and it asks for no inputs."
+    ids = sequence.ids.astype(np.int64)
+    labels = np.append(np.where(sequence.is_trained, ids, IGNORED)[1:], IGNORED)
+    return {"ids": torch.from_numpy(ids), "labels": torch.from_numpy(labels)}

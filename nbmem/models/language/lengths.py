@@ -8,10 +8,14 @@ import functools
 import heapq
 from collections import Counter
 from collections.abc import Callable, Sequence
+from operator import attrgetter
+
+import numpy as np
 
 from nbmem.data.conversations import Conversation, Passage
 from nbmem.data.examples import Example, Listing
-from nbmem.models.language.sequences import Sized
+from nbmem.models.language.packing import common_start
+from nbmem.models.language.sequences import Sized, Tokenized
 
 # These two overestimate the tokens of English text.
 BYTES_PER_TOKEN = 3
@@ -51,6 +55,27 @@ def estimate_sequences(
     for text_tokens in _tokens_of_texts(examples):
         sequences += [stand_in(min(max_tokens, left), True) for left in range(text_tokens, 0, -max_tokens)]
     return sequences
+
+
+def shared_start_tokens(examples: Sequence[Example], tokenize: Callable[[Listing], Listing] | None) -> int:
+    """Return how many tokens all the examples' sequences begin with alike, such as those of a system prompt."""
+    sequences = [example.ids for example in examples if isinstance(example, Tokenized)]
+    if sequences:
+        start = sequences[0]
+        for ids in sequences:
+            start = start[: common_start(start, ids)]
+            if not len(start):
+                break
+        return len(start)
+    if not examples or not all(isinstance(example, Conversation) for example in examples):
+        return 0
+    # What the first and the last in alphabetical order have in common, all those between them have too.
+    first, last = min(examples, key=attrgetter("text")), max(examples, key=attrgetter("text"))
+    if tokenize:
+        counted = tokenize(Listing([first, last]))
+        return 0 if counted.skipped else shared_start_tokens(counted.examples, None)
+    first_bytes, last_bytes = (np.frombuffer(example.text.encode(), np.uint8) for example in (first, last))
+    return common_start(first_bytes, last_bytes) // BYTES_PER_TOKEN
 
 
 def _tokens_of_texts(examples: Sequence[Example]) -> list[int]:

@@ -1,15 +1,15 @@
 """Supervised fine-tuning: the cross-entropy of each answer's tokens, or of every token of a plain text."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
 from nbmem.data.examples import Example, Listing
-from nbmem.models.language import batches
-from nbmem.models.language.lengths import estimate_sequences
+from nbmem.models.language import batches, packing
+from nbmem.models.language.lengths import estimate_sequences, shared_start_tokens
 from nbmem.models.language.model import IGNORED, CausalModel
 from nbmem.models.language.processor import TextProcessor
 from nbmem.models.language.sampler import SAMPLED_AT_ONCE, answer_together, split_example
@@ -30,7 +30,7 @@ class SupervisedTask(LanguageTask):
 
     def __init__(self, model: CausalModel, processor: TextProcessor, options: Mapping[str, Any]) -> None:
         super().__init__(model, processor, options)
-        self._packs: bool = options["pack"]
+        self._may_pack = options["pack"] is not False
         self._sample_tokens: int = options["sample_tokens"]
         # The cache of `_sized`, by the `id` of a list of examples. It holds the list too, so the id is not reused.
         self._estimates: dict[int, tuple[Sequence[Example], list[Sized]]] = {}
@@ -52,49 +52,45 @@ class SupervisedTask(LanguageTask):
         return max(1, min(family_default, STEP_TOKENS // longest.tokens))
 
     def batches(self, examples: Sequence[Example], batch_size: int, rng: random.Random) -> list[list[Any]]:
-        shuffled = super().batches(self._sized(examples), batch_size, rng)
-        return self._packed(batches.regroup_by_length(shuffled, rng), examples, batch_size)
+        sized = self._sized(examples)
+        if self._may_pack and self.from_data and self.from_data.get("packs"):
+            together = batches.batches_by_conversation(sized, batch_size, rng)
+            if together:
+                return together
+        return batches.regroup_by_length(super().batches(sized, batch_size, rng), rng)
 
     def validation_batches(self, examples: Sequence[Example], batch_size: int) -> list[list[Any]]:
-        groups = super().validation_batches(sorted(examples, key=batches.by_tokens), batch_size)
-        return self._packed(groups, examples, batch_size)
+        return super().validation_batches(sorted(examples, key=batches.by_tokens), batch_size)
 
     def inputs(self, example: Sized, generator: torch.Generator, training: bool) -> Tensors:
-        return batches.row_inputs(example, with_positions=self._packs)
+        return batches.row_inputs(example)
 
     def worst_batches(self, examples: Sequence[Example], batch_size: int) -> list[tuple[int, Tensors]]:
-        rows = self._worst_rows(examples, batch_size)
-        ids = torch.empty(max(row.tokens for row in rows), dtype=torch.long)
+        lengths = [row.tokens for row in self._worst_rows(examples, batch_size)]
+        ids = torch.empty(max(lengths), dtype=torch.long)
         # The dry run takes every label for a trained one, so it is given only as many as a row can have.
         most_trained = max((example.trained_tokens for example in self._sized(examples)), default=0) or len(ids)
-        examples_per_row = -(-batch_size // len(rows))
-        inputs = {"ids": ids, "labels": ids[: most_trained * examples_per_row]}
-        if self._packs:
-            inputs["positions"] = ids
-        return [(len(rows), inputs)]
+        inputs = {"ids": ids, "labels": ids[:most_trained]}
+        if self._may_pack:
+            inputs |= packing.dry_inputs(lengths, shared_start_tokens(examples, self._tokenize_if_downloaded()))
+        return [(len(lengths), inputs)]
+
+    def _tokenize_if_downloaded(self) -> Callable[[Listing], Listing] | None:
+        return self.processor.sequencer.tokenize if self.processor.tokenizer_folder() else None
 
     def _sized(self, examples: Sequence[Any]) -> Sequence[Sized]:
         """Return the examples if they are tokenized. A forecast's are not, and get estimates in their place."""
         if not examples or isinstance(examples[0], Sized):
             return examples
         if id(examples) not in self._estimates:
-            tokenize = self.processor.sequencer.tokenize if self.processor.tokenizer_folder() else None
+            tokenize = self._tokenize_if_downloaded()
             self._estimates[id(examples)] = examples, estimate_sequences(examples, self.processor.max_tokens, tokenize)
         return self._estimates[id(examples)][1]
 
     def _worst_rows(self, examples: Sequence[Example], batch_size: int) -> list[Sized]:
         """Return the rows of the largest batch. Without data, each example is as long as `max_tokens` allows."""
-        max_tokens = self.processor.max_tokens
-        longest = batches.longest_batch(self._sized(examples) or [Sized("", tokens=max_tokens)], batch_size)
-        return batches.pack(longest, max_tokens, batch_size) if self._packs else longest
-
-    def _packed(self, groups: list[list[Sized]], examples: Sequence[Example], batch_size: int) -> list[list[Sized]]:
-        """Pack each batch into rows, with the number and the length of the forecast's worst batch as the limits."""
-        if not self._packs or any(isinstance(example, batches.Packed) for example in examples):
-            return groups
-        worst = self._worst_rows(examples, batch_size)
-        row_tokens = max(row.tokens for row in worst)
-        return [batches.pack(group, row_tokens, len(worst)) for group in groups]
+        sized = self._sized(examples) or [Sized("", tokens=self.processor.max_tokens)]
+        return batches.longest_batch(sized, batch_size)
 
     # The loss, and the examples on which it is highest.
 
