@@ -1,7 +1,6 @@
 """The examples of a run: read from the user's files, split into training and validation, and fitted to the model."""
 
 import functools
-import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from nbmem import migrations
 from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.data.split import hold_out, without_leaks
 from nbmem.errors import InputError
+from nbmem.list_digest import digest_of_list
 from nbmem.models import drive_copies
 from nbmem.models.reading import read_data
 from nbmem.recipe import Recipe
@@ -89,15 +89,15 @@ class Dataset:
 
     @functools.cached_property
     def _training_digest(self) -> str:
-        return _digest([example for example in self.training if not example.is_prior])
+        return _fingerprint([example for example in self.training if not example.is_prior])
 
     def validation_fingerprint(self) -> str:
         """Return the same kind of digest of the validation examples."""
-        return _digest(self.validation)
+        return _fingerprint(self.validation)
 
     def files(self) -> set[Path]:
         """Return the files and folders that the examples are in."""
-        return {Path(file) for file in {example.file for example in self.training + self.validation}}
+        return {Path(file) for file in {file for example in self.training + self.validation for file in example.files}}
 
     def files_on_drive(self) -> list[Path]:
         """Return those of the examples' files that are on Google Drive."""
@@ -146,11 +146,5 @@ def _distinct(values: list) -> list:
     return list(dict.fromkeys(values))
 
 
-def _digest(examples: Sequence[Example]) -> str:
-    """Return the SHA-256 of the `repr` of a list of the examples' keys, without building that long text."""
-    digest = hashlib.sha256(b"[")
-    for index, example in enumerate(examples):
-        separator = ", " if index else ""
-        digest.update(f"{separator}{example.fingerprint_key!r}".encode())
-    digest.update(b"]")
-    return digest.hexdigest()
+def _fingerprint(examples: Sequence[Example]) -> str:
+    return digest_of_list(repr(example.fingerprint_key) for example in examples)

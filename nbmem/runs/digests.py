@@ -9,6 +9,7 @@ from pathlib import Path
 from nbmem.data.examples import Example
 from nbmem.errors import InputError
 from nbmem.files import printable, write_text_atomically
+from nbmem.list_digest import digest_of_list
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.record import has_whole_model
@@ -74,13 +75,15 @@ def _digests(examples: Sequence[Example]) -> Digests:
     by_file: dict[str, list[Example]] = {}
     for example in examples:
         by_file.setdefault(example.file, []).append(example)
+        for file in example.files:  # One that only goes with an example, such as a mask, has no labels of its own.
+            by_file.setdefault(file, [])
     by_name: dict[str, list[str]] = {}
     for file in by_file:
         by_name.setdefault(Path(file).name, []).append(file)
     return {
         name: [
-            _digest(sorted(_content_digest(Path(file)) for file in files)),
-            _digest(sorted(example.label_key for file in files for example in by_file[file])),
+            _short_digest(sorted(_content_digest(Path(file)) for file in files)),
+            _short_digest(sorted(example.label_key for file in files for example in by_file[file])),
         ]
         for name, files in by_name.items()
     }
@@ -89,19 +92,13 @@ def _digests(examples: Sequence[Example]) -> Digests:
 def _content_digest(path: Path) -> str:
     """Return a digest of a file's size, start, middle and end. Reading hours of video at every start would be slow."""
     if path.is_dir():
-        return _digest([_content_digest(frame) for frame in sorted(path.glob("[!.]*")) if frame.is_file()])
+        return _short_digest([_content_digest(frame) for frame in sorted(path.glob("[!.]*")) if frame.is_file()])
     with path.open("rb") as file:
         size_bytes = os.fstat(file.fileno()).st_size
         starts = 0, size_bytes // 2, max(0, size_bytes - SAMPLE_BYTES)
         samples = b"".join(os.pread(file.fileno(), SAMPLE_BYTES, start) for start in starts)
-    return _digest((size_bytes, hashlib.sha256(samples).hexdigest()))
+    return _short_digest((size_bytes, hashlib.sha256(samples).hexdigest()))
 
 
-def _digest(items: Sequence[object]) -> str:
-    """Return a digest of a list's JSON. It is hashed item by item, as the whole text may be as long as the data."""
-    digest = hashlib.sha256(b"[")
-    for index, item in enumerate(items):
-        separator = ", " if index else ""
-        digest.update(f"{separator}{json.dumps(item)}".encode())
-    digest.update(b"]")
-    return digest.hexdigest()[:12]
+def _short_digest(items: Sequence[object]) -> str:
+    return digest_of_list(map(json.dumps, items))[:12]
