@@ -6,6 +6,7 @@ import json
 import math
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, TypeVar
@@ -24,6 +25,7 @@ class Sample:
     input: str  # The file or prompt that it answers.
     text: str = ""  # A transcript, where that is the result.
     file: str | None = None  # An image, a sound or a video, where that is the result.
+    pictures: Sequence[str] = ()  # The files that the prompt shows.
 
     def __str__(self) -> str:
         return f"{self.input}: {self.file or self.text}"
@@ -39,6 +41,7 @@ class WorstExample:
     output: str
     metric: str  # `cer` or `loss`.
     value: float
+    pictures: Sequence[str] = ()  # The files that the prompt shows.
 
 
 @dataclass(frozen=True)
@@ -121,6 +124,7 @@ class RunFolder:
         self.output = self.path / "worker.log"  # Whatever the libraries print, and the traceback of a failure.
         self.backup_note = self.path / "backup.json"  # Only in a backup.
         self.examples = self.path / ".nbmem-examples.json"  # A digest of each file of the data.
+        self.general = self.path / ".nbmem-general.safetensors"  # What the base model does on general inputs.
         self.downloads = self.path / ".nbmem-downloads"  # On a short disk, the base weights until the first checkpoint.
         self.upload = self.path / ".nbmem-upload"  # What is on its way to the Hub.
         self.reserve = self.path / ".nbmem-reserve"  # Deleted on a full disk, so that the error can be logged.
@@ -178,7 +182,7 @@ class RunFolder:
     def read_sample(self, described: dict[str, Any]) -> Sample:
         """Undo `describe`."""
         file = str(self.path / described["file"]) if described["file"] else None
-        return Sample(described["input"], described["text"], file)
+        return Sample(described["input"], described["text"], file, tuple(described.get("pictures", ())))
 
     # The plan.
 
