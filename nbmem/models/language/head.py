@@ -8,7 +8,8 @@ The method: go through the vocabulary in chunks. For a row of logits z with the 
     loss = logsumexp(z) - z[y]        d loss / d z = softmax(z) - onehot(y)
 
 The forward pass keeps only each chunk's logsumexp and z[y]. The backward pass computes each chunk's logits again, and
-gets its part of the softmax as exp(z - logsumexp(z)).
+gets its part of the softmax as exp(z - logsumexp(z)). A row may have several labels, each with a loss of its own, from
+which replay makes a divergence. Their gradients add up.
 
 The chunks run over the vocabulary and not over the rows, so that each writes its own part of the weight's gradient.
 Chunks of rows would each make a whole gradient, and would add those up in 16 bits.
@@ -59,7 +60,10 @@ class Head(nn.Linear):
         return head
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None, tied_weight: Tensor | None = None) -> Tensor:
-        """`tied_weight` is the weight as a tied embedding has passed it on, so that both share one gradient."""
+        """Return the logits, or a loss for each of `labels`, which are one for each row or a matrix of several.
+
+        `tied_weight` is the weight as a tied embedding has passed it on, so that both share one gradient.
+        """
         weight = self.weight if tied_weight is None else tied_weight
         device_type = "cuda" if hidden.is_cuda else "cpu"
         if torch.is_autocast_enabled(device_type):
@@ -70,7 +74,9 @@ class Head(nn.Linear):
             row_changes = getattr(self, "lora_rows", None)
             added = None if row_changes is None else F.linear(hidden, row_changes.to(hidden.dtype)).float()
             if labels is not None:
-                return _CrossEntropy.apply(hidden, weight, self.bias, added, self.adapted_rows, labels, self.squash)
+                matrix = labels if labels.dim() == 2 else labels[:, None]
+                losses = _CrossEntropy.apply(hidden, weight, self.bias, added, self.adapted_rows, matrix, self.squash)
+                return losses.view(labels.shape)
             # Logits are made in chunks too, because a CPU makes an fp32 copy of the weight that it multiplies.
             # They are not squashed here, as transformers' model does that to the head's output.
             chunks = _chunks(hidden, weight, self.bias, added, self.adapted_rows)
@@ -102,14 +108,14 @@ def _columns_in_chunk(some_tokens: Sequence[int], chunk: slice) -> list[tuple[in
 
 
 def _find_labels(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-    """Return each label's index in the chunk, clamped to be valid, and whether it is in the chunk. Both are N x 1."""
-    places = labels[:, None] - chunk.start
+    """Return each label's index in the chunk, clamped to be valid, and whether it is in the chunk."""
+    places = labels - chunk.start
     inside = places.clamp(0, chunk.stop - chunk.start - 1)
     return inside, inside == places
 
 
 class _CrossEntropy(torch.autograd.Function):
-    """The head's product and the loss of each row, as the top of this file derives them."""
+    """The head's product and the loss of each label, as the top of this file derives them."""
 
     @staticmethod
     def forward(
@@ -122,7 +128,7 @@ class _CrossEntropy(torch.autograd.Function):
         labels: Tensor,
         squash: Squash,
     ) -> Tensor:
-        label_logit = hidden.new_zeros(len(hidden), 1, dtype=torch.float32)
+        label_logit = hidden.new_zeros(labels.shape, dtype=torch.float32)
         chunk_log_sums = []
         for tokens, _, logits in _chunks(hidden, weight, bias, added, added_tokens):
             squash.apply_(logits)
@@ -135,12 +141,14 @@ class _CrossEntropy(torch.autograd.Function):
         ctx.save_for_backward(hidden, weight, bias, added, labels, log_sum)
         ctx.added_tokens = added_tokens
         ctx.squash = squash
-        return (log_sum - label_logit)[:, 0]
+        return log_sum - label_logit
 
     @staticmethod
     def backward(ctx: Any, loss_grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
         hidden, weight, bias, added, labels, log_sum = ctx.saved_tensors
         squash = ctx.squash
+        label_grad = loss_grad * squash.scale
+        row_grad = label_grad.sum(1, keepdim=True)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
@@ -151,8 +159,7 @@ class _CrossEntropy(torch.autograd.Function):
             cap_slope = logits.div(squash.cap).square_().neg_().add_(1) if squash.cap else None
             places, is_here = _find_labels(labels, tokens)
             softmax = logits.sub_(log_sum).exp_()
-            logit_grad = softmax.scatter_add_(1, places, -is_here.float())
-            logit_grad.mul_(loss_grad[:, None] * squash.scale)
+            logit_grad = softmax.mul_(row_grad).scatter_add_(1, places, -label_grad * is_here)
             if cap_slope is not None:
                 logit_grad.mul_(cap_slope)
             if bias_grad is not None:
