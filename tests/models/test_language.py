@@ -108,7 +108,7 @@ def test_loss_and_gradients_are_those_of_plain_pytorch(recipe_for, monkeypatch, 
     options = {"pack": changes.pop("pack", False), "max_tokens": 128}
     examples, rows, loss, gradients = first_step(recipe_for(model).replace(options=options), **changes)
     plain_loss, plain_gradients = plain_step(model, examples)
-    assert loss == pytest.approx(plain_loss, rel=1e-5) and (rows < len(examples)) == options["pack"]
+    assert loss == pytest.approx(plain_loss, rel=1e-5) and rows == len(examples)
     torch.testing.assert_close(gradients, plain_gradients, rtol=1e-3, atol=1e-6)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 import transformers
-from torch import Tensor, nn
+from torch import nn
 from transformers import CONFIG_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
@@ -90,34 +90,18 @@ class Architecture:
             found[key] = tensor
         return {name: found[name] for name in wanted if name in found}
 
+    @property
+    def can_pack(self) -> bool:
+        """Whether the model accepts another attention function, which is what keeps packed examples apart."""
+        return self.model_class._supports_attention_backend and self.model_class._supports_sdpa
+
     def check_packing(self) -> None:
-        """Raise unless the model accepts a custom 4D attention mask, which is what keeps packed examples apart."""
-        if not (self.model_class._supports_attention_backend and self.model_class._supports_sdpa):
+        """Raise unless the model can be packed."""
+        if not self.can_pack:
             raise InputError(
                 f"`pack` cannot keep the examples apart in {self.name} ({self.title}). Set `pack=false`.",
                 setting="pack",
             )
-
-    def packing_masks(self, positions: Tensor) -> Tensor | dict[str, Tensor]:
-        """Return the attention mask for packed rows, or one for each type of layer where the model has several.
-
-        Each example's positions start at 0. So the token at index i sees the indices from i - position to i, and under
-        a sliding window no more than that window.
-        """
-        window = getattr(self.config, "sliding_window", None)
-        layer_types = self._layer_types or {SLIDING_ATTENTION if window else FULL_ATTENTION}
-        index = torch.arange(positions.shape[1], device=positions.device)
-        masks = {}
-        for layer_type in layer_types:
-            reach = positions
-            if layer_type == SLIDING_ATTENTION and window:
-                reach = positions.clamp(max=window - 1)
-            is_not_later = index <= index[:, None]
-            is_within_reach = index >= (index - reach)[..., None]
-            masks[layer_type] = (is_not_later & is_within_reach)[:, None]  # One mask for all heads.
-        if len(masks) == 1:
-            return next(iter(masks.values()))
-        return masks
 
     def _squash(self) -> Squash:
         """Return what the model does to its logits. Cohere multiplies them, Granite divides, and Gemma 2 caps."""

@@ -1,7 +1,7 @@
 """The network of a causal language model, and the loss of each of its tokens.
 
-Tasks reach the network only through `hidden_states` and `token_losses`. So another model, such as one that also reads
-pictures, can serve the same tasks by overriding `hidden_states`.
+Tasks reach the network only through `hidden_at` and `token_losses`. So another model, such as one that also reads
+pictures, can serve the same tasks by overriding `hidden_states` and `packs`.
 """
 
 import functools
@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from nbmem.memory.torch_compat import on_host
 from nbmem.memory.weight_files import open_weights
-from nbmem.models.language import vocabulary_weights
+from nbmem.models.language import packing, vocabulary_weights
 from nbmem.models.language.architecture import Architecture, name_of
 from nbmem.models.language.embedding import take_tied_weight
 from nbmem.models.model import Model, NetworkSpec, Stored, Tensors
@@ -34,9 +34,9 @@ HeadWeight = Literal["own", "tied", "as configured"]
 class CausalModel(Model):
     """Any causal language model of transformers' that `Architecture` accepts."""
 
-    def __init__(self, source: Source, *, packs: bool) -> None:
+    def __init__(self, source: Source, *, packs: bool | Literal["auto"]) -> None:
         self._source = source
-        self._packs = packs
+        self.pack = packs  # The option. A stored run that began without packing turns `auto` off.
         self._head_weight: HeadWeight = "tied"
         self.adapted_rows: list[int] = []  # The tokens whose rows of the embedding and the head train beside a LoRA.
 
@@ -45,7 +45,7 @@ class CausalModel(Model):
         """Return the checked config. Until config.json is downloaded, the catalog's copy is used."""
         stated = self._source.config("config.json")
         architecture = Architecture(self._source.name, stated, has_own_head=self._head_weight == "own")
-        if self._packs:
+        if self.pack is True:
             architecture.check_packing()
         return architecture
 
@@ -78,6 +78,8 @@ class CausalModel(Model):
         network = self.architecture.build()
         network.get_input_embeddings().adapted_rows = self.adapted_rows
         network.get_output_embeddings().adapted_rows = self.adapted_rows
+        if self.pack and self.architecture.can_pack:
+            packing.accept_packing(network)
         return network
 
     def _convert(self, stored: dict[str, Stored], shapes: Mapping[str, torch.Size]) -> dict[str, Stored]:
@@ -91,24 +93,28 @@ class CausalModel(Model):
     # The forward pass.
 
     def hidden_states(self, network: Any, batch: Tensors) -> Tensor:
-        """Return the decoder's output for a batch with `ids` and, if it is packed, `positions`."""
-        if "positions" not in batch:  # Rows are padded on the right, where causal attention needs no mask.
-            return network.get_decoder()(input_ids=batch["ids"], use_cache=False)[0]
-        positions = batch["positions"]
-        masks = self.architecture.packing_masks(positions)
-        return network.get_decoder()(
-            input_ids=batch["ids"], position_ids=positions, attention_mask=masks, use_cache=False
-        )[0]
+        """Return the decoder's output for all of a batch. Rows are padded on the right, and so need no mask."""
+        return network.get_decoder()(input_ids=batch["ids"], use_cache=False)[0]
+
+    def packs(self, batch: Tensors) -> bool:
+        """Return whether this batch runs without its padding, and with its rows' shared starts computed once."""
+        return bool(self.pack) and self.architecture.can_pack
+
+    def hidden_at(self, network: Any, batch: Tensors, places: Tensor) -> Tensor:
+        """Return the decoder's output at these indices of the flattened `ids`, a row for each."""
+        if self.packs(batch):
+            return packing.hidden_at(network.get_decoder(), batch, places)
+        return self.hidden_states(network, batch).flatten(0, 1).index_select(0, places)
 
     def token_losses(self, network: Any, batch: Tensors) -> tuple[Tensor, Tensor]:
         """Return the cross-entropy of each token that has a label, and its index in the flattened batch."""
         labels = batch["labels"].flatten()
         # `nonzero` synchronises with the GPU, which costs least before the forward pass is queued.
         places = (labels != IGNORED).nonzero()[:, 0]
-        hidden = self.hidden_states(network, batch)
+        hidden = self.hidden_at(network, batch, places)
         tied_weight = take_tied_weight(network.get_input_embeddings())
         head = network.get_output_embeddings()
-        return head(hidden.flatten(0, 1).index_select(0, places), labels[places], tied_weight), places
+        return head(hidden, labels[places], tied_weight), places
 
     # What only the base's weights tell. Nothing here downloads them.
 

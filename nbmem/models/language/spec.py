@@ -168,7 +168,12 @@ SPEC = FamilySpec(
         ),
         "prompt_column": Setting(None, "The column of prompts, if its name is unusual.", parse.text, traits=_OF_TEXT),
         "answer_column": Setting(None, "The column of answers, if its name is unusual.", parse.text, traits=_OF_TEXT),
-        "pack": Setting(False, "The short examples of a batch share a sequence, in place of padding.", parse.boolean),
+        "pack": Setting(
+            "auto",
+            "A batch runs without padding, and a start that its examples share runs once. auto is on where it can be.",
+            parse.boolean,
+            ("auto",),
+        ),
         "sample_prompts": Setting(
             (), "The prompts of the samples, one on each line.", parse.texts, traits=Trait.COMMON
         ),
