@@ -74,6 +74,7 @@ class CudaEmulation(TorchFunctionMode):
             if dry:
                 config: Any = torch.fx.experimental._config
                 stack.enter_context(config.patch(meta_nonzero_assume_all_nonzero=True))  # A mask selects everything.
+                stack.enter_context(patches.meta_autocast_on_the_cpus_switch())
             if dry and not self.hardware.is_gpu:
                 stack.enter_context(patches.counting_generator_states())
             self._is_on = True

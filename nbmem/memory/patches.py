@@ -81,6 +81,16 @@ def counting_generator_states() -> AbstractContextManager:
     return _replaced(torch, "get_rng_state", read_with_stand_in)
 
 
+def meta_autocast_on_the_cpus_switch() -> AbstractContextManager:
+    """Let a model turn autocast off for its tensors' device in a dry run. torch has no such switch for `meta`."""
+    start = torch.autocast.__init__
+
+    def start_on_cpu(self: Any, device_type: str, *args: Any, **kwargs: Any) -> None:
+        start(self, "cpu" if device_type == "meta" else device_type, *args, **kwargs)
+
+    return _replaced(torch.autocast, "__init__", start_on_cpu)
+
+
 @contextlib.contextmanager
 def fake_ranks(count: int) -> Iterator[None]:
     """Open a process group that sends nothing, and make FSDP take `meta` for a device."""

@@ -23,6 +23,7 @@ PATCHES = {
     "after_each_resize": (lambda: patches.after_each_resize(print), {"resize_": None}),
     "without_dispatch_to_modes": (lambda: patches.without_dispatch_to_modes(F), {"has_torch_function": None}),
     "counting_generator_states": (patches.counting_generator_states, {"get_rng_state": ""}),
+    "meta_autocast_on_the_cpus_switch": (patches.meta_autocast_on_the_cpus_switch, {"__init__": "self device_type"}),
     "fake_ranks": (
         lambda: patches.fake_ranks(2),
         {"_get_device_from_mesh": "mesh", "_validate_no_meta_params": "self", "__call__": "self output_tensor"},
