@@ -23,6 +23,7 @@ from nbmem.files import sha256
 from nbmem.hub import REPOSITORY, Snapshot, writing_to_hub
 from nbmem.runs import own_files
 from nbmem.runs.folder import Export, RunFolder
+from nbmem.runs.own_files import ADAPTER_CONFIG
 from nbmem.runs.record import RunRecord
 from nbmem.runs.remote import is_backup
 
@@ -31,10 +32,9 @@ if TYPE_CHECKING:
 
 README = "README.md"
 CARD_BESIDE_README = "README.nbmem.md"
-ADAPTER_CONFIG = "adapter_config.json"
 _RECEIPT = re.compile(r"\n<!-- Uploaded by nbmem: (\{.*\}) -->\n")
 # Libraries look for these first. One that is left from another model would be loaded in place of the new weights.
-_LOADED_FIRST = re.compile(r"adapter_config\.json|.*\.safetensors\.index\.json")
+_LOADED_FIRST = re.compile(rf"{re.escape(ADAPTER_CONFIG)}|.*\.safetensors\.index\.json")
 
 
 def upload(run: RunRecord, to: str, public: bool, force: bool = False) -> str:

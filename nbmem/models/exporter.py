@@ -1,7 +1,7 @@
 """The fourth part of a family: writing the trained model for other libraries to load."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, Protocol
 
@@ -24,6 +24,9 @@ class ExportedWeights(Protocol):
     def read(self, name: str) -> Tensor:
         """Read one tensor onto the host."""
 
+    def slices(self, name: str) -> Iterator[Tensor]:
+        """Yield one tensor in consecutive slices of rows, so that a large one is never whole in host RAM."""
+
     def spec(self, name: str) -> tuple[torch.dtype, Sequence[int]]:
         """Return a tensor's dtype and shape without reading it."""
 
@@ -34,9 +37,6 @@ class ExportedWeights(Protocol):
 class Exporter:
     """Writes a family's files. This base class writes `config.json` and `model.safetensors`."""
 
-    # The formats of this family alone that `export_as` can write, each with a line of help. A format that needs no
-    # more than the tensors and the family is better added as a file of `training/formats/`.
-    formats: ClassVar[Mapping[str, str]] = {}
     # For adapters that a diffusers pipeline loads, the pipeline's name for the network.
     lora_component: ClassVar[str] = ""
     # For adapters that peft loads, its `task_type`.
@@ -53,7 +53,7 @@ class Exporter:
         weights.write(folder / "model.safetensors")
 
     def export_as(self, format: str, path: Path, weights: ExportedWeights) -> None:
-        """Write the model in one of `formats`."""
+        """Write the model in a format whose layout only this family knows. `training/formats/` lists those too."""
         raise NotImplementedError
 
     def export_beside_adapter(self, folder: Path) -> None:

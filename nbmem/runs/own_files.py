@@ -15,6 +15,7 @@ from nbmem.runs.folder import Export, RunFolder
 
 CLAIM = "backup.json"
 EXPORT_FOLDERS = ("model", "lora")
+ADAPTER_CONFIG = "adapter_config.json"  # In an adapter's folder, the settings that peft reads.
 _PLOTS = ("memory.png", "loss.png")
 _SAMPLE = re.compile(rf"samples/{checkpoints.STEP_NAME.pattern}[^/]*")
 _IN_CHECKPOINT = re.compile(rf"saves/(?:deltas/)?({checkpoints.STEP_NAME.pattern}|{checkpoints.BEST})/([^/]+)")

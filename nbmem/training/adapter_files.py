@@ -17,16 +17,16 @@ from torch import nn
 from nbmem.errors import InputError
 from nbmem.memory.tensor_files import TensorFile, write_tensors
 from nbmem.models.exporter import Exporter
+from nbmem.runs.own_files import ADAPTER_CONFIG
 from nbmem.techniques import lora
 from nbmem.techniques.lora import DOWN, UP
 from nbmem.training.adapter import Adapter, Factors, Rows, named_factors
 
 PEFT_FILE = "adapter_model.safetensors"
-PEFT_CONFIG = "adapter_config.json"
 DIFFUSERS_FILE = "pytorch_lora_weights.safetensors"
 COMFYUI_FILE = "comfyui.safetensors"
 KOHYA_FILE = "kohya.safetensors"
-ADAPTER_FILES = PEFT_FILE, PEFT_CONFIG, DIFFUSERS_FILE, COMFYUI_FILE, KOHYA_FILE
+ADAPTER_FILES = PEFT_FILE, ADAPTER_CONFIG, DIFFUSERS_FILE, COMFYUI_FILE, KOHYA_FILE
 
 _PEFT_PREFIX = "base_model.model."
 _PEFT_ROWS_SUFFIX = ".token_adapter.trainable_tokens_delta"  # Despite its name, it holds the rows' whole values.
@@ -47,7 +47,7 @@ def write_adapter(
     else:
         rows = {_PEFT_PREFIX + layer + _PEFT_ROWS_SUFFIX: values for layer, (_, values) in adapter.rows.items()}
         write(PEFT_FILE, _with_peft_names(adapter.factors, _PEFT_PREFIX, 1.0) | rows)
-        (folder / PEFT_CONFIG).write_text(json.dumps(_peft_config(adapter, model, exporter), indent=2))
+        (folder / ADAPTER_CONFIG).write_text(json.dumps(_peft_config(adapter, model, exporter), indent=2))
 
     for_comfyui = _renamed_and_fused(adapter, model, exporter.comfyui_layer)
     if for_comfyui:
@@ -116,9 +116,9 @@ def _stated_settings(file: TensorFile) -> dict[str, Any]:
     """Return an adapter's settings. peft keeps them beside the file, and diffusers in its header, if at all."""
     text = file.metadata.get("lora_adapter_metadata", "{}")
     if any(name.startswith(_PEFT_PREFIX) for name in file.specs):
-        config = file.path.with_name(PEFT_CONFIG)
+        config = file.path.with_name(ADAPTER_CONFIG)
         if not config.is_file():
-            raise InputError(f"{file.path} needs the {PEFT_CONFIG} that came with it. Put that beside it.")
+            raise InputError(f"{file.path} needs the {ADAPTER_CONFIG} that came with it. Put that beside it.")
         text = config.read_text(encoding="utf-8")
     # diffusers puts the component's name before each key, as in "transformer.r".
     return {key.rpartition(".")[2]: value for key, value in json.loads(text).items()}

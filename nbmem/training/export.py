@@ -26,17 +26,19 @@ def export(
     format: str = "model",
     step: int | None = None,
     rank: int | None = None,
+    strength: float = 1.0,
 ) -> None:
     """Write what was trained to `to`, which appears whole or not at all.
 
-    Where two of the `saved` files hold a tensor, the later one counts.
+    Where two of the `saved` files hold a tensor, the later one counts. `strength` is the share of the change from the
+    base that is kept.
     """
     chosen = _find_format(family, format)
     options = {"rank": rank} if rank else {}
     for name in options:
         if name not in chosen.options:
             raise InputError(f"`{name}` has no effect with `format={format}`. Remove it.", setting=name)
-    weights = SavedWeights(family, recipe, saved, step)
+    weights = SavedWeights(family, recipe, saved, step, strength)
     with writing_to(to):
         to.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(to) as partial:
@@ -73,18 +75,12 @@ def _pin_to_merge_on(model: str, trained_on: BasePin) -> BasePin:
 
 
 def _find_format(family: Family, name: str) -> ExportFormat:
-    """Return the format of this name: one of `formats/`, or one of the family's exporter."""
     formats = formats_of(family.spec.name)
-    if name in formats:
-        return formats[name]
-    if name not in family.exporter.formats:
-        known = [*formats, *family.exporter.formats]
-        raise InputError(f"{family.spec.title} cannot be exported as {name}. {suggest(name, known)}", setting="format")
-
-    def write(file: Path, family: Family, weights: SavedWeights) -> None:
-        family.exporter.export_as(name, file, weights)
-
-    return ExportFormat(name=name, help=family.exporter.formats[name], write=write, suffix=".safetensors")
+    if name not in formats:
+        raise InputError(
+            f"{family.spec.title} cannot be exported as {name}. {suggest(name, formats)}", setting="format"
+        )
+    return formats[name]
 
 
 def _write_record(folder: Path, weights: SavedWeights, recipe: Recipe, base: BasePin) -> None:

@@ -7,7 +7,7 @@ run held them. Before any of them is read, the base is checked against the `Base
 import contextlib
 import functools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import torch
@@ -27,6 +27,7 @@ from nbmem.techniques import lora
 from nbmem.training.adapter import Adapter
 from nbmem.training.adapter_files import read_adapter, weights_file_of
 from nbmem.training.delta import is_delta
+from nbmem.training.strength import Blend, adapter_at
 from nbmem.training.weights import Weights, build_empty, stored_tensors
 from nbmem.units import GIB
 
@@ -35,9 +36,20 @@ FROM_DATA_KEY = "nbmem_from_data"  # In a header: what the task derived from the
 
 
 class SavedWeights:
-    """Every tensor of the trained network. Where two of the `saved` files hold a tensor, the later one counts."""
+    """Every tensor of the trained network. Where two of the `saved` files hold a tensor, the later one counts.
 
-    def __init__(self, family: Family, recipe: Recipe, saved: Sequence[Path], step: int | None = None) -> None:
+    With a `strength` other than 1, each tensor is the base's plus that share of its change.
+    """
+
+    def __init__(
+        self, family: Family, recipe: Recipe, saved: Sequence[Path], step: int | None = None, strength: float = 1.0
+    ) -> None:
+        if strength != 1 and recipe.random_weights:
+            raise InputError(
+                "This model was trained from random weights, so it has no base to go back towards. Remove `strength`.",
+                setting="strength",
+            )
+        self.strength = strength
         self._family = family
         self._recipe = recipe
         self._network = family.model.network()
@@ -57,10 +69,12 @@ class SavedWeights:
         self.trained_names = [] if self.adapter else list(first.specs)
         if self.adapter:
             self.adapter.check_fits(self.model, recipe.model)
+        if self.adapter and strength != 1:
+            self.adapter = adapter_at(strength, self.adapter, self.base if self.adapter.rows else None)
         foreign = sorted(set(self.trained_names) - set(self.names))
         if foreign:
             raise InputError(f"{recipe.model} has no tensor called {foreign[0]}. Name the model that was trained.")
-        self._holds_everything = len(self.trained_names) == len(self.names) and not self.is_delta
+        self._holds_everything = len(self.trained_names) == len(self.names) and not self.is_delta and strength == 1
 
     # Reading.
 
@@ -76,8 +90,15 @@ class SavedWeights:
 
     def read(self, name: str) -> Tensor:
         """Read one tensor onto the host, with the adapter merged in if there is one."""
-        weight = self._weights_with(name).read(name)
+        weight = self._values_of(name).read(name)
         return self.adapter.merged(name, weight, self.model) if self.adapter else weight
+
+    def slices(self, name: str) -> Iterator[Tensor]:
+        """Yield one tensor in consecutive slices of rows. One that an adapter changes comes whole."""
+        layer = name.rpartition(".")[0]
+        if self.adapter and (layer in self.adapter.factors or layer in self.adapter.rows):
+            return iter([self.read(name)])
+        return self._values_of(name).slices(name)
 
     def header(self) -> dict[str, str]:
         """Return the metadata that lets a delta, an adapter or the trained tensors be merged on any machine."""
@@ -129,7 +150,7 @@ class SavedWeights:
             name = key.removeprefix(prefix)
             if key in extra:
                 return extra[key]
-            return self.read(name) if self.adapter else self._weights_with(name).slices(name)
+            return self.slices(name)
 
         write_tensors(file, specs, read, metadata=self._step_header())
 
@@ -158,7 +179,15 @@ class SavedWeights:
         self._links.clear()
 
     def _step_header(self) -> dict[str, str]:
-        return {"step": str(self.step)} if self.step else {}
+        header = {"step": str(self.step)} if self.step else {}
+        if self.strength != 1:
+            header["strength"] = f"{self.strength:g}"
+        return header
+
+    def _values_of(self, name: str) -> Weights | Blend:
+        if self.strength != 1 and name in self.trained_names:
+            return Blend(self._trained, self.base, self.strength)
+        return self._weights_with(name)
 
     def _weights_with(self, name: str) -> Weights:
         """Return the trained weights if they hold this tensor, and otherwise the base's."""

@@ -182,7 +182,13 @@ def _ready_to_sample(
 
 
 def export(
-    folder: Path, to: str | None, save: str, format: str, rank: int | None = None, hardware: Hardware | None = None
+    folder: Path,
+    to: str | None,
+    save: str,
+    format: str,
+    rank: int | None = None,
+    hardware: Hardware | None = None,
+    strength: float = 1.0,
 ) -> str:
     """Export a run's checkpoint, and return the path. With `hardware`, an extracted adapter is also validated."""
     files = RunFolder(folder)
@@ -192,11 +198,12 @@ def export(
     elif places.is_read_only(folder):
         raise InputError(f"{folder} is read-only. Name a new path to export to.")
     else:
-        target = files.path / default_file_name(format)
+        target = files.path / default_file_name(format, strength)
         require_own_export(files, target)
 
     trained = TrainedRun(files)
-    exporting.export(trained.family, trained.recipe, checkpoint.result_files, target, format, checkpoint.step, rank)
+    saved = checkpoint.result_files
+    exporting.export(trained.family, trained.recipe, saved, target, format, checkpoint.step, rank, strength)
     if not to and target.is_file():  # One file has no manifest beside it, so this event marks it as nbmem's own.
         files.log("export", file=target.name, step=checkpoint.step)
     if format == "lora" and not trained.recipe.lora:
@@ -232,11 +239,11 @@ def _validate_extracted(trained: TrainedRun, checkpoint: Checkpoint, folder: Pat
     write_record(extraction, folder / Extraction.NAME)
 
 
-def merge(recipe: Recipe, trained: str, to: str, format: str) -> str:
+def merge(recipe: Recipe, trained: str, to: str, format: str, strength: float = 1.0) -> str:
     """Put exported tensors, a delta or an adapter back into the recipe's model, and write that to `to`."""
     family = exporting.family_to_merge(recipe, Path(trained))
     family.task.setup(data_if_any(recipe).training)
-    exporting.export(family, recipe, [Path(trained)], Path(to), format)
+    exporting.export(family, recipe, [Path(trained)], Path(to), format, strength=strength)
     return to
 
 

@@ -40,7 +40,7 @@ def test_a_new_file_is_a_new_format_for_its_families(with_npz, tiny, train_here)
     run = train_here(tiny("language").replace(lora=2, steps=1, sample_share=0))
     assert jobs.export(run.folder, None, "last", "npz") == str(run.folder / "npz.npz")
     np.testing.assert_equal(dict(np.load(run.folder / "npz.npz")), load_file(run.model / "model.safetensors"))
-    assert formats.formats_of("language").keys() - formats.formats_of("whisper").keys() == {"npz"}
+    assert formats.formats_of("language").keys() - formats.formats_of("whisper").keys() >= {"npz"}
     with pytest.raises(InputError, match=r"cannot be exported as npy\. Did you mean npz"):
         jobs.export(run.folder, None, "last", "npy")
 

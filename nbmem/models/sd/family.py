@@ -121,10 +121,6 @@ class SdExporter(PipelineExporter):
 
     model: SdModel
     lora_component = "unet"
-    formats: ClassVar = {
-        "comfyui": "One checkpoint with the VAE and the text encoders, in the original layout, which ComfyUI loads.",
-        "comfyui-fp16": "The same, all in fp16.",
-    }
 
     def export_as(self, format: str, path: Path, weights: ExportedWeights) -> None:
         dtype = torch.float16 if format == "comfyui-fp16" else None

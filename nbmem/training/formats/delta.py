@@ -16,7 +16,7 @@ def write(file: Path, family: "Family", weights: "SavedWeights") -> None:
         raise InputError(
             "All that was trained is an adapter, which is smaller still. Use `format=lora`.", setting="format"
         )
-    if weights.is_delta and len(weights.saved) == 1:
+    if weights.is_delta and len(weights.saved) == 1 and weights.strength == 1:
         weights.copy_saved_file(file)
         return
     specs = {name: weights.spec(name) for name in weights.trained_names}
@@ -29,4 +29,5 @@ FORMAT = ExportFormat(
     help="The change from the base model in 4 bits, as one file. `nbmem merge` makes the model of it.",
     write=write,
     suffix=".safetensors",
+    suits=lambda recipe, source: not recipe.lora,
 )

@@ -24,7 +24,7 @@ def write(file: Path, family: "Family", weights: "SavedWeights") -> None:
             setting="format",
         )
     specs = {name: weights.spec(name) for name in weights.trained_names}
-    write_tensors(file, specs, weights.read, metadata=weights.header())
+    write_tensors(file, specs, weights.slices, metadata=weights.header())
 
 
 FORMAT = ExportFormat(
@@ -32,4 +32,5 @@ FORMAT = ExportFormat(
     help="The trained tensors alone, as one file. `nbmem merge` makes the model of it.",
     write=write,
     suffix=".safetensors",
+    suits=lambda recipe, source: not recipe.lora,
 )
