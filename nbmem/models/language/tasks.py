@@ -98,7 +98,7 @@ class TaskForData:
         self._model.reload(head_weight)
         self._model.adapted_rows = self._processor.untrained_control_ids()
         decided = {"task": self._suitable_name(examples), "head": head_weight, "lora_rows": self._model.adapted_rows}
-        return dataclasses.asdict(traits) | decided
+        return dataclasses.asdict(traits) | decided | {"packs": self._model.packs({})}
 
     def _restore(self, examples: Sequence[Example], stored: Mapping[str, Any]) -> dict[str, Any]:
         """Follow what a run has stored. The base's weights may be gone by now, so they are not looked at."""
@@ -109,5 +109,7 @@ class TaskForData:
             raise InputError(f"This run trains the task {record['task']}, which this nbmem lacks. Upgrade nbmem.")
         self._processor.setup(DataTraits(record["chats"], record["thinks"], record["has_system"], record["date"]))
         self._model.reload(record["head"])
+        if self._model.pack == "auto":
+            self._model.pack = record.get("packs", False)
         self._model.adapted_rows = record["lora_rows"]
         return record
