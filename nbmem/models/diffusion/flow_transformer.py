@@ -95,10 +95,6 @@ class TransformerExporter(PipelineExporter):
 
     model: FlowTransformer
     lora_component = "transformer"
-    formats: ClassVar = {
-        "comfyui": "The transformer as one file in its original layout, which ComfyUI loads.",
-        "comfyui-fp8": "The same at half the size, with its matrices rounded to 8 bits.",
-    }
 
     def export_as(self, format: str, path: Path, weights: ExportedWeights) -> None:
         self.model.layout.write(path, weights, fp8=format == "comfyui-fp8")
