@@ -52,6 +52,13 @@ class Model(ABC):
     def network(self) -> NetworkSpec:
         """Return how to build and load the network. A forecast calls this, so it must download no weights."""
 
+    def unused_parts(self) -> list[str]:
+        """Return the names of the submodules that never run, such as a vision tower when the data is text.
+
+        They are neither trained nor loaded. The export takes their weights from the base.
+        """
+        return []
+
     def blocks(self, model: Any) -> list[nn.Module]:
         """Return the repeated blocks in the order in which they run. No block may contain another.
 

@@ -42,7 +42,8 @@ def build_model(layout: Layout, plan: Plan, device: Device, read: Callable[[str]
 def build_frozen_as_asked(family: Family, recipe: Recipe) -> nn.Module:
     """Build the network without weights, with only what `train` selects trainable, and with any LoRA adapters."""
     model = build_empty(family.model.network())
-    freeze(model, recipe.train, family.model.blocks(model), family.spec.splits, family.model.never_trained)
+    never_trained = [*family.model.never_trained, *family.model.unused_parts()]
+    freeze(model, recipe.train, family.model.blocks(model), family.spec.splits, never_trained)
     if recipe.lora:
         add_adapters(model, recipe, family.model.blocks(model), family.spec.splits)
     return model
@@ -86,6 +87,7 @@ def lay_out(family: Family, model: nn.Module, recipe: Recipe) -> Layout:
         for encoder, is_cached in zip(family.task.encoders(), cached_encoders(family, model, recipe), strict=True)
         if is_cached and isinstance(encoder.part, str)
     ]
+    absent += [model.get_submodule(name) for name in family.model.unused_parts()]
     inside_absent = {inner for module in absent for inner in module.modules()}
     fp32_layers, fp32_streams = _fp32_needs(family.model.network(), recipe, recipe.fp32_layers)
     return Layout(

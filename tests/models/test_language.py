@@ -45,7 +45,15 @@ ARCHITECTURES = {
     "phi3": {"num_key_value_heads": 2},
     "gpt2": {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0},
 }
-RELEASES = [model.name for model in catalog.families()["language"].models]
+WITH_REFERENCE = (
+    "smollm2-",
+    "qwen3-0",
+    "qwen3-1",
+    "qwen3-4",
+    "qwen3-8",
+    "llama-",
+)  # Their released configs are in ../shared.
+RELEASES = [model.name for model in catalog.families()["language"].models if model.name.startswith(WITH_REFERENCE)]
 
 
 @pytest.fixture

@@ -8,10 +8,13 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from nbmem.models.exporter import ExportedWeights, Exporter
-from nbmem.models.language.model import CausalModel
+from nbmem.models.language.model import PROCESSOR_FILES, CausalModel
 from nbmem.models.language.processor import OLDER_TOKENIZER_FILES, TOKENIZER_FILES, TextProcessor
 from nbmem.models.source import Source
+from nbmem.settings import matches
 
 
 class LanguageExporter(Exporter):
@@ -27,22 +30,47 @@ class LanguageExporter(Exporter):
 
     def export(self, folder: Path, weights: ExportedWeights) -> None:
         self.export_beside_adapter(folder)
-        architecture = self._model.architecture
-        dtype = str(weights.dtype).removeprefix("torch.")
-        config = architecture.stated | {"dtype": dtype, "torch_dtype": dtype, "use_cache": True}
-        config["architectures"] = [architecture.model_class.__name__]
-        config.pop("auto_map", None)
-        _write_json(folder / "config.json", config)
-        weights.write(folder / "model.safetensors")
+        _write_json(folder / "config.json", self._config(weights))
+        extra = {name: read() for name, (_, read) in self._model.tensors_beside_network().items()}
+        weights.write(folder / "model.safetensors", extra=extra)
 
     def export_beside_adapter(self, folder: Path) -> None:
         """Write the tokenizer with the trained template, and a generation config that stops where training did."""
         self._write_tokenizer(folder)
         _write_json(folder / "generation_config.json", self._generation_config())
 
+    def _config(self, weights: ExportedWeights) -> dict[str, Any]:
+        architecture = self._model.architecture
+        dtype = str(self._dtype_to_load_in(weights)).removeprefix("torch.")
+        dtypes = {"dtype": dtype, "torch_dtype": dtype}
+        config = architecture.stated | dtypes | {"architectures": [architecture.model_class.__name__]}
+        config.pop("auto_map", None)
+        if not architecture.has_towers:
+            return config | {"use_cache": True}
+        for name in architecture.config.sub_configs:
+            if config.get(name):
+                config[name] = config[name] | dtypes
+        config["text_config"] = config.get("text_config", {}) | {"use_cache": True}
+        return config
+
+    def _dtype_to_load_in(self, weights: ExportedWeights) -> torch.dtype:
+        """Return the widest dtype of the matrices that were in use, or fp32 for fp16 ones that overflow on their own.
+
+        Vectors do not count, because a release may keep a few in fp32 that transformers then loads in 16 bits.
+        """
+        unused = self._model.unused_parts()
+        specs = [weights.spec(name) for name in weights.names if not matches(name, unused)]
+        dtypes = [dtype for dtype, shape in specs if dtype.is_floating_point and len(shape) > 1]
+        # Of the two 16-bit types fp16 has more precision, which bf16 would round the training out of.
+        dtype = max(dtypes, key=lambda dtype: (dtype.itemsize, dtype == torch.float16))
+        if dtype == torch.float16 and self._model.architecture.fp32_layers:
+            return torch.float32
+        return dtype
+
     def _write_tokenizer(self, folder: Path) -> None:
         processor = self._processor
-        for name in (*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES):
+        of_towers = PROCESSOR_FILES if self._model.architecture.has_towers else ()
+        for name in (*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES, *of_towers):
             released = self.source.local(name)
             if released:
                 shutil.copyfile(released, folder / name)

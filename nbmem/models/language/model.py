@@ -6,22 +6,25 @@ pictures, can serve the same tasks by overriding `hidden_states` and `packs`.
 
 import functools
 from collections.abc import Collection, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
-from nbmem.memory.torch_compat import on_host
 from nbmem.memory.weight_files import open_weights
 from nbmem.models.language import packing, vocabulary_weights
 from nbmem.models.language.architecture import Architecture, name_of
 from nbmem.models.language.embedding import take_tied_weight
-from nbmem.models.model import Model, NetworkSpec, Stored, Tensors
+from nbmem.models.model import Model, NetworkSpec, Stored, Tensors, find_blocks
 from nbmem.models.source import Source
 
 IGNORED = -100  # The label of a token that is not trained.
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention")
+# What prepares the towers' inputs. The export of a model with towers has them, whatever it was trained on.
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json")
+ATTENTION_NAMES = ("self_attn", "attn", "attention", "self_attention", "linear_attn")
+MLP_NAMES = ("mlp", "feed_forward")
 
 # Where the head's weight comes from, if the config ties it to the embedding:
 #   own            the files hold a head that differs from the embedding, so it is untied, as transformers does
@@ -34,6 +37,8 @@ HeadWeight = Literal["own", "tied", "as configured"]
 class CausalModel(Model):
     """Any causal language model of transformers' that `Architecture` accepts."""
 
+    reads_pictures = False
+
     def __init__(self, source: Source, *, packs: bool | Literal["auto"]) -> None:
         self._source = source
         self.pack = packs  # The option. A stored run that began without packing turns `auto` off.
@@ -44,7 +49,9 @@ class CausalModel(Model):
     def architecture(self) -> Architecture:
         """Return the checked config. Until config.json is downloaded, the catalog's copy is used."""
         stated = self._source.config("config.json")
-        architecture = Architecture(self._source.name, stated, has_own_head=self._head_weight == "own")
+        architecture = Architecture(
+            self._source.name, stated, has_own_head=self._head_weight == "own", reads_pictures=self.reads_pictures
+        )
         if self.pack is True:
             architecture.check_packing()
         return architecture
@@ -60,19 +67,31 @@ class CausalModel(Model):
         return NetworkSpec(
             name="language model",
             build=self._build,
-            weight_files=lambda: self._source.weight_files(*WEIGHT_FILES),
+            weight_files=self._weight_files,
             convert=self._convert,
             fp32_layers=self.architecture.fp32_layers,
         )
+
+    def unused_parts(self) -> list[str]:
+        return self.architecture.towers
+
+    def blocks(self, model: Any) -> list[nn.Module]:
+        return find_blocks(model.get_decoder())
 
     def nested_blocks(self, model: Any) -> list[nn.Module]:
         return self._children_of_blocks(model, ATTENTION_NAMES)
 
     def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
-        return [[mlp] for mlp in self._children_of_blocks(model, ["mlp"])]
+        return [[mlp] for mlp in self._children_of_blocks(model, MLP_NAMES)]
 
     def _children_of_blocks(self, model: Any, names: Collection[str]) -> list[nn.Module]:
         return [child for block in self.blocks(model) for name, child in block.named_children() if name in names]
+
+    def _weight_files(self) -> list[Path]:
+        if self.architecture.has_towers:
+            for name in PROCESSOR_FILES:  # Now, so that the export needs no network.
+                self._source.fetch(name)
+        return self._source.weight_files(*WEIGHT_FILES)
 
     def _build(self) -> nn.Module:
         network = self.architecture.build()
@@ -89,6 +108,17 @@ class CausalModel(Model):
             _, head_name = self._vocabulary_names
             wanted[head_name] = None
         return self.architecture.rename(stored, wanted)
+
+    def tensors_beside_network(self) -> dict[str, Stored]:
+        """Return what the files of a model with towers hold for other libraries, and transformers does not load.
+
+        Those are Qwen3.5's layer that drafts further tokens, and the keys and values that Gemma 4 never computes.
+        """
+        if not self.architecture.has_towers or self._source.random_weights:
+            return {}
+        names = self.architecture.skeleton.state_dict().keys()
+        stored = {key: tensor for file in self._weight_files() for key, tensor in open_weights(file).items()}
+        return {key: one for key, one in stored.items() if self.architecture.name_in_network(key, names) not in names}
 
     # The forward pass.
 
@@ -157,7 +187,6 @@ class CausalModel(Model):
     @functools.cached_property
     def _vocabulary_names(self) -> tuple[str, str]:
         """Return the names of the embedding's weight and of the head's."""
-        with on_host(), torch.device("meta"):
-            network = self.architecture.model_class(self.architecture.config)
+        network = self.architecture.skeleton
         embedding = name_of(network.get_input_embeddings(), network)
         return f"{embedding}.weight", f"{name_of(network.get_output_embeddings(), network)}.weight"

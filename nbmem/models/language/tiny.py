@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from transformers import LlamaConfig, LlamaForCausalLM
 
@@ -15,10 +16,16 @@ TEMPLATE = (
 NUMBERS = ("zero", "one", "two", "three", "four")
 
 
-def write_tiny(folder: Path) -> Recipe:
-    """Write the model and twenty sums into a folder, and return a recipe that trains it for four steps."""
+def tiny_tokenizer() -> Any:
+    """Return a tokenizer of bytes, with a chat template and its tokens."""
     tokenizer = byte_tokenizer("</s>", "<|end|>", "<|system|>", "<|user|>", "<|assistant|>")
     tokenizer.chat_template = TEMPLATE
+    return tokenizer
+
+
+def write_tiny(folder: Path) -> Recipe:
+    """Write the model and twenty sums into a folder, and return a recipe that trains it for four steps."""
+    tokenizer = tiny_tokenizer()
     tokenizer.save_pretrained(folder / "model")
     config = LlamaConfig(
         vocab_size=len(tokenizer),
