@@ -15,6 +15,7 @@ from nbmem.models import catalog
 from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.runs.base_pin import BasePin
 from nbmem.runs.folder import Export, RunFolder
+from nbmem.runs.own_files import ADAPTER_CONFIG
 from nbmem.runs.record import RunRecord
 from nbmem.settings import Trait
 from nbmem.version import __version__
@@ -23,7 +24,7 @@ from nbmem.version import __version__
 _LIBRARIES = {
     "model_index.json": "diffusers",
     "pytorch_lora_weights.safetensors": "diffusers",
-    "adapter_config.json": "peft",
+    ADAPTER_CONFIG: "peft",
     "train.yaml": "wenet",
     "config.json": "transformers",
     "vocab.txt": "f5-tts",

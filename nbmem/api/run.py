@@ -20,6 +20,7 @@ from nbmem.recipe import SETTINGS
 from nbmem.runs import checkpoints, estimate
 from nbmem.runs.folder import Extraction, RunFolder, Sample, read_record
 from nbmem.runs.record import RunRecord
+from nbmem.training.formats import STRENGTH, formats_for
 
 if TYPE_CHECKING:
     from nbmem.ui.comparison import Comparison
@@ -194,6 +195,11 @@ class Run(RunRecord):
 
     # Keeping the result.
 
+    @property
+    def formats(self) -> dict[str, str]:
+        """The formats that `export` can write for this run, each with a line on what it is and where it loads."""
+        return {name: one.help for name, one in formats_for(self.recipe).items()}
+
     def export(
         self,
         to: str | os.PathLike | None = None,
@@ -201,16 +207,19 @@ class Run(RunRecord):
         save: int | str = "result",
         format: str = "model",
         rank: int | None = None,
+        strength: float | None = None,
     ) -> Path:
         """Write a kept checkpoint for other libraries to load, into the run's folder or to the new path `to`.
 
         `save` is the checkpoint's step, or `last`, `best` or `result`. From a full fine-tune, the format `lora`
         extracts the nearest adapter of this `rank`, and prints how much of the fall in validation loss it keeps.
+        `strength`, such as 0.7, writes the base plus that share of the change, and never over the run's own result.
         """
         target = None if to is None else Path(to).expanduser().absolute()
         if target and os.path.lexists(target):
             raise InputError(f"{to} exists already. Name a new path, so that nothing is overwritten.")
         arguments = {"save": str(save), "format": format, "rank": SETTINGS["lora"].read("rank", rank)}
+        arguments["strength"] = STRENGTH.read("strength", strength)
         extracts_adapter = format == "lora" and not self.recipe.lora
         if extracts_adapter and self.status != "running":  # Validating the adapter needs the device.
             client.chatter.close()
