@@ -39,6 +39,7 @@ class Estimate:
     reasons: list[str]  # Why each `auto` became what it did.
     advice: list[str]  # What to change. If the run does not fit, the verdict comes first.
     sessions: int = 1  # How many starts the run takes, if `session_hours` pauses it.
+    offloaded_bytes: int = 0  # What waits in host RAM or on the disk, and so is not in `peak_bytes`.
 
     def to_dict(self) -> dict[str, Any]:
         """Return the estimate as values that JSON can hold."""
@@ -58,11 +59,13 @@ class Estimate:
         time = f"{format_seconds(self.seconds_per_step)} a step, {format_seconds(self.total_seconds)} in all"
         if self.sessions > 1:
             time += f", over {self.sessions:,} sessions"
+        offloaded = [("offloaded", format_bytes(self.offloaded_bytes))] if self.offloaded_bytes else []
         return [
             ("trained parameters", f"{format_count(self.trainable_parameters)} of {format_count(self.parameters)}"),
             ("GPU memory", against(self.peak_bytes + self.overhead_bytes, self.limit_bytes)),
             *((f"  {category}", format_bytes(size)) for category, size in self.breakdown.items()),
             ("  overhead", format_bytes(self.overhead_bytes)),
+            *offloaded,
             ("host RAM", against(self.host_bytes, self.host_limit_bytes)),
             ("disk", against(self.disk_bytes, self.disk_limit_bytes)),
             ("  download", format_bytes(self.download_bytes)),

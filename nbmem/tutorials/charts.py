@@ -10,7 +10,7 @@ from matplotlib.axes import Axes
 from nbmem.api import launch
 from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
-from nbmem.ui.elements import COLOURS, bar, div, heading, legend, page, plain, quiet
+from nbmem.ui.elements import COLOURS, bar, div, heading, legend, page, quiet, title
 from nbmem.ui.plots import Chart
 from nbmem.units import CATEGORIES, format_bytes
 
@@ -23,13 +23,15 @@ class _Stage(NamedTuple):
     measured_bytes: int | None
 
 
-def curve(title: str, values: Sequence[float]) -> HTML:
+def curve(name: str, values: Sequence[float]) -> HTML:
     """Plot one value for each step."""
 
     def draw(axes: Axes) -> None:
         axes.plot(range(1, len(values) + 1), values, color=COLOURS["weights"])
 
-    return HTML(page(div("stack nbmem-narrow", heading(title), Chart(draw, 7, 2.4, is_still=True).html())))
+    return HTML(
+        page(div("stack nbmem-narrow", heading(name), Chart(draw, 7, 2.4, is_still=True, x_label="step").html()))
+    )
 
 
 def waterfall(
@@ -52,20 +54,18 @@ def waterfall(
     keys = [(name, name) for name in CATEGORIES]
     if longest_bytes > limit_bytes:
         keys.append(("limit", "what the GPU holds"))
-    title = div("title", plain(f"Tensors at their peak, on {last.hardware}"))
+    top = title(f"Memory at its peak, on {last.hardware}")
     bars = [_stage_html(stage, limit_bytes, longest_bytes) for stage in stages]
-    return HTML(page(div("stack nbmem-narrow", title, *bars, legend(keys))))
+    return HTML(page(div("stack nbmem-narrow", top, *bars, legend(keys))))
 
 
 def _stage_html(stage: _Stage, limit_bytes: int, longest_bytes: int) -> str:
     figures = f"<b>{format_bytes(stage.forecast.peak_bytes)}</b> {quiet('forecast')}"
     if stage.measured_bytes:
         figures += f" · <b>{format_bytes(stage.measured_bytes)}</b> {quiet('measured')}"
-    # The empty part of a bar reaches to the GPU's limit only if some bar does, or it would dwarf them all.
-    span_bytes = max(stage.forecast.peak_bytes, min(limit_bytes, longest_bytes))
-    stacked = bar(stage.forecast.breakdown, min(limit_bytes, span_bytes))
-    sized = f'<div style="width:{span_bytes / longest_bytes:.1%}">{stacked}</div>'
-    return f"<div>{heading(stage.label, figures)}{sized}</div>"
+    # The full width is the longest bar's and not the GPU's limit, which could dwarf them all.
+    stacked = bar(stage.forecast.breakdown, limit_bytes, whole=longest_bytes)
+    return f"<div>{heading(stage.label, figures)}{stacked}</div>"
 
 
 def vanishing_updates(update: float = 1e-4, steps: int = 2000) -> HTML:
@@ -89,6 +89,6 @@ def vanishing_updates(update: float = 1e-4, steps: int = 2000) -> HTML:
         for colour, _, values in lines:
             axes.plot(values, color=COLOURS[colour], linewidth=1.6)
 
-    title = heading(f"A weight through {steps:,} updates of {update:g}")
+    top = heading(f"A weight through {steps:,} updates of {update:g}")
     keys = legend((colour, name) for colour, name, _ in lines)
-    return HTML(page(div("stack nbmem-narrow", title, Chart(draw, 7, 2.4, is_still=True).html(), keys)))
+    return HTML(page(div("stack nbmem-narrow", top, Chart(draw, 7, 2.4, is_still=True, x_label="update").html(), keys)))

@@ -10,7 +10,8 @@ from ipywidgets import HTML, Button, HBox, VBox, Widget
 from nbmem.errors import InputError, RunError
 from nbmem.files import printable
 from nbmem.places import on_colab
-from nbmem.ui.elements import ROOT_CLASSES, STYLE, note, page, plain, quiet
+from nbmem.ui.elements import note, page, plain, quiet
+from nbmem.ui.style import PAGE_STYLE, ROOT_CLASSES, WIDGET_STYLE
 from nbmem.ui.wording import in_panel_words, label_of
 
 # Sets a setting or an option of the panel, given its name and its value as text.
@@ -110,7 +111,7 @@ class Choices:
 
 def root(*children: Widget) -> VBox:
     """Return the outermost box of an output, which carries the style sheet."""
-    box = VBox([HTML(STYLE), *children])
+    box = VBox([named(HTML(PAGE_STYLE + WIDGET_STYLE), "unseen"), *children])
     for name in ROOT_CLASSES.split():
         box.add_class(name)
     return box

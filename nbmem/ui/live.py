@@ -29,7 +29,7 @@ from nbmem.units import format_bytes, format_score, format_seconds
 # The share of one core that redrawing may take from training.
 PLOTS_CORE_SHARE = 0.022
 TEXT_CORE_SHARE = 0.004
-_NO_BAR = div("bar nbmem-thin nbmem-blank")  # So that a plot without a gauge lines up with the others.
+_NO_BAR = '<div style="height:13px"></div>'  # So that a plot without a gauge lines up with the others.
 
 
 @contextlib.contextmanager

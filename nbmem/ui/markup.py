@@ -8,7 +8,7 @@ from typing import Any
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import Sample
 from nbmem.ui import media
-from nbmem.ui.elements import div, folded, gauge, heading, note, page, plain, quiet, sizes_legend, table
+from nbmem.ui.elements import bar, div, folded, gauge, heading, note, page, plain, quiet, sizes_legend, table, title
 from nbmem.ui.plots import Chart, draw_timeline
 from nbmem.ui.terminal import WORST_TITLE, shortened
 from nbmem.units import format_bytes, format_count, format_score, format_seconds
@@ -18,22 +18,29 @@ METRIC_NAMES = {"loss": "Validation loss", "wer": "Word error rate", "cer": "Cha
 
 def estimate_html(estimate: Estimate) -> str:
     """Return a whole forecast as an output of its own."""
-    title = div("title", plain(f"Forecast for {estimate.recipe.model} on {estimate.hardware}"))
+    top = title(f"Forecast for {estimate.recipe.model} on {estimate.hardware}")
     left = div("stack", verdict_html(estimate), costs_html(estimate))
     right = div("stack", step_html(estimate, is_still=True))
-    return page(title, div("row", left, right))
+    return page(top, div("row", left, right))
 
 
 def memory_title(estimate: Estimate | None) -> str:
     """Return the title for the memory that tensors take. Only on a known GPU is that called GPU memory."""
-    return "GPU memory" if estimate and "CPU" not in estimate.hardware else "Tensor memory"
+    if not estimate:
+        return "Memory for training"
+    return "Memory for training, with no GPU" if "CPU" in estimate.hardware else "GPU memory"
 
 
 def peak_html(estimate: Estimate, remark: str = "") -> str:
-    """Return the bar of the forecast peak, by category. `remark` follows its title."""
-    title = memory_title(estimate) + remark
+    """Return the bar of the forecast peak, by category, and one of what is offloaded. `remark` follows its title."""
     sizes_bytes = estimate.breakdown | {"overhead": estimate.overhead_bytes}
-    return f"<div>{gauge(title, sizes_bytes, estimate.limit_bytes)}{sizes_legend(sizes_bytes)}</div>"
+    html = gauge(memory_title(estimate) + remark, sizes_bytes, estimate.limit_bytes) + sizes_legend(sizes_bytes)
+    offloaded_bytes = estimate.offloaded_bytes
+    if offloaded_bytes:
+        place = "host RAM or the disk" if estimate.recipe.offload == "disk" else "host RAM"
+        html += heading(f"Offloaded to {place}, which is slower", f"<b>{format_bytes(offloaded_bytes)}</b> more")
+        html += bar({"offloaded": offloaded_bytes}, max(offloaded_bytes, estimate.limit_bytes))
+    return f"<div>{html}</div>"
 
 
 def verdict_html(estimate: Estimate) -> str:
@@ -49,6 +56,8 @@ def costs_html(estimate: Estimate) -> str:
     host = gauge("Host RAM", {"overhead": estimate.host_bytes}, estimate.host_limit_bytes, thin=True)
     disk = gauge("Disk", {"overhead": estimate.disk_bytes}, estimate.disk_limit_bytes, thin=True)
     time = f"{format_seconds(estimate.seconds_per_step)} a step, {format_seconds(estimate.total_seconds)} in all"
+    if estimate.sessions > 1:
+        time += f", over {estimate.sessions:,} sessions"
     download = format_bytes(estimate.download_bytes) if estimate.download_bytes else "nothing"
     result = format_bytes(estimate.result_bytes)
     facts = {

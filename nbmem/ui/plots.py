@@ -5,7 +5,6 @@ import math
 import re
 import statistics
 import threading
-from base64 import b64encode
 from collections.abc import Callable, Sequence
 from operator import itemgetter
 from pathlib import Path
@@ -22,10 +21,11 @@ from PIL import Image
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.history import Event, History
 from nbmem.runs.record import RunRecord
-from nbmem.ui.elements import COLOURS, rank_colour
+from nbmem.ui.elements import COLOURS, picture_html, rank_colour
 from nbmem.units import CATEGORIES, GIB, MIB, Breakdown, total_bytes
 
 STILL_DPI = 130
+PAGE_DPI = 90  # Sets the width of a still plot where there is no style sheet.
 MOST_POINTS = 150  # A longer run is drawn in stretches of several steps, so that redrawing does not slow.
 INK = "#24292f"  # In a notebook, the page's own text colour takes its place.
 LIMIT_IN_VIEW = 3  # A limit above this many times the peak would flatten the plot, so it is not drawn.
@@ -40,20 +40,32 @@ class Chart:
     """
 
     def __init__(
-        self, draw: Callable[..., None], width_in: float = 4.3, height_in: float = 2.3, *, is_still: bool = False
+        self,
+        draw: Callable[..., None],
+        width_in: float = 4.3,
+        height_in: float = 2.3,
+        *,
+        is_still: bool = False,
+        x_label: str = "",
+        y_label: str = "",
     ) -> None:
         self._draw = draw
         self._is_still = is_still
         self._figure = Figure((width_in, height_in), frameon=False, layout="none")  # type: ignore[arg-type]
         # The margins, in inches, leave room for the ticks' labels.
-        left = 0.72 / width_in
-        bottom = 0.26 / height_in
+        left = (0.86 if y_label else 0.72) / width_in
+        bottom = (0.46 if x_label else 0.26) / height_in
         with _drawing:
             self._axes = _styled(self._figure.add_axes((left, bottom, 0.96 - left, 0.96 - bottom), facecolor="none"))
             # Otherwise each drawing measures every tick, to place a title and labels that are not there.
             self._axes.set_title("", y=1)
             for axis in (self._axes.xaxis, self._axes.yaxis):
                 axis.set_label_coords(0, 0)
+            label: dict[str, Any] = {"color": INK, "fontsize": 10, "parse_math": False}
+            if x_label:
+                self._figure.text((left + 0.96) / 2, 0.01, x_label, ha="center", va="bottom", **label)
+            if y_label:
+                self._figure.text(0.005, (bottom + 0.96) / 2, y_label, rotation=90, ha="left", va="center", **label)
 
     def html(self, *arguments: Any) -> str:
         """Draw the plot anew from these arguments, and return it as HTML."""
@@ -84,9 +96,8 @@ def _png_html(figure: Figure) -> str:
     figure.set_dpi(STILL_DPI)
     pixels, size = FigureCanvasAgg(figure).print_to_buffer()
     on_white = Image.alpha_composite(Image.new("RGBA", size, "white"), Image.frombytes("RGBA", size, pixels))
-    file = io.BytesIO()
-    on_white.convert("RGB").quantize(64).save(file, "PNG")  # Few colours keep the saved notebook small.
-    return f'<img class="nbmem-plot" alt="A plot" src="data:image/png;base64,{b64encode(file.getvalue()).decode()}">'
+    few_colours = on_white.convert("RGB").quantize(64)  # They keep the saved notebook small.
+    return picture_html(few_colours, "plot", "A plot", width=round(figure.get_figwidth() * PAGE_DPI))
 
 
 # Memory.
@@ -163,6 +174,17 @@ def draw_losses(axes: Axes, histories: Sequence[History]) -> None:
     for index, history in enumerate(histories):
         colour = rank_colour(index)
         drawn += _plot_loss(axes, history.steps, history.scores, colour, colour)
+    _scale_losses(axes, drawn)
+    _scale_steps(axes, max((history.steps for history in histories), key=len), None)
+
+
+def draw_validation_losses(axes: Axes, histories: Sequence[History]) -> None:
+    """Draw the validation losses of several runs, each in its own colour."""
+    drawn: list[float] = []
+    for index, history in enumerate(histories):
+        losses = {step: loss for step, loss in history.validation_losses.items() if loss is not None}
+        axes.plot(list(losses), list(losses.values()), "o-", color=rank_colour(index), markersize=4, clip_on=False)
+        drawn += losses.values()
     _scale_losses(axes, drawn)
     _scale_steps(axes, max((history.steps for history in histories), key=len), None)
 

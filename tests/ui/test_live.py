@@ -32,9 +32,10 @@ def made_up_steps(count):
 
 
 def colours_in(markup):
-    """Of the first picture."""
-    picture = Image.open(io.BytesIO(base64.b64decode(re.search('image/png;base64,([^"]+)', markup)[1])))
-    return {"#{:02x}{:02x}{:02x}".format(*rgb) for _, rgb in picture.convert("RGB").getcolors(2**24)}
+    """Of all its plots."""
+    found = re.findall('class="nbmem-plot"[^>]*image/png;base64,([^"]+)', markup)
+    plots = [Image.open(io.BytesIO(base64.b64decode(one))).convert("RGB") for one in found]
+    return {"#{:02x}{:02x}{:02x}".format(*rgb) for plot in plots for _, rgb in plot.getcolors(2**24)}
 
 
 def test_a_finished_run_shows_its_metrics_samples_and_folder(tiny, train_here):
