@@ -28,7 +28,7 @@ from nbmem.runs.record import RunRecord
 from nbmem.runs.stored_plan import StoredPlan, asked_recipe
 from nbmem.settings import Trait, check_patterns
 
-ABSURD_LR = 1.0  # Each step would move every parameter by more than the size of most.
+ABSURD_LR = 0.05  # Each step would move every parameter by more than the size of most.
 
 # Any run.
 
@@ -68,7 +68,7 @@ def check_learning_rate(recipe: Recipe) -> None:
     """Raise if the learning rate can only be a slip, such as 3e4 for 3e-4."""
     if recipe.lr == "auto" or recipe.lr < ABSURD_LR:
         return
-    message = f"`lr={recipe.lr:g}` would ruin the model in its first step: the default is {_spec_of(recipe).lr:g}."
+    message = f"`lr={recipe.lr:g}` would ruin the model in its first steps: the default is {_spec_of(recipe).lr:g}."
     digits, exponent = f"{recipe.lr:e}".split("e")
     if 3 <= int(exponent) <= 7:  # With a minus sign, these exponents are those of common learning rates.
         message += f" Did you mean {float(digits):g}e-{int(exponent)}?"
