@@ -1,5 +1,7 @@
 """Sizes, counts, times and metrics, written as people read them."""
 
+from nbmem.metrics import metric_named
+
 KIB = 2**10
 MIB = 2**20
 GIB = 2**30
@@ -50,12 +52,8 @@ def format_seconds(seconds: float) -> str:
 
 
 def format_score(name: str, value: float | None) -> str:
-    """Write a metric: an error rate as a percentage, and any other as a number. None stands for NaN or infinity."""
-    if value is None:
-        return "not finite"
-    if name in ("wer", "cer"):
-        return f"{value:.1%}"
-    return f"{value:.4g}"
+    """Write a metric: a share as a percentage, and any other as a number. None stands for NaN or infinity."""
+    return metric_named(name).format(value)
 
 
 def counted(count: int, noun: str) -> str:

@@ -18,6 +18,7 @@ from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.own_files import ADAPTER_CONFIG
 from nbmem.runs.record import RunRecord
 from nbmem.settings import Trait
+from nbmem.ui.terminal import drift_text
 from nbmem.version import __version__
 
 # The library that loads an export, by a file that only its exports have. The first that is found counts.
@@ -55,6 +56,7 @@ def model_card(run: RunRecord, name: str, export_folder: Path | None = None) -> 
     sections = [
         _front_matter(base, library, recipe.random_weights),
         f"# {name}",
+        _verdict(run, step),
         _origin(base, step, recipe.random_weights),
         _results_table(run, step),
         _versions(run),
@@ -112,6 +114,17 @@ def _origin(base: BasePin, step: int | None, has_random_weights: bool) -> str:
         sentences.append(f"That model comes from `{base.root}`.")
     licence = (base.licence or "as its publisher states").rstrip(".")
     sentences.append(f"The base model's licence applies to these weights: {licence}.")
+    return " ".join(sentences)
+
+
+def _verdict(run: RunRecord, step: int | None) -> str:
+    """Return the verdict on the weights of `step`, and what they forgot. It is empty if they were not validated."""
+    history = run.history
+    if not step or step not in history.scores:
+        return ""
+    sentences = [str(history.judgement_at(step))]
+    if history.forgetting and step == history.result_step:
+        sentences.append(drift_text(history.forgetting["drift"]))
     return " ".join(sentences)
 
 

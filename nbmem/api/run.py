@@ -7,20 +7,23 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbmem import hardware, places, questions
 from nbmem.api import client
+from nbmem.api.evaluation import Evaluation, MetricLike, evaluation_from, read_metrics
 from nbmem.errors import InputError, error_from
+from nbmem.metrics import METRICS
 from nbmem.places import in_notebook
-from nbmem.recipe import SETTINGS
+from nbmem.recipe import SETTINGS, Recipe
 from nbmem.runs import checkpoints, estimate
 from nbmem.runs.folder import Extraction, RunFolder, Sample, read_record
 from nbmem.runs.record import RunRecord
 from nbmem.training.formats import STRENGTH, formats_for
+from nbmem.ui.terminal import status_line
 
 if TYPE_CHECKING:
     from nbmem.ui.comparison import Comparison
@@ -68,7 +71,10 @@ class Run(RunRecord):
 
     def to_dict(self) -> dict[str, Any]:
         """Return the run's summary, as `--json` prints it."""
+        judgement = self.judgement
         return {
+            "verdict": self.verdict,
+            "judgement": judgement.to_dict() if judgement else None,
             "recipe": self.recipe.to_dict(),
             "status": self.status,
             "steps": self.steps,
@@ -82,6 +88,9 @@ class Run(RunRecord):
             "model": str(self.model) if self.model else None,
             "model_step": self.model_step,
             "result": str(self.result) if self.result else None,
+            "answers": self.answers,
+            "forgetting": self.forgetting,
+            "strengths": self.strengths,
             "worst": self.worst,
             "error": self.error,
             "backup": self.backup,
@@ -166,6 +175,32 @@ class Run(RunRecord):
         return cause
 
     # Trying the result.
+
+    def evaluate(
+        self,
+        data: str | os.PathLike | None = None,
+        metrics: MetricLike | Iterable[MetricLike] | None = None,
+        *,
+        on_progress: Callable[[str], None] | None = None,
+    ) -> Evaluation:
+        """Score the base model and the result so far on `data`, or else on the run's validation examples.
+
+        A metric is a name, or a function of the label and the output. The first decides the verdict. By default they
+        are chosen from the data. Nothing that the run has recorded changes.
+        """
+        asked = read_metrics(metrics)
+        built_in = [metric.name for metric in asked if metric.name in METRICS]
+        arguments = {
+            "data": None if data is None else Recipe(validation_data=data).validation_data,
+            "metrics": built_in,
+            "needs_outputs": len(built_in) < len(asked),
+            "hardware": self._free_hardware(),
+        }
+        client.chatter.close()
+        with status_line(on_progress) as show:
+            return evaluation_from(
+                client.ask_once("evaluate", on_progress=show, folder=self.folder, **arguments), asked
+            )
 
     def sample(self, *inputs: str | os.PathLike) -> Samples:
         """Try the result so far on files or prompts, whichever the model takes. With none, it picks a few itself."""

@@ -15,22 +15,41 @@ from pathlib import Path
 from nbmem.data.examples import Example, Listing
 from nbmem.seeds import seed_for
 from nbmem.units import counted
+from nbmem.verdict import FEWEST_TO_TELL
 
 VALIDATION_SHARE = 0.05
 FEWEST_EXAMPLES = 2  # The loss on one example says more about that example than about the model.
-MOST_EXAMPLES = 64
+SPARE_SHARE = 0.2  # What a small set gives up, so that a verdict can tell.
+ENOUGH_EXAMPLES = 50  # They tell a gain of about 15 points in the share of right answers.
+MOST_EXAMPLES = 200
+# Pictures and videos are judged by a loss that has the same noise for both models, so fewer tell. Each costs more, too.
+ENOUGH_PICTURES = 10
+MOST_PICTURES = 64
+LARGEST_GROUP = 64  # A speaker or a recording is held out whole if it has up to this many examples.
 LARGEST_SHARE = 1 / 3  # What training gives up at most, so that whole speakers or recordings can be held out.
 
 
-def hold_out(examples: Sequence[Example]) -> tuple[list[Example], list[Example]]:
+def hold_out(examples: Sequence[Example], wanted: int | None = None) -> tuple[list[Example], list[Example]]:
     """Return the training and the validation examples, each in their given order.
 
     It prefers whole groups, such as speakers, then whole files, and else takes the last examples. There are no
-    validation examples where none can be kept apart from the rest, as with a single one.
+    validation examples where none can be kept apart from the rest, as with a single one. `wanted` is about how
+    many to hold out, by default as many as suit the data.
     """
     if len(examples) < 2:
         return list(examples), []
-    wanted = _wanted_count(len(examples))
+    if wanted:
+        return _split(examples, wanted)
+    wanted = _wanted_count(examples)
+    while True:
+        training, validation = _split(examples, wanted)
+        # Each held-out example takes its relatives with it, which may come to far more than was wanted.
+        if wanted == 1 or 0 < len(validation) <= max(wanted, LARGEST_SHARE * len(examples)):
+            return training, validation
+        wanted //= 2
+
+
+def _split(examples: Sequence[Example], wanted: int) -> tuple[list[Example], list[Example]]:
     # Files go by their names without the folder that they share, so that a copy of the data elsewhere splits alike.
     shared_length = len(os.path.commonpath({example.file for example in examples}))
     files = [example.file[shared_length:] for example in examples]
@@ -52,25 +71,33 @@ def without_leaks(listing: Listing, validation: Listing) -> Listing:
 
     If it has them all, the user means to score the training data, as when looking for wrong labels. They then stay.
     """
-    leaked = _relatives(listing.examples, validation.examples)
-    leaked |= _overlapping(listing.examples, validation.examples)
-    leaked |= _copies(listing.examples, validation.examples)
-    if not leaked:
+    shared = leaked(listing.examples, validation.examples)
+    if not shared:
         return listing
-    if len(leaked) == len(listing.examples):
+    if len(shared) == len(listing.examples):
         notice = "All of `data` is in `validation_data`, so the scores show what was memorized, not what was learned."
         return replace(listing, notices=[*listing.notices, notice])
-    kept = [example for index, example in enumerate(listing.examples) if index not in leaked]
+    kept = [example for index, example in enumerate(listing.examples) if index not in shared]
     notice = (
-        f"Training leaves out {counted(len(leaked), 'example')} that `validation_data` has too, "
-        f"such as {listing.examples[min(leaked)].place}."
+        f"Training leaves out {counted(len(shared), 'example')} that `validation_data` has too, "
+        f"such as {listing.examples[min(shared)].place}."
     )
     return replace(listing, examples=kept, notices=[*listing.notices, notice])
 
 
-def _wanted_count(count: int) -> int:
-    fewest = min(FEWEST_EXAMPLES, count // 4)
-    return min(MOST_EXAMPLES, max(math.ceil(VALIDATION_SHARE * count), fewest))
+def leaked(examples: Sequence[Example], others: Sequence[Example]) -> set[int]:
+    """Return the indices of the examples whose content `others` has too, in whole or in part."""
+    return _relatives(examples, others) | _overlapping(examples, others) | _copies(examples, others)
+
+
+def _wanted_count(examples: Sequence[Example]) -> int:
+    """Return how many examples to hold out: enough for a verdict if the data can spare them, and else very few."""
+    count = len(examples)
+    is_visual = examples[0].size != (0, 0)
+    enough, most = (ENOUGH_PICTURES, MOST_PICTURES) if is_visual else (ENOUGH_EXAMPLES, MOST_EXAMPLES)
+    spare = int(SPARE_SHARE * count)
+    fewest = min(enough, spare) if spare >= FEWEST_TO_TELL else min(FEWEST_EXAMPLES, count // 4)
+    return min(most, max(math.ceil(VALIDATION_SHARE * count), fewest))
 
 
 def _whole_groups(names: list[str], wanted: int) -> list[int]:
@@ -79,7 +106,7 @@ def _whole_groups(names: list[str], wanted: int) -> list[int]:
     for index, name in enumerate(names):
         groups[name].append(index)
     shuffled = sorted(groups, key=seed_for)
-    most_for_large_groups = max(wanted, min(MOST_EXAMPLES, int(LARGEST_SHARE * len(names))))
+    most_for_large_groups = max(wanted, min(LARGEST_GROUP, int(LARGEST_SHARE * len(names))))
     for most in (wanted, most_for_large_groups):
         held: list[int] = []
         for name in shuffled:

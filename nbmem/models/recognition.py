@@ -1,25 +1,19 @@
 """What the families that turn speech into text share: error rates, the worst clips, and transcripts as samples."""
 
-import unicodedata
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
 
-import regex
-
 from nbmem.data.audio import audio_example
 from nbmem.data.clips import Clip
+from nbmem.metrics import METRICS, ratio, scores_of, tally_outputs
 from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.sampler import Sampler
-from nbmem.models.task import Task
+from nbmem.models.task import Label, Task
 from nbmem.runs.folder import Sample, WorstExample
+from nbmem.text_scores import character_errors, is_mostly_unspaced, normalise
 
 DEFAULT_SAMPLE_COUNT = 4
-# Zero-width joiners, direction marks and apostrophes. These are deleted, whereas other punctuation becomes a space.
-_IGNORED_MARK = regex.compile(r"[\p{Default_Ignorable_Code_Point}'’]")
-_PUNCTUATION = regex.compile(r"[\p{P}\p{S}]")
-# A letter of a script that has no spaces between words. The last class is Thai, Lao, Khmer, Burmese and the like.
-UNSPACED_LETTER = regex.compile(r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Tibetan}\p{Line_Break=Complex_Context}]")
 
 
 class RecognitionTask(Task[Clip]):
@@ -35,15 +29,28 @@ class RecognitionTask(Task[Clip]):
     def dry_predict(self, trainer: LoadedModel, batch: Tensors) -> None:
         """Run the iteration of `predict` that needs most memory, on tensors that hold no values."""
 
-    def scores(self, answers: Sequence[str], examples: Sequence[Clip]) -> dict[str, float]:
-        return error_rates([clip.text for clip in examples], answers)
+    def metrics(self, examples: Sequence[Clip]) -> list[str]:
+        return _rates_for([clip.text for clip in examples])
+
+    def label(self, example: Clip) -> Label:
+        return Label(_describe_place(example), example.text, example.file)
+
+    def outputs(self, trainer: LoadedModel, examples: Sequence[Clip]) -> list[str]:
+        transcripts = []
+        for start in range(0, len(examples), trainer.batch_size):
+            transcripts += self.predict(trainer, trainer.batch(examples[start : start + trainer.batch_size]))
+        return transcripts
 
     def worst_examples(
-        self, trainer: LoadedModel, examples: Sequence[Clip], answers: Sequence[tuple[Clip, str]], count: int
+        self,
+        trainer: LoadedModel,
+        losses: Sequence[tuple[Clip, float]],
+        outputs: Sequence[tuple[Clip, str]],
+        count: int,
     ) -> list[WorstExample]:
         """Rank the clips by character error rate. In a clip of one word, any typo is a word error rate of 100%."""
         wrong = []
-        for clip, heard in answers:
+        for clip, heard in outputs:
             rate = _character_error_rate(clip.text, heard)
             if rate > 0:
                 wrong.append(WorstExample(clip.file, _describe_place(clip), clip.text, heard, "cer", rate))
@@ -73,49 +80,22 @@ class TranscriptSampler(Sampler):
         self._task.dry_predict(trainer, batch)
 
 
-def normalise(text: str, is_turkic: bool = False) -> str:
-    """Return the text in lower case, without punctuation, symbols or invisible marks.
-
-    Combining marks stay, because in many scripts they are the vowels. In Turkic languages, I is the capital of ı.
-    """
-    text = unicodedata.normalize("NFKC", _IGNORED_MARK.sub("", text)).replace("İ", "i")
-    if is_turkic:
-        text = text.replace("I", "ı")
-    text = unicodedata.normalize("NFC", text.casefold())
-    return " ".join(_PUNCTUATION.sub(" ", text).split())
-
-
 def error_rates(references: Sequence[str], hypotheses: Sequence[str]) -> dict[str, float]:
-    """Return `wer` and `cer` as fractions, or nothing if the references are all empty.
+    """Return `wer` and `cer` as fractions, with the main one first, or nothing if the references are all empty."""
+    return scores_of(tally_outputs([METRICS[name] for name in _rates_for(references)], references, hypotheses))
 
-    `cer` ignores spaces. It comes first, as the main metric, where most of the text is in a script that has none.
-    """
-    import jiwer
 
-    said = []
-    heard = []
-    for reference, hypothesis in zip(references, hypotheses, strict=True):
-        is_turkic = any(letter in reference + hypothesis for letter in "ıİ")
-        said.append(normalise(reference, is_turkic))
-        heard.append(normalise(hypothesis, is_turkic))
-    said_letters = [text.replace(" ", "") for text in said]
-    heard_letters = [text.replace(" ", "") for text in heard]
-    all_letters = "".join(said_letters)
-    if not all_letters:
-        return {}
-    wer = jiwer.wer(said, heard)
-    cer = jiwer.cer(said_letters, heard_letters)
-    if len(UNSPACED_LETTER.findall(all_letters)) > len(all_letters) / 2:
-        return {"cer": cer, "wer": wer}
-    return {"wer": wer, "cer": cer}
+def _rates_for(references: Sequence[str]) -> list[str]:
+    """Return the error rates that suit these texts. `cer` leads where most are in a script that has no spaces."""
+    if not any(map(normalise, references)):
+        return []
+    return ["cer", "wer"] if is_mostly_unspaced(references) else ["wer", "cer"]
 
 
 def _character_error_rate(reference: str, hypothesis: str) -> float:
     """Return one clip's rate. If its reference is empty, any output counts as 100% wrong."""
-    rates = error_rates([reference], [hypothesis])
-    if rates:
-        return rates["cer"]
-    return 1.0 if normalise(hypothesis) else 0.0
+    errors, characters = character_errors(reference, hypothesis)
+    return ratio((errors, characters)) if characters else float(errors > 0)
 
 
 def _describe_place(clip: Clip) -> str:

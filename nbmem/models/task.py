@@ -4,13 +4,14 @@ import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from nbmem.data.examples import Example, Listing
 from nbmem.errors import InputError
+from nbmem.metrics import Tallies
 from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
 from nbmem.runs.folder import WorstExample
 
@@ -39,6 +40,14 @@ class Encoder:
     blocks: Callable[[Any], list[nn.Module]] = lambda _: []
     # The indices of the blocks whose outputs `run` itself uses.
     tapped_blocks: tuple[int, ...] = ()
+
+
+class Label(NamedTuple):
+    """An example's one right output, with what the user is shown of its input."""
+
+    input: str  # The prompt, or the name of the clip.
+    text: str
+    file: str | None = None  # The clip or the picture that the model is given.
 
 
 class Task(ABC, Generic[E]):
@@ -149,16 +158,37 @@ class Task(ABC, Generic[E]):
         for every micro-batch of a step.
         """
 
-    def predict(self, trainer: LoadedModel, batch: Tensors) -> list[str]:
-        """Return the model's output for each example of a batch, if the task has `scores` to make from them."""
+    def tallies(self, trainer: LoadedModel, batch: Tensors) -> Tallies:
+        """Return a tally of the `loss` for each row of a batch, and of any other metric that needs no output.
+
+        This takes the rows one at a time. A task that can tell them apart in one forward pass overrides it.
+        """
+        row_count = len(next(iter(batch.values())))
+        rows = [{name: tensor[at : at + 1] for name, tensor in batch.items()} for at in range(row_count)]
+        sums_and_counts = [self.loss(trainer.model, row, trainer.dtype, random.Random(0)) for row in rows]
+        return {"loss": [(float(loss_sum), float(count)) for loss_sum, count in sums_and_counts]}
+
+    def metrics(self, examples: Sequence[E]) -> list[str]:
+        """Return the names of the metrics beside the loss that suit these examples. The first decides the verdict."""
         return []
 
-    def scores(self, answers: Sequence[str], examples: Sequence[E]) -> dict[str, float]:
-        """Return the metrics other than the loss, from the outputs of `predict`."""
-        return {}
+    def label(self, example: E) -> Label | None:
+        """Return the example's one right output, if it has one."""
+        return None
+
+    def outputs(self, trainer: LoadedModel, examples: Sequence[E]) -> list[str]:
+        """Return the model's output for each of these examples, which all have a `label`."""
+        raise NotImplementedError
+
+    def origin(self, example: E) -> Hashable:
+        """Return a value that is equal for examples that come from one, and so are one piece of evidence."""
+        return example.identity
 
     def worst_examples(
-        self, trainer: LoadedModel, examples: Sequence[E], answers: Sequence[tuple[E, str]], count: int
+        self, trainer: LoadedModel, losses: Sequence[tuple[E, float]], outputs: Sequence[tuple[E, str]], count: int
     ) -> list[WorstExample]:
-        """Return the validation examples that the model does worst on, worst first. `answers` come from `predict`."""
+        """Return the validation examples that the model does worst on, worst first.
+
+        `losses` has every example with its loss, and `outputs` those that the model has answered.
+        """
         return []

@@ -144,6 +144,14 @@ def best_loss(saves: Path) -> float:
         return math.inf
 
 
+def best_step(saves: Path) -> int | None:
+    """Return the step of the best checkpoint, or None if none is kept."""
+    try:
+        return Checkpoint.open(saves / BEST).step
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
 def own_files(folder: Path) -> list[Path]:
     """Return the files that nbmem wrote in a checkpoint's folder. Return none for a link, which the user made."""
     if folder.is_symlink():

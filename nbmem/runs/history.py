@@ -8,17 +8,18 @@ a run reads that file through a `History`. After a kill, the steps past the last
 import json
 import math
 import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from nbmem.errors import InputError
+from nbmem.metrics import Tallies, metric_named
 from nbmem.runs.folder import FORMAT_VERSION
-from nbmem.units import format_score
+from nbmem.verdict import Judgement, judge, without_evidence, without_examples
 
 Event = dict[str, Any]
 
-WORSE_RATIO = 1.01  # A metric counts as worse once it is this many times the base model's.
 OVERFIT_RATIO = 1.03  # The validation loss counts as rising once it is this many times its minimum.
 STEPS_FOR_SPEED = 50  # How many of the latest steps `seconds_per_step` is the median of.
 _STEP_LINE = b'{"kind": "step"'
@@ -49,22 +50,30 @@ class History:
     began_at: float = 0.0
     is_finished: bool = False  # It stays true through a later start that is refused.
     saved_step: int = 0
-    best_step: int | None = None  # Set where `patience` has made the best checkpoint the result.
+    best_step: int | None = None  # Set where the best checkpoint is the result, and not simply the last.
     finished_step: int | None = None  # The step at which it last finished, even if it has gone on since.
     exported_files: set[str] = field(default_factory=set)  # The one-file exports in the run's folder.
     backup: Event = field(default_factory=dict)
 
     # These describe the validations. The integer keys are steps.
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
-    scored_examples: dict[int, int] = field(default_factory=dict)  # How many the error rates were measured on.
+    scored_examples: dict[int, int] = field(default_factory=dict)  # How many the model's outputs were scored on.
+    tallies: dict[int, Tallies] = field(default_factory=dict)  # Each example's share of the scores.
+    answers: dict[int, list[Event]] = field(default_factory=dict)  # Some of the base's and the result's outputs.
     samples: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     first_validation: Event = field(default_factory=dict)  # The base model's, with the time that it took.
     worst: list[dict[str, Any]] = field(default_factory=list)  # The examples that the result does worst on.
+    forgetting: Event = field(default_factory=dict)  # The result's `drift`, and its `answers` to general prompts.
+    strengths: list[Event] = field(default_factory=list)  # The `scores` of the result at each `strength`.
 
+    _groups: list[int] = field(default_factory=list)  # Which validation examples count as one. See `judge`.
+    _judgements: dict[tuple[Any, ...], Judgement] = field(default_factory=dict)  # The live view asks often.
     _steps: list[Event] = field(default_factory=list)
     _unparsed: list[bytes] = field(default_factory=list)  # Step events, and the `from` events between them.
     _device_peak_bytes: int = 0
     _host_peak_bytes: int = 0
+    _ended_sessions_s: float = 0.0
+    _session_line: bytes = b""  # The latest start's last event so far, up to the one that ends it.
     _first_line: bytes = b""
     _read_bytes: int = 0
 
@@ -84,6 +93,8 @@ class History:
                     self._unparsed.append(line)
                 else:
                     self._take(line)
+                if self.status["status"] == "running":
+                    self._session_line = line
         return self
 
     @property
@@ -111,6 +122,12 @@ class History:
         return statistics.median(step["seconds"] for step in latest) if latest else None
 
     @property
+    def elapsed_s(self) -> float:
+        """The wall time of all the run's starts together, each up to its last event."""
+        last_event_at = _parse(self._session_line).get("time", self.started_at)
+        return self._ended_sessions_s + last_event_at - self.started_at
+
+    @property
     def result_step(self) -> int:
         """The step whose weights are the run's result so far."""
         return self.best_step or self.saved_step
@@ -128,6 +145,13 @@ class History:
         return next((count for step, count in self.scored_examples.items() if step), None)
 
     @property
+    def answered_by_base(self) -> int | None:
+        """How many examples the base model's outputs were scored on. None if that is not recorded, and so all."""
+        if list(self.scores.get(0, {})) == ["loss"]:
+            return 0
+        return self.scored_examples.get(0)
+
+    @property
     def validation_losses(self) -> dict[int, float | None]:
         """The loss of each validation, by its step. None stands for one that was not finite."""
         return {step: self.scores[step].get("loss") for step in sorted(self.scores)}
@@ -138,15 +162,60 @@ class History:
         losses = [math.inf if loss is None else loss for loss in self.validation_losses.values()]
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
+    # What the validations can tell.
+
+    def compare(self, earlier_step: int, later_step: int, metric: str | None = None) -> Judgement | None:
+        """Judge the later step's weights against the earlier one's, by default on the run's main metric.
+
+        Return None unless both were validated, with each example's scores. Step 0 is the base model.
+        """
+        earlier, later = self.tallies.get(earlier_step), self.tallies.get(later_step)
+        if not earlier or not later:
+            return None
+        name = metric or _main_metric(earlier, later)
+        # A step that was picked for its scores looks better than it is, the more so the more there were to pick from.
+        is_picked = earlier_step > 0 or later_step == self.best_step
+        chosen_from = max(1, len(self.scores) - 1) if is_picked else 1
+        key = earlier_step, later_step, name, chosen_from
+        if key not in self._judgements:
+            count = min(len(earlier[name]), len(later[name]))  # In mid-run, only the first examples are answered.
+            tallies = earlier[name][:count], later[name][:count]
+            self._judgements[key] = judge(metric_named(name), *tallies, self._groups, chosen_from)
+        return self._judgements[key]
+
+    def judgement_at(self, step: int) -> Judgement:
+        """Return the verdict on the weights of `step`, from whatever the run has recorded of them."""
+        judgement = self.compare(0, step) if step else None
+        if judgement:
+            return judgement
+        before, after = self.scores.get(0), self.scores.get(step)
+        if not (step and before and after):
+            return without_examples()
+        has_same_examples = self.scored_examples.get(0) in (None, self.scored_examples.get(step))
+        name = _main_metric(before, after) if has_same_examples else "loss"
+        return without_evidence(metric_named(name), before.get(name), after.get(name), self.scored_examples.get(0))
+
+    def is_worse(self, later_step: int, than_step: int) -> bool:
+        """Return whether the validation loss can tell that the later step's weights are worse than the other's."""
+        judgement = self.compare(than_step, later_step, "loss")
+        return judgement is not None and judgement.outcome == "worse"
+
+    @property
+    def has_passed_its_best(self) -> bool:
+        """Whether the latest validation is clearly worse than the best one of a trained model."""
+        losses = {step: loss for step, loss in self.validation_losses.items() if step and loss is not None}
+        return bool(losses) and self.is_worse(max(self.scores), min(losses, key=losses.__getitem__))
+
     @property
     def overfitting(self) -> str | None:
-        """A warning, if the validation loss has risen from its lowest while the training loss has gone on falling."""
+        """A warning, if the validation loss has clearly risen while the training loss has gone on falling."""
         losses = {step: loss for step, loss in self.validation_losses.items() if loss is not None}
         if len(losses) < 3 or self.best_step:
             return None
         best = min(losses, key=losses.__getitem__)
         last = max(losses)
-        if losses[last] <= OVERFIT_RATIO * losses[best] or not self._training_loss_fell(best, last):
+        has_risen = losses[last] > OVERFIT_RATIO * losses[best] and self.is_worse(last, best)
+        if not (has_risen and self._training_loss_fell(best, last)):
             return None
         sentences = [
             f"The model is overfitting: its validation loss was {losses[best]:.4g} at step {best:,} and is "
@@ -158,23 +227,15 @@ class History:
         return " ".join(sentences)
 
     @property
-    def regression(self) -> str | None:
-        """A warning, if the result does worse on the validation data than the base model."""
-        before = self.scores.get(0, {})
-        after = self.scores.get(self.result_step, {})
-        changes = [
-            f"{name} went from {format_score(name, before[name])} to {format_score(name, value)}"
-            for name, value in after.items()
-            if before.get(name) is not None and (value is None or value > WORSE_RATIO * before[name])
-        ]
-        if changes:
-            return (
-                f"The result is worse than the base model on the validation data: {', '.join(changes)}. "
-                "Try a lower `lr`, fewer steps or more data."
-            )
-        if "loss" in after and after["loss"] is None:
+    def advice(self) -> str | None:
+        """What to do about a result that is worse than the base model, or that has no validation loss."""
+        if self.scores.get(self.result_step, {}).get("loss", 0) is None:
             return "The validation loss is not finite. Check that data."
+        if self.judgement_at(self.result_step).outcome == "worse":
+            return "To get a result that is better than the base model, try a lower `lr`, fewer steps or more data."
         return None
+
+    regression = advice
 
     def _training_loss_fell(self, earlier_step: int, later_step: int) -> bool:
         """Compare the mean training loss of equally long stretches that end at these two steps."""
@@ -216,6 +277,8 @@ class History:
                 self._unparsed.append(line)
                 self._go_back_to(event["step"])
             case "status":
+                if self.status["status"] == "running":
+                    self._session_line = line
                 self._take_status(event)
             case "step":  # `refresh` catches these itself, unless another program has reformatted the line.
                 self._unparsed.append(line)
@@ -228,12 +291,15 @@ class History:
             case "score":
                 self._take_score(event)
             case "new validation":  # Later scores are of other examples, and do not compare with the earlier ones.
-                self.scores = {}
-                self.scored_examples = {}
+                self._forget_scores_after(-1)
             case "result":
                 self.best_step = event["step"]
             case "worst":
                 self.worst = event["examples"]
+            case "forgetting":
+                self.forgetting = {"drift": event["drift"], "answers": event.get("answers", [])}
+            case "strengths":
+                self.strengths = event["rows"]
             case "samples":
                 self.samples[event["step"]] = event["samples"]
             case "notice":
@@ -246,6 +312,7 @@ class History:
     def _take_start(self, event: Event) -> None:
         if event["version"] > FORMAT_VERSION:
             raise InputError(f"{self.file.parent} was written by a newer nbmem. Upgrade nbmem to read it.")
+        self._ended_sessions_s = self.elapsed_s
         self.status = {"status": "running"}
         self.phase = _starting()
         self.notices = []
@@ -260,9 +327,16 @@ class History:
         self.is_finished = False
         self.best_step = None
         self.worst = []
-        self.scores = {step: scores for step, scores in self.scores.items() if step <= last_step}
+        self.forgetting = {}
+        self.strengths = []
         self.samples = {step: samples for step, samples in self.samples.items() if step <= last_step}
-        self.scored_examples = {step: count for step, count in self.scored_examples.items() if step <= last_step}
+        self._forget_scores_after(last_step)
+
+    def _forget_scores_after(self, last_step: int) -> None:
+        by_step: dict[int, Any]
+        for by_step in (self.scores, self.scored_examples, self.tallies, self.answers):
+            for step in [step for step in by_step if step > last_step]:
+                del by_step[step]
 
     def _take_status(self, event: Event) -> None:
         self.status = event
@@ -279,6 +353,15 @@ class History:
             self.first_validation = event
         if "scored_examples" in event:
             self.scored_examples[step] = event["scored_examples"]
+        self.tallies[step] = event.get("tallies", {})
+        self.answers[step] = event.get("answers", [])
+        self._groups = event.get("groups", [])
+        self._judgements = {}
+
+
+def _main_metric(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> str:
+    """Return the metric that decides: the first beside the loss that both validations have, or else the loss."""
+    return next((name for name in later if name != "loss" and name in earlier), "loss")
 
 
 def _parse(line: bytes) -> Event:

@@ -1,6 +1,7 @@
 """A read-only view of a run. Its subclass `nbmem.Run` adds the actions, such as stopping and exporting."""
 
 import os
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from nbmem.recipe import Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.history import History
+from nbmem.verdict import Judgement
 
 
 class RunRecord:
@@ -87,12 +89,46 @@ class RunRecord:
     @property
     def before(self) -> dict[str, float] | None:
         """The base model's metrics on the validation data."""
-        return self.history.scores.get(0)
+        history = self.history
+        scores = history.scores.get(0)
+        return scores | {"drift": 0.0} if scores and history.forgetting else scores
 
     @property
     def after(self) -> dict[str, float] | None:
         """The result's metrics on the same examples, once the run has finished."""
-        return self.history.scores.get(self.history.result_step) if self.status == "finished" else None
+        history = self.history
+        scores = history.scores.get(history.result_step) if self.status == "finished" else None
+        return scores | {"drift": history.forgetting["drift"]} if scores and history.forgetting else scores
+
+    @property
+    def verdict(self) -> str | None:
+        """Whether the result is better than the base model, by what and on how many examples. None until it ends."""
+        judgement = self.judgement
+        return str(judgement) if judgement else None
+
+    @property
+    def judgement(self) -> Judgement | None:
+        """The facts behind the `verdict`, such as its `outcome` and its `interval`."""
+        history = self.history
+        return history.judgement_at(history.result_step) if self.status == "finished" else None
+
+    @property
+    def answers(self) -> list[dict[str, Any]]:
+        """Some validation examples, each with its `label`, and the outputs of the base and the result."""
+        history = self.history
+        if self.status != "finished":
+            return []
+        return side_by_side(history.answers.get(0, []), history.answers.get(history.result_step, []))
+
+    @property
+    def forgetting(self) -> dict[str, Any] | None:
+        """The result's `drift` from the base on general text, and both models' `answers` to a few general prompts."""
+        return self.history.forgetting or None
+
+    @property
+    def strengths(self) -> list[dict[str, Any]]:
+        """The `scores` of the base plus a share of the change, for each `strength` that the run tried."""
+        return self.history.strengths
 
     @property
     def worst(self) -> list[dict[str, Any]]:
@@ -134,6 +170,15 @@ class RunRecord:
     def error(self) -> str | None:
         """Why the run failed, if it could say."""
         return self.history.status.get("error")
+
+
+def side_by_side(before: Sequence[Mapping[str, Any]], after: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """Join two models' answers to the same examples. Each `output` becomes `before` or `after`."""
+    joined = []
+    for base, result in zip(before, after, strict=False):
+        example = {name: value for name, value in result.items() if name != "output"}
+        joined.append(example | {"before": base["output"], "after": result["output"]})
+    return joined
 
 
 def has_whole_model(files: RunFolder) -> bool:

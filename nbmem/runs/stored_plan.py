@@ -11,7 +11,7 @@ from nbmem.runs.folder import RunFolder
 from nbmem.settings import Trait
 
 # The version of the rules for reading and splitting data. A run keeps the version that it began with.
-DATA_RULES = 2
+DATA_RULES = 3
 
 
 @dataclass(frozen=True)
@@ -50,6 +50,11 @@ class StoredPlan:
     def task_state(self) -> Any:
         """What the task derived from the data at the start, as `Task.from_data`."""
         return migrations.stored_task_state(self.values)
+
+    @property
+    def data_rules(self) -> int:
+        """The version of `DATA_RULES` that the run began with."""
+        return self.values.get("data_rules", 1)
 
     @property
     def is_legacy(self) -> bool:

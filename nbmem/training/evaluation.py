@@ -2,7 +2,8 @@
 
 The validation loss is cheap, and is always taken. The rest needs the model to generate, which can cost more than the
 training does. These "extras" may together take `sample_share` of the run's time in mid-run, and the `Evaluator` keeps
-that account. The base model and the result are always scored in full, on the same examples.
+that account. The base model and the result are scored outside it, on the same examples: on all, unless a language
+model would write for too long.
 """
 
 import dataclasses
@@ -14,16 +15,25 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from nbmem.data.examples import Example
+from nbmem.metrics import METRICS, ratio
 from nbmem.recipe import Decided
 from nbmem.training.pacing import Clock, EvaluationTimes
 from nbmem.training.reporter import Reporter
-from nbmem.training.trainer import Trainer, Validation
-from nbmem.units import HOUR_S
+from nbmem.training.trainer import Trainer
+from nbmem.training.validation import Validation, scoring_order, validate
+from nbmem.units import HOUR_S, counted
 
 SHORTEST_RUN_S = 200  # A shorter run may spend as long on extras as one of this length.
 LAST_SAMPLES_S = 300  # The result's samples may always take this long, or a third of `max_hours`.
 FEWEST_SCORED = 8  # A metric of fewer examples is not worth its time.
 WORST_EXAMPLES = 5
+# A language model may write its answers for this share of the run's time, once before and once after. The run counts
+# as at least `SHORTEST_ANSWERED_RUN_S` long, unless it has a lower limit.
+ANSWERING_SHARE = 0.1
+SHORTEST_ANSWERED_RUN_S = 3000
+LEAST_ANSWERING_S = 20
+KEPT_ANSWERS = 50  # So many of those answers go into the run's events, to be shown.
+KEPT_CHARACTERS = 2000  # Of each of their texts.
 
 
 class EvaluationSettings(NamedTuple):
@@ -34,11 +44,12 @@ class EvaluationSettings(NamedTuple):
     sample_share: float
     max_hours: float | None
     patience: int | None
+    session_hours: float | None
 
     @classmethod
     def of(cls, recipe: Decided) -> Self:
         """Pick them from a recipe."""
-        return cls(recipe.steps, recipe.eval_every, recipe.sample_share, recipe.max_hours, recipe.patience)
+        return cls(*(getattr(recipe, name) for name in cls._fields))
 
 
 class Evaluator:
@@ -75,18 +86,21 @@ class Evaluator:
         # A resumed run knows these from its events.
         first = reporter.recall(lambda history: history.first_validation)
         self._validation_s: float = first.get("validation_s", 0.0)
-        self._answering_s: float = first.get("answering_s", 0.0)  # To generate an output for every example.
+        self._answering_s: float = first.get("answering_s", 0.0)  # To generate the outputs that are scored.
         self._scored_count: int | None = reporter.recall(lambda history: history.scored_in_mid_run)
+        # How many examples the base model answered. None stands for all.
+        self._answered_count: int | None = reporter.recall(lambda history: history.answered_by_base)
+        self._has_base_scores = bool(first)
+        self._may_fall_back = False  # Whether the best checkpoint may have to be scored at the end too.
 
     # Validation.
 
     def validate(self, *, scored: bool) -> Validation:
         """Take the loss on all validation examples, and with `scored` the task's other metrics too."""
-        started_s = time.monotonic()
-        validation = self._trainer.validate(self._examples, scored=scored, progress=self._reporter.progress)
-        self._validation_s = time.monotonic() - started_s - validation.answering_s
-        if validation.has_metrics:
-            self._answering_s = validation.answering_s
+        if not scored:
+            return self._validate(answered=0)
+        validation = self._validate(self._answered_count) if self._has_base_scores else self._validate_base()
+        self._answering_s = validation.answering_s
         return validation
 
     def validate_in_mid_run(self) -> Validation:
@@ -94,23 +108,55 @@ class Evaluator:
 
         That subset stays the same throughout the run, so that its metrics can be compared.
         """
-        validation = self.validate(scored=False)
         self._scored_count = self._ranks.broadcast(self._scored_count or self._affordable_count())
-        count = min(self._scored_count, len(self._examples))
-        if not (count and self.settings.sample_share):
-            return validation
-        started_s = time.monotonic()
-        spread = [self._examples[at * len(self._examples) // count] for at in range(count)]
-        scored = self._trainer.validate(spread, scored=True, progress=self._reporter.progress)
-        self._spent_s += time.monotonic() - started_s
-        return scored._replace(scores=scored.scores | validation.scores)
+        validation = self._validate(self._scored_count if self.settings.sample_share else 0)
+        self._spent_s += validation.answering_s
+        return validation
 
-    def report(self, validation: Validation, step: int) -> None:
-        """Log a validation as that of `step`."""
+    def report(self, validation: Validation, step: int, *, with_answers: bool = False) -> None:
+        """Log a validation as that of `step`. The base model's answers are always logged with it."""
         fields: dict[str, Any] = {"validation_s": self._validation_s, "answering_s": validation.answering_s}
-        if validation.has_metrics:
+        fields["tallies"] = validation.tallies
+        if len(set(validation.groups)) < len(validation.groups):
+            fields["groups"] = validation.groups
+        if validation.answers:
             fields["scored_examples"] = len(validation.answers)
+        if with_answers or step == 0:
+            fields["answers"] = [answer.to_dict(KEPT_CHARACTERS) for answer in validation.answers[:KEPT_ANSWERS]]
         self._reporter.log("score", step=step, scores=validation.scores, **fields, **self._reporter.measure())
+        self._may_fall_back = self._reporter.recall(lambda history: history.has_passed_its_best)
+
+    def _validate(self, answered: int | None, limit_s: float = math.inf) -> Validation:
+        started_s = time.monotonic()
+        validation = validate(
+            self._trainer,
+            self._examples,
+            answered=answered,
+            answering_limit_s=limit_s,
+            progress=self._reporter.progress,
+            ranks=self._ranks,
+        )
+        self._validation_s = time.monotonic() - started_s - validation.answering_s
+        return validation
+
+    def _validate_base(self) -> Validation:
+        """Score the base model, which settles how many examples the result will answer."""
+        validation = self._validate(None, self._answering_limit_s)
+        self._has_base_scores = True
+        self._answered_count = len(validation.answers)
+        labelled_count = sum(self._task.label(example) is not None for example in self._examples)
+        if not 0 < self._answered_count < labelled_count:
+            return validation
+        scored = f"{self._answered_count:,} of the {counted(labelled_count, 'validation example')}"
+        if self._answered_count < FEWEST_SCORED:
+            scored = "the loss alone"
+            self._answered_count = 0
+            tallies = {name: each for name, each in validation.tallies.items() if not METRICS[name].tally}
+            validation = Validation(tallies, validation.groups, answers=[], answering_s=0.0)
+        self._reporter.notify(
+            f"Writing answers is slow here, so the verdict goes by {scored}. `nbmem evaluate` scores every answer."
+        )
+        return validation
 
     # Samples and worst examples.
 
@@ -131,7 +177,10 @@ class Evaluator:
         """Log the validation examples that the model does worst on, where the task can rank them."""
 
         def find() -> None:
-            worst = self._task.worst_examples(self._trainer, self._examples, validation.answers, WORST_EXAMPLES)
+            order = scoring_order(self._task, self._examples)
+            losses = list(zip(order, map(ratio, validation.tallies["loss"]), strict=True))
+            outputs = [(answer.example, answer.output) for answer in validation.answers]
+            worst = self._task.worst_examples(self._trainer, losses, outputs, WORST_EXAMPLES)
             self._reporter.log("worst", step=step, examples=[dataclasses.asdict(one) for one in worst])
 
         if self._task.has_one_right_output and (validation.answers or self._has_time(self._ranking_s)):
@@ -176,12 +225,14 @@ class Evaluator:
         final_s = self._answering_s + last_extras_s
         if self.settings.patience:  # The last checkpoint is validated, and then the best one.
             final_s += self._validation_s
+        elif self._may_fall_back:
+            final_s += self._validation_s + self._answering_s
 
         extras_s = 0.0
         if 2 * self._sample_s < allowed_s:
             extras_s += self._sample_s
-        if self._examples:
-            extras_s += self._answering_s * (self._scored_count or self._affordable_count()) / len(self._examples)
+        if self._answering_s:
+            extras_s += self._answering_s * (self._scored_count or self._affordable_count()) / self._answerable_count
         return EvaluationTimes(self._validation_s, extras_s, max(0, allowed_s - last_extras_s), final_s)
 
     @property
@@ -191,6 +242,21 @@ class Evaluator:
         if self.settings.max_hours:
             run_s = min(run_s, HOUR_S * self.settings.max_hours)
         return self.settings.sample_share * run_s
+
+    @property
+    def _answering_limit_s(self) -> float:
+        """The time that the base model may write its answers for. Transcripts are short, and so have no limit."""
+        if not self._trainer.family.spec.has_tokens:
+            return math.inf
+        run_s = max(self.settings.steps * self._clock.step_s, SHORTEST_ANSWERED_RUN_S)
+        for limit_hours in (self.settings.max_hours, self.settings.session_hours):
+            run_s = min(run_s, HOUR_S * (limit_hours or math.inf))
+        return max(ANSWERING_SHARE * run_s, LEAST_ANSWERING_S)
+
+    @property
+    def _answerable_count(self) -> int:
+        """How many examples `_answering_s` is the time of."""
+        return self._answered_count or len(self._examples)
 
     @property
     def _guaranteed_last_samples_s(self) -> float:
@@ -212,7 +278,7 @@ class Evaluator:
         """The time to find the worst examples. It is free where the metrics have generated the outputs already."""
         if not self._task.has_one_right_output or self._answering_s:
             return 0.0
-        return self._validation_s + self._sample_s
+        return self._sample_s
 
     def _affordable_count(self) -> int:
         """Return how many examples each validation in mid-run can score within half of the allowed time."""
@@ -220,9 +286,8 @@ class Evaluator:
             return 0
         validations = max(1, self.settings.steps // self.settings.eval_every)
         each_s = self._allowed_s / 2 / validations
-        share = min(1.0, each_s / (self._answering_s + self._validation_s))
-        count = int(share * len(self._examples))
-        return count if count >= min(FEWEST_SCORED, len(self._examples)) else 0
+        count = int(min(1.0, each_s / self._answering_s) * self._answerable_count)
+        return count if count >= min(FEWEST_SCORED, self._answerable_count) else 0
 
     def _has_time(self, needed_s: float, least_allowed_s: float = 0) -> bool:
         allowed_s = max(self._allowed_s - self._spent_s, least_allowed_s)

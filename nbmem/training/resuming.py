@@ -1,6 +1,6 @@
 """Loading a run's checkpoints back into training. With several ranks, all of them make the same calls."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from nbmem.errors import InputError
@@ -85,9 +85,14 @@ def load_best(engine: Engine, reporter: Reporter) -> Checkpoint | None:
     if not all(ranks.gather(is_on_main_rank and checkpoints.exists(folder))):
         return None
     best = Checkpoint.open(folder)
-    file = TensorFile(best.weights_file)
-    for name in file.specs:
-        with on_host():
-            value = file.read(name)
-        engine.overwrite(engine.tensors[name], value)
+    load_weights(engine, [best.weights_file])
     return best
+
+
+def load_weights(engine: Engine, files: Sequence[Path]) -> None:
+    """Overwrite the model's weights with those in a full checkpoint's files, one tensor at a time."""
+    for file in map(TensorFile, files):
+        for name in file.specs:
+            with on_host():
+                value = file.read(name)
+            engine.overwrite(engine.tensors[name], value)

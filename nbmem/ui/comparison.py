@@ -6,10 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from nbmem.files import printable
+from nbmem.metrics import metric_named
 from nbmem.runs.folder import RunFolder, Sample
 from nbmem.runs.record import RunRecord
 from nbmem.ui.elements import heading, legend, note, page, plain, quiet, rank_colour, table
-from nbmem.ui.markup import METRIC_NAMES, samples_table
+from nbmem.ui.evaluation import TONES
+from nbmem.ui.markup import samples_table
 from nbmem.ui.plots import Chart, draw_losses
 from nbmem.ui.terminal import table_text
 from nbmem.units import format_bytes, format_score, format_seconds
@@ -41,7 +43,7 @@ class Comparison:
 
     def __repr__(self) -> str:
         rows = [["", *self._names], *([title, *cells] for title, cells in self._rows())]
-        lines = [table_text(rows), *self._warnings()]
+        lines = [*(verdict for verdict, _ in self._verdicts()), table_text(rows), *self._warnings()]
         for asked, answers in self._samples_by_input().items():
             lines += ["", asked, *(f"  {name}: {sample.file or sample.text}" for name, sample in answers.items())]
         return printable("\n".join(lines))
@@ -57,11 +59,17 @@ class Comparison:
             for name in self._names
         }
         return page(
+            *(note(verdict, TONES[outcome]) for verdict, outcome in self._verdicts()),
             table(rows),
             *(note(line, "warning") for line in self._warnings()),
             heading("Loss", quiet("Lines are training, and dots validation")) + curves + keys,
             samples_table(columns) if answers else "",
         )
+
+    def _verdicts(self) -> list[tuple[str, str]]:
+        """Return the verdict on each run that has finished, under the run's name, with its outcome."""
+        judgements = zip(self._names, [run.judgement for run in self._runs], strict=True)
+        return [(f"{name}: {judgement}", judgement.outcome) for name, judgement in judgements if judgement]
 
     def _differing_settings(self) -> dict[str, list[Any]]:
         """Return the settings and options in which the runs differ, each with a value for each run."""
@@ -83,7 +91,7 @@ class Comparison:
         for metric in dict.fromkeys(name for run in facts for name in run["before"]):
             for when in ("before", "latest"):
                 cells = [format_score(metric, run[when][metric]) if metric in run[when] else ABSENT for run in facts]
-                rows.append((f"{METRIC_NAMES.get(metric, metric)}, {when}", cells))
+                rows.append((f"{metric_named(metric).title}, {when}", cells))
         for title, (key, write) in _MEASURES.items():
             rows.append((title, [write(run[key]) if run[key] else ABSENT for run in facts]))
         return rows
@@ -114,7 +122,7 @@ class Comparison:
 
 def _latest_samples(run: RunRecord) -> list[Sample]:
     samples = run.history.samples
-    latest_step = max(samples, default=0)
+    latest_step = max((step for step in samples if step <= (run.history.best_step or step)), default=0)
     if latest_step == 0:  # The samples of step 0 are the base model's.
         return []
     return [RunFolder(run.folder).read_sample(described) for described in samples[latest_step]]
@@ -128,8 +136,9 @@ def _facts(run: RunRecord) -> dict[str, Any]:
         "folder": str(run.folder),
         "status": run.status,
         "steps": run.steps,
-        "before": history.scores.get(0, {}),
-        "latest": history.scores.get(latest_step, {}) if latest_step else {},
+        "verdict": run.verdict,
+        "before": run.before or {},
+        "latest": run.after or (history.scores.get(latest_step, {}) if latest_step else {}),
         "hardware": forecast.hardware if forecast else None,
         "peak_bytes": history.peak_bytes,
         "host_peak_bytes": history.host_peak_bytes,

@@ -5,7 +5,7 @@ import io
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -16,7 +16,7 @@ from rich.text import Text
 from nbmem.data.conversations import Preview
 from nbmem.data.examples import Listing
 from nbmem.files import printable
-from nbmem.places import cache_home
+from nbmem.places import cache_home, in_notebook
 from nbmem.runs import cache
 from nbmem.runs.history import History
 from nbmem.runs.record import RunRecord
@@ -26,6 +26,10 @@ SHOWN_EXAMPLES = 5
 PREVIEWED_EXAMPLES = 4
 SHOWN_CONVERSATIONS = 2
 SHOWN_CHARACTERS = 300
+SHOWN_ANSWERS = 3
+# A drift, in nats a token, below the first is hardly noticed in a model's answers. Above the second it is plain.
+LITTLE_DRIFT = 0.1
+SEVERE_DRIFT = 0.5
 WORST_TITLE = "The worst validation examples. Check their labels."
 LOG_EVERY_S = 15  # Where the output is a file, a bar that is redrawn would fill it, so there is a line now and then.
 
@@ -50,10 +54,10 @@ def shortened(text: str) -> str:
 
 
 def scores_text(scores: dict[str, float], examples: int | None = None) -> str:
-    """Return metrics on one line. `examples` is how many examples the error rates were measured on."""
+    """Return metrics on one line. `examples` is how many examples the model's outputs were scored on."""
     parts = []
     for name, value in scores.items():
-        label = name if name == "loss" else name.upper()
+        label = name.upper() if name in ("wer", "cer") else name
         parts.append(f"{label} {format_score(name, value)}")
     text = ", ".join(parts)
     if examples and len(scores) > 1:
@@ -70,6 +74,32 @@ def worst_text(worst: Sequence[dict[str, Any]]) -> str:
         shown = ("input", "label", "output") if is_text else ("label", "output")
         lines += [f"    {name:<8}{shortened(example[name])}" for name in shown]
     return printable("\n".join(lines))
+
+
+def answers_text(answers: Sequence[Mapping[str, Any]]) -> str:
+    """Return a few inputs, each with its label if it has one, and with the answers of the base and the result."""
+    lines = []
+    for answer in answers[:SHOWN_ANSWERS]:
+        lines.append(f"  {shortened(answer['input'])}")
+        for name, title in (("label", "label"), ("before", "base"), ("after", "result")):
+            if name in answer:
+                lines.append(f"    {title:<8}{shortened(answer[name])}")
+    return printable("\n".join(lines))
+
+
+def drift_text(drift: float | None) -> str:
+    """Say how far the result has moved from the base model on general text."""
+    how_much = "much"
+    if drift is not None and drift < SEVERE_DRIFT:
+        how_much = "little" if drift < LITTLE_DRIFT else "some"
+    amount = format_score("drift", drift)
+    return f"It has forgotten {how_much}: its drift from the base model on general inputs is {amount} nats a token."
+
+
+def strengths_text(strengths: Sequence[Mapping[str, Any]]) -> str:
+    """Return the scores of the base plus each share of the change."""
+    rows = [(f"  {row['strength']:g}", scores_text(row["scores"])) for row in strengths]
+    return f"With a share of the change, as `nbmem export --strength` gives it:\n{table_text(rows)}"
 
 
 def backup_text(history: History) -> str:
@@ -108,13 +138,31 @@ def run_text(run: RunRecord) -> str:
 
     if run.status == "finished":
         rows += _result_rows(run)
-        remarks = [run.history.regression, run.history.overfitting, worst_text(run.worst) if run.worst else None]
+        remarks = _remarks_on_result(run)
     else:
         remarks = [f"Go on with: nbmem resume {run.folder}"]
     if run.backup:
         remarks.append(backup_text(run.history))
-    lines = [f"The run {run.status} after {counted(run.steps, 'step')}.", table_text(rows), *remarks]
+    lines = [run.verdict, f"The run {run.status} after {counted(run.steps, 'step')}.", table_text(rows), *remarks]
     return "\n".join(line for line in lines if line)
+
+
+def _remarks_on_result(run: RunRecord) -> list[str | None]:
+    remarks = [run.history.advice, run.history.overfitting]
+    if run.history.best_step and run.history.best_step < run.steps:
+        remarks.append(
+            f"The result is the best checkpoint, of step {run.history.best_step:,}. "
+            "`nbmem export --save last` gives the last one."
+        )
+    if run.answers:
+        remarks += ["Some validation examples:", answers_text(run.answers)]
+    if run.forgetting:
+        remarks += [drift_text(run.forgetting["drift"]), answers_text(run.forgetting["answers"])]
+    if run.strengths:
+        remarks.append(strengths_text(run.strengths))
+    if run.worst:
+        remarks.append(worst_text(run.worst))
+    return remarks
 
 
 def _result_rows(run: RunRecord) -> list[tuple[str, str]]:
@@ -142,6 +190,30 @@ def progress_bar(run: RunRecord) -> Iterator[Callable[[], None]]:
         disable=not sys.stderr.isatty(),
     ) as progress:
         yield _TerminalView(run, progress).refresh
+
+
+@contextlib.contextmanager
+def status_line(shown_by: Callable[[str], None] | None = None) -> Iterator[Callable[[str], None]]:
+    """Give a function that shows what some long work is doing, on a line that goes when the context ends.
+
+    If the caller has a function of its own for that, it is `shown_by`.
+    """
+    if shown_by:
+        yield shown_by
+        return
+    is_watched = sys.stderr.isatty() or in_notebook()
+    width = 0
+
+    def show(doing: str) -> None:
+        nonlocal width
+        if is_watched:
+            print(f"\r{doing:<{width}}\r", end="", file=sys.stdout if in_notebook() else sys.stderr, flush=True)
+            width = len(doing)
+
+    try:
+        yield show
+    finally:
+        show("")
 
 
 class _TerminalView:

@@ -31,8 +31,10 @@ def said(examples):
     return [tuple(turn[1] for turn in example.turns) for example in examples]
 
 
-@pytest.mark.parametrize(("count", "held"), [(2, 1), (3, 1), (7, 1), (8, 2), (20, 2), (800, 40), (10_000, 64)])
-def test_a_small_share_is_held_out(count, held):
+@pytest.mark.parametrize(
+    ("count", "held"), [(2, 1), (7, 1), (8, 2), (29, 2), (30, 6), (144, 28), (800, 50), (9_000, 200)]
+)
+def test_enough_is_held_out_for_a_verdict_where_the_data_can_spare_it(count, held):
     training, validation = hold_out(clips(count))
     assert len(validation) == held
     assert sorted(training + validation, key=lambda clip: int(clip.text)) == clips(count)

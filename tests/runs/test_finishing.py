@@ -10,8 +10,8 @@ import pytest
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.history import History
-from nbmem.training import evaluation
-from nbmem.training.trainer import Trainer
+from nbmem.training import evaluation, result
+from nbmem.training.validation import validate
 from nbmem.ui.markup import worst_table
 from nbmem.ui.terminal import run_text
 from nbmem.worker import jobs
@@ -27,18 +27,21 @@ def overfitting(tiny, tmp_path):
     recipe = tiny("whisper")
     rows = list(csv.reader((data := shutil.copytree(recipe.data, tmp_path / "other")).joinpath("metadata.csv").open()))
     with (data / "metadata.csv").open("w") as file:
-        csv.writer(file).writerows([rows[0], *([name, "seven zq <b>"] for name, _ in rows[1:4])])
-    for clip in sorted(data.glob("*.wav"))[3:]:
-        clip.unlink()
+        csv.writer(file).writerows([rows[0], *([name, "seven zq <b>"] for name, _ in rows[1:11])])
+    for name, _ in rows[11:]:
+        (data / name).unlink()
     return recipe.replace(
         validation_data=data, steps=40, eval_every=3, lr=1e-2, warmup_steps=0, schedule="constant", sample_share=0
     )
 
 
-def test_patience_ends_the_run_with_its_best_checkpoint_even_across_a_stop(overfitting, start, tmp_path):
+def test_the_best_checkpoint_is_the_result_and_patience_ends_the_run_with_its_best_checkpoint_even_across_a_stop(
+    overfitting, start, tmp_path
+):
     whole = start(overfitting, tmp_path / "whole")
     losses = whole.history.validation_losses
-    assert "overfitting" in run_text(whole) and "--save best" in run_text(whole)
+    assert whole.steps == 40 > whole.model_step == min(losses, key=losses.get)
+    assert whole.after["loss"] == losses[whole.model_step] and "`nbmem export --save last`" in run_text(whole)
 
     run = start(recipe := overfitting.replace(patience=2, backup=tmp_path / "copy"), tmp_path / "run")
     best_step = min((step for step in losses if step <= run.steps), key=losses.get)
@@ -55,21 +58,41 @@ def test_patience_ends_the_run_with_its_best_checkpoint_even_across_a_stop(overf
     assert checkpoints.sha256(Path(exported, "model.safetensors")) == weights_of(run)
 
 
-def test_a_validation_loss_that_rises_with_the_training_loss_is_not_called_overfitting(tmp_path):
-    def verdict(training, validation):
+def test_the_last_weights_stay_where_their_loss_rose_and_their_outputs_got_better(
+    overfitting, start, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(result, "_outcome", lambda *_: "better")
+    final_losses = []
+    monkeypatch.setattr(
+        evaluation.Evaluator, "find_worst", lambda self, *_: final_losses.append(self.validate(scored=False).scores)
+    )
+    run = start(overfitting.replace(steps=30), tmp_path / "run")
+    assert run.history.has_passed_its_best and run.model_step == 30 and final_losses == [{"loss": run.after["loss"]}]
+    assert "overfitting" in run_text(run) and "--save best" in run_text(run)
+
+
+def test_only_a_clear_rise_beside_a_falling_training_loss_is_called_overfitting(tmp_path):
+    def warning(training, validation, examples=12, last_noise=0.0):
         (files := RunFolder(tmp_path)).log_start(anew=True)
         for step, (trained, validated) in enumerate(zip(training, validation, strict=True)):
-            files.log("score", step=step, scores={"loss": validated})
+            noise = last_noise if step == 3 else 0
+            tallies = [(validated + noise * (-1) ** index, 1) for index in range(examples)]
+            files.log("score", step=step, scores={"loss": validated}, tallies={"loss": tallies})
             files.log("step", step=step + 1, loss=trained)
         return History(files.events).refresh().overfitting
 
-    assert "was 1 at step 1 and is 2 at step 3" in verdict([3, 2, 1, 1], [3, 1, 1.5, 2])
-    assert not verdict([1, 2, 3, 3], [3, 1, 1.5, 2]) and not verdict([3, 2, 1, 1], [3, 1, 1.01, 1.02])
+    falling, rising = [3, 2, 1, 1], [3, 1, 1.5, 2]
+    assert "was 1 at step 1 and is 2 at step 3" in warning(falling, rising)
+    assert not warning([1, 2, 3, 3], rising) and not warning(falling, [3, 1, 1.01, 1.02])
+    assert not warning(falling, rising, examples=3) and not warning(falling, rising, last_noise=1.9)
 
 
 def test_error_rates_in_mid_run_are_of_as_many_examples_as_the_share_allows(tiny, start, tmp_path, monkeypatch):
-    validate = Trainer.validate
-    monkeypatch.setattr(Trainer, "validate", lambda *a, **k: validate(*a, **k)._replace(answering_s=1e3 * k["scored"]))
+    def slowly(*arguments, **settings):
+        found = validate(*arguments, **settings)
+        return found._replace(answering_s=50 * len(found.answers))
+
+    monkeypatch.setattr(evaluation, "validate", slowly)
     monkeypatch.setattr(evaluation, "SHORTEST_RUN_S", 4200)
     recipe = tiny("whisper").replace(validation_data=tiny("whisper").data, steps=3, eval_every=1)
     most, little = (start(recipe.replace(sample_share=share), tmp_path / str(share)) for share in (0.75, 0.1))
@@ -81,7 +104,7 @@ def test_error_rates_in_mid_run_are_of_as_many_examples_as_the_share_allows(tiny
 def test_the_worst_clips_stand_beside_what_the_model_heard(overfitting, start, tmp_path):
     run = start(overfitting.replace(steps=2), tmp_path / "run")
     rates = [miss["value"] for miss in run.worst]
-    assert len(rates) == 3 and rates == sorted(rates, reverse=True) and run.to_dict()["worst"] == run.worst
+    assert len(rates) == 5 and rates == sorted(rates, reverse=True) and run.to_dict()["worst"] == run.worst
     assert (
         run.worst[0]["label"] in run_text(run)
         and "zq &lt;b&gt;" in (html := worst_table(run.worst))

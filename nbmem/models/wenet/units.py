@@ -6,7 +6,7 @@ from pathlib import Path
 
 from nbmem.errors import InputError
 from nbmem.models.new_rows import describe_symbols
-from nbmem.models.recognition import UNSPACED_LETTER
+from nbmem.text_scores import UNSPACED_LETTER
 
 UNKNOWN = "<unk>"
 SPECIAL = ("<blank>", UNKNOWN, "<sos/eos>")
