@@ -25,7 +25,7 @@ from nbmem.recipe import SETTINGS, Recipe
 from nbmem.runs import cache, launcher
 from nbmem.runs.folder import Extraction, read_record
 from nbmem.settings import Setting
-from nbmem.training.formats import all_formats
+from nbmem.training.formats import STRENGTH, all_formats
 from nbmem.ui.terminal import cache_text, listing_text, run_text
 
 EXIT_FAILED = 1
@@ -131,13 +131,15 @@ def _build_parser() -> argparse.ArgumentParser:
     export.add_argument(
         "--save", default="result", help="A kept step, last or best. By default last, or with patience best."
     )
-    export.add_argument("--format", default="model", help=f"{formats} A model's page may name more.")
+    export.add_argument("--format", default="model", help=formats)
     export.add_argument("--rank", metavar="N", help="Of the adapter that lora extracts from a full run. By default 32.")
 
     merge = _with_recipe(add(_merge))
     merge.add_argument("--trained", required=True, metavar="PATH", help="An export as trained, delta or lora.")
     merge.add_argument("--to", required=True, metavar="PATH", help="A new path.")
-    merge.add_argument("--format", default="model", help="model, or one that the model's page names.")
+    merge.add_argument("--format", default="model", help="model, or another format of `nbmem export`.")
+    for sub in (export, merge):
+        sub.add_argument("--strength", metavar="S", help=STRENGTH.help)
 
     upload = _with_run(add(_upload))
     upload.add_argument("--to", required=True, metavar="OWNER/NAME", help="The repository. It is made if need be.")
@@ -284,7 +286,9 @@ def _compare(arguments: argparse.Namespace) -> Result:
 
 def _export(arguments: argparse.Namespace) -> Result:
     """Write a kept checkpoint for other libraries to load."""
-    path = Run(arguments.folder).export(arguments.to, save=arguments.save, format=arguments.format, rank=arguments.rank)
+    path = Run(arguments.folder).export(
+        arguments.to, save=arguments.save, format=arguments.format, rank=arguments.rank, strength=arguments.strength
+    )
     values: dict[str, Any] = {"model": str(path)}
     extraction = read_record(Extraction, path / Extraction.NAME)
     if extraction:
@@ -300,7 +304,10 @@ def _merge(arguments: argparse.Namespace) -> Result:
         raise InputError(f"{trained} is no file. Name an export in the format trained, delta or lora.")
     if to.exists() or to.is_symlink():
         raise InputError(f"{to} exists already. Name a new path, so that nothing is overwritten.")
-    path = client.ask_once("merge", recipe=_recipe(arguments), trained=trained, to=to, format=arguments.format)
+    strength = STRENGTH.read("strength", arguments.strength)
+    path = client.ask_once(
+        "merge", recipe=_recipe(arguments), trained=trained, to=to, format=arguments.format, strength=strength
+    )
     return Result({"model": path}, path)
 
 
