@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import hashlib
+import itertools
 import os
 import shutil
 import uuid
@@ -84,6 +85,12 @@ def write_text_atomically(path: Path, text: str) -> None:
     """Write `text` as UTF-8, so that a reader sees either the old file or all of the new one."""
     with atomic_write(path) as partial:
         partial.write_text(printable(text), encoding="utf-8")
+
+
+def free_name(path: Path) -> Path:
+    """Return `path` if nothing is there, and otherwise the first of NAME-2, NAME-3 and so on that is free."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(one for one in itertools.chain([path], numbered) if not os.path.lexists(one))
 
 
 def printable(text: str) -> str:

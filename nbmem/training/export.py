@@ -1,12 +1,14 @@
 """From a checkpoint, a delta or an adapter to the files that other libraries load. `formats/` has each format."""
 
 import json
-from collections.abc import Sequence
+import os
+import tempfile
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from nbmem.errors import InputError, suggest
-from nbmem.files import atomic_write, writing_to
+from nbmem.files import atomic_write, free_name, writing_to
 from nbmem.memory.tensor_files import TensorFile
 from nbmem.models import catalog
 from nbmem.models.family import Family, load_family
@@ -27,8 +29,9 @@ def export(
     step: int | None = None,
     rank: int | None = None,
     strength: float = 1.0,
-) -> None:
-    """Write what was trained to `to`, which appears whole or not at all.
+    notify: Callable[[str], None] = lambda _: None,
+) -> Path:
+    """Write what was trained to `to`, which appears whole or not at all. Return the file or the folder to load.
 
     Where two of the `saved` files hold a tensor, the later one counts. `strength` is the share of the change from the
     base that is kept.
@@ -41,14 +44,34 @@ def export(
     weights = SavedWeights(family, recipe, saved, step, strength)
     with writing_to(to):
         to.parent.mkdir(parents=True, exist_ok=True)
-    with atomic_write(to) as partial:
-        is_folder = chosen.suffix is None
-        if is_folder:
-            partial.mkdir()
-        chosen.write(partial, family, weights, **options)
-        weights.replace_links()
-        if is_folder:
-            _write_record(partial, weights, recipe, family.pin())
+    names_main_file = chosen.main_file and to.suffix.lower() == Path(chosen.main_file).suffix
+    if names_main_file:
+        with tempfile.TemporaryDirectory(dir=to.parent, prefix=".nbmem-") as scratch:
+            notice = chosen.write(Path(scratch), family, weights, file_name=to.name, **options)
+            _move_beside(to, Path(scratch), notify)
+    else:
+        with atomic_write(to) as partial:
+            is_folder = chosen.suffix is None
+            if is_folder:
+                partial.mkdir()
+            notice = chosen.write(partial, family, weights, **options)
+            weights.replace_links()
+            if is_folder:
+                _write_record(partial, weights, recipe, family.pin())
+    if notice:
+        notify(notice)
+    return to / chosen.main_file if chosen.main_file and not names_main_file else to
+
+
+def _move_beside(main_file: Path, scratch: Path, notify: Callable[[str], None]) -> None:
+    """Move an export's files into a folder of the user's. One whose name is taken there gets another."""
+    (scratch / main_file.name).replace(main_file)
+    for file in scratch.iterdir():
+        target = main_file.with_name(file.name)
+        if os.path.lexists(target):
+            target = free_name(main_file.with_name(f"{main_file.stem}.{file.name}"))
+            notify(f"There is a {file.name} in {target.parent} already, so this export's is {target.name}.")
+        file.replace(target)
 
 
 def family_to_merge(recipe: Recipe, trained: Path) -> Family:

@@ -189,6 +189,7 @@ def export(
     rank: int | None = None,
     hardware: Hardware | None = None,
     strength: float = 1.0,
+    asker: Asker = NOBODY,
 ) -> str:
     """Export a run's checkpoint, and return the path. With `hardware`, an extracted adapter is also validated."""
     files = RunFolder(folder)
@@ -203,14 +204,16 @@ def export(
 
     trained = TrainedRun(files)
     saved = checkpoint.result_files
-    exporting.export(trained.family, trained.recipe, saved, target, format, checkpoint.step, rank, strength)
+    written = exporting.export(
+        trained.family, trained.recipe, saved, target, format, checkpoint.step, rank, strength, asker.tell
+    )
     if not to and target.is_file():  # One file has no manifest beside it, so this event marks it as nbmem's own.
         files.log("export", file=target.name, step=checkpoint.step)
     if format == "lora" and not trained.recipe.lora:
         remove(target / Extraction.NAME)  # It would describe an earlier adapter.
         if hardware and trained.data.validation:
             _validate_extracted(trained, checkpoint, target, hardware)
-    return str(target)
+    return str(written)
 
 
 def _validate_extracted(trained: TrainedRun, checkpoint: Checkpoint, folder: Path, hardware: Hardware) -> None:
@@ -239,12 +242,12 @@ def _validate_extracted(trained: TrainedRun, checkpoint: Checkpoint, folder: Pat
     write_record(extraction, folder / Extraction.NAME)
 
 
-def merge(recipe: Recipe, trained: str, to: str, format: str, strength: float = 1.0) -> str:
+def merge(recipe: Recipe, trained: str, to: str, format: str, strength: float = 1.0, asker: Asker = NOBODY) -> str:
     """Put exported tensors, a delta or an adapter back into the recipe's model, and write that to `to`."""
     family = exporting.family_to_merge(recipe, Path(trained))
     family.task.setup(data_if_any(recipe).training)
-    exporting.export(family, recipe, [Path(trained)], Path(to), format, strength=strength)
-    return to
+    saved = [Path(trained)]
+    return str(exporting.export(family, recipe, saved, Path(to), format, strength=strength, notify=asker.tell))
 
 
 JOBS: dict[str, Callable[..., Any]] = {

@@ -27,10 +27,14 @@ class ExportFormat:
     # One line on what it is, and where it loads.
     help: str
     # Called as write(path, family, weights, **options), with a `Family` and its `SavedWeights`. `path` is a free name
-    # for the file, or an empty folder. It may raise `InputError`, and then nothing is left behind.
-    write: Callable[..., None]
+    # for the file, or an empty folder. It may raise `InputError`, and then nothing is left behind. It may
+    # return a notice for the user.
+    write: Callable[..., str | None]
     # The ending of the file that it writes. None for a folder, which also gets an nbmem.json.
     suffix: str | None = None
+    # For a folder in which one file is what users load, that file's name. The user may name a file with the same ending
+    # in place of a folder: `write` is then given its `file_name`, and the folder's other files go beside it.
+    main_file: str | None = None
     # The names of the families that it applies to. Empty for all.
     families: tuple[str, ...] = ()
     # The options of `nbmem export` that it takes. Any other is refused.
