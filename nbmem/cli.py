@@ -19,6 +19,7 @@ from nbmem.api import client, launch
 from nbmem.api.checks import require_data
 from nbmem.api.run import Run
 from nbmem.errors import InputError, RunError, suggest
+from nbmem.metrics import METRICS
 from nbmem.models import catalog
 from nbmem.places import cache_folder, cache_home
 from nbmem.recipe import SETTINGS, Recipe
@@ -122,15 +123,23 @@ def _build_parser() -> argparse.ArgumentParser:
         sub.add_argument("--force", action="store_true", help="Train against the forecast's advice.")
 
     _with_recipe(add(_data))
+    evaluate = _with_run(add(_evaluate))
+    evaluate.add_argument(
+        "data", nargs="?", metavar="DATA", help="Labelled data. By default the run's validation data."
+    )
+    evaluate.add_argument(
+        "--metric",
+        action="append",
+        metavar="NAME",
+        help=f"One of: {', '.join(METRICS)}. It may be repeated, and the first decides. By default it suits the data.",
+    )
     _with_run(add(_sample)).add_argument("inputs", nargs="*", metavar="INPUT", help="Files or prompts to try.")
     add(_compare).add_argument("folders", nargs="+", metavar="DIR", help="The runs' folders.")
 
     formats = " ".join(f"{name}: {one.help}" for name, one in all_formats().items())
     export = _with_run(add(_export))
     export.add_argument("--to", metavar="PATH", help="A new path. By default, a place in the run's folder.")
-    export.add_argument(
-        "--save", default="result", help="A kept step, last or best. By default last, or with patience best."
-    )
+    export.add_argument("--save", default="result", help="A kept step, last or best. By default the run's result.")
     export.add_argument("--format", default="model", help=formats)
     export.add_argument("--rank", metavar="N", help="Of the adapter that lora extracts from a full run. By default 32.")
 
@@ -272,8 +281,14 @@ def _data(arguments: argparse.Namespace) -> Result:
     return Result({}, "\n\n".join(texts))
 
 
+def _evaluate(arguments: argparse.Namespace) -> Result:
+    """Score the base model and a run's result on the same examples."""
+    evaluation = Run(arguments.folder).evaluate(arguments.data, arguments.metric)
+    return Result(evaluation.to_dict(), repr(evaluation))
+
+
 def _sample(arguments: argparse.Namespace) -> Result:
-    """Try a run's result so far: its last checkpoint, or with patience its best."""
+    """Try a run's result so far."""
     samples = Run(arguments.folder).sample(*arguments.inputs)
     return Result({"samples": [dataclasses.asdict(sample) for sample in samples]}, "\n".join(map(str, samples)))
 

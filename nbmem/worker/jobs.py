@@ -33,6 +33,7 @@ from nbmem.training.loop import with_variants
 from nbmem.training.trainer import Trainer
 from nbmem.ui.terminal import shown_indices
 from nbmem.worker.doctor import examine, take_steps
+from nbmem.worker.evaluating import evaluate
 from nbmem.worker.trained import TrainedRun, data_if_any, find_checkpoint
 
 KEPT_TRACERS = 4
@@ -251,5 +252,6 @@ def merge(recipe: Recipe, trained: str, to: str, format: str, strength: float = 
 
 
 JOBS: dict[str, Callable[..., Any]] = {
-    job.__name__: job for job in (estimate, savings, tokenized, measure, tiny, doctor, sample, chat, export, merge)
+    job.__name__: job
+    for job in (estimate, savings, tokenized, measure, tiny, doctor, evaluate, sample, chat, export, merge)
 }
