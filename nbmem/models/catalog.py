@@ -12,6 +12,7 @@ from typing import Any
 
 import nbmem.models
 from nbmem.data.examples import Listing
+from nbmem.data.kinds import Kind
 from nbmem.data.source import DataSource
 from nbmem.errors import InputError, suggest
 from nbmem.hub import REPOSITORY
@@ -61,6 +62,11 @@ class FamilySpec:
     spared_download_bytes: Callable[[Mapping[str, Any]], int] = lambda _: 0
     # What `sample` takes, as the label of the box in which the model is tried.
     tried_on: str = "A prompt"
+    # The endings of the files that `sample` takes in place of a prompt. The panel then offers to pick one.
+    tried_on_files: tuple[str, ...] = ()
+    # The kind of data that the panel lists its models under, and what they do, as in "writes down speech".
+    learns_from: Kind = Kind.TEXT
+    purpose: str = ""
     # Whether previews of its data show the tokenized text. That needs the tokenizer, and so the worker process.
     has_tokens: bool = False
 
