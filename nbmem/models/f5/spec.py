@@ -9,6 +9,7 @@ from nbmem import settings as parse
 from nbmem.data.audio import read_audio
 from nbmem.data.clips import Clip
 from nbmem.data.examples import Example, Listing, Skipped, usable
+from nbmem.data.kinds import Kind
 from nbmem.data.source import DataSource
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
@@ -61,6 +62,8 @@ _MMDIT = model_config("MMDiT", "MMDiT", dim=1024, depth=22, heads=16, ff_mult=2)
 SPEC = FamilySpec(
     name="f5",
     title="F5-TTS",
+    learns_from=Kind.SPEECH,
+    purpose="speaks a text in a voice",
     data_help="Clips of 0.3 to 30 s with transcripts: LJSpeech's layout, an audio_file|text list, or an audio folder.",
     tried_on="A sentence to speak",
     read_data=_read_data,

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbmem import settings as parse
+from nbmem.data.kinds import Kind
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
@@ -84,6 +85,8 @@ def _open_file(source: Source) -> Source | None:
 SPEC = FamilySpec(
     name="flux",
     title="Flux",
+    learns_from=Kind.PICTURES,
+    purpose="draws from a prompt",
     data_help=diffusion.PICTURES_HELP,
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("FluxPipeline"),

@@ -1,6 +1,7 @@
 """The catalog's entry for HunyuanDiT v1.2."""
 
 from nbmem import settings as parse
+from nbmem.data.kinds import Kind
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
@@ -50,6 +51,8 @@ _CONFIGS = configs.pipeline_configs(
 SPEC = FamilySpec(
     name="hunyuandit",
     title="HunyuanDiT",
+    learns_from=Kind.PICTURES,
+    purpose="draws from a Chinese or English prompt",
     data_help=f"{diffusion.PICTURES_HELP} Captions may be Chinese or English.",
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("HunyuanDiTPipeline"),

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbmem import settings as parse
+from nbmem.data.kinds import Kind
 from nbmem.errors import InputError
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
@@ -111,6 +112,8 @@ _MODEL = ModelSpec(
 SPEC = FamilySpec(
     name="sd",
     title="Stable Diffusion 1.5",
+    learns_from=Kind.PICTURES,
+    purpose="draws from a prompt",
     data_help=diffusion.PICTURES_HELP,
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("StableDiffusionPipeline"),

@@ -1,5 +1,6 @@
 """The catalog's entry for Stable Diffusion XL. Illustrious, Pony and NoobAI are single files of it."""
 
+from nbmem.data.kinds import Kind
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
@@ -47,6 +48,8 @@ _MODEL = ModelSpec(
 SPEC = FamilySpec(
     name="sdxl",
     title="SDXL",
+    learns_from=Kind.PICTURES,
+    purpose="draws from a prompt",
     data_help=diffusion.PICTURES_HELP,
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("StableDiffusionXLPipeline"),

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbmem import settings as parse
+from nbmem.data import suffixes
 from nbmem.data.examples import Listing
+from nbmem.data.kinds import Kind
 from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
@@ -67,8 +69,11 @@ def _parse_dropout(value: Any) -> float:
 SPEC = FamilySpec(
     name="svd",
     title="Stable Video Diffusion",
+    learns_from=Kind.VIDEOS,
+    purpose="sets a picture in motion",
     data_help="Video files, or folders that each hold one video's frames. A long video gives several clips.",
-    tried_on="The path of a picture",
+    tried_on="A picture",
+    tried_on_files=suffixes.IMAGES,
     read_data=_read_clips,
     recognises=diffusion.is_pipeline("StableVideoDiffusionPipeline"),
     models=(

@@ -6,6 +6,7 @@ from typing import Any
 
 from nbmem import settings as parse
 from nbmem.data.examples import Listing
+from nbmem.data.kinds import Kind
 from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
@@ -107,6 +108,8 @@ _STRIDE_HELP = f"Take every Nth frame. auto brings each video nearest to the {FP
 SPEC = FamilySpec(
     name="wan",
     title="Wan",
+    learns_from=Kind.VIDEOS,
+    purpose="makes a video from a prompt",
     data_help="Videos or pictures, each with its caption in a .txt file of the same name. Or give one `prompt`.",
     read_data=_read_clips_and_pictures,
     recognises=diffusion.is_pipeline("WanPipeline"),

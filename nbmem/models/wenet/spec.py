@@ -4,8 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbmem import settings as parse
+from nbmem.data import suffixes
 from nbmem.data.audio import read_audio
 from nbmem.data.examples import Listing
+from nbmem.data.kinds import Kind
 from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import ModelSpec
@@ -77,8 +79,11 @@ def _parse_seconds(value: Any) -> float:
 SPEC = FamilySpec(
     name="wenet",
     title="WeNet",
+    learns_from=Kind.SPEECH,
+    purpose="writes down speech",
     data_help="Speech with transcripts: a data.list, Kaldi's wav.scp and text, or audio files with a metadata.csv.",
-    tried_on="The path of a sound file",
+    tried_on="A sound file",
+    tried_on_files=suffixes.AUDIO,
     read_data=_read_data,
     recognises=lambda source: "encoder_conf" in source.config("train.yaml"),
     models=(

@@ -1,6 +1,8 @@
 """The catalog's Whisper models, and the family's options and defaults."""
 
 from nbmem import settings as parse
+from nbmem.data import suffixes
+from nbmem.data.kinds import Kind
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import ModelSpec, Source
 from nbmem.models.whisper.languages import TASKS, parse_language
@@ -75,8 +77,11 @@ def _parameter_names(source: Source) -> list[str]:
 SPEC = FamilySpec(
     name="whisper",
     title="Whisper",
+    learns_from=Kind.SPEECH,
+    purpose="writes down or translates speech",
     data_help="It is a folder of audio clips, with a metadata.csv that has the columns file_name and transcription.",
-    tried_on="The path of a sound file",
+    tried_on="A sound file",
+    tried_on_files=suffixes.AUDIO,
     read_data=read_clips,
     recognises=lambda source: source.config("config.json").get("model_type") == "whisper",
     models=(

@@ -1,5 +1,6 @@
 """The catalog's entry for Z-Image, the base model. Turbo has the same shapes."""
 
+from nbmem.data.kinds import Kind
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
@@ -58,6 +59,8 @@ _MODEL = ModelSpec(
 SPEC = FamilySpec(
     name="zimage",
     title="Z-Image",
+    learns_from=Kind.PICTURES,
+    purpose="draws from a prompt",
     data_help=diffusion.PICTURES_HELP,
     read_data=diffusion.read_pictures,
     recognises=diffusion.is_pipeline("ZImagePipeline"),
