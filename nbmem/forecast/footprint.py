@@ -14,6 +14,7 @@ from nbmem.memory.tensor_files import SLICE_BYTES, spec_bytes
 from nbmem.models.family import Family
 from nbmem.models.source import Source
 from nbmem.recipe import Recipe, examples_per_rank
+from nbmem.techniques import row_updates
 from nbmem.techniques.apply import held_bytes
 from nbmem.techniques.ema import Ema
 from nbmem.training.build import lay_out
@@ -28,12 +29,16 @@ class Footprint:
 
     weight_bytes: int
     optimizer_bytes: int
+    table_state_bytes: int  # The optimizer state of the tables in host RAM, which `optimizer_bytes` leaves out.
     gradient_bytes: int  # Of all trained weights together.
     largest_gradient_bytes: int
     ema_bytes: int  # The moving average of the weights, which is kept in host RAM.
+    table_bytes: int  # The tables that are kept in host RAM, with their optimizer state and gradients.
     result_bytes: int  # The trained weights alone, as a file holds them.
     delta_bytes: int  # Their change from the base, in 4 bits.
     blocks: int
+    largest_trained: int  # The parameters of the largest trained weight, host tables apart.
+    largest_trained_in_blocks: int
     largest_block_bytes: int  # With its optimizer state.
     gathered_parameters: int  # Those outside the blocks, and those of the largest block: what ZeRO 3 needs at once.
 
@@ -44,7 +49,13 @@ class Footprint:
         layout.check(recipe)
         held = held_bytes(layout, recipe)
         precision = layout.precision(recipe)
-        gradients_bytes = [weight.numel() * precision.of(weight).itemsize for weight in held if weight.requires_grad]
+        tables = {table.weight for table in family.model.host_tables(model)}
+        trained = {weight for weight in held if weight.requires_grad} - tables
+        trained_in_blocks = trained & {weight for block in layout.blocks for weight in block.parameters()}
+        gradients_bytes = [weight.numel() * precision.of(weight).itemsize for weight in trained]
+        table_state_bytes = sum(map(row_updates.state_bytes, tables))
+        table_bytes = table_state_bytes + sum(map(row_updates.gradient_bytes, tables))
+        table_bytes += sum(weight.numel() * precision.of(weight).itemsize for weight in tables)
         blocks_bytes = [sum(sum(held[weight]) for weight in block.parameters()) for block in layout.blocks]
         blocks_parameters = [_count_parameters(block) for block in family.model.blocks(model)]
         outside_parameters = _count_parameters(model) - sum(blocks_parameters)
@@ -57,12 +68,16 @@ class Footprint:
         return cls(
             weight_bytes=sum(one.weight_bytes for one in held.values()),
             optimizer_bytes=sum(one.optimizer_bytes for one in held.values()),
+            table_state_bytes=table_state_bytes,
             gradient_bytes=sum(gradients_bytes),
             largest_gradient_bytes=max(gradients_bytes, default=0),
             ema_bytes=Ema.host_bytes(list(model.parameters())) if recipe.ema else 0,
+            table_bytes=table_bytes,
             result_bytes=sum(map(spec_bytes, result_specs.values())),
             delta_bytes=sum(map(spec_bytes, stored_specs(result_specs).values())),
             blocks=len(layout.blocks),
+            largest_trained=max((weight.numel() for weight in trained), default=0),
+            largest_trained_in_blocks=max((weight.numel() for weight in trained_in_blocks), default=0),
             largest_block_bytes=max(blocks_bytes, default=0),
             gathered_parameters=outside_parameters + max(blocks_parameters, default=0),
         )
@@ -73,15 +88,20 @@ class Footprint:
         return self.weight_bytes + self.optimizer_bytes
 
     @property
+    def host_bytes(self) -> int:
+        """Return what host RAM holds for the whole run, with nothing offloaded."""
+        return self.ema_bytes + self.table_bytes
+
+    @property
     def save_bytes(self) -> int:
         """Return the size of a full checkpoint."""
-        return self.result_bytes + self.ema_bytes + self.optimizer_bytes
+        return self.result_bytes + self.ema_bytes + self.optimizer_bytes + self.table_state_bytes
 
     @property
     def delta_save_bytes(self) -> int:
         """Return the size of a checkpoint that holds the weights, and their moving average, as deltas."""
         deltas = 2 if self.ema_bytes else 1
-        return deltas * self.delta_bytes + self.optimizer_bytes
+        return deltas * self.delta_bytes + self.optimizer_bytes + self.table_state_bytes
 
     def least_peak_bytes(self, recipe: Recipe) -> int:
         """Return a lower bound on one rank's peak with nothing offloaded: all but the activations."""

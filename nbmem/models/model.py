@@ -77,6 +77,10 @@ class Model(ABC):
         """
         return []
 
+    def host_tables(self, model: Any) -> list[nn.Embedding]:
+        """Return the large embeddings that are only looked up. They stay in host RAM, and only used rows train."""
+        return []
+
     def asks_for_checkpointing(self) -> bool:
         """Return whether the model's own config turns gradient checkpointing on, which `auto` then follows."""
         return False

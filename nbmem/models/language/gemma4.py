@@ -19,6 +19,11 @@ def prepare(decoder: Any) -> None:
         _OwnKeysAndValues(block)
 
 
+def per_layer_tables(decoder: Any) -> list[nn.Embedding]:
+    """Return the table that gives each layer an embedding of its own. The larger models have none."""
+    return [decoder.embed_tokens_per_layer] if hasattr(decoder, "embed_tokens_per_layer") else []
+
+
 class ScaledMlp(nn.Module):
     """A gated MLP, down(act(gate(x)) * up(x)), whose product and output may be past fp16's range.
 

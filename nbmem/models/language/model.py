@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.memory.weight_files import open_weights
-from nbmem.models.language import packing, vocabulary_weights
+from nbmem.models.language import gemma4, packing, vocabulary_weights
 from nbmem.models.language.architecture import Architecture, name_of
 from nbmem.models.language.embedding import take_tied_weight
 from nbmem.models.model import Model, NetworkSpec, Stored, Tensors, find_blocks
@@ -83,6 +83,11 @@ class CausalModel(Model):
 
     def wide_layers(self, model: Any) -> list[Sequence[nn.Module]]:
         return [[mlp] for mlp in self._children_of_blocks(model, MLP_NAMES)]
+
+    def host_tables(self, model: Any) -> list[nn.Embedding]:
+        if self.architecture.text_config.model_type not in gemma4.MODEL_TYPES:
+            return []
+        return gemma4.per_layer_tables(model.get_decoder())
 
     def _children_of_blocks(self, model: Any, names: Collection[str]) -> list[nn.Module]:
         return [child for block in self.blocks(model) for name, child in block.named_children() if name in names]
