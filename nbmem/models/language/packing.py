@@ -166,7 +166,8 @@ def accept_packing(network: Any) -> None:
     """Make the network's decoder take the keyword `packing`. Without that keyword it runs as before."""
     decoder = network.get_decoder()
     config = decoder.config
-    head_width = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    # Gemma 4's heads differ from layer to layer, and its config raises if it is asked for `head_dim`.
+    head_width = vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads
     network.packed_attention = PackedAttention(head_width)
     for block in find_blocks(decoder) or _only_block(decoder):
         _PackedBlock(block, config, network.packed_attention)
