@@ -8,21 +8,20 @@ import torch
 from torch import Tensor
 
 from nbmem.data.examples import Example, Listing
+from nbmem.metrics import Tallies
 from nbmem.models.language import batches, packing
 from nbmem.models.language.lengths import estimate_sequences, shared_start_tokens
 from nbmem.models.language.model import IGNORED, CausalModel
 from nbmem.models.language.processor import TextProcessor
-from nbmem.models.language.sampler import SAMPLED_AT_ONCE, answer_together, split_example
+from nbmem.models.language.scoring import ScoredTask
 from nbmem.models.language.sequences import Sized, id_type
-from nbmem.models.language.tasks import LanguageTask
 from nbmem.models.model import LoadedModel, Tensors
-from nbmem.runs.folder import WorstExample
 
 STEP_TOKENS = 4096  # The most tokens in a default batch. An 8 B model takes that as one micro-batch on a T4.
 SEQUENCE_OVERHEAD_BYTES = 500  # The Python objects around one sequence's ids, and its place in an epoch's order.
 
 
-class SupervisedTask(LanguageTask):
+class SupervisedTask(ScoredTask):
     """Takes conversations and passages. It is the task for any data that no other task claims."""
 
     padding: ClassVar[Mapping[str, float]] = {"labels": IGNORED}
@@ -31,7 +30,6 @@ class SupervisedTask(LanguageTask):
     def __init__(self, model: CausalModel, processor: TextProcessor, options: Mapping[str, Any]) -> None:
         super().__init__(model, processor, options)
         self._may_pack = options["pack"] is not False
-        self._sample_tokens: int = options["sample_tokens"]
         # The cache of `_sized`, by the `id` of a list of examples. It holds the list too, so the id is not reused.
         self._estimates: dict[int, tuple[Sequence[Example], list[Sized]]] = {}
 
@@ -92,31 +90,18 @@ class SupervisedTask(LanguageTask):
         sized = self._sized(examples) or [Sized("", tokens=self.processor.max_tokens)]
         return batches.longest_batch(sized, batch_size)
 
-    # The loss, and the examples on which it is highest.
+    # The loss.
 
     def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
         losses, _ = self.model.token_losses(model, batch)
         return losses.sum(), losses.new_full((), len(losses))
 
-    def worst_examples(
-        self, trainer: LoadedModel, examples: Sequence[Example], answers: Sequence[tuple[Example, str]], count: int
-    ) -> list[WorstExample]:
-        """Rank the examples by the mean loss of their trained tokens, and let the model answer the worst itself."""
-        ordered = sorted(examples, key=batches.by_tokens)
-        means = []
-        for start in range(0, len(ordered), trainer.batch_size):
-            batch = trainer.batch(ordered[start : start + trainer.batch_size])
-            losses, _ = self.model.token_losses(trainer.model, batch)
-            trained_per_row = (batch["labels"] != IGNORED).sum(1).tolist()
-            means += [float(row.mean()) for row in losses.split(trained_per_row)]
-        ranked = sorted(zip(means, ordered, strict=True), key=lambda pair: pair[0], reverse=True)
-        worst = ranked[: min(count, SAMPLED_AT_ONCE)]
-        splits = [split_example(example, self._sample_tokens) for _, example in worst]
-        outputs = answer_together(trainer, self.processor, [request for request, _ in splits])
-        return [
-            WorstExample(request.text, example.place, label, output, "loss", mean)
-            for (mean, example), (request, label), output in zip(worst, splits, outputs, strict=True)
-        ]
+    def tallies(self, trainer: LoadedModel, batch: Tensors) -> Tallies:
+        if type(self).loss is not SupervisedTask.loss:  # A subclass's own loss can only be taken row by row.
+            return super().tallies(trainer, batch)
+        losses, _ = self.model.token_losses(trainer.model, batch)
+        trained_per_row = (batch["labels"] != IGNORED).sum(1).tolist()
+        return {"loss": [(float(row.sum()), len(row)) for row in losses.split(trained_per_row)]}
 
 
 TASK = SupervisedTask
