@@ -97,7 +97,7 @@ class CostModel:
         if self._hardware.is_gpu:
             return self.host_bytes(plan, trace)
         offloaded_to_host_bytes, _ = self.offloaded_bytes(plan, trace)
-        lasting_bytes = self.footprint(plan.recipe).ema_bytes + offloaded_to_host_bytes
+        lasting_bytes = self.footprint(plan.recipe).host_bytes + offloaded_to_host_bytes
         transient_bytes = self._transient_bytes(plan.recipe, trace)
         peaks_bytes = []
         for phase, peak in trace.peaks.items():
@@ -115,7 +115,7 @@ class CostModel:
     def _host_use_bytes(self, recipe: Recipe, trace: Trace | None) -> int:
         """Return the host RAM that the process needs apart from offloaded tensors and those that a GPU would hold."""
         transient_bytes = max(self._transient_bytes(recipe, trace).values())
-        return self._bare_process_bytes + self.footprint(recipe).ema_bytes + transient_bytes
+        return self._bare_process_bytes + self.footprint(recipe).host_bytes + transient_bytes
 
     def _transient_bytes(self, recipe: Recipe, trace: Trace | None) -> dict[str, int]:
         """Return, for each phase, what is in host RAM only while that phase lasts."""
@@ -137,13 +137,24 @@ class CostModel:
         return reading_bytes(self.family.source, (4 + 2) * largest_weight)
 
     def _checkpointing_bytes(self, recipe: Recipe) -> int:
-        """Return the host RAM for writing or reading a checkpoint, which moves one whole tensor at a time."""
-        largest_trained = max((weight.numel() for weight in self._weights if weight.requires_grad), default=0)
-        has_fp32_tensors = not recipe.compute_precision.endswith("true") or recipe.optimizer == "adamw" or recipe.ema
-        size_bytes = (4 if has_fp32_tensors else 2) * largest_trained
+        """Return the host RAM for writing or reading a checkpoint, which moves one tensor at a time.
+
+        A weight goes in slices, unless it is offloaded, packed or sharded. The optimizer's state is read whole.
+        """
+        footprint = self.footprint(recipe)
+        weight_itemsize = 2 if recipe.compute_precision.endswith("true") else 4
+        whole_bytes = weight_itemsize * footprint.largest_trained_in_blocks
+        if recipe.ema:
+            whole_bytes = 4 * max(weight.numel() for weight in self._weights if weight.requires_grad)
+        elif recipe.optimizer == "adamw":
+            whole_bytes = 4 * footprint.largest_trained
+        elif recipe.gpus > 1:
+            whole_bytes = weight_itemsize * footprint.largest_trained
+        elif recipe.optimizer == "adamw-8bit":
+            whole_bytes = max(whole_bytes, footprint.largest_trained)
         if recipe.backup and not recipe.lora:  # A backup may need a delta: the base is read, and codes are made.
-            size_bytes += self._loading_bytes() + largest_trained
-        return size_bytes
+            return whole_bytes + 2 * self._loading_bytes()
+        return whole_bytes
 
     # The encoders' cache.
 

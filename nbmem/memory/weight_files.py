@@ -4,7 +4,7 @@ import pickle
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -17,15 +17,27 @@ from nbmem.memory.torch_compat import on_host
 Stored = tuple[Spec, Callable[[], Tensor]]
 
 
+@runtime_checkable
+class SlicedReader(Protocol):
+    """A function that reads one tensor, and can also give it in consecutive slices of rows, for `slices_of`."""
+
+    def __call__(self) -> Tensor: ...
+
+    def slices(self) -> Iterator[Tensor]: ...
+
+
 @dataclass(frozen=True)
 class TensorReader:
-    """A function that reads one tensor of a safetensors file. `slices_of` knows it, and reads a part at a time."""
+    """The `SlicedReader` of one tensor of a safetensors file."""
 
     file: TensorFile
     name: str
 
     def __call__(self) -> Tensor:
         return self.file.read(self.name)
+
+    def slices(self) -> Iterator[Tensor]:
+        return self.file.slices(self.name)
 
 
 def is_safetensors(path: Path) -> bool:
@@ -53,11 +65,11 @@ def open_weights(path: Path) -> dict[str, Stored]:
 def slices_of(stored: Stored) -> Iterator[Tensor]:
     """Yield a tensor in consecutive slices of rows, each of about `SLICE_BYTES` at most. A small one comes whole.
 
-    Only a tensor that comes straight from a safetensors file is also read that way. Any other is read and then cut.
+    Only a tensor with a `SlicedReader` is also read that way. Any other is read and then cut.
     """
     spec, read = stored
-    if isinstance(read, TensorReader):
-        yield from read.file.slices(read.name)
+    if isinstance(read, SlicedReader):
+        yield from read.slices()
     elif spec_bytes(spec) <= SLICE_BYTES:
         yield read()
     else:

@@ -32,10 +32,11 @@ class Layout:
     fp32_layers: Sequence[str] = ()  # Patterns of the layers that stay in fp32.
     fp32_streams: bool = False  # Whether fp32 tensors are passed to 16-bit layers.
     absent: Sequence[nn.Module] = ()  # Submodules that never run, and so get no weights.
+    host_tables: Sequence[nn.Embedding] = ()  # Large embeddings that are only looked up, and stay in host RAM.
     may_group_heads: Sequence[nn.Module] = ()  # Modules of unknown code, whose attention may have grouped queries.
 
     def precision(self, recipe: Recipe) -> Precision:
-        return Precision(recipe.compute_precision, self.model, self.fp32_layers, self.fp32_streams)
+        return Precision(recipe.compute_precision, self.model, self.fp32_layers, self.fp32_streams, self.host_tables)
 
     def quantized_layers(self, recipe: Recipe) -> list[Any]:
         """Return the frozen layers that `frozen_precision` holds in 4 or 8 bits."""
@@ -73,7 +74,7 @@ class Layout:
 
 
 class Held(NamedTuple):
-    """The bytes that one parameter takes for the whole run."""
+    """The bytes that one parameter takes on the GPU for the whole run, unless it is offloaded."""
 
     weight_bytes: int
     optimizer_bytes: int
@@ -91,7 +92,8 @@ def held_bytes(layout: Layout, recipe: Recipe) -> dict[Tensor, Held]:
         weight_bytes[layer.weight] = int12.packed_bytes(layer.weight.numel())
     for module in layout.absent:
         weight_bytes |= dict.fromkeys(module.parameters(), 0)
-    return {weight: Held(size, _state_bytes(weight, recipe.optimizer)) for weight, size in weight_bytes.items()}
+    held = {weight: Held(size, _state_bytes(weight, recipe.optimizer)) for weight, size in weight_bytes.items()}
+    return held | {table.weight: Held(0, 0) for table in layout.host_tables}
 
 
 def _state_bytes(weight: Tensor, optimizer: str) -> int:

@@ -18,10 +18,18 @@ class Precision:
     """A precision such as `fp16-mixed`, applied to one network.
 
     `fp32_layers` are patterns of the layers that keep fp32 weights and compute in fp32, and "*" is the whole network.
-    `fp32_streams` says that the network passes fp32 tensors to its 16-bit layers.
+    `fp32_streams` says that the network passes fp32 tensors to its 16-bit layers. `host_tables` are too large for
+    the fp32 copy that mixed precision keeps of other trained weights.
     """
 
-    def __init__(self, name: str, model: nn.Module, fp32_layers: Sequence[str], fp32_streams: bool) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: nn.Module,
+        fp32_layers: Sequence[str],
+        fp32_streams: bool,
+        host_tables: Sequence[nn.Embedding] = (),
+    ) -> None:
         dtype_name, _, kind = name.partition("-")
         self.dtype = torch.float32 if "*" in fp32_layers else _DTYPES[dtype_name]
         self._is_mixed = kind == "mixed"
@@ -29,6 +37,7 @@ class Precision:
         # BatchNorm's statistics are fp32, and CUDA wants its weights to match them.
         batch_norms = [module for module in model.modules() if isinstance(module, BatchNorm)]
         self._fp32_ids = {id(weight) for module in self._fp32_layers + batch_norms for weight in module.parameters()}
+        self._table_ids = {id(table.weight) for table in host_tables}
         # Where every weight and stream has one dtype, autocast would only add fp32 copies of activations.
         mixes_dtypes = self._is_mixed or fp32_streams or bool(self._fp32_layers)
         self.autocast_dtype = self.dtype if mixes_dtypes and self.dtype != torch.float32 else None
@@ -37,7 +46,7 @@ class Precision:
         """Return the dtype that this weight is held in."""
         if not weight.is_floating_point():
             return weight.dtype
-        if self.keeps_fp32(weight) or (self._is_mixed and weight.requires_grad):
+        if self.keeps_fp32(weight) or (self._is_mixed and weight.requires_grad and id(weight) not in self._table_ids):
             return torch.float32
         return self.dtype
 

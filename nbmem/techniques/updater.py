@@ -10,13 +10,15 @@ The method: a hook on each weight reports its finished gradient to the `Updater`
     Reducer (reducer.py)             all-reduces (sums) the gradients, small ones in buckets
     Clipper (clipping.py)            gives the clipping multiplier for a norm, or 0 to skip the update
     Stepper (steppers.py)            computes gradient norms, and applies the optimizer in PyTorch or Triton
+    RowUpdater (row_updates.py)      does all three for the used rows of tables that are on the host
     OverflowWatch (overflow.py)      counts the skipped steps, and fails the run if there are too many
 
 Nothing here divides by the number of ranks. The caller divides each loss by the size of the whole batch.
 
 The invariants:
 
-- The host waits for the device once, at the end of `step`. Clipping and skipping are decided on the device.
+- The host waits for the device once, at the end of `step`. Clipping and skipping are decided on the device, except
+  for a table on the host.
 - A gradient that is not finite changes no weight. It skips the whole step, but with `step_in_backward` only its own
   weight, because others have been updated already.
 - Every rank makes the same updates in the same order, so the ranks' weights stay identical.
@@ -38,6 +40,7 @@ from nbmem.techniques.loss_scale import LossScale
 from nbmem.techniques.offload import Offloader
 from nbmem.techniques.overflow import OverflowWatch
 from nbmem.techniques.reducer import Reducer
+from nbmem.techniques.row_updates import RowUpdater, TrainedTable
 from nbmem.techniques.steppers import StepNumbers, make_stepper
 from nbmem.techniques.trained import TrainedWeight, UpdateSettings
 
@@ -105,6 +108,7 @@ class Updater(BaseUpdater):
         undo: ExitStack,
         *,
         is_fused: bool,
+        tables: Sequence[TrainedTable] = (),
     ) -> None:
         super().__init__(model, settings, undo)
         self._weights = weights
@@ -113,6 +117,7 @@ class Updater(BaseUpdater):
         self._steps_in_backward = settings.step_in_backward
         self._stepper = make_stepper(weights, settings, self.clipper, device, offloader, is_fused=is_fused)
         self._reducer = Reducer(weights, device)
+        self._row_updater = RowUpdater(tables, settings, self.clipper, device)
         self._losses: list[Tensor] = []  # Of this step's micro-batches.
         self._gradient_multiplier: Tensor | float = 1.0  # It is correction / loss scale.
         self._is_unscaled = False  # Whether `unscale` has applied it.
@@ -166,6 +171,7 @@ class Updater(BaseUpdater):
         if not self._steps_in_backward:
             self._stepper.take_norms()  # A user's loop may have dropped gradients that an earlier call measured.
         self._stepper.measure(in_backward_order, self._gradient_multiplier)
+        self._stepper.norms |= self._row_updater.measure(self._gradient_multiplier)
         if not self._stepper.norms:
             return torch.zeros((), device=self._device.place)
         return torch.linalg.vector_norm(torch.stack(list(self._stepper.norms.values())))
@@ -175,8 +181,12 @@ class Updater(BaseUpdater):
         weights = self._with_gradients()
         if self._steps_in_backward:
             self._update_each(weights)
-        elif weights:
-            self._stepper.update_all(weights, self.joint_norm(), self._step_numbers())
+            self._stepper.norms |= self._row_updater.measure(self._gradient_multiplier)
+            self._row_updater.update(None, self._step_numbers())
+        elif weights or self._row_updater.has_gradients:
+            joint_norm = self.joint_norm()
+            self._stepper.update_all(weights, joint_norm, self._step_numbers())
+            self._row_updater.update(joint_norm, self._step_numbers())
         self.steps += 1
         self._is_unscaled = False
         losses = self._losses
