@@ -45,6 +45,7 @@ _OF_TEXT = Trait.FROZEN | Trait.DATA
 SPEC = FamilySpec(
     name="language",
     title="Language model",
+    purpose="answers in text",
     data_help="It is a CSV, JSON Lines or Parquet file of conversations or of prompts and answers, or plain text.",
     read_data=_read_data,
     recognises=_recognises,
