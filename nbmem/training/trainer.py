@@ -6,7 +6,6 @@ The forecast runs this same step on tensors that hold no data.
 import contextlib
 import functools
 import random
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,7 +16,6 @@ from torch import Tensor, nn
 
 from nbmem.data.examples import Example
 from nbmem.memory.device import Device
-from nbmem.memory.process_group import ALONE
 from nbmem.memory.torch_compat import BatchNorm
 from nbmem.models.family import Family
 from nbmem.models.model import NetworkSpec, Tensors
@@ -28,19 +26,7 @@ from nbmem.training.build import build_model, cached_encoders, frozen_network, i
 from nbmem.training.encoding import Progress
 from nbmem.training.engines.whole import Engine
 from nbmem.training.loader import Collator, split
-
-
-class Validation(NamedTuple):
-    """What one pass over the validation examples found."""
-
-    scores: dict[str, float]  # The loss, and the task's other metrics if they were asked for.
-    answers: list[tuple[Example, str]]  # The model's output for each example, which those metrics are made from.
-    answering_s: float  # The time that generating those outputs took.
-
-    @property
-    def has_metrics(self) -> bool:
-        """Whether there is any score beside the loss."""
-        return len(self.scores) > 1
+from nbmem.training.validation import Validation, validate
 
 
 class _ResidentEncoder(NamedTuple):
@@ -196,37 +182,7 @@ class Trainer(ExitStack):
 
     def validate(self, examples: Sequence[Example], *, scored: bool, progress: Progress) -> Validation:
         """Return the mean loss on these examples, and with `scored` the task's other metrics too."""
-        task = self.family.task
-        # Ranks share the work, unless the engine is sharded: then every rank must take part in every pass.
-        ranks = ALONE if self.engine.in_lockstep else self._device.ranks
-        # The batches are made as one process would make them, because padding leaks into some models' outputs.
-        batches = task.validation_batches(examples, self.recipe.batch_size)
-        batches_by_rank = [batches[index :: ranks.count] for index in range(ranks.count)]
-
-        loss_sum = 0.0
-        count = 0.0
-        answers: list[str] = []
-        answering_s = 0.0
-        with self.evaluating():
-            for group in ranks.in_rounds(batches_by_rank[ranks.index], functools.partial(progress, "Validating")):
-                for micro_batch in split(self.collator.for_validation(group), self.batch_size):
-                    batch = self.on_device(micro_batch)
-                    batch_sum, batch_count = map(float, self.loss(batch))
-                    loss_sum += batch_sum
-                    count += batch_count
-                    if scored:
-                        started_s = time.monotonic()
-                        answers += task.predict(self, batch)
-                        answering_s += time.monotonic() - started_s
-                    del batch  # Or it would still be on the device beside the next.
-
-        sums, counts, answers_by_rank = zip(*ranks.gather([loss_sum, count, answers]), strict=True)
-        answers = [answer for some in answers_by_rank for answer in some]
-        examples_in_answer_order = [example for groups in batches_by_rank for group in groups for example in group]
-        scores = {"loss": sum(sums) / max(sum(counts), 1)}
-        if scored:
-            scores |= task.scores(answers, examples_in_answer_order)
-        return Validation(scores, list(zip(examples_in_answer_order, answers, strict=False)), answering_s)
+        return validate(self, examples, answered=None if scored else 0, progress=progress, ranks=self._device.ranks)
 
     def batch(self, examples: Sequence[Example]) -> Tensors:
         """Return these examples as a batch on the device, encoded, and with the same noise at every call."""
