@@ -18,7 +18,7 @@ from nbmem.errors import InputError
 # Version 1 has no `saved_in`, and its relative paths may be relative to the working directory.
 FORMAT_VERSION = 2
 # The options of the families that name a file or a folder.
-PATH_OPTIONS = ("prior_data", "reference_audio")
+PATH_OPTIONS = ("control", "prior_data", "reference_audio")
 # A model's folder holds one of these.
 _MODEL_CONFIGS = ("config.json", "model_index.json", "*.yaml", "*.safetensors", "*.pt")
 # The folders that a run writes beside its recipe.yaml.

@@ -30,6 +30,7 @@ from nbmem.errors import InputError
 _TABLES = (".csv", ".tsv", ".psv", ".xlsx", ".parquet", ".jsonl", ".ndjson", ".list", ".scp", *suffixes.UNREAD_TABLES)
 _LISTS = (*_TABLES, ".json", ".txt", ".data", ".trn", ".stm")
 _DEFAULT_LISTS = (r"metadata\.(csv|tsv|xlsx|jsonl)", r"data\.list", r"wav\.scp", r"train\.(csv|tsv|jsonl)")
+_MEANINGFUL_ROLES = {"start", "times", "good", "bad", "control", "mask"}
 _RELEASED_TRAINING = re.compile(r"train(-(clean|other)-\d+)?", re.IGNORECASE)  # The names that nbmem 0.1 knew.
 
 
@@ -96,10 +97,14 @@ class _FolderSearch:
             if is_under_list:
                 self._lists[folder] = self._lists[folder.parent]
             else:
-                for row in self._rows_of_list(folder, names, files):
-                    if self._reading.is_legacy or not left_out or Path(row.file).parent not in left_out:
-                        yield row
+                yield from self._outside(left_out, self._rows_of_list(folder, names, files))
             yield from self._unlisted_rows(folder, files)
+
+    def _outside(self, left_out: set[Path], rows: list[Row]) -> list[Row]:
+        """Return a list's rows without those whose files are in a folder of another split."""
+        if self._reading.is_legacy or not left_out:
+            return rows
+        return [row for row in rows if Path(row.file).parent not in left_out]
 
     def _folders_of_other_splits(self, root: Path, folders: Collection[Path]) -> set[Path]:
         """Return the folders that their names assign to another split than the one that is being read.
@@ -141,7 +146,7 @@ class _FolderSearch:
         elif not self._reading.is_legacy:
             self._listed.update(self._held_out_files(folder, names, finder))
         for row in rows:
-            self._listed.add(row.file)
+            self._listed.update((row.file, row.mask, *row.controls))
             for name in row.other_files:
                 with suppress(UnusableError):
                     self._listed.add(finder.find(name)[0])
@@ -287,7 +292,7 @@ class _FolderSearch:
         return meaningful[0], _listed_rows(meaningful[0], finder, self._reading, self._wanted)
 
     def _says_more(self, file: Path, finder: Finder) -> bool:
-        """Return whether a table has times, flags, a form that is refused, or columns that the user has given roles."""
+        """Return whether a table has more than names and texts, is refused, or has columns that the user gave roles."""
         try:
             table = open_list(file, self._reading, finder.has)
         except UnusableError:
@@ -296,7 +301,7 @@ class _FolderSearch:
         match = find_layout(table, self._wanted.layouts, stated, spell)
         if match is None:
             return bool(stated)
-        return bool(stated or match.layout.refusal or {"start", "times", "good", "bad"} & set(match.roles.values()))
+        return bool(stated or match.layout.refusal or _MEANINGFUL_ROLES & set(match.roles.values()))
 
 
 def _stem(name: str) -> str:
@@ -344,6 +349,7 @@ def _listed_rows(file: Path, finder: Finder, reading: Reading, wanted: Wanted) -
             row.problem = row.problem or f"is in {file.name}, but {error.skipped.reason}"
         else:
             claims[row.file].append(_Claim(row, name, ignored))
+            _find_companions(row, finder)
     # If b/1.wav is missing, its text must not go to a/1.wav. So only the row that matches best keeps a file.
     for rivals in claims.values():
         fewest = min(claim.ignored for claim in rivals)
@@ -353,3 +359,12 @@ def _listed_rows(file: Path, finder: Finder, reading: Reading, wanted: Wanted) -
                 claim.row.file = claim.name
                 claim.row.problem = f"is in {file.name}, but was not found"
     return rows
+
+
+def _find_companions(row: Row, finder: Finder) -> None:
+    """Replace the names of a row's control pictures and of its mask by their paths."""
+    try:
+        row.controls = tuple(finder.find(name)[0] for name in row.controls)
+        row.mask = row.mask and finder.find(row.mask)[0]
+    except UnusableError as error:
+        row.problem = row.problem or f"goes with {error.skipped.file}, which {error.skipped.reason}"

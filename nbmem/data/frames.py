@@ -15,7 +15,7 @@ from PIL import Image, ImageSequence
 from nbmem.data import ffmpeg
 from nbmem.data.examples import UnusableError
 from nbmem.data.files import visible
-from nbmem.data.picture_pairs import without_masks
+from nbmem.data.masks import with_masks
 from nbmem.data.pictures import Picture, Video
 from nbmem.data.pixels import MOST_PIXELS, fitted, load_image, opened
 from nbmem.data.rows import Row
@@ -135,4 +135,4 @@ def stills_in(folder: str) -> list[str]:
 @functools.lru_cache(maxsize=1024)  # This opens every picture, and is called for each window of the folder.
 def _stills_among(folder: str, names: frozenset[str]) -> list[str]:
     rows = [Row(str(Path(folder, name))) for name in visible(names) if name.lower().endswith(IMAGES)]
-    return [row.file for row in without_masks(rows, Reading()) if is_still(row.file)]
+    return [row.file for row in with_masks(rows, Reading()) if is_still(row.file)]

@@ -177,7 +177,7 @@ def _check_features(features: Mapping[str, Any], source: DataSource, needs: Kind
     table = Table(Path(source.path), lambda: [sample])
     stated = {find_column(table, name) or name: role for name, role in source.columns.items()}
     refused = find_layout(table, media_layouts.UNTRAINABLE, stated)
-    if refused and needs is not Kind.SPEECH and not source.is_legacy:
+    if refused and needs is not Kind.SPEECH and not (source.is_legacy or source.may_hold_edits):
         raise refusal_error(table, refused, Reading.of(source))
 
 

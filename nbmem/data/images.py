@@ -12,10 +12,13 @@ from nbmem import migrations
 from nbmem.data import conventions, media_layouts
 from nbmem.data.caption_lines import AUTO, split_captions
 from nbmem.data.discovery import Wanted, find_rows
+from nbmem.data.edits import as_edit, with_controls
 from nbmem.data.examples import Listing, UnusableError, usable
 from nbmem.data.kinds import Kind
 from nbmem.data.listings import list_media
-from nbmem.data.picture_pairs import without_controls, without_masks
+from nbmem.data.locating import locate
+from nbmem.data.masks import masked, with_masks
+from nbmem.data.picture_pairs import without_controls
 from nbmem.data.pictures import Picture
 from nbmem.data.pixels import image_example, load_image
 from nbmem.data.rows import LEFT_OUT, Row
@@ -23,36 +26,79 @@ from nbmem.data.source import DataSource, Reading
 from nbmem.data.suffixes import IMAGES
 from nbmem.errors import InputError
 
-__all__ = ["image_example", "list_captioned", "load_image", "read_captioned", "read_images"]
+__all__ = ["image_example", "list_captioned", "load_image", "read_captioned", "read_images", "read_images_or_edits"]
 
 _SUFFIXES = (*IMAGES, ".gif")
+_WANTED = "images (such as JPEG, PNG or WebP)"
 
 
 def read_images(source: DataSource | str, *, captions: bool, caption_lines: str = AUTO) -> Listing:
     """Return the pictures in a source. Without `captions`, every picture in a folder counts and no text is read."""
     listing = list_media(_list_images, source, captions, caption_lines, needs=Kind.PICTURES, suffixes=_SUFFIXES)
-    return usable(listing, source, "images (such as JPEG, PNG or WebP)")
+    return usable(listing, source, _WANTED)
 
 
 def _list_images(found: Path, reading: Reading, captions: bool, caption_lines: str) -> Listing:
     wanted = Wanted(_SUFFIXES, media_layouts.CAPTIONED_PICTURES if captions else media_layouts.PICTURES)
-    return list_captioned(found, reading, wanted, caption_lines, lambda row: [image_example(row.file)])
+    rows = find_picture_rows(found, reading, wanted)
+    return list_captioned(rows, reading, captions, caption_lines, _pictures_in)
+
+
+def read_images_or_edits(source: DataSource, *, captions: bool, caption_lines: str, control: str | None) -> Listing:
+    """Return the pictures in a source, as `Edit`s where they have control pictures.
+
+    `control` is the folder or the zip of those, or their column in a list. Without it, they are found by their names.
+    """
+    if source.is_legacy:
+        return read_images(source, captions=captions, caption_lines=caption_lines)
+    source = replace(source, may_hold_edits=True)
+    folder = None
+    if control and Path(control).expanduser().exists():
+        folder = str(locate(DataSource(control), Kind.PICTURES))
+    elif control:
+        source = replace(source, columns={**source.columns, control: "control"})
+    listing = list_media(_list_edits, source, captions, caption_lines, folder, needs=Kind.PICTURES, suffixes=_SUFFIXES)
+    if control and not folder and control not in listing.named_columns:
+        message = f"`control` is {control}, which is neither a folder nor a column of {source}. Check the path."
+        raise InputError(message, setting="control")
+    return usable(listing, source, _WANTED)
+
+
+def _list_edits(found: Path, reading: Reading, captions: bool, caption_lines: str, control: str | None) -> Listing:
+    wanted = Wanted(_SUFFIXES, media_layouts.CAPTIONED_EDITS if captions else media_layouts.EDITS)
+    rows = with_controls(
+        find_rows(found, reading, wanted), found, Path(control) if control else None, reading, captions
+    )
+    return list_captioned(_to_train(rows, found, reading), reading, captions, caption_lines, _pictures_in)
+
+
+def _pictures_in(row: Row) -> list[Picture]:
+    return [as_edit(image_example(row.file), row.controls)]
 
 
 def find_picture_rows(found: Path, reading: Reading, wanted: Wanted) -> list[Row]:
-    """Return the rows of pictures or videos, without masks and without what their list leaves out."""
+    """Return the rows of the pictures or videos to train on, for a model that cannot edit."""
     rows = find_rows(found, reading, wanted)
     if found.is_dir():
         rows = without_controls(rows, reading, needs_captions=wanted.uses("text"))
-        rows = without_masks(rows, reading)
+    return _to_train(rows, found, reading)
+
+
+def _to_train(rows: list[Row], found: Path, reading: Reading) -> list[Row]:
+    """Return the rows with their masks, and without what their list leaves out."""
+    if found.is_dir():
+        rows = with_masks(rows, reading)
     return [row for row in rows if row.problem != LEFT_OUT]
 
 
 def list_captioned(
-    found: Path, reading: Reading, wanted: Wanted, caption_lines: str, examples_in: Callable[[Row], Sequence[Picture]]
+    rows: list[Row],
+    reading: Reading,
+    needs_captions: bool,
+    caption_lines: str,
+    examples_in: Callable[[Row], Sequence[Picture]],
 ) -> Listing:
-    """Return the examples that `examples_in` makes of each wanted file, with the file's captions."""
-    rows = find_picture_rows(found, reading, wanted)
+    """Return the examples that `examples_in` makes of each row, with the row's captions and its mask."""
     lines_by_file = {row.file: row.lines for row in rows if any(row.lines)}
     if reading.is_legacy:
         captions_by_file = {file: migrations.first_captions(lines) for file, lines in lines_by_file.items()}
@@ -63,9 +109,10 @@ def list_captioned(
         try:
             if row.problem:
                 raise UnusableError(row.file, row.problem)
-            captions = _captions(row, captions_by_file, reading) if wanted.uses("text") else ("",)
+            captions = _captions(row, captions_by_file, reading) if needs_captions else ("",)
             alternatives = captions if len(captions) > 1 else ()
-            listing.examples += [replace(one, text=captions[0], captions=alternatives) for one in examples_in(row)]
+            examples = [masked(one, row.mask) for one in examples_in(row)]
+            listing.examples += [replace(one, text=captions[0], captions=alternatives) for one in examples]
         except UnusableError as error:
             listing.skipped.append(error.skipped)
     return listing
@@ -96,10 +143,12 @@ def read_captioned(
     prior_prompt: str | None = None,
     caption_lines: str = AUTO,
     read: Callable[..., Listing] = read_images,
+    read_prior: Callable[..., Listing] | None = None,
 ) -> Listing:
     """Return the examples of a text-to-image or text-to-video model, whose options these are.
 
-    `read` is called as `read_images` is, for the data and for `prior_data`, DreamBooth's class images.
+    `read` is called as `read_images` is, for the data. So is `read_prior`, by default the same, for `prior_data`,
+    DreamBooth's class images.
     """
     source = DataSource.of(source)
     listing = read(source, captions=not prompt, caption_lines=caption_lines)
@@ -108,7 +157,8 @@ def read_captioned(
         use = "not used, as `prior_data` is given" if prior_data else "used as `prior_data`, the pictures of the class"
         listing.notices.append(f"{own_prior_folders[0].name}: {use}.")
     for folder in [prior_data] if prior_data else own_prior_folders:
-        prior = read(replace(source, path=str(folder)), captions=not prior_prompt, caption_lines=caption_lines)
+        prior_source = replace(source, path=str(folder))
+        prior = (read_prior or read)(prior_source, captions=not prior_prompt, caption_lines=caption_lines)
         listing.prior += [replace(one, text=prior_prompt or one.text, is_prior=True) for one in prior.examples]
         listing.skipped = list(dict.fromkeys(listing.skipped + prior.skipped))
         listing.notices = list(dict.fromkeys(listing.notices + prior.notices))

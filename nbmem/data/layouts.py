@@ -195,6 +195,15 @@ def stated_roles(table: Table, layouts: Sequence[Layout], reading: Reading) -> d
     return stated
 
 
+def is_ignored(name: str, reading: Reading) -> bool:
+    """Return whether the setting `columns` sets aside a folder or a set of files, which go by name as columns do."""
+    for named, role in reading.columns.items():
+        if role.lower() == IGNORE and (named == EVERY_OTHER or plain(named) == plain(name)):
+            reading.named_columns.add(named)
+            return True
+    return False
+
+
 def find_column(table: Table, name: str) -> str | None:
     """Return the table's own spelling of a column that a user has named, if it has that column."""
     if name in table.columns:

@@ -83,6 +83,14 @@ def _without_text(layout: Layout) -> Layout:
     return dataclasses.replace(layout, required=required)
 
 
+def _likeliest_layout(table: Table, layouts: Sequence[Layout], stated: Mapping[str, str]) -> Layout:
+    """Return the layout whose roles are looked for in the cells. That is an edit's only where the names show one."""
+    trainable = [layout for layout in layouts if not layout.refusal]
+    edits = [layout for layout in trainable if "control" in layout.required]
+    edit = find_layout(table, edits, stated, spell)
+    return edit.layout if edit else next(layout for layout in trainable if layout not in edits)
+
+
 class _ListReader:
     """Gives the columns of one list their roles, and then reads its rows."""
 
@@ -91,10 +99,10 @@ class _ListReader:
     ) -> None:
         """With `asks=False`, columns of unknown meaning are left out, and raise no question to the user."""
         self._table = table
-        self._layout = next(layout for layout in layouts if not layout.refusal)
         self._reading = reading
         self._is_legacy = reading.is_legacy
         self._fixed = stated_roles(table, layouts, reading)  # The roles that do not go by a column's name.
+        self._layout = _likeliest_layout(table, layouts, self._fixed)
         self._is_ljspeech = False  # Its columns are then an id, the text as written, and the text as spoken.
         self._bad_row_count = 0
         self._names_by_keys: dict[tuple[str, ...], dict[str, str]] = {}
@@ -213,7 +221,7 @@ class _ListReader:
         cells = {role: record.cells[name] for role, name in names.items() if name in record.cells}
         if self._is_ljspeech and is_empty(cells.get("text")) and len(record.cells) > 1:
             cells["text"] = list(record.cells.values())[1]  # With no spoken form, the written one is used.
-        row = make_row(self._with_flags(cells, self._match.cells(record)), names)
+        row = make_row(self._with_several(cells, self._match.cells(record)), names)
         row.problem = row.problem or (record.problem if self._table.separator else "")
         if not self._is_legacy:
             row.task = _NEMO_TASKS.get(row.task, row.task)
@@ -223,8 +231,10 @@ class _ListReader:
             self._bad_row_count += 1
         if self._match.splits.leaves_out(record):
             row.problem = LEFT_OUT
-        used = names.values()
+        used = {*names.values(), *self._match.roles}
         row.other_files = tuple(one for name, one in record.cells.items() if name not in used and is_media_name(one))
+        if "control" in names and not row.controls:
+            row.problem = row.problem or f"has no picture before the edit in {self._table.file.name}"
         if not row.span_s:
             row.pieces = self._pieces(cells.get("pieces"))
         elif names.get("pieces") == "supervisions" and not row.text:  # Lhotse times them from the start of their cut.
@@ -236,11 +246,11 @@ class _ListReader:
             piece.task = piece.task or row.task
         return row
 
-    def _with_flags(self, cells: dict[str, Any], by_column: Mapping[str, Any]) -> dict[str, Any]:
-        """Return the cells as `make_row` takes them. A flag's role may have several columns, given in `by_column`."""
+    def _with_several(self, cells: dict[str, Any], by_column: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the cells as `make_row` takes them. Some roles may have several columns, given in `by_column`."""
         if self._is_legacy:
             return {role: cell for role, cell in cells.items() if role not in media_layouts.NEWER_ROLES}
-        return cells | {role: by_column.get(role, {}) for role in media_layouts.FLAG_ROLES}
+        return cells | {role: by_column.get(role, {}) for role in media_layouts.SEVERAL_ROLES}
 
     def _pieces(self, value: Any) -> list[Row]:
         """Return the timed texts in a list such as Whisper's `segments`, or none if it holds anything else."""
@@ -254,7 +264,7 @@ class _ListReader:
                 return []
             by_role = {role: cells[name] for role, name in names.items()}
             flags = {role: {name: cells[name]} for role, name in names.items()}
-            row = make_row(self._with_flags(by_role, flags), names)
+            row = make_row(self._with_several(by_role, flags), names)
             if self._is_held_out(cells):
                 row.problem = LEFT_OUT
             rows.append(row)

@@ -1,8 +1,8 @@
 """The known layouts of a list of sound, picture or video files. A new layout is one row in one of these tables.
 
 The roles are `file`, `text`, `start`, `end`, `duration`, `times` (a start and an end in one cell), `pieces` (a list of
-timed texts), `speaker`, `language`, `target_language`, `task`, `channel`, and the flags `good` and `bad`.
-`rows.make_row` reads them.
+timed texts), `speaker`, `language`, `target_language`, `task`, `channel`, `control` (a picture before an edit), `mask`,
+and the flags `good` and `bad`. `rows.make_row` reads them.
 """
 
 import re
@@ -90,8 +90,22 @@ _FLAGS = {
     "deleted is_deleted",
 }
 FLAG_ROLES = tuple(_FLAGS)
+SEVERAL_ROLES = (*FLAG_ROLES, "control")  # The roles that several columns may have.
+_MASK = {"mask": "mask mask_image mask_path mask_file mask_file_name mask_image_path loss_mask"}
+_BEFORE = "input_image source_image original_image before_image src_img source_img input source original before"
+_AFTER = (
+    "edited_image edited edited_img edited_file_name edited_image_path edit_image target_image target_img "
+    "target_path target_file_name target_video tgt_img output_image output_img result_image after_image after "
+    "target output"
+)
+_CONTROL = (
+    "control control_image control_images control_path control_image_path control_video conditioning_image "
+    "conditioning conditioning_file_name condition condition_image cond_image guide hint canny depth depth_map "
+    "pose reference reference_image ref_image source_image input_image original_image before_image first_frame"
+)
+_INSTRUCTION = "instruction edit_instruction editing_instruction edit_prompt edit"
 # Roles and names that nbmem 0.1 did not know. A run that it began goes on without them.
-NEWER_ROLES = (*FLAG_ROLES, "channel", "target_language")
+NEWER_ROLES = (*FLAG_ROLES, "channel", "target_language", "mask")
 NEWER_NAMES = re.compile("(?:from|to)(?:s|sec|ms)?|(?:source|src)lang(?:uage)?|taskname")
 _CHECKS = {
     "start": _holds_times,
@@ -100,6 +114,7 @@ _CHECKS = {
     "times": holds_pairs,
     "pieces": holds_objects,
     "channel": _holds_channels,
+    "mask": holds_files,
     "good": _holds_flags,
     "bad": lambda column: _holds_flags(column) or spell(column.name) == "skipme",  # NeMo writes a reason there.
     "text": lambda column: not holds_objects(column),
@@ -133,35 +148,32 @@ _PICTURES = f"{_ANY_METADATA} {_PICTURE_METADATA}"
 
 
 def _refused(title: str, first: str, second: str, refusal: str, dispensable: str = "") -> Layout:
-    """Return the layout of a table whose rows have two pictures, which no model here can train on."""
+    """Return the layout of a table whose rows have two pictures, which the model cannot train on."""
     checks = {"first": holds_files, "second": holds_files}
     return Layout(title, {"second": second, "first": first}, refusal=refusal, dispensable=dispensable, checks=checks)
 
 
+_PREFERENCES = _refused(
+    "preference pairs of pictures",
+    "chosen chosen_image image_0 jpg_0 winner preferred",
+    "rejected rejected_image image_1 jpg_1 loser",
+    "nbmem cannot train on preferences between pictures. List only the better ones, each with its caption.",
+)
+CANNOT_EDIT = "This model cannot learn to make one picture of another, but `model=flux.2-klein-4b` can."
+# What a model that cannot edit refuses.
 UNTRAINABLE = (
-    _refused(
-        "preference pairs of pictures",
-        "chosen chosen_image image_0 jpg_0 winner preferred",
-        "rejected rejected_image image_1 jpg_1 loser",
-        "nbmem cannot train on preferences between pictures. List only the better ones, each with its caption.",
-    ),
+    _PREFERENCES,
     _refused(
         "pictures before and after an edit",
-        f"{FILE} input_image source_image original_image before_image src_img source_img input source original before",
-        "edited_image edited edited_img edited_file_name edited_image_path edit_image target_image target_img "
-        "target_path target_file_name target_video tgt_img output_image output_img result_image after_image after "
-        "target output",
-        "nbmem cannot train edits, or anything else that makes one picture of another. To train on one side alone, "
-        "list those pictures with captions that describe them.",
+        f"{FILE} {_BEFORE}",
+        _AFTER,
+        f"{CANNOT_EDIT} To train on one side alone, list those pictures with captions that describe them.",
     ),
     _refused(
-        "control pictures or masks",
+        "control pictures",
         FILE,
-        "control control_image control_images control_path control_image_path control_video conditioning_image "
-        "conditioning conditioning_file_name condition condition_image cond_image guide hint canny depth depth_map "
-        "pose reference reference_image ref_image source_image input_image original_image before_image first_frame "
-        "mask mask_image mask_path mask_file mask_file_name",
-        "nbmem trains on whole pictures and their captions alone.",
+        _CONTROL,
+        f"{CANNOT_EDIT} This one can train on the other pictures and their captions alone.",
         dispensable="second",
     ),
 )
@@ -188,13 +200,34 @@ SPEECH = (
 
 def _visual(title: str, required: dict[str, str], optional: dict[str, str]) -> tuple[Layout, ...]:
     """Return the layouts for a model of pictures or videos: those that it refuses, and then its own."""
-    return *UNTRAINABLE, Layout(title, required, optional | _FLAGS, FLAG_ROLES, _PICTURES, checks=_CHECKS)
+    return *UNTRAINABLE, Layout(title, required, optional | _MASK | _FLAGS, FLAG_ROLES, _PICTURES, checks=_CHECKS)
 
 
 CAPTIONED_PICTURES = _visual("pictures with captions", {"file": FILE, "text": TEXT}, {})
 CAPTIONED_VIDEOS = _visual("videos with captions", {"file": FILE, "text": TEXT}, _TIMES)
 PICTURES = _visual("pictures", {"file": FILE}, {})
 VIDEOS = _visual("videos", {"file": FILE}, _TIMES)
+
+
+def _edits(title: str, required: dict[str, str]) -> Layout:
+    """Return the layout of a table whose rows each have a picture after an edit, and those that it was made from."""
+    metadata = f"{_PICTURES} original_prompt edited_prompt"  # InstructPix2Pix describes both sides.
+    checks = _CHECKS | {"file": holds_files, "control": holds_files}
+    return Layout(title, required, _MASK | _FLAGS, SEVERAL_ROLES, metadata, checks=checks)
+
+
+def _pictures_or_edits(text: dict[str, str], pictures: Layout) -> tuple[Layout, ...]:
+    """Return the layouts for a model that can edit. Beside an `edited_image`, a plain `image` is the one before."""
+    return (
+        _PREFERENCES,
+        _edits("pictures before and after an edit", {"file": _AFTER, "control": f"{_BEFORE} {_CONTROL} {FILE}"} | text),
+        _edits("pictures with control pictures", {"file": FILE, "control": f"{_CONTROL} {_BEFORE}"} | text),
+        pictures,
+    )
+
+
+CAPTIONED_EDITS = _pictures_or_edits({"text": f"{_INSTRUCTION} {TEXT}"}, CAPTIONED_PICTURES[-1])
+EDITS = _pictures_or_edits({}, PICTURES[-1])
 
 # One of the timed texts in a row's `pieces`.
 PIECE = Layout("a timed text", {"text": TEXT}, _TIMES | _VOICE | _FLAGS, FLAG_ROLES, checks=_CHECKS)

@@ -7,6 +7,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from natsort import natsorted
+
 from nbmem.data import times
 from nbmem.data.layouts import plain
 from nbmem.data.sheets import SPREADSHEET_ERROR
@@ -37,6 +39,8 @@ class Row:
     lines: tuple[str, ...] = ()  # If the text is from a caption file, that file's lines, blank ones included.
     alternatives: tuple[str, ...] = ()  # Where its cell is a list of texts. `text` is the first.
     pieces: list["Row"] = field(default_factory=list)  # Its text again, in timed pieces.
+    controls: tuple[str, ...] = ()  # If it is the result of an edit, the pictures that it was made from.
+    mask: str = ""  # The picture that says which parts of it count.
     other_files: tuple[str, ...] = ()  # The media files that its unused cells name.
 
 
@@ -56,6 +60,8 @@ def make_row(cells: Mapping[str, Any], names: Mapping[str, str] | None = None) -
     """Return the row for cells by their role. The columns' `names`, by role, tell the unit of each time."""
     written = {role: _as_text(value) for role, value in cells.items()}
     row = Row(written.get("file", ""), language=written.get("language", ""), task=written.get("task", ""))
+    row.controls = _files_in(cells.get("control", {}))
+    row.mask = written.get("mask", "")
     row.channel = written.get("channel", "").lower()
     row.speaker = unicodedata.normalize("NFKC", written.get("speaker", "")).casefold().rstrip(".")
     if isinstance(cells.get("text"), list):
@@ -84,6 +90,15 @@ def make_row(cells: Mapping[str, Any], names: Mapping[str, str] | None = None) -
     if _is_marked_as_bad(cells):
         row.problem = LEFT_OUT
     return row
+
+
+def _files_in(by_column: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the names in some cells, each a name or a list of them. Numbered columns go in their numbers' order."""
+    names = []
+    for column in natsorted(by_column):
+        cell = by_column[column]
+        names += [_as_text(name) for name in (cell if isinstance(cell, list) else [cell])]
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def as_flag(value: Any) -> bool | None:

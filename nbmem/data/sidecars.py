@@ -1,5 +1,6 @@
 """Finds and reads sidecars: the captions, transcripts and subtitles that share a media file's name."""
 
+import os
 import re
 from collections import defaultdict
 from dataclasses import replace
@@ -32,6 +33,11 @@ class Sidecars:
     def has_text(self, file: str) -> bool:
         """Return whether a caption or subtitles stand beside a file."""
         return bool(self._find(Path(file), self._endings))
+
+    def has_caption(self, row: Row) -> bool:
+        """Return whether a row has a text, from its list or beside its file."""
+        is_there = os.path.isfile(row.file)  # noqa: PTH113 (pathlib's raises on a name that is too long)
+        return bool(row.text) or (is_there and self.has_text(row.file))
 
     def read(self, row: Row) -> list[Row]:
         """Return the row with the text that stands beside its file, or a row for each timed piece of that."""

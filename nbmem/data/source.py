@@ -16,6 +16,7 @@ class DataSource:
     # For a run that nbmem 0.1 began, which must go on with the examples that it had: ask nothing, and read as then.
     is_legacy: bool = False
     is_for_validation: bool = False  # A table with a column of splits then gives its validation rows.
+    may_hold_edits: bool = False  # Whether the model can learn from pictures before and after an edit.
 
     @classmethod
     def of(cls, source: "DataSource | str") -> "DataSource":

@@ -19,6 +19,7 @@ from nbmem.data.frames import inspect, is_still, load_frames, stills_in, write_v
 from nbmem.data.images import find_picture_rows, list_captioned
 from nbmem.data.kinds import Kind
 from nbmem.data.listings import list_media
+from nbmem.data.masks import masked
 from nbmem.data.pictures import Picture, Video
 from nbmem.data.pixels import image_example
 from nbmem.data.rows import Row
@@ -52,8 +53,13 @@ def _list_videos(found: Path, reading: Reading, frames: int, stride: int) -> Lis
                 raise UnusableError(row.file, row.problem)
             if not is_still(row.file):
                 video, times_s = _listed_stretch(row, reading)
-                listing.examples += _windows(replace(video, frames=frames, stride=stride), times_s, reading)
-            elif folder not in frame_folders:
+                video = replace(video, frames=frames, stride=stride, mask=masked(video, row.mask).mask)
+                listing.examples += _windows(video, times_s, reading)
+                continue
+            if row.mask:
+                reading.forget(row.mask)
+                reading.note(row.mask, "left out, as the mask of a single frame. A folder of frames trains whole.")
+            if folder not in frame_folders:
                 frame_folders.add(folder)
                 listing.examples += _folder_windows(Video(folder, frames=frames, stride=stride), listing.skipped)
         except UnusableError as error:
@@ -101,7 +107,7 @@ def _list_clips_and_pictures(
         return list(_windows(video, times_s, reading))
 
     wanted = Wanted(_SUFFIXES, media_layouts.CAPTIONED_VIDEOS if captions else media_layouts.VIDEOS)
-    return list_captioned(found, reading, wanted, caption_lines, examples_in)
+    return list_captioned(find_picture_rows(found, reading, wanted), reading, captions, caption_lines, examples_in)
 
 
 def _listed_stretch(row: Row, reading: Reading) -> tuple[Video, Times]:

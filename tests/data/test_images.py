@@ -120,24 +120,24 @@ def draw(folder, captions):
     for name, caption in captions.items():
         file = folder / name
         file.parent.mkdir(parents=True, exist_ok=True)
-        Image.new("RGB", (8, 8)).save(file)
+        Image.new("RGB", (8, 8), WHITE).save(file)
         if caption:
             file.with_suffix(".txt").write_text(caption)
     return str(folder)
 
 
-def test_masks_are_named_and_not_trained(tmp_path):
+def test_masks_and_maps_are_no_examples(tmp_path):
     masks = [
         "a-masklabel.png",
         "a_depth.png",
-        "a.mask.png",
+        "gas_mask.mask.png",
         "masks/b.png",
     ]
     pictures = {"a.jpg": "", "images/b.png": "", "a_mask.jpg": "a mask", "gas_mask.png": "", "masks/venetian.png": ""}
     listing = read_captioned(draw(tmp_path, dict.fromkeys(masks) | pictures), prompt="zork")
     assert {str(Path(one.file).relative_to(tmp_path)) for one in listing.examples} == set(pictures)
     assert not listing.skipped
-    assert f"and {len(masks) - 1} more: left out as a mask" in listing.notices[0]
+    assert "a_depth.png: left out." in " ".join(listing.notices)
 
 
 @pytest.mark.parametrize(

@@ -24,7 +24,7 @@ from nbmem.models.diffusion.objectives import Discrete
 from nbmem.models.diffusion.options import SampleOptions
 from nbmem.models.diffusion.pipeline import current_name, write_json
 from nbmem.models.diffusion.sampler import DenoisingSampler
-from nbmem.models.diffusion.task import DenoisingTask
+from nbmem.models.diffusion.task import DenoisingTask, loss_mask
 from nbmem.models.diffusion.unet import unet_blocks
 from nbmem.models.exporter import ExportedWeights, Exporter
 from nbmem.models.family import Family
@@ -115,13 +115,15 @@ class DdpmTask(DenoisingTask):
 
     def inputs(self, example: Picture, generator: torch.Generator, training: bool) -> Tensors:
         image = torch.tensor(load_image(example, *self.model.size)).permute(2, 0, 1) / 127.5 - 1
+        mask = loss_mask(example, *self.model.size)
         quantile, flip_chance = torch.rand(2, generator=generator)
         if not training:
             quantile = (example.variant + quantile) / VALIDATION_TIMESTEPS
         elif flip_chance < 0.5:
             image = image.flip(-1)
+            mask = mask.flip(-1)
         noise = torch.randn(3, *self.model.size, generator=generator)
-        return {"image": image, "noise": noise} | self.objective.at_quantile(quantile)
+        return {"image": image, "noise": noise, "loss_mask": mask} | self.objective.at_quantile(quantile)
 
     def largest_inputs(self, examples: Sequence[Picture]) -> Tensors:
         pictures = {name: torch.empty(3, *self.model.size) for name in ("image", "noise")}

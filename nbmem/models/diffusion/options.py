@@ -135,7 +135,7 @@ class SampleOptions:
     classifier_free: bool = True  # Whether guidance takes a second forward pass, or is an input of the network.
     seeds: int = 1
     prompts: tuple[str, ...] = ()
-    fallback_prompt: str = "a photo"  # For a run with no `prompts` and no data at hand.
+    prompt: str | None = None  # The one caption of all the training pictures, if they have one.
     trigger: str | None = None
 
     @classmethod
@@ -147,7 +147,7 @@ class SampleOptions:
             classifier_free=classifier_free,
             seeds=options.get("sample_seeds", 1),
             prompts=options.get("sample_prompts", ()),
-            fallback_prompt=options.get("prompt") or cls.fallback_prompt,
+            prompt=options.get("prompt"),
             trigger=options.get("trigger"),
         )
 

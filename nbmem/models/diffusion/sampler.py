@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,12 +71,16 @@ class LatentSampler(DenoisingSampler, ABC):
         for index, request in enumerate(requests):
             # The noise is the same each time, so that samples show what training changed.
             if self.options.seeds == 1:
-                seed, label = index, request.file or request.text
+                seed, label = index, self.label(request)
             else:
-                seed, label = request.variant, f"{request.text} (seed {request.variant})"
+                seed, label = request.variant, f"{self.label(request)} (seed {request.variant})"
             file = self.write(f"{stem}-{index + 1}", self.draw(trainer, request, seed), request)
             samples.append(Sample(label, file=file))
         return samples
+
+    def label(self, request: Picture) -> str:
+        """Return what a sample is shown to answer."""
+        return request.file or request.text
 
     def draw(self, trainer: LoadedModel, request: Picture, seed: int) -> np.ndarray:
         """Return the model's answer to a request, as uint8 frames x height x width x 3."""
@@ -101,12 +106,13 @@ class PromptSampler(LatentSampler):
     """Draws from prompts. A request is a `Picture` with no file, whose `variant` is its seed."""
 
     def requests(self, asked: Sequence[str], validation: Sequence[Picture]) -> list[Picture]:
-        held_out_caption = validation[0].text if validation else self.options.fallback_prompt
+        held_out_caption = validation[0].text if validation else self.options.prompt or "a photo"
         prompts = asked or self.options.prompts or [held_out_caption]
         if self.options.trigger:
             prompts = [prompt.replace("[trigger]", self.options.trigger) for prompt in prompts]
         return [Picture("", prompt, variant=seed) for prompt in prompts for seed in range(self.options.seeds)]
 
     def conditions(self, trainer: LoadedModel, request: Picture) -> list[Tensors]:
-        """Encode the prompt and, under guidance, the empty prompt. Those are the request's variants."""
-        return [trainer.batch([variant]) for variant in self.task.variants(request)]
+        """Encode the request and, under guidance, the same with the empty prompt."""
+        texts = [request.text, ""] if self.options.is_guided else [request.text]
+        return [trainer.batch([replace(request, text=text)]) for text in texts]

@@ -8,13 +8,14 @@ from collections import Counter
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from statistics import mode
-from typing import Any, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 
 from nbmem import migrations
 from nbmem.data.examples import Listing
+from nbmem.data.masks import load_weights
 from nbmem.data.pictures import Picture
 from nbmem.models.diffusion.buckets import Buckets, Size
 from nbmem.models.diffusion.model import Denoiser, LatentDenoiser
@@ -29,7 +30,10 @@ BLANK = Picture("")
 
 
 class DenoisingTask(Task[Picture]):
-    """Computes the loss. A subclass's `inputs` must hold `noise` and a draw of the objective."""
+    """Computes the loss. A subclass's `inputs` must hold `noise`, `loss_mask` and a draw of the objective."""
+
+    # A picture without a mask has a single weight of 1, which padding spreads over the whole of it.
+    padding: ClassVar = {"loss_mask": 1.0}
 
     def __init__(self, model: Denoiser) -> None:
         self.model = model
@@ -46,10 +50,21 @@ class DenoisingTask(Task[Picture]):
         """Return the sum of the examples' mean squared errors, and their number. Each counts once, at any size."""
         noisy, target = self.objective.noisy_and_target(self.clean(batch), batch["noise"], batch)
         prediction = self.model.predict(model, noisy, batch["timestep"], batch, dtype)
-        errors = (prediction.float() - target).square().flatten(1).mean(1)
+        errors = (prediction.float() - target).square()
+        mask = batch.get("loss_mask")
+        if mask is not None and mask[0].numel() > 1:
+            errors = errors.flatten(1, -3) * mask[:, None]  # The same for every channel and frame.
+        errors = errors.flatten(1).mean(1)
         if "loss_weight" in batch:
             errors = errors * batch["loss_weight"]
         return errors.sum(), errors.new_full((), len(errors))
+
+
+def loss_mask(example: Picture, height: int, width: int) -> Tensor:
+    """Return the weight of each position of an example, at the height and the width that the network sees."""
+    if not example.mask:
+        return torch.ones(1, 1)
+    return torch.from_numpy(load_weights(example.mask, height, width))
 
 
 class LatentTask(DenoisingTask):
@@ -139,20 +154,24 @@ class LatentTask(DenoisingTask):
     def latent_shape(self, example: Picture) -> tuple[int, ...]:
         return self.vae.latent_shape(self.size_of(example))
 
+    def input_shapes(self, example: Picture) -> tuple[tuple[int, ...], ...]:
+        """Return the shapes of all the latents that the network is given for an example."""
+        return (self.latent_shape(example),)
+
     def largest(self, examples: Sequence[Picture]) -> Picture:
         """Return the example whose latents are largest."""
-        return max(examples, key=lambda example: math.prod(self.latent_shape(example)), default=BLANK)
+        return max(examples, key=lambda example: sum(map(math.prod, self.input_shapes(example))), default=BLANK)
 
     # From examples to batches.
 
     def bucket(self, example: Picture) -> Hashable:
-        return self.latent_shape(example)
+        return self.input_shapes(example)
 
     def batches(self, examples: Sequence[Picture], batch_size: int, rng: random.Random) -> list[list[Picture]]:
         """Make each batch from latents of one shape, and shuffle the batches."""
-        by_shape: dict[tuple[int, ...], list[Picture]] = {}
+        by_shape: dict[Hashable, list[Picture]] = {}
         for example in examples:
-            by_shape.setdefault(self.latent_shape(example), []).append(example)
+            by_shape.setdefault(self.input_shapes(example), []).append(example)
         batches = []
         for alike in by_shape.values():
             batches += super().batches(alike, batch_size, rng)
@@ -169,7 +188,8 @@ class LatentTask(DenoisingTask):
         if training and self.options.noise_offset:
             for_each_channel = torch.randn(shape[0], *[1] * len(shape[1:]), generator=generator)
             noise += self.options.noise_offset * for_each_channel
-        return {"posterior_noise": posterior_noise, "noise": noise} | drawn
+        mask = loss_mask(example, *shape[-2:])
+        return {"posterior_noise": posterior_noise, "noise": noise, "loss_mask": mask} | drawn
 
     def largest_inputs(self, examples: Sequence[Picture]) -> Tensors:
         return self.inputs(self.largest(examples), torch.Generator(), training=True)

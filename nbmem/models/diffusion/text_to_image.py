@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from nbmem.data.images import load_image
-from nbmem.data.pictures import Picture
+from nbmem.data.pictures import Edit, Picture
 from nbmem.models.diffusion.lost_text import lost_text_notices, require_readable
 from nbmem.models.diffusion.model import LatentDenoiser
 from nbmem.models.diffusion.options import SampleOptions, TrainOptions
@@ -108,11 +108,13 @@ class TextToImageTask(LatentTask):
     def variants(self, example: Picture) -> list[Picture]:
         """Return the example with each of its captions, and last with the empty one if that will be needed.
 
-        Caption dropout needs it for a picture, and classifier-free guidance for a prompt, which has no file.
+        Caption dropout needs it for a picture, and classifier-free guidance for a prompt, which has no file. An edit
+        may be trained on or sampled.
         """
         texts = list(example.texts)
-        needs_empty = self.options.caption_dropout > 0 if example.file else self.sampling.is_guided
-        if needs_empty:
+        may_be_dropped = bool(example.file) and self.options.caption_dropout > 0
+        may_be_guided = self.sampling.is_guided and (isinstance(example, Edit) or not example.file)
+        if may_be_dropped or may_be_guided:
             texts.append("")
         return [replace(example, text=text) for text in texts]
 

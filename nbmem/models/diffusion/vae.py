@@ -44,13 +44,17 @@ class Vae:
             delattr(vae, "decoder" if half == "encoder" else "encoder")
             return vae
 
-        needs_fp32 = self.config.get("force_upcast", True)
+        needs_fp32 = not self.fits_fp16()
         if self.has_temporal_decoder and half == "decoder":  # The stock video pipeline upcasts only the encoder.
             needs_fp32 = False
         fp32_layers = ("*",) if needs_fp32 else ()
         return self.pipeline.network(
             "vae", without_other_half, name=f"vae.{half}", rename=current_name, fp32_layers=fp32_layers
         )
+
+    def fits_fp16(self) -> bool:
+        """Return whether its activations are known to stay within fp16's range. SDXL's, for one, do not."""
+        return not self.config.get("force_upcast", True)
 
     def latent_shape(self, size: Size) -> tuple[int, ...]:
         height, width = size

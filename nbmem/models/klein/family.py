@@ -15,14 +15,17 @@ from nbmem.models.diffusion.options import SampleOptions, TrainOptions
 from nbmem.models.diffusion.original_names import qwen_at
 from nbmem.models.diffusion.overflow import guard, widen_outputs, widened
 from nbmem.models.diffusion.pipeline import Pipeline
-from nbmem.models.diffusion.sampler import PromptSampler
 from nbmem.models.diffusion.text_encoders import Lengths, Qwen
-from nbmem.models.diffusion.text_to_image import TextToImageTask
 from nbmem.models.diffusion.vae import Vae
 from nbmem.models.family import Family
+from nbmem.models.klein.sampler import EditSampler
 from nbmem.models.klein.spec import LAYOUT, MOST_TEXT_TOKENS
+from nbmem.models.klein.task import EditTask, controls_in
 from nbmem.models.model import Tensors
 from nbmem.models.source import Source
+
+# A position is (picture, row, column, word). The noisy picture is number 0, and its control pictures 10, 20 and so on.
+CONTROL_SPACING = 10
 
 
 def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
@@ -36,8 +39,9 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
         raise InputError(message, setting="sample_guidance")
     lengths = Lengths.from_option(options["text_tokens"], default=512, most=MOST_TEXT_TOKENS)
     qwen = Qwen(model.pipeline, lengths, model.text_layers(), thinks=False)
-    task = TextToImageTask(model, [qwen], TrainOptions.read(options), sampling)
-    return Family(spec, source, options, model, task, PromptSampler(task, sampling), TransformerExporter(task))
+    task = EditTask(model, [qwen], TrainOptions.read(options), sampling)
+    task.expects_edits = bool(options["control"])
+    return Family(spec, source, options, model, task, EditSampler(task, sampling), TransformerExporter(task))
 
 
 class PatchVae(Vae):
@@ -120,17 +124,20 @@ class KleinModel(FlowTransformer):
     def predict(self, network: Any, noisy: Tensor, timestep: Tensor, given: Tensors, dtype: torch.dtype) -> Tensor:
         # The network casts the timestep to the picture's dtype, and Qwen3's states may exceed fp16's range.
         dtype = widened(dtype)
-        counts = 1, *noisy.shape[2:], given["states"].shape[1]
-        zero, rows, columns, words = (torch.arange(count, device=noisy.device) for count in counts)
+        pictures = [noisy, *controls_in(given)]
+        zero, words = (torch.arange(count, device=noisy.device) for count in (1, given["states"].shape[1]))
+        positions = []
+        for index, picture in enumerate(pictures):
+            rows, columns = (torch.arange(count, device=noisy.device) for count in picture.shape[2:])
+            positions.append(torch.cartesian_prod(zero + CONTROL_SPACING * index, rows, columns, zero))
         velocity = network(
-            hidden_states=noisy.flatten(2).mT.to(dtype).contiguous(),
+            hidden_states=torch.cat([picture.flatten(2).mT.to(dtype) for picture in pictures], dim=1).contiguous(),
             encoder_hidden_states=given["states"].to(dtype),
             timestep=timestep,
-            # A position is (picture, row, column, word).
-            img_ids=torch.cartesian_prod(zero, rows, columns, zero),
+            img_ids=torch.cat(positions),
             txt_ids=torch.cartesian_prod(zero, zero, zero, words),
         ).sample
-        return velocity.mT.reshape(noisy.shape)
+        return velocity[:, : len(positions[0])].mT.reshape(noisy.shape)
 
     def set_timesteps(self, scheduler: Any, steps: int, noise: Tensor) -> None:
         from diffusers.pipelines.flux2.pipeline_flux2_klein import compute_empirical_mu

@@ -1,11 +1,19 @@
 """The catalog's entry for FLUX.2 klein 4B, the base model. The distilled one has the same shapes."""
 
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from nbmem import settings as parse
+from nbmem.data.examples import Listing
+from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
 from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.flux.layout import JOINT_ATTENTION
 from nbmem.models.single_file import Layout, in_blocks
 from nbmem.models.source import ModelSpec
+from nbmem.settings import Setting, Trait
 
 MOST_TEXT_TOKENS = 1024
 _PARAMETERS = 3_875_544_576
@@ -68,11 +76,27 @@ _MODEL = ModelSpec(
     ),
 )
 
+_CONTROL = Setting(
+    None,
+    "To learn an edit: the folder of the pictures before it, each named as the one after it in the data.",
+    parse.text,
+    traits=Trait.FROZEN | Trait.DATA | Trait.PATH | Trait.COMMON,
+)
+
+
+def _read_pictures_or_edits(data: DataSource, values: Mapping[str, Any]) -> Listing:
+    from nbmem.data.images import read_images, read_images_or_edits
+
+    read = functools.partial(read_images_or_edits, control=values["control"])
+    return diffusion.read_pictures(data, values, read=read, read_prior=read_images)
+
+
 SPEC = FamilySpec(
     name="klein",
     title="FLUX.2 klein",
-    data_help=diffusion.PICTURES_HELP,
-    read_data=diffusion.read_pictures,
+    data_help=f"{diffusion.PICTURES_HELP} For an edit, `control` has the pictures before it.",
+    tried_on="A prompt. To edit a picture, put its path on the line before",
+    read_data=_read_pictures_or_edits,
     recognises=diffusion.is_pipeline("Flux2KleinPipeline"),
     models=(_MODEL,),
     open_file=diffusion.transformer_opener(
@@ -83,7 +107,7 @@ SPEC = FamilySpec(
     epochs=40,
     max_steps=1000,
     options=options.flow_options(resolution="1024", caption_dropout=0.05, shift=3.0)
-    | {"text_tokens": options.text_tokens_option(MOST_TEXT_TOKENS)},
+    | {"text_tokens": options.text_tokens_option(MOST_TEXT_TOKENS), "control": _CONTROL},
     check_options=options.check_picture_options,
     splits={
         "attention": ("*.attn.*",),

@@ -57,9 +57,12 @@ class ClipVae(Vae):
     tile_overlap = 8
     frames_at_once = sys.maxsize  # Each frame depends on all before it.
 
+    def fits_fp16(self) -> bool:
+        return True  # ComfyUI runs it so.
+
     def encode(self, vae: Any, pixels: Tensor, dtype: torch.dtype) -> Tensor:
         clips = (to_signal(clip).transpose(0, 1)[None].to(dtype) for clip in pixels)
-        modes = torch.cat([vae.encode(clip).latent_dist.mode() for clip in clips])
+        modes = torch.cat([vae.encode(clip).latent_dist.mode() for clip in clips]).float()
         mean, deviation = self._statistics(modes)
         return (modes - mean) / deviation
 
@@ -72,7 +75,8 @@ class ClipVae(Vae):
 
     def decode_tile(self, vae: Any, latents: Tensor) -> Tensor:
         mean, deviation = self._statistics(latents)
-        return self.frames(vae.decode(latents.transpose(0, 1)[None] * deviation + mean).sample)
+        clip = latents.transpose(0, 1)[None] * deviation + mean
+        return self.frames(vae.decode(clip.to(vae.decoder.conv_in.weight.dtype)).sample)
 
     def _statistics(self, like: Tensor) -> Tensor:
         """Return the channels' means and standard deviations, each shaped to broadcast over a clip."""
