@@ -31,8 +31,14 @@ def upgrade_recipe(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def upgrade_planned_recipe(values: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the recipe of a stored plan, which names every setting of its release. 0.1 had no replay."""
-    return {"replay": 0.0, **values}
+    """Return the recipe of a stored plan, which names every setting of its release.
+
+    0.1 had no replay, and its `frozen_precision=auto` never quantized.
+    """
+    upgraded = {"replay": 0.0, **values}
+    if upgraded.get("frozen_precision", "auto") == "auto":
+        upgraded["frozen_precision"] = "off"
+    return upgraded
 
 
 # A run's folder.

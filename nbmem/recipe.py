@@ -153,9 +153,11 @@ class Recipe:
     )
     frozen_precision: str = _setting(
         "auto",
-        "Quantize the frozen layers of the repeated blocks.",
-        choices=("auto", "nf4", "int8"),
+        "Quantize the frozen layers of the repeated blocks. auto does so only to keep them off the disk.",
+        choices=("auto", "off", "nf4", "int8"),
         traits=_TECHNIQUE | Trait.FROZEN,
+        plain="off",
+        why={"int8": f"16-bit weights would spill to the disk. {_CHANGES} frozen weights are rounded to 8 bits"},
     )
     fp32_layers: str | None = _setting(
         None,
@@ -389,7 +391,8 @@ class Recipe:
         # The class is frozen, so even its own constructor cannot assign to its fields in the plain way.
         for name, setting in SETTINGS.items():
             object.__setattr__(self, name, setting.read(name, values.get(name)))
-        object.__setattr__(self, "options", dict(options))
+        options = {name: os.fspath(one) if isinstance(one, os.PathLike) else one for name, one in options.items()}
+        object.__setattr__(self, "options", options)
         recipe_rules.check_combinations(vars(self))
 
     def __repr__(self) -> str:
@@ -399,6 +402,11 @@ class Recipe:
     def compute_precision(self) -> str:
         """The precision that the model computes in. It differs from `precision` where weights are stored in 12 bits."""
         return "fp16-true" if self.precision == "int12" else self.precision
+
+    @property
+    def quantizes(self) -> bool:
+        """Whether frozen layers are held in 4 or 8 bits."""
+        return self.frozen_precision in ("nf4", "int8")
 
     @property
     def backup_place(self) -> str | None:
@@ -459,7 +467,7 @@ class Recipe:
 class Decided(Recipe):
     """The recipe that a run is handed.
 
-    `auto` is left only where it means none (no quantization, no clipping), and for `objective`, which the task settles.
+    `auto` is left only where it means no clipping, and for `objective`, which the task settles.
     """
 
 

@@ -86,6 +86,6 @@ def test_columns_are_read_from_text_a_list_or_a_mapping():
 
 def test_a_decided_recipe_has_exact_values_and_keeps_what_was_asked():
     decided = Recipe(step_in_backward=True, batch_size=5, gpus=2).decided()
-    assert [name for name, value in decided.to_dict().items() if value == "auto"] == ["objective", "frozen_precision"]
+    assert [name for name, value in decided.to_dict().items() if value == "auto"] == ["objective"]
     assert (decided.step_in_backward, decided.clipping, decided.micro_batch_size) == (True, "previous", 3)
     assert Recipe(clipping="off").decided().max_grad_norm == "auto"

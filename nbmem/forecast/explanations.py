@@ -25,6 +25,9 @@ def explain_memory_settings(asked: Recipe, plan: Plan, trace: Trace, costs: Cost
         if getattr(asked, name) == "auto" or is_offloading:
             why = SETTINGS[name].why.get(value) or _reason_from_plan(name, plan, trace, costs)
             lines.append(f"{quote_settings({name: value})}: {why}.")
+    if recipe.quantizes and not asked.quantizes:
+        why = SETTINGS["frozen_precision"].why[recipe.frozen_precision]
+        lines.append(f"{quote_settings({'frozen_precision': recipe.frozen_precision})}: {why}.")
     if lines:
         lines.append(f"These leave {costs.margin:.0%} of the GPU memory free, where that is possible.")
     return lines

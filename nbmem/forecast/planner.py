@@ -11,8 +11,8 @@ Method. Three nested choices, of which the outermost matters most to the trainin
    that needs no gradient checkpointing ends the comparison.
 3. The activations. For a variant, find the fewest checkpointed blocks or the largest micro-batch that fits
    (`_fastest_without_offload`). Memory falls almost linearly with either, so a few traces find it (`_first_fit`).
-If nothing fits on the last rung, offload as little as will do. If that would spill to disk, try weights of 12 bits,
-`precision=int12` (`_offloading_plan`).
+If nothing fits on the last rung, offload as little as will do. If that would spill to disk, try frozen weights of 8
+bits and trained ones of 12 (`_offloading_plan`). Without the first, training a part would be slower than training all.
 
 Invariants.
 - A setting that the user gave is never changed: every choice goes through `_candidates`.
@@ -32,13 +32,14 @@ from nbmem.forecast.disk import DiskModel
 from nbmem.forecast.trace import Trace
 from nbmem.recipe import Recipe, allows, examples_per_rank
 from nbmem.run_plan import Plan
-from nbmem.training.build import can_be_cached
+from nbmem.techniques.quantization import quantizable
+from nbmem.training.build import can_be_cached, lay_out
 from nbmem.units import total_bytes
 
 # A variant changes the clipping or the engine, so it replaces an earlier one only if it saves this share of the time.
 LEAST_VARIANT_GAIN = 0.05
 LEAST_GRADIENT_SHARE = 0.05  # Of the peak. With fewer gradients, step in backward is not worth a trace.
-LEAST_INT12_GAIN = 0.25  # 12-bit weights lose precision, so they must save this share of the time.
+LEAST_GAIN_OF_FEWER_BITS = 0.25  # Weights of 8 or 12 bits lose precision, so they must save this share of the time.
 CACHE_SHARE_OF_DISK = 0.5  # The most of the free disk that the encoders' cache may take.
 ENCODING_SHARE_OF_TIME = 0.3  # The most of `max_hours` that filling it may take.
 OFFLOAD_ATTEMPTS = 8
@@ -271,15 +272,28 @@ class _Search:
     # Offload, where nothing else is left.
 
     def _offloading_plan(self, leanest_variants: list[Recipe]) -> Plan:
-        """Return the leanest variant with offload. Where that would spill to disk, int12 may take its place."""
+        """Return the leanest variant with offload. Where that would spill to disk, fewer bits may take its place."""
         able = [variant for variant in leanest_variants if _can_offload(variant)]
         variant = (able or leanest_variants)[-1]
-        plan = self._with_offload_decided(self._fit_by_offloading(variant))
-        if plan.recipe.offload == "disk" and self._asked.precision == "auto" and self._costs.can_pack(variant):
-            packed = self._with_offload_decided(self._fit_by_offloading(variant.replace(precision="int12")))
-            if self._fits(packed) and self._seconds(packed) < (1 - LEAST_INT12_GAIN) * self._seconds(plan):
-                return packed
-        return plan
+        best = self._with_offload_decided(self._fit_by_offloading(variant))
+        for smaller in self._with_fewer_bits(variant):
+            if best.recipe.offload != "disk":
+                break
+            plan = self._with_offload_decided(self._fit_by_offloading(smaller))
+            if self._fits(plan) and self._seconds(plan) < (1 - LEAST_GAIN_OF_FEWER_BITS) * self._seconds(best):
+                best = plan
+        return best
+
+    def _with_fewer_bits(self, variant: Recipe) -> Iterator[Recipe]:
+        """Yield the variant with its frozen weights in 8 bits, and then with its trained ones in 12 as well."""
+        model = self._costs.model
+        if variant.frozen_precision == "auto" and allows(variant, frozen_precision="int8"):
+            blocks = lay_out(self._costs.family, model, variant).blocks
+            if quantizable(model, blocks):
+                variant = variant.replace(frozen_precision="int8")
+                yield variant
+        if self._asked.precision == "auto" and self._costs.can_pack(variant):
+            yield variant.replace(precision="int12")
 
     def _fit_by_offloading(self, variant: Recipe) -> Plan:
         """Return the first plan that offload makes fit, or else the leanest.

@@ -23,7 +23,7 @@ class Home(NamedTuple):
 
 def holds_plain_weights(recipe: Recipe) -> bool:
     """Return whether every parameter holds its own values, so that the model can be saved while it is prepared."""
-    return recipe.offload == "off" and recipe.frozen_precision == "auto" and recipe.precision != "int12"
+    return recipe.offload == "off" and not recipe.quantizes and recipe.precision != "int12"
 
 
 class BorrowedEngine(Engine):
@@ -34,7 +34,7 @@ class BorrowedEngine(Engine):
         tensors = stored_tensors(layout.model)
         self._homes = {name: Home(tensor.device, tensor.dtype) for name, tensor in tensors.items()}
         self._originals: dict[str, Tensor] = {}
-        if recipe.frozen_precision != "auto":  # Quantizing loses too much to be undone, so keep copies on the host.
+        if recipe.quantizes:  # Quantizing loses too much to be undone, so keep copies on the host.
             weights = layout.model.named_parameters()  # Not the buffers, which training may change.
             self._originals = {name: weight.data.cpu() for name, weight in weights if not weight.requires_grad}
         # Without a dry run of the step, the need is unknown. So everything that can be offloaded is.

@@ -101,7 +101,7 @@ def test_estimate_and_plan_print_what_the_contract_says(tiny, capsys, tmp_path):
     (tmp_path / "planned.yaml").write_text(capsys.readouterr().out)
     planned = nbmem.Recipe.load(tmp_path / "planned.yaml")
     assert (planned.precision, planned.step_in_backward, planned.batch_size) == ("fp16-mixed", False, 2)
-    assert [name for name, value in planned.to_dict().items() if value == "auto"] == ["frozen_precision"]
+    assert [name for name, value in planned.to_dict().items() if value == "auto"] == ["objective"]
     assert cli.main(["plan", *flags, "--gpu-memory", "10KiB"]) == 2
     client.forecaster.close()
 
