@@ -19,6 +19,7 @@ from nbmem.models.diffusion.pipeline import write_stored
 from nbmem.models.diffusion.sampler import PromptSampler
 from nbmem.models.diffusion.text_to_image import TextToImageTask
 from nbmem.models.diffusion.unet import original_place, unet_blocks
+from nbmem.models.diffusion.vae import Vae
 from nbmem.models.exporter import ExportedWeights
 from nbmem.models.family import Family
 from nbmem.models.model import Stored, Tensors
@@ -42,10 +43,20 @@ def _last_states(clip: Any, tokens: Tensors) -> Tensors:
     return {"states": clip(ids.view(-1, WINDOW))[0].view(*ids.shape, -1)}
 
 
+class SdVae(Vae):
+    def fits_fp16(self) -> bool:
+        """The stock pipeline runs the released SD 1.5's VAE in fp16. Those of some checkpoints on it overflow."""
+        source = self.pipeline.source
+        is_released = source.entry is not None and source.file is None
+        is_sd = self.pipeline.index["_class_name"] == "StableDiffusionPipeline"
+        return (is_released and is_sd) or super().fits_fp16()
+
+
 class SdModel(LatentDenoiser):
     """The UNet of a pipeline, or of a single file that holds the VAE and the text encoders too."""
 
     component = "unet"
+    vae_class = SdVae
     pipeline_defaults: ClassVar = {"height": 512, "width": 512}
     text_encoders_in_file: ClassVar[Mapping[str, Locator]] = {"text_encoder": clip_at(CLIP_PREFIX)}
 
