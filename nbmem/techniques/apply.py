@@ -40,7 +40,7 @@ class Layout:
 
     def quantized_layers(self, recipe: Recipe) -> list[Any]:
         """Return the frozen layers that `frozen_precision` holds in 4 or 8 bits."""
-        if recipe.frozen_precision == "auto":
+        if not recipe.quantizes:
             return []
         return quantizable(self.model, self.blocks)
 
@@ -65,7 +65,7 @@ class Layout:
                 f"full, with rows of a multiple of {int12.BLOCK}. Use `precision=fp16-true`.",
                 setting="precision",
             )
-        if recipe.frozen_precision != "auto" and not self.quantized_layers(recipe):
+        if recipe.quantizes and not self.quantized_layers(recipe):
             raise InputError(
                 f"`frozen_precision={recipe.frozen_precision}` has nothing to quantize: no block that stays in memory "
                 "has a frozen linear layer. Freeze some with `train`, or leave `frozen_precision` at auto.",
