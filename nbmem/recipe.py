@@ -395,6 +395,13 @@ class Recipe:
         object.__setattr__(self, "options", options)
         recipe_rules.check_combinations(vars(self))
 
+    def __eq__(self, other: object) -> bool:
+        """Compare options as they are written. Only their family can parse them, and a file gives 256 as "256"."""
+        if not isinstance(other, Recipe) or type(other) is not type(self):
+            return NotImplemented
+        mine, theirs = (vars(one) | {"options": recipe_file.as_written(one.options)} for one in (self, other))
+        return mine == theirs
+
     def __repr__(self) -> str:
         return f"Recipe({', '.join(f'{name}={value!r}' for name, value in self._stated().items())})"
 

@@ -60,6 +60,17 @@ def read(file: Path, path_settings: Collection[str]) -> dict[str, Any]:
     return with_paths(values, path_settings, locate)
 
 
+def as_written(value: Any) -> Any:
+    """Return a value as `read` gives it back from a file: with text for each scalar, and lists for tuples."""
+    if isinstance(value, Mapping):
+        return {name: as_written(item) for name, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [as_written(item) for item in value]
+    if isinstance(value, bool | float):  # YAML writes true, and 1.0e-05.
+        return yaml.safe_dump(value).splitlines()[0]
+    return None if value is None else str(value)
+
+
 def says_where_it_was_saved(file: Path) -> bool:
     """Return whether a recipe's file has `saved_in`, by which `read` follows a project that has moved."""
     return "saved_in" in yaml.load(file.read_bytes(), _TextLoader)

@@ -165,6 +165,7 @@ class Forecast:
             save_bytes=footprint.save_bytes,
             result_bytes=footprint.result_bytes if recipe.lora else self.disk.model_bytes(recipe),
             moved_bytes_per_step=trace.moved_bytes,
+            offloaded_bytes=trace.offloaded_bytes,
             seconds_per_step=plan.seconds_per_step,
             total_seconds=total_s,
             sessions=session_count,
