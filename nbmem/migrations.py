@@ -190,6 +190,13 @@ def first_split(examples: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     return training, [examples[index] for index in sorted(validated)]
 
 
+def held_out_count(data_rules: int, count: int) -> int | None:
+    """Return how many of so many examples the second rules held out. Return None for a run under today's rules."""
+    if data_rules > 2:
+        return None
+    return min(64, max(math.ceil(0.05 * count), min(2, count // 4)))
+
+
 def _first_speakers(examples: Sequence[Any]) -> list[str]:
     """Return each example's speaker. Text had a hash in its place: of a row's prompts, or of a run of 8 passages."""
     speakers = []

@@ -35,7 +35,7 @@ from nbmem.training.evaluation import EvaluationSettings, Evaluator
 from nbmem.training.loader import Collator, Schedule
 from nbmem.training.pacing import STEP_DEPENDENT_SETTINGS, Clock, Durations
 from nbmem.training.reporter import Reporter, Stopped
-from nbmem.training.result import export_result
+from nbmem.training.result import export_result, fall_back_to_best
 from nbmem.training.trainer import Trainer
 from nbmem.units import format_seconds
 
@@ -127,9 +127,6 @@ class Loop:
         except Stopped:
             return "stopped"
         export_result(self.family, self._recipe, self.plan.storage, result, self._checkpoints.step, reporter)
-        regression = reporter.recall(lambda history: history.regression)
-        if regression:
-            reporter.notify(regression)
         return "finished"
 
     # Before the first step.
@@ -335,7 +332,7 @@ class Loop:
     # After the last step.
 
     def _conclude(self) -> Checkpoint | None:
-        """Validate and sample the result, and return it: the last checkpoint or, with `patience`, the best."""
+        """Validate and sample the result, and return it: the last checkpoint, or the best where that is better."""
         evaluator = self._evaluator
         self._report_overflows()
         self._report_shortening()
@@ -348,9 +345,13 @@ class Loop:
         best = self._load_best() if self._recipe.patience else None
         step = best.step if best else self._step
         validation = evaluator.validate(scored=True)
+        evaluator.report(validation, step, with_answers=True)
         if not self._recipe.patience:
             self._checkpoints.keep_if_best(validation.scores["loss"], is_last=True)
-        evaluator.report(validation, step)
+            earlier = fall_back_to_best(self._trainer.engine, evaluator, self._reporter, step)
+            if earlier:
+                best, validation = earlier
+                step = best.step
         evaluator.sample(step, is_last=True)
         evaluator.find_worst(validation, step)
         return best or self._checkpoints.last
