@@ -162,7 +162,8 @@ class DiskModel:
         checkpoint_bytes = self._costs.footprint(plan.recipe).save_bytes
         beside_run = usage[self._run_disk]
         if storage.deletes_download:  # The second checkpoint takes the download's room.
-            beside_run[DOWNLOAD] -= min(self._trained_base_bytes, checkpoint_bytes)
+            freed_bytes = min(self._trained_base_bytes, checkpoint_bytes)
+            beside_run["what stays of the download"] = beside_run.pop(DOWNLOAD) - freed_bytes
         if not storage.exports_model:
             beside_run[EXPORT] = 0
         elif storage.prunes_before_export:  # The export takes the older checkpoint's room.

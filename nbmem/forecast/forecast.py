@@ -185,8 +185,10 @@ class Forecast:
                 f"It does not fit {title}: it needs {format_bytes(needed_bytes)} {description}, which is "
                 f"{format_bytes(needed_bytes - available_bytes)} more than the {format_bytes(available_bytes)} at hand."
             )
-        spare = format_bytes(spare_bytes)
-        return f"It fits {title} with {spare} to spare, and the disk has room to save, resume and keep it."
+        fits = f"It fits {title} with {format_bytes(spare_bytes)} to spare"
+        if self.disk.on_keeping(self.plan):  # The advice then says how the checkpoints or the result are kept.
+            return f"{fits}."
+        return f"{fits}, and the disk has room to save, resume and keep it."
 
     def _reasons(self) -> list[str]:
         _, reasons_for_defaults = self._defaults_and_reasons

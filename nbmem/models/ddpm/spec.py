@@ -5,6 +5,7 @@ from typing import Any
 
 from nbmem import settings
 from nbmem.data.images import read_images
+from nbmem.data.kinds import Kind
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting, Trait
@@ -67,6 +68,8 @@ _CIFAR10 = {
 SPEC = FamilySpec(
     name="ddpm",
     title="Unconditional diffusion",
+    learns_from=Kind.PICTURES,
+    purpose="draws tiny pictures, with no prompt",
     data_help="It is a folder of images.",
     tried_on="Any seed, such as 7, or nothing",
     read_data=lambda data, _options: read_images(data, captions=False),

@@ -6,6 +6,7 @@ from typing import Any
 
 from nbmem import settings as parse
 from nbmem.data.examples import Listing
+from nbmem.data.kinds import Kind
 from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion import configs, options
@@ -94,6 +95,8 @@ def _read_pictures_or_edits(data: DataSource, values: Mapping[str, Any]) -> List
 SPEC = FamilySpec(
     name="klein",
     title="FLUX.2 klein",
+    learns_from=Kind.PICTURES,
+    purpose="draws or edits from a prompt",
     data_help=f"{diffusion.PICTURES_HELP} For an edit, `control` has the pictures before it.",
     tried_on="A prompt. To edit a picture, put its path on the line before",
     read_data=_read_pictures_or_edits,
