@@ -20,7 +20,7 @@ from nbmem.verdict import FEWEST_TO_TELL
 VALIDATION_SHARE = 0.05
 FEWEST_EXAMPLES = 2  # The loss on one example says more about that example than about the model.
 SPARE_SHARE = 0.2  # What a small set gives up, so that a verdict can tell.
-ENOUGH_EXAMPLES = 50  # They tell a gain of about 15 points in the share of right answers.
+ENOUGH_EXAMPLES = 50  # They mostly tell a gain from 50% of right answers to 75%.
 MOST_EXAMPLES = 200
 # Pictures and videos are judged by a loss that has the same noise for both models, so fewer tell. Each costs more, too.
 ENOUGH_PICTURES = 10

@@ -235,8 +235,6 @@ class History:
             return "To get a result that is better than the base model, try a lower `lr`, fewer steps or more data."
         return None
 
-    regression = advice
-
     def _training_loss_fell(self, earlier_step: int, later_step: int) -> bool:
         """Compare the mean training loss of equally long stretches that end at these two steps."""
         window = max(1, min(earlier_step, later_step - earlier_step))
