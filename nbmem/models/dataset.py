@@ -14,6 +14,7 @@ from nbmem.list_digest import digest_of_list
 from nbmem.models import drive_copies
 from nbmem.models.reading import read_data
 from nbmem.recipe import Recipe
+from nbmem.runs.stored_plan import DATA_RULES
 
 if TYPE_CHECKING:
     from nbmem.models.family import Family
@@ -54,13 +55,15 @@ class Dataset:
     skipped: list[Skipped] = field(default_factory=list)
     notices: list[str] = field(default_factory=list)
     is_held_out: bool = False  # Whether nbmem chose the validation examples, and not the user.
+    data_rules: int = DATA_RULES  # The version of the rules that it was read and split by.
 
     @classmethod
-    def read(cls, recipe: Recipe, is_legacy: bool = False) -> "Dataset":
+    def read(cls, recipe: Recipe, is_legacy: bool = False, data_rules: int = DATA_RULES) -> "Dataset":
         """Read and split the recipe's data. The result is empty if it names none.
 
-        `is_legacy` is for a run that nbmem 0.1 began. Its data is read and split by that release's rules.
+        A stored run passes the `data_rules` that it began with, and so gets the same examples on each side.
         """
+        is_legacy = is_legacy or data_rules == 1
         listing, given = read_sides(recipe, is_legacy)
         skipped = list(listing.skipped)
         notices = list(listing.notices)
@@ -71,12 +74,16 @@ class Dataset:
         elif is_legacy:
             training, validation = migrations.first_split(listing.examples)
         else:
-            training, validation = hold_out(listing.examples)
+            training, validation = hold_out(
+                listing.examples, migrations.held_out_count(data_rules, len(listing.examples))
+            )
         if training and not validation:
             notices.append(NOTHING_TO_VALIDATE_ON)
         # Repeats come after the split, so that no example is on both sides of it.
         training = [example for example in training for _ in range(example.repeats)] + listing.prior
-        return cls(training, validation, _distinct(skipped), _distinct(notices), is_held_out=not given)
+        return cls(
+            training, validation, _distinct(skipped), _distinct(notices), is_held_out=not given, data_rules=data_rules
+        )
 
     @property
     def to_sample_from(self) -> list[Example]:
@@ -129,7 +136,7 @@ class Dataset:
         notices = self.notices + training.notices
         kept, held = training.examples, validation.examples
         if self.validation and not held:  # By chance, only unusable examples were held out.
-            kept, held = hold_out(kept)
+            kept, held = hold_out(kept, migrations.held_out_count(self.data_rules, len(kept)))
             if not held:
                 notices.append(NOTHING_TO_VALIDATE_ON)
         skipped = _distinct(self.skipped + training.skipped + validation.skipped)
