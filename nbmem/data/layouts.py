@@ -54,6 +54,7 @@ class Layout:
     metadata: str = ""  # The names of columns that never change the meaning.
     refusal: str = ""  # Set for a layout that is recognised only to be refused: why, and what to do.
     dispensable: str = ""  # For such a layout, the role without whose column the rest can be trained.
+    is_rare: bool = False  # A question about unknown columns then offers its roles only if no other layout has them.
     # For a role whose name alone may mislead: whether a column holds what the role needs.
     checks: Mapping[str, Callable[[Column], bool]] = field(default_factory=dict)
 
@@ -340,6 +341,7 @@ def _no_layout_error(
     """Ask for the roles that are missing from the layout that comes closest."""
     stated_only = set(stated.values()) - {IGNORE}
     candidates = [layout for layout in layouts if not layout.refusal and stated_only <= layout.names.keys()]
+    candidates = [layout for layout in candidates if not layout.is_rare] or candidates
     if not candidates:
         listed = ", ".join(sorted(stated_only))
         return NoLayoutError(
