@@ -213,7 +213,7 @@ def _edits(title: str, required: dict[str, str]) -> Layout:
     """Return the layout of a table whose rows each have a picture after an edit, and those that it was made from."""
     metadata = f"{_PICTURES} original_prompt edited_prompt"  # InstructPix2Pix describes both sides.
     checks = _CHECKS | {"file": holds_files, "control": holds_files}
-    return Layout(title, required, _MASK | _FLAGS, SEVERAL_ROLES, metadata, checks=checks)
+    return Layout(title, required, _MASK | _FLAGS, SEVERAL_ROLES, metadata, is_rare=True, checks=checks)
 
 
 def _pictures_or_edits(text: dict[str, str], pictures: Layout) -> tuple[Layout, ...]:
