@@ -43,7 +43,7 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
         asked = _going_on(asked, Recipe.load(files.recipe), earlier.recipe)
     else:
         family = load_family(asked)
-    as_read = Dataset.read(asked, is_legacy=earlier is not None and earlier.is_legacy)
+    as_read = Dataset.read(asked, data_rules=earlier.data_rules if earlier else DATA_RULES)
     hardware = _with_room_and_speed(hardware, files, asked)
 
     def forecast_for(data: Dataset) -> Forecast:
@@ -91,7 +91,6 @@ def write_plan(forecast: Forecast, files: RunFolder) -> StoredPlan:
     """Write plan.json, and return its content."""
     family = forecast.tracer.family
     data = forecast.tracer.data
-    earlier = earlier_plan(files)
     values = {
         "version": FORMAT_VERSION,
         **forecast.plan.to_dict(),
@@ -100,7 +99,7 @@ def write_plan(forecast: Forecast, files: RunFolder) -> StoredPlan:
         "estimate": forecast.estimate.to_dict(),
         "base": family.pin().to_dict(),
         "libraries": {"nbmem": __version__} | {name: installed_version(name) for name in RECORDED_LIBRARIES},
-        "data_rules": 1 if earlier and earlier.is_legacy else DATA_RULES,
+        "data_rules": data.data_rules,
         "examples": data.fingerprint(),
         "validation_examples": data.validation_fingerprint(),
         "from_data": family.task.from_data,

@@ -133,7 +133,7 @@ def follow(files: RunFolder, hardware: Hardware, should_stop: Callable[[], bool]
     stored = StoredPlan(rendezvous.wait_for_plan())
     plan = stored.plan
     family = reopen_family(plan.recipe, stored)
-    data = Dataset.read(plan.recipe, stored.is_legacy).preprocessed(family)
+    data = Dataset.read(plan.recipe, data_rules=stored.data_rules).preprocessed(family)
     data = as_at_the_start(data, files, stored.fingerprint)
     if data.fingerprint() != stored.fingerprint:
         raise InputError(f"{plan.recipe.data} holds other examples than on rank 0's machine. Make them the same.")
