@@ -17,11 +17,12 @@ from nbmem import migrations
 from nbmem.data.examples import Listing
 from nbmem.data.masks import load_weights
 from nbmem.data.pictures import Picture
+from nbmem.metrics import Tallies
 from nbmem.models.diffusion.buckets import Buckets, Size
 from nbmem.models.diffusion.model import Denoiser, LatentDenoiser
 from nbmem.models.diffusion.objectives import Objective
 from nbmem.models.diffusion.options import TrainOptions
-from nbmem.models.model import Tensors
+from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.task import Task
 
 CALL_FILE = "pipeline_call.json"
@@ -48,6 +49,13 @@ class DenoisingTask(Task[Picture]):
 
     def loss(self, model: Any, batch: Tensors, dtype: torch.dtype, rng: random.Random) -> tuple[Tensor, Tensor]:
         """Return the sum of the examples' mean squared errors, and their number. Each counts once, at any size."""
+        errors = self._errors(model, batch, dtype)
+        return errors.sum(), errors.new_full((), len(errors))
+
+    def tallies(self, trainer: LoadedModel, batch: Tensors) -> Tallies:
+        return {"loss": [(error, 1) for error in self._errors(trainer.model, batch, trainer.dtype).tolist()]}
+
+    def _errors(self, model: Any, batch: Tensors, dtype: torch.dtype) -> Tensor:
         noisy, target = self.objective.noisy_and_target(self.clean(batch), batch["noise"], batch)
         prediction = self.model.predict(model, noisy, batch["timestep"], batch, dtype)
         errors = (prediction.float() - target).square()
@@ -57,7 +65,7 @@ class DenoisingTask(Task[Picture]):
         errors = errors.flatten(1).mean(1)
         if "loss_weight" in batch:
             errors = errors * batch["loss_weight"]
-        return errors.sum(), errors.new_full((), len(errors))
+        return errors
 
 
 def loss_mask(example: Picture, height: int, width: int) -> Tensor:
