@@ -1,19 +1,22 @@
-"""Reads conversations, prompts with their answers, and plain text, as examples for a language model.
+"""Reads conversations, prompts with their answers, preference pairs and plain text, as examples for a language model.
 
 Files are read as streams, and each text is kept once, so memory and time grow in step with the data.
 """
 
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 from nbmem.data import suffixes
+from nbmem.data.cells import BadRow, clean
 from nbmem.data.conversations import Conversation, Passage, TextExample
 from nbmem.data.decoding import TextFile
 from nbmem.data.examples import Listing, Skipped, UnusableError, usable
 from nbmem.data.files import HELD_OUT, fold, walk
 from nbmem.data.listings import list_texts
-from nbmem.data.messages import BadRow, as_text, clean
+from nbmem.data.messages import as_text
+from nbmem.data.preferences import read_pair
 from nbmem.data.source import DataSource, Reading
 from nbmem.data.split_columns import Split, split_named
 from nbmem.data.tables import is_empty
@@ -33,7 +36,7 @@ def read_chats(source: DataSource | str, prompt_column: str | None = None, answe
 
 
 def _list_chats(found: Path, reading: Reading, named: NamedColumns) -> Listing:
-    files = _files_to_read(found, reading) if found.is_dir() else [found]
+    files = files_to_read(found, reading) if found.is_dir() else [found]
     # Whoever names columns means a table, even in a .txt file.
     are_all_tables = (any(named) or bool(reading.columns)) and not any(_is_table(file) for file in files)
     listing = Listing()
@@ -42,7 +45,7 @@ def _list_chats(found: Path, reading: Reading, named: NamedColumns) -> Listing:
             if not _is_table(file) and file.suffix.lower() not in TEXT_SUFFIXES:
                 raise UnusableError(file, "is not in a format that nbmem reads: save it as text, CSV or JSON Lines")
             if _is_table(file) or are_all_tables:
-                _add_rows(listing, open_text_table(file, reading, named), reading)
+                add_rows(listing, open_text_table(file, reading, named), reading)
             else:
                 _add_text(listing, TextFile(file, reading))
         except UnusableError as error:
@@ -55,7 +58,7 @@ def _list_chats(found: Path, reading: Reading, named: NamedColumns) -> Listing:
 # Which files of a folder hold the data.
 
 
-def _files_to_read(root: Path, reading: Reading) -> list[Path]:
+def files_to_read(root: Path, reading: Reading) -> list[Path]:
     """Return a folder's files, and note those that are left out: a README, a test split, a table's second format."""
     files = []
     for folder, names in walk(root, reading).items():
@@ -117,7 +120,7 @@ def _is_held_out(relative: Path) -> bool:
 # Tables.
 
 
-def _add_rows(listing: Listing, text_table: TextTable, reading: Reading) -> None:
+def add_rows(listing: Listing, text_table: TextTable, reading: Reading) -> None:
     """Add each row to the examples or to the skipped. Rows that the table marks as bad are only counted in a notice."""
     table, match, rows = text_table
     file = str(table.file)
@@ -134,18 +137,20 @@ def _add_rows(listing: Listing, text_table: TextTable, reading: Reading) -> None
             if match.layout is PLAIN_TEXT and is_good(cells):
                 listing.examples.extend(_passages(file, record.number, [as_text(cells["text"])]))
                 continue
-            turns = rows.turns(cells)
+            if "rejected" in cells:
+                example = read_pair(rows, cells, file, record.number)
+            else:
+                turns = rows.turns(cells)
+                example = Conversation.of(turns, file, record.number) if turns else None
         except BadRow as reason:
             listing.skipped.append(Skipped(TextExample(file, row=record.number).place, str(reason)))
             continue
-        if not turns:
+        if example is None:
             marked_bad += 1
             continue
-        conversation = Conversation.of(turns, file, record.number)
-        if not is_empty(cells.get("thread")):
-            thread = groups.setdefault(str(cells["thread"]), conversation.group)
-            conversation = Conversation.of(turns, file, record.number, thread)
-        listing.examples.append(conversation)
+        if isinstance(example, Conversation) and not is_empty(cells.get("thread")):
+            example = replace(example, thread=groups.setdefault(str(cells["thread"]), example.group))
+        listing.examples.append(example)
     if marked_bad and len(listing.examples) == count_before:
         raise UnusableError(table.file, "has only rows that are marked as bad, or as not to train")
     if marked_bad:

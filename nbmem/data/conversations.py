@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -125,6 +126,13 @@ class Conversation(TextExample):
         return any(role in (TOOLS, _CALL) for role, _, _ in self.outline)
 
     @property
+    def tools(self) -> str:
+        """Return the JSON list of the tools that it offers, or "" if it offers none."""
+        role, length, _ = self.outline[0]
+        end = next(self._entry_ends())
+        return self.text[end - length : end] if role == TOOLS else ""
+
+    @property
     def pictures(self) -> tuple[str, ...]:
         """Return the files of all its pictures, in order."""
         entries = zip(self.outline, self._entry_ends(), strict=True)
@@ -227,6 +235,30 @@ class Passage(TextExample):
     def follows(self, other: "Passage") -> bool:
         """Return whether it comes directly after `other` in the same text."""
         return (self.file, self.row, self.variant + 1) == (other.file, other.row, other.variant)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class TextPreference(Passage):
+    """The chosen one of two plain texts that begin alike, which knows the rejected one too."""
+
+    kind: ClassVar[str] = "text preference"
+
+    rejected_text: str = ""
+
+    @property
+    def rejected(self) -> Passage:
+        """Return the rejected text."""
+        return Passage(self.file, self.rejected_text, row=self.row)
+
+    @property
+    def shared_start(self) -> str:
+        """Return the whole words with which both texts begin. In a script without spaces, it is the characters."""
+        shared = os.path.commonprefix([self.text, self.rejected_text])  # noqa: RUF071  These are no paths.
+        return re.sub(r"[A-Za-z0-9]+\Z", "", shared).rstrip()
+
+    @property
+    def group(self) -> str:
+        return f"{seed_for(self.shared_start):x}"
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

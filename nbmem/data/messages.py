@@ -3,16 +3,16 @@
 Names are compared as `layouts.plain` gives them, so `reasoning_content` and `reasoningContent` are the same.
 """
 
-import ast
 import json
 import re
 import string
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from nbmem.data.conversations import ASSISTANT, SYSTEM, USER, Turn, has_reasoning
+from nbmem.data import tool_calls
+from nbmem.data.cells import BadRow, clean, unpacked
+from nbmem.data.conversations import ASSISTANT, SYSTEM, TOOL, USER, ToolCall, Turn, has_reasoning
 from nbmem.data.layouts import plain
 from nbmem.data.sheets import SPREADSHEET_ERROR
 from nbmem.data.tables import is_empty
@@ -42,18 +42,23 @@ MEDIA_NAMES = (
 REJECTED_NAMES = (
     "rejected rejected_response rejected_answer rejected_output rejected_completion rejected_messages reject "
     "response_rejected answer_rejected non_preferred_output dispreferred dispreferred_response bad_response "
-    "bad_answer negative_response losing_response response_k response_b"
+    "bad_answer negative_response losing_response response_k"
 )
+TOOLS_NAMES = "tools functions available_tools tool_schemas"
+CALLS_NAMES = "tool_calls tool_call function_calls function_call"
 
 ROLES = {
     **dict.fromkeys(names("system developer"), SYSTEM),
     **dict.fromkeys(names("user human prompter"), USER),
     **dict.fromkeys(names("assistant gpt chatgpt model bot chatbot ai"), ASSISTANT),
 }
-_TOOL_ROLES = names("tool tools function function_call function_response observation tool_call tool_response ipython")
+_CALL_ROLES = names(CALLS_NAMES)  # Such a message is the assistant's, and its content is the calls.
+_RESULT_ROLES = names("tool tools function function_response observation tool_response tool_result ipython")
 _ROLE_KEYS = names("role from speaker sender author")
 _CONTENT_KEYS = names("content value text message parts utterance")
-_TOOL_KEYS = frozenset(names("tool_calls tool_call function_call function_calls functions tools"))
+_TOOLS_KEYS = names(TOOLS_NAMES)
+_CALLS_KEYS = names(CALLS_NAMES)
+_CALL_ID_KEY = plain("tool_call_id")
 _MEDIA_KEYS = frozenset(names(MEDIA_NAMES))
 _REJECTED_KEYS = frozenset(names(REJECTED_NAMES))
 _REASONING_KEYS = frozenset(names(REASONING_NAMES))
@@ -61,8 +66,8 @@ _CONTEXT_KEYS = frozenset(names(CONTEXT_NAMES))
 _TRAINS_KEYS = frozenset(names(f"{LOSS_FLAG_NAMES} label"))
 _DOES_NOT_TRAIN_KEYS = frozenset(names("masked ignore ignore_loss skip skip_loss no_loss no_train"))
 _MASK_KEY = "mask"  # Libraries use it in both senses.
-KNOWN_KEYS = frozenset({*_ROLE_KEYS, *_CONTENT_KEYS, _MASK_KEY}).union(
-    _TOOL_KEYS, _MEDIA_KEYS, _REJECTED_KEYS, _REASONING_KEYS, _CONTEXT_KEYS, _TRAINS_KEYS, _DOES_NOT_TRAIN_KEYS
+KNOWN_KEYS = frozenset({*_ROLE_KEYS, *_CONTENT_KEYS, *_TOOLS_KEYS, *_CALLS_KEYS, _CALL_ID_KEY, _MASK_KEY}).union(
+    _MEDIA_KEYS, _REJECTED_KEYS, _REASONING_KEYS, _CONTEXT_KEYS, _TRAINS_KEYS, _DOES_NOT_TRAIN_KEYS
 )
 # The keys of an object that holds a whole exchange, such as {"human": ..., "assistant": ...}.
 _EXCHANGE_KEYS = {
@@ -72,30 +77,16 @@ _EXCHANGE_KEYS = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _REASONING_PARTS = ("thinking", "reasoning")
-_OTHER_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?|tool_(use|call|result)|function_call")
+_OTHER_PARTS = re.compile(r"(input_)?(image|audio|video|file)(_url)?")
 _FLAGS = {
     **dict.fromkeys(["true", "yes", "y", "1", "1.0", "good", "correct", "desirable", "chosen", "accepted"], True),
     **dict.fromkeys(["false", "no", "n", "0", "0.0", "bad", "incorrect", "wrong", "undesirable", "rejected"], False),
 }
-# Halves of surrogate pairs, which no tokenizer takes, and the two noncharacters that the chat template's code uses.
-_UNUSABLE_CHARACTERS = re.compile("[\0\ud800-\udfff\ufdd0\ufdd1]")
 _LETTER_LABEL = re.compile(r"\s*\(?([A-Za-z]) ?[.):]")  # As in "A. stone", "b) cat" or "(C) otter".
-_ONLY_TEXT = "and nbmem trains a language model on text alone"
-
-
-class BadRow(ValueError):
-    """A row cannot be trained on. The message continues a sentence that begins with the row."""
+_ONLY_TEXT = "and this model reads text alone"
 
 
 # Single values.
-
-
-def clean(text: str) -> str:
-    """Return a text with its accents composed, as people type them, and without what cannot reach a tokenizer.
-
-    All else stays as it is written, spaces and quotes included: the model is to learn those too.
-    """
-    return unicodedata.normalize("NFC", _UNUSABLE_CHARACTERS.sub("", text))
 
 
 def as_text(value: Any) -> str:
@@ -116,15 +107,6 @@ def as_text(value: Any) -> str:
 def as_flag(value: Any) -> bool | None:
     """Return whether a value says yes or no, or None if it says neither."""
     return _FLAGS.get(str(value).strip().lower())
-
-
-def unpacked(value: Any) -> Any:
-    """Return the list or object that a CSV's cell holds as JSON or as Python prints it. Other values stay."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                return parse(value.strip())
-    return value
 
 
 def is_switch(value: Any) -> bool:
@@ -167,8 +149,7 @@ def _text_of_parts(parts: list[dict[str, Any]]) -> str:
         elif kind in _REASONING_PARTS:
             reasoning += as_text(part.get(kind) or part.get("text"))
         else:
-            what = "tool calls" if kind.startswith(("tool", "function")) else "a picture, a recording or a file"
-            raise BadRow(f"has {what} (content of the type {kind!r}), {_ONLY_TEXT}")
+            raise BadRow(f"has a picture, a recording or a file (content of the type {kind!r}), {_ONLY_TEXT}")
     return with_reasoning(said, reasoning)
 
 
@@ -227,10 +208,10 @@ def as_messages(value: Any) -> list[Message]:
         value = _list_in_object(value)
     if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
         return []
-    messages = [_plain_keys(item) for item in value]
+    messages = [_plain_keys(tool_calls.as_message(item)) for item in value]
     roles = [_role_name(message) for message in messages]
-    has_content = any(key in message for message in messages for key in _CONTENT_KEYS)
-    are_messages = all(roles) and has_content and any(role in ROLES for role in roles)
+    has_content = any(key in message for message in messages for key in (*_CONTENT_KEYS, *_CALLS_KEYS))
+    are_messages = all(roles) and has_content and any(role in ROLES or role in _CALL_ROLES for role in roles)
     return messages if are_messages else []
 
 
@@ -255,11 +236,15 @@ def as_dialogue(value: Any) -> list[Message]:
 def read_turns(messages: Sequence[Message], key_roles: Mapping[str, str] | None = None) -> list[Turn]:
     """Return messages as turns. `key_roles` says which further keys hold a context, reasoning or a flag."""
     untrained_mask = _mask_of_untrained(messages)
-    turns = []
+    turns: list[Turn] = []
     for message in messages:
         role = _checked_role(message)
-        content = next((message[key] for key in _CONTENT_KEYS if key in message), None)
-        text = as_text(content) if "parts" not in message else _text_of_gemini_parts(message["parts"])
+        text, calls, results = _read_content(message)
+        turns += results
+        if results and not text.strip():
+            continue
+        if calls and role != ASSISTANT:
+            raise BadRow(f"has a tool call in a message from the {role}, and only the assistant makes calls")
         is_masked = _MASK_KEY in message and as_flag(message[_MASK_KEY]) is untrained_mask
         for key, value in message.items():
             key_role = key_roles.get(plain(key)) if key_roles else None
@@ -269,9 +254,57 @@ def read_turns(messages: Sequence[Message], key_roles: Mapping[str, str] | None 
                 text = f"{text}\n\n{context_text(value)}"
             elif key_role == "good" and as_flag(value) is False:
                 is_masked = True
-        if role != SYSTEM or text.strip():
-            turns.append(Turn(role, text, role == ASSISTANT and _trains(message) and not is_masked))
+        is_trained = role == ASSISTANT and _trains(message) and not is_masked
+        call_id = tool_calls.clean_id(message.get(_CALL_ID_KEY)) if role == TOOL else ""
+        if calls and not text.strip() and turns and turns[-1].role == ASSISTANT:
+            turns[-1] = _with_more_calls(turns[-1], calls, is_trained)
+        elif role != SYSTEM or text.strip():
+            turns.append(Turn(role, text, is_trained, calls, call_id))
     return turns
+
+
+def is_answered(role: str) -> bool:
+    """Return whether a message of this role is one that the assistant answers: the user's, or a tool's result."""
+    return ROLES.get(plain(role)) == USER or plain(role) in _RESULT_ROLES
+
+
+def tools_of(messages: Sequence[Message]) -> list[dict[str, Any]]:
+    """Return the tools that messages offer under a key of their own, as a system message may."""
+    offers = [message[key] for message in messages for key in _TOOLS_KEYS if key in message]
+    return [tool for offer in offers for tool in tool_calls.read_tools(offer)]
+
+
+def read_prompt(prompt: str) -> list[Turn]:
+    """Return the conversation so far that a user's prompt holds as JSON, or [] if the prompt is plain text.
+
+    That is a list of messages, or an object with `messages` and `tools`.
+    """
+    value = unpacked(prompt)
+    offered = None
+    if isinstance(value, dict) and value.keys() == {"messages", "tools"}:
+        value, offered = value["messages"], value["tools"]
+    messages = as_messages(value)
+    if not messages:
+        return []
+    return tool_calls.with_tools(read_turns(messages), tool_calls.read_tools(offered) or tools_of(messages))
+
+
+def _read_content(message: Message) -> tuple[str, tuple[ToolCall, ...], list[Turn]]:
+    """Return a message's text, the calls that it makes, and the tools' results that are parts of it."""
+    content = message.get("parts", next((message[key] for key in _CONTENT_KEYS if key in message), None))
+    content, calls, results = tool_calls.split_parts(content)
+    text = _text_of_gemini_parts(content) if "parts" in message else as_text(content)
+    keyed_calls = tuple(call for key in _CALLS_KEYS for call in tool_calls.read_calls(message.get(key)))
+    if _role_name(message) in _CALL_ROLES and not keyed_calls:
+        text, calls = tool_calls.read_calling_text(text)
+    return text, calls + keyed_calls, [Turn(TOOL, as_text(result), call_id=call_id) for call_id, result in results]
+
+
+def _with_more_calls(answer: Turn, calls: tuple[ToolCall, ...], is_trained: bool) -> Turn:
+    """Join calls to the answer just before them. Some data gives each call a message, and a model writes one turn."""
+    if is_trained != answer.is_trained:
+        raise BadRow("has an answer of which only some of the text and the tool calls are to train: flag them alike")
+    return answer._replace(calls=answer.calls + calls)
 
 
 def _plain_keys(item: Mapping[Any, Any]) -> Message:
@@ -327,14 +360,16 @@ def _checked_role(message: Message) -> str:
     """Return a message's role. Raise if it is of a form that cannot be trained."""
     name = _role_name(message)
     filled = {key for key in message if key in KNOWN_KEYS and not is_empty(message[key])}
-    if name in _TOOL_ROLES or filled & _TOOL_KEYS:
-        raise BadRow("has tool calls, which nbmem cannot train")
     if filled & _MEDIA_KEYS:
         raise BadRow(f"has a picture, a recording or a video, {_ONLY_TEXT}")
     if filled & _REJECTED_KEYS:
-        raise BadRow("has a preference pair, which nbmem cannot train")
+        raise BadRow("has a rejected answer inside a message: give the row the columns chosen and rejected")
+    if name in _CALL_ROLES:
+        return ASSISTANT
+    if name in _RESULT_ROLES:
+        return TOOL
     if name not in ROLES:
-        raise BadRow(f"has a message from {name[:40]!r}, who is neither the system, the user nor the assistant")
+        raise BadRow(f"has a message from {name[:40]!r}, who is neither the system, the user, the assistant nor a tool")
     return ROLES[name]
 
 
@@ -344,7 +379,7 @@ def _text_of_gemini_parts(parts: Any) -> str:
         return as_text(parts)
     texts = [part.get("text") if isinstance(part, dict) else part for part in parts]
     if not all(isinstance(text, str) for text in texts):
-        raise BadRow(f"has a part that is a picture, a file or a tool call, {_ONLY_TEXT}")
+        raise BadRow(f"has a part that is a picture or a file, {_ONLY_TEXT}")
     return "".join(as_text(text) for text in texts)
 
 
@@ -374,7 +409,7 @@ def _mask_of_untrained(messages: Sequence[Message]) -> bool:
     of_answers = []
     for message in messages:
         flag = as_flag(message.get(_MASK_KEY))
-        if ROLES.get(_role_name(message)) == ASSISTANT:
+        if ROLES.get(_role_name(message)) == ASSISTANT or _role_name(message) in _CALL_ROLES:
             of_answers.append(flag)
         elif flag is not None:
             return flag

@@ -7,6 +7,8 @@ To read a new layout, add a row to `LAYOUTS`. The roles that a column may have a
     system     the system prompt               history    earlier turns, which are not trained
     context    joined to the prompt            choices    listed under the prompt
     reasoning  put before the answer           good       true or false: whether the row is to train
+    tools      the functions on offer          calls      those that the answer calls
+    chosen     the better of two answers       rejected   the worse of them
     thread     an id that the rows of one conversation share
 """
 
@@ -15,26 +17,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from nbmem.data.conversations import ASSISTANT, SYSTEM, USER, Turn
+from nbmem.data import tool_calls
+from nbmem.data.cells import BadRow, unpacked
+from nbmem.data.conversations import ASSISTANT, SYSTEM, TOOL, TOOLS, USER, Turn
 from nbmem.data.layouts import Layout, plain
 from nbmem.data.messages import (
+    CALLS_NAMES,
     CONTEXT_NAMES,
     LOSS_FLAG_NAMES,
     MEDIA_NAMES,
     REASONING_NAMES,
     REJECTED_NAMES,
     ROLES,
-    BadRow,
+    TOOLS_NAMES,
     as_dialogue,
     as_flag,
     as_messages,
     as_text,
     choices_text,
     context_text,
+    is_answered,
     is_switch,
+    names,
     read_choices,
     read_turns,
-    unpacked,
+    tools_of,
     with_reasoning,
 )
 from nbmem.data.tables import Column, is_empty
@@ -54,7 +61,11 @@ ANSWERS = (
 LABELS = "label_text label_name label labels class intent sentiment emotion category"
 TEXTS = "text content document body"
 DOCUMENTS = f"{TEXTS} article sentence review dialogue tweet utterance"
-TOOLS = "tools functions tool_calls function_call"
+CHOSEN = (
+    "chosen chosen_response chosen_answer chosen_output chosen_completion chosen_messages response_chosen "
+    "answer_chosen preferred_output preferred preferred_response accepted accept good_response good_answer "
+    "positive_response winning_response response_j"
+)
 _CHOICE_COLUMNS = " ".join(
     f"{stem}{mark}"
     for stem in ("", "option_", "choice_", "answer_", "op", "ending", "sol")
@@ -68,8 +79,15 @@ _BESIDE_A_PROMPT = {
     "reasoning": REASONING_NAMES,
     "good": f"label kto_tag good is_good correct is_correct desirable accepted thumbs_up mask {LOSS_FLAG_NAMES}",
     "thread": "conversation_id conv_id dialogue_id dialog_id thread_id session_id chat_id",
+    "tools": TOOLS_NAMES,
 }
-_METADATA = "title meta metadata remark remarks"
+_METADATA = "title meta metadata remark remarks parallel_tool_calls"
+# A pair says by itself which answer is better, so it needs no scores.
+_PAIR_METADATA = " ".join(
+    f"{side}_{fact} {fact}_{side}"
+    for side in ("chosen", "rejected")
+    for fact in ("score", "rating", "avg_rating", "reward", "rank", "model", "length")
+)
 
 
 # What a column holds.
@@ -81,10 +99,25 @@ def _holds_dialogues(column: Column) -> bool:
 
 
 def _awaits_answers(column: Column) -> bool:
-    """Return whether a column holds conversations that all end with the user's turn."""
+    """Return whether a column holds conversations that all end with the user's turn, or with a tool's result."""
     conversations = [as_messages(value) for value in column.values[:CHECKED_VALUES]]
     last_roles = [message.get("role", message.get("from")) for *_, message in filter(None, conversations)]
-    return bool(last_roles) and all(ROLES.get(plain(str(role))) == USER for role in last_roles)
+    return bool(last_roles) and all(is_answered(str(role)) for role in last_roles)
+
+
+def _holds_prompts(column: Column) -> bool:
+    """Return whether a column may be the prompts of pairs. Beside pairs, `messages` may repeat the chosen one."""
+    return plain(column.name.rpartition(".")[2]) not in names(MESSAGES) or _awaits_answers(column)
+
+
+def _holds_whole_dialogues(column: Column) -> bool:
+    return _holds_dialogues(column) and not _awaits_answers(column)
+
+
+def _holds_objects(column: Column) -> bool:
+    """Return whether a column holds JSON objects, as tools and calls are. `tools` may as well list a recipe's pans."""
+    filled = [value for value in column.values[:CHECKED_VALUES] if not is_empty(unpacked(value))]
+    return not filled or any("{" in str(value) for value in filled)
 
 
 def _holds_flags(column: Column) -> bool:
@@ -95,7 +128,10 @@ def _holds_flags(column: Column) -> bool:
 
 def _holds_one_answer(column: Column) -> bool:
     """Return whether a column is plainly the answer. A list under `answers` may be one answer, or several."""
-    return plain(column.name) != "answers" or not any(isinstance(value, list) for value in column.values)
+    if plain(column.name) != "answers":
+        return True
+    items = [item for value in column.values if isinstance(value, list) for item in value]
+    return all(isinstance(item, dict) and "arguments" in item for item in items)  # Calls are made together.
 
 
 def _holds_anything(column: Column) -> bool:
@@ -119,12 +155,31 @@ def _as_list(value: Any) -> list[Any]:
 # The layouts. The first that fits a table is its layout.
 
 
+_SEVERAL = ("context", "choices", "good")
+_CHECKS = {
+    "good": _holds_flags,
+    "reasoning": _holds_reasoning,
+    "answer": _holds_one_answer,
+    "tools": _holds_objects,
+    "calls": _holds_objects,
+}
+
+
 def _pairs(title: str, prompts: str, answers: str, *, contexts: str = "", **checks: Any) -> Layout:
     """Make a layout with a prompt and an answer in each row. `contexts` are further names for that role."""
     optional = _BESIDE_A_PROMPT | {"context": f"{contexts} {_BESIDE_A_PROMPT['context']}"}
-    checks = {"good": _holds_flags, "reasoning": _holds_reasoning, "answer": _holds_one_answer} | checks
-    several = ("context", "choices", "good")
-    return Layout(title, {"prompt": prompts, "answer": answers}, optional, several, _METADATA, checks=checks)
+    optional["calls"] = CALLS_NAMES
+    required = {"prompt": prompts, "answer": answers}
+    return Layout(title, required, optional, _SEVERAL, _METADATA, checks=_CHECKS | checks)
+
+
+def _preferences(title: str, required: Mapping[str, str], optional: Mapping[str, str]) -> Layout:
+    """Make a layout with a rejected answer. A flag or a reasoning could be about either answer, so it has no role."""
+    beside = {role: known for role, known in _BESIDE_A_PROMPT.items() if role not in ("good", "reasoning")}
+    checks = _CHECKS | {"rejected": _holds_anything, "prompt": _holds_prompts, "messages": _holds_whole_dialogues}
+    metadata = f"{_METADATA} {_PAIR_METADATA}"
+    required = {**required, "rejected": REJECTED_NAMES}
+    return Layout(title, required, {**optional, **beside}, _SEVERAL, metadata, is_rare=True, checks=checks)
 
 
 PLAIN_TEXT = Layout(
@@ -137,23 +192,21 @@ PLAIN_TEXT = Layout(
 )
 LAYOUTS = (
     Layout(
-        "preference pairs",
-        {"rejected": REJECTED_NAMES},
-        refusal="nbmem cannot train on those. To train on the better answers alone, give that column the role ignore "
-        "in `columns`.",
-        checks={"rejected": _holds_anything},
-    ),
-    Layout(
         "conversations about pictures, recordings or videos",
-        {"media": MEDIA_NAMES, "answer": f"{MESSAGES} {ANSWERS} texts"},
-        refusal="A language model reads text alone, so it would learn to answer without them.",
+        {"media": MEDIA_NAMES, "answer": f"{MESSAGES} {ANSWERS} {CHOSEN} texts"},
+        refusal="This model reads text alone, so it would learn to answer without them. For pictures, choose "
+        "`model=smolvlm-256m` or `model=qwen3-vl-2b`.",
         checks={"media": _holds_anything},
     ),
+    _preferences("preference pairs", {"chosen": CHOSEN}, {"prompt": f"{PROMPTS} {MESSAGES}"}),
+    _preferences("answers and rejected ones", {"prompt": f"{PROMPTS} {MESSAGES}", "answer": ANSWERS}, {}),
+    _preferences("conversations and rejected last answers", {"messages": MESSAGES}, {}),
     Layout(
-        "tool calls",
-        {"tools": TOOLS},
-        refusal="nbmem cannot train on those. Give it conversations that need no tools.",
-        checks={"tools": _holds_anything},
+        "preference pairs",
+        {"rejected": f"{REJECTED_NAMES} response_b"},
+        refusal="It does not say which answers are the better ones. Name them and the worse ones, as in "
+        "`columns=NAME=chosen,NAME=rejected`.",
+        checks={"rejected": _holds_anything},
     ),
     Layout(
         "one message in each row",
@@ -166,11 +219,20 @@ LAYOUTS = (
         "conversations",
         {"messages": MESSAGES},
         _BESIDE_A_PROMPT | {"context": CONTEXT_NAMES},
-        several=("context", "choices", "good"),
+        several=_SEVERAL,
         metadata=_METADATA,
-        checks={"messages": _holds_dialogues, "good": _holds_flags, "reasoning": _holds_reasoning},
+        checks=_CHECKS | {"messages": _holds_dialogues},
     ),
     _pairs("prompts and answers", PROMPTS, f"{ANSWERS} {LABELS}"),
+    Layout(
+        "prompts and tool calls",
+        {"prompt": f"{PROMPTS} {MESSAGES}", "calls": CALLS_NAMES},
+        _BESIDE_A_PROMPT,
+        _SEVERAL,
+        _METADATA,
+        is_rare=True,
+        checks=_CHECKS | {"prompt": _holds_prompts},
+    ),
     _pairs("texts and what is made of them", DOCUMENTS, f"{ANSWERS} highlights abstract"),
     _pairs("texts and their classes", DOCUMENTS, LABELS, contexts="title"),
     _pairs("pairs of sentences", "premise sentence1 question1", LABELS, contexts="hypothesis sentence2 question2"),
@@ -190,17 +252,23 @@ class RowReader:
 
     first_choice_label: str = "A"  # Choices are labelled as the table's answers refer to them.
     key_roles: Mapping[str, str] = field(default_factory=dict)  # For keys of messages, as `columns` gives them.
+    is_from_arrow: bool = False  # Whether a null in an object may only stand for a key of other rows.
 
     def turns(self, cells: Mapping[str, Any]) -> list[Turn]:
         """Return a row's turns up to its last trained answer, or [] if it is marked as not to train."""
         if not is_good(cells):
             return []
+        if self.is_from_arrow:
+            cells = {role: tool_calls.without_arrow_nulls(cell) for role, cell in cells.items()}
         if "messages" in cells:
-            turns = read_turns(as_dialogue(cells["messages"]), self.key_roles)
+            messages = as_dialogue(cells["messages"])
+            turns = read_turns(messages, self.key_roles)
             if not turns:
                 raise BadRow("has no list of messages, each with a role and a content")
         else:
-            turns = self._exchange(cells["prompt"], cells["answer"])
+            messages = as_messages(cells["prompt"])
+            turns = self._exchange(cells["prompt"], cells.get("answer"))
+            turns[-1] = turns[-1]._replace(calls=turns[-1].calls + tool_calls.read_calls(cells.get("calls")))
         if not any(turn.role == ASSISTANT for turn in turns):
             raise BadRow("has no answer")
         turns = _with_flags(turns, cells)
@@ -209,9 +277,11 @@ class RowReader:
             turns.pop()
         if not turns:
             return []
-        if "reasoning" in cells and turns[-1].text.strip():
+        tools = tool_calls.read_tools(cells.get("tools")) or tools_of(messages)
+        turns = tool_calls.with_tools(self._with_earlier_turns(turns, cells), tools)
+        if "reasoning" in cells and turns[-1].shown.strip():
             turns[-1] = turns[-1]._replace(text=with_reasoning(turns[-1].text, context_text(cells["reasoning"])))
-        return _checked(self._with_earlier_turns(turns, cells))
+        return _checked(turns)
 
     def _exchange(self, prompt: Any, answer: Any) -> list[Turn]:
         """Return the turns of a prompt and its answer. Either may be a list of messages."""
@@ -237,7 +307,7 @@ class RowReader:
         at = max((at for at in prompts if at < first_answer), default=prompts[0])
         prompt = turns[at].text
         new = [text for text in additions if len(text) < SHORTEST_REPEATED_CONTEXT or text not in prompt]
-        turns[at] = Turn(USER, "\n\n".join(text for text in (prompt, *new) if text.strip()))
+        turns[at] = turns[at]._replace(text="\n\n".join(text for text in (prompt, *new) if text.strip()))
 
     def _with_earlier_turns(self, turns: list[Turn], cells: Mapping[str, Any]) -> list[Turn]:
         """Return the turns with the row's system prompt and its history before them."""
@@ -301,14 +371,16 @@ def _system_text(value: Any) -> str:
 
 
 def _untrained(turns: Sequence[Turn]) -> list[Turn]:
-    return [Turn(turn.role, turn.text) for turn in turns]
+    return [turn._replace(is_trained=False) for turn in turns]
 
 
 def _checked(turns: list[Turn]) -> list[Turn]:
     """Return the turns, or raise if one is empty. An assistant's opening greeting has no prompt, so does not train."""
     for turn in turns:
-        if not turn.text.strip():
+        if not turn.text.strip() and not turn.calls and turn.role != TOOL:
             raise BadRow("has an empty prompt" if turn.role == USER else "has an empty answer")
     if not any(turn.role == USER for turn in turns):
         raise BadRow("has no prompt")
-    return [turns[0]._replace(is_trained=False), *turns[1:]] if turns[0].is_trained else turns
+    first = 1 if turns[0].role == TOOLS else 0
+    turns[first] = turns[first]._replace(is_trained=False)
+    return turns

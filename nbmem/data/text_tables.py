@@ -7,26 +7,30 @@ is still open after that is a question to the user.
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbmem import migrations
 from nbmem.data import layouts, metadata
+from nbmem.data.cells import BadRow
 from nbmem.data.conversations import Turn
 from nbmem.data.examples import UnusableError
 from nbmem.data.layouts import IGNORE, Match, name_a_few, plain
 from nbmem.data.messages import (
+    CALLS_NAMES,
     KNOWN_KEYS,
     REJECTED_NAMES,
-    BadRow,
+    TOOLS_NAMES,
     as_dialogue,
     as_flag,
     as_messages,
     names,
     read_choices,
+    read_turns,
 )
+from nbmem.data.preferences import chosen_turns
 from nbmem.data.source import Reading
 from nbmem.data.tables import SAMPLED_VALUES, Column, Record, Table, is_empty, read_table
 from nbmem.data.text_layouts import ANSWERS, DOCUMENTS, LABELS, LAYOUTS, MESSAGES, PLAIN_TEXT, PROMPTS, RowReader
@@ -64,13 +68,23 @@ class TextTable(NamedTuple):
     rows: RowReader
 
 
-def open_text_table(file: Path, reading: Reading, named: NamedColumns) -> TextTable:
-    """Read a table's columns and settle their roles, or raise the question that would."""
+def open_text_table(
+    file: Path, reading: Reading, named: NamedColumns, rewrite: Callable[[Table], Table] | None = None
+) -> TextTable:
+    """Read a table's columns and settle their roles, or raise the question that would.
+
+    `rewrite` may give another table in its place, such as one whose pictures have become marks in its texts.
+    """
     asked = [*reading.columns, *filter(None, named)]
     expand = None if reading.is_legacy else functools.cache(functools.partial(_is_wrapper, asked))
     table = read_table(file, reading, layouts.clues_for(LAYOUTS, asked), expand)
+    if expand and _wraps_messages(table):
+        asked.append("input.messages")
+        table = read_table(file, reading, layouts.clues_for(LAYOUTS, asked), functools.partial(_is_wrapper, asked))
     if not table.columns:
         raise UnusableError(file, "has no rows that can be read")
+    if rewrite:
+        table = rewrite(table)
     sample = [record for record in itertools.islice(table.records(), SAMPLED_ROWS) if not record.problem]
 
     stated = layouts.stated_roles(table, LAYOUTS, reading)
@@ -105,7 +119,17 @@ def open_text_table(file: Path, reading: Reading, named: NamedColumns) -> TextTa
         raise
     _check_label(table, match, stated, reading)
     key_roles = _roles_of_message_keys(table, match, reading)
-    return TextTable(table, match, RowReader(_first_choice_label(match, sample), key_roles))
+    is_from_arrow = file.suffix.lower() == ".parquet" and _mentions_functions(table, match)
+    return TextTable(table, match, RowReader(_first_choice_label(match, sample), key_roles, is_from_arrow))
+
+
+def _mentions_functions(table: Table, match: Match) -> bool:
+    """Return whether a Parquet file may hold tools or calls. Every message of it has all keys, so one row tells."""
+    if match.column("tools") or match.column("calls"):
+        return True
+    first_cells = [table.columns[name].values[0] for name in match.roles if table.columns[name].values]
+    keys = {key for cell in first_cells if isinstance(cell, list) and isinstance(cell[0], dict) for key in cell[0]}
+    return any(plain(key) in names(f"{TOOLS_NAMES} {CALLS_NAMES}") for key in keys)
 
 
 # Names.
@@ -119,6 +143,12 @@ def _is_wrapper(asked: Sequence[str], name: str) -> bool:
     if leaf not in _KNOWN_NAMES or leaf == "translation":  # That holds every language, and names no direction.
         return True
     return leaf not in names(MESSAGES) and any(other.startswith(f"{name}.") for other in asked)
+
+
+def _wraps_messages(table: Table) -> bool:
+    """Return whether `input` holds messages with more beside them, such as tools, as in OpenAI's preference files."""
+    inputs = table.columns["input"].values if "input" in table.columns else []
+    return any(isinstance(value, dict) and "messages" in value and len(value) > 1 for value in inputs)
 
 
 def _spell(name: str) -> str:
@@ -261,7 +291,8 @@ def _sample_conversations(match: Match | None, sample: Sequence[Record]) -> list
     conversations: list[SampledRow] = []
     for record in sample:
         with suppress(BadRow):
-            turns = RowReader().turns(match.cells(record))
+            cells = match.cells(record)
+            turns = chosen_turns(RowReader(), cells) if "rejected" in cells else RowReader().turns(cells)
             if turns:
                 conversations.append((record.cells, turns))
     return conversations
@@ -316,7 +347,16 @@ def _decides_answers(column: Column, conversations: Sequence[SampledRow]) -> boo
 def _is_copy(column: Column, conversations: Sequence[SampledRow]) -> bool:
     """Return whether a column only repeats the others: a part of the conversation, or the whole in some template."""
     filled = [(cells[column.name], turns) for cells, turns in conversations if not is_empty(cells.get(column.name))]
-    return bool(filled) and all(_repeats(str(value).strip(), turns) for value, turns in filled)
+    return bool(filled) and all(_repeats(text, turns) for value, turns in filled for text in _texts_in(value))
+
+
+def _texts_in(value: Any) -> list[str]:
+    """Return the text of each message that a cell holds, or else the cell as one text."""
+    with suppress(BadRow):
+        texts = [turn.text.strip() for turn in read_turns(as_messages(value))]
+        if texts:
+            return texts
+    return [str(value).strip()]
 
 
 def _repeats(text: str, turns: Sequence[Turn]) -> bool:
@@ -331,10 +371,18 @@ def _roles_of_message_keys(table: Table, match: Match, reading: Reading) -> dict
 
     Raise if a key that has none may be a context, reasoning, a picture or a verdict under a name of its own.
     """
-    column = match.column("messages")
-    if column is None or reading.is_legacy:
+    if reading.is_legacy:
         return {}
-    roles = {}
+    roles: dict[str, str] = {}
+    for role in ("messages", "chosen", "rejected"):
+        column = match.column(role)
+        if column:
+            roles |= _roles_of_keys_in(column, table, reading, roles)
+    return roles
+
+
+def _roles_of_keys_in(column: str, table: Table, reading: Reading, known: Mapping[str, str]) -> dict[str, str]:
+    roles = dict(known)
     for name, role in reading.columns.items():
         key = _key_within(column, name)
         if key:

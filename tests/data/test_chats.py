@@ -389,14 +389,9 @@ def test_the_two_options_choose_among_columns(read):
 @pytest.mark.parametrize(
     ("row", "form"),
     [
-        ({"chosen": "Human: Hi\n\nAssistant: Ho", "rejected": "Human: Hi\n\nAssistant: No"}, "preference pairs"),
-        ({"prompt": "Hi", "chosen": chat("Hi", "Ho"), "rejected": chat("Hi", "No")}, "preference pairs"),
-        ({"input": {"messages": chat("Hi")}, "preferred_output": "Ho", "non_preferred_output": "No"}, "preference"),
+        ({"prompt": "Hi", "chosen": "Ho", "rejected": "No", "images": ["cat.png"]}, "pictures"),
         ({"messages": chat("What is this?", "A cat."), "images": ["cat.png"]}, "pictures"),
         ({"messages": chat([{"type": "image_url", "image_url": {"url": "a.png"}}], "A cat.")}, "a picture"),
-        ({"messages": chat("Rain?", "No."), "tools": [{"name": "weather"}]}, "tool calls"),
-        ({"messages": [*chat("Rain?"), {"role": "assistant", "tool_calls": [{"id": "1"}]}]}, "tool calls"),
-        ({"conversations": [{"from": "human", "value": "a"}, {"from": "function_call", "value": "b"}]}, "tool calls"),
         ({"role": "user", "content": "Hi"}, "one message in each row"),
     ],
 )
