@@ -4,13 +4,17 @@ import functools
 from pathlib import Path
 from typing import Any, Literal
 
-from nbmem.data.conversations import Conversation, Turn
+from nbmem.data.conversations import TOOLS, Conversation, Turn
 from nbmem.data.examples import Listing
 from nbmem.errors import InputError
+from nbmem.models.language.answer_reading import AnswerReader
+from nbmem.models.language.call_writing import RefusedByTemplate
+from nbmem.models.language.chat_messages import END_THINK, THINK
 from nbmem.models.language.model import CausalModel
+from nbmem.models.language.new_tokens import NewRows, add_tokens
 from nbmem.models.language.sequences import Sequencer
 from nbmem.models.language.spec import DEFAULT_MAX_TOKENS
-from nbmem.models.language.template import END_THINK, THINK, ChatTemplate, DataTraits, RefusedByTemplate
+from nbmem.models.language.template import ChatTemplate, DataTraits
 from nbmem.models.language.tokens import byte_tokenizer, load_tokenizer
 from nbmem.models.source import Source
 
@@ -27,6 +31,7 @@ class TextProcessor:
         self._model = model
         self._asked_max_tokens = max_tokens
         self.traits = DataTraits()
+        self._new_rows: NewRows = {}
 
     def setup(self, traits: DataTraits) -> None:
         """Download the config and the tokenizer, and prepare the template for data with these traits."""
@@ -39,8 +44,12 @@ class TextProcessor:
                 source.fetch(file)
         if not (self.tokenizer_folder() or source.random_weights):
             raise InputError(f"{source.name} has no tokenizer. Add the tokenizer.json of the model it came from.")
+        self.expect(traits)
+
+    def expect(self, traits: DataTraits) -> None:
+        """Prepare for data with these traits, and download nothing. A forecast may have loaded the parts for others."""
         self.traits = traits
-        for name in ("tokenizer", "template", "sequencer"):  # A forecast may have cached them before the download.
+        for name in ("tokenizer", "template", "sequencer", "answers"):
             vars(self).pop(name, None)
 
     def tokenizer_folder(self) -> Path | None:
@@ -75,7 +84,18 @@ class TextProcessor:
             raise InputError(
                 f"The tokenizer of {self._source.name} has more than the model's {rows:,} tokens. Use its own."
             )
+        self._new_rows = add_tokens(tokenizer, self.traits.new_tokens)
         return tokenizer
+
+    @property
+    def new_rows(self) -> NewRows:
+        """Return the ids that `new_tokens` has added, each with those of the pieces that its text had before."""
+        return self._new_rows if self.tokenizer is not None else {}  # They are found as the tokenizer loads.
+
+    @functools.cached_property
+    def answers(self) -> AnswerReader:
+        """Return what reads the reasoning and the tool calls in the model's answers."""
+        return AnswerReader(self.template)
 
     @functools.cached_property
     def template(self) -> ChatTemplate:
@@ -94,6 +114,12 @@ class TextProcessor:
             tokenized.notices += self.template.changes
         return tokenized
 
+    def with_usual_tools(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+        """Return a user's prompt with the tools that all the training data offered, unless it offers its own."""
+        if not turns or turns[0].role == TOOLS or not self.traits.usual_tools:
+            return turns
+        return (Turn(TOOLS, self.traits.usual_tools), *turns)
+
     def prompt_ids(self, turns: tuple[Turn, ...], text: str) -> list[int]:
         """Return the ids after which the model answers the turns or, if there are none, continues the text."""
         try:
@@ -105,7 +131,10 @@ class TextProcessor:
 
     def stop_ids(self) -> list[int]:
         """Return the ids that end an answer: first the trained end of a turn, then those that the base model had."""
-        ids = self.tokenizer.convert_tokens_to_ids([self.template.end_of_turn, self.tokenizer.eos_token])
+        ends = [self.template.end_of_turn, self.tokenizer.eos_token]
+        if self.template.calls:
+            ends.append(self.template.calls.end_of_calls)
+        ids = self.tokenizer.convert_tokens_to_ids(ends)
         return list(dict.fromkeys(ids + self._stop_ids_of_base()))
 
     def untrained_control_ids(self) -> list[int]:

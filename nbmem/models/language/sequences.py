@@ -19,7 +19,8 @@ import numpy as np
 from nbmem.data.conversations import Conversation, Passage, Preview, TextExample
 from nbmem.data.examples import Example, Listing, Skipped
 from nbmem.errors import InputError
-from nbmem.models.language.template import ChatTemplate, RefusedByTemplate
+from nbmem.models.language.call_writing import RefusedByTemplate
+from nbmem.models.language.template import ChatTemplate
 from nbmem.models.language.tokens import Ids, PieceTokenizer, leading_ids
 
 Span = tuple[int, int]  # The index of a first token, and of the one after the last.
@@ -100,6 +101,7 @@ class Sequencer:
         self._id_type = id_type(vocabulary_rows)
         self._text_start = array("I", leading_ids(tokenizer))
         self.pieces = PieceTokenizer(tokenizer, template.control_tokens)
+        self._end_of_turn_id = tokenizer.convert_tokens_to_ids(template.end_of_turn)
         self._after_last_turn = self.pieces.encode_after(template.end_of_turn, template.after_last_turn)
 
     def tokenize(self, listing: Listing) -> Listing:
@@ -150,7 +152,7 @@ class Sequencer:
                 continue
             prompt = self._template.prompt(turns[:index])
             prompt_ids = self.pieces.encode(prompt)
-            ids = prompt_ids + self.pieces.encode_after(prompt, self._template.answer(prompt, turn.text))
+            ids = prompt_ids + self.pieces.encode_after(prompt, self._template.answer(prompt, turn.text, turn.calls))
             if len(ids) > self._max_tokens:
                 too_long.append(len(ids))
                 if len(prompt_ids) >= self._max_tokens:
@@ -172,6 +174,8 @@ class Sequencer:
 
     def _closed(self, ids: Ids) -> Ids:
         """Return the ids with the newline that many templates write after the last turn, if there is room for it."""
+        if ids[-1] != self._end_of_turn_id:  # Gemma 4's calls do not end the turn.
+            return ids
         return (ids + self._after_last_turn)[: self._max_tokens]
 
     def _windows(self, passages: Sequence[Passage]) -> Iterator[Tokenized]:

@@ -11,24 +11,35 @@ What a template puts around an answer is learned from probes: short conversation
 Invariants:
 - `source` is the template that the export carries. Changes to the prompt's format are made there, so they apply at
   inference too. Only the fixed date and the escaping are for training alone.
-- An answer keeps its reasoning and its indentation, whatever the template would do to them.
+- An answer keeps its reasoning, its indentation and its tool calls (see `call_writing.py`), whatever the template
+  would do to them. If it cannot, the conversation is refused.
 - Control tokens that appear literally in a message are escaped: they tokenize as ordinary text (see `Escaper`). The
   one exception is a prompt that the data holds already templated, whose control tokens are meant as such.
 """
 
 import datetime
 import functools
+import json
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from jinja2 import TemplateError
-
-from nbmem.data.conversations import ASSISTANT, SYSTEM, USER, Conversation, Turn, has_reasoning
+from nbmem.data.conversations import ASSISTANT, SYSTEM, TOOL, TOOLS, USER, Conversation, ToolCall, Turn, has_reasoning
 from nbmem.data.examples import Example
 from nbmem.errors import InputError
-from nbmem.models.language.tokens import Escaper, leading_ids
+from nbmem.models.language.call_writing import (
+    HERMES_TOOLS,
+    PLACEHOLDER,
+    PROBE_TOOLS,
+    ROUND_TRIP,
+    TEMPLATE_FAILURES,
+    CallWriter,
+    RefusedByTemplate,
+    require_whole_round_trip,
+)
+from nbmem.models.language.chat_messages import END_THINK, THINK, offered_tools, split_reasoning, template_messages
+from nbmem.models.language.tokens import ESCAPE_MARK, Escaper, leading_ids
 
 # The template for a model that has no chat template. Each answer begins a line, because a space before it would
 # belong to its first token.
@@ -45,20 +56,13 @@ SYSTEM_INTO_FIRST_PROMPT = (
     "{%- set messages = [{'role': 'user', 'content': messages[0].content + '\\n\\n' + messages[1].content}]"
     " + messages[2:] %}{%- endif -%}\n"
 )
-THINK, END_THINK = "<think>", "</think>"
 
-_PLACEHOLDER = "\ufdd1"  # A Unicode noncharacter. Data loading strips it, so it cannot occur in a message.
 _QUESTION = Turn(USER, "a")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
 _THINK_TAGS_AT_END = r"(?:</?think>\s*)*\Z"
 # A tab, or two or more blanks. One space only separates an answer from its prompt.
 _TRAILING_INDENTATION = re.compile(r"(?:^|\n)(\t[ \t]*| [ \t]+)\Z")
-# A template is a program, so beside Jinja's own errors it can fail as Python does, as in adding None to a string.
-_TEMPLATE_FAILURES = (TemplateError, TypeError)
-
-
-class RefusedByTemplate(ValueError):
-    """The template cannot write a conversation. The message is a predicate, to follow a subject like "Row 12"."""
 
 
 @dataclass(frozen=True)
@@ -70,6 +74,10 @@ class DataTraits:
     has_system: bool = False  # Whether any conversation has a system prompt.
     # Some templates write today's date. For a run, that stays the day on which it began.
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
+    has_tools: bool = False  # Whether any conversation offers tools, or calls one.
+    usual_tools: str = ""  # The tools that every conversation offers, if they are all the same.
+    tool_format: str = "own"  # This and the next are the options of those names.
+    new_tokens: Sequence[str] = ()
 
     @classmethod
     def of(cls, examples: Sequence[Example]) -> "DataTraits":
@@ -80,7 +88,14 @@ class DataTraits:
             chats=bool(conversations) or not examples,
             thinks=any(turn.is_trained and has_reasoning(turn.text) for one in with_tag for turn in one.turns),
             has_system=any(conversation.has_system_prompt for conversation in conversations),
+            has_tools=any(conversation.has_tools for conversation in conversations),
+            usual_tools=_tools_of_all(conversations),
         )
+
+
+def _tools_of_all(conversations: Sequence[Conversation]) -> str:
+    first = conversations[0].tools if conversations else ""
+    return first if all(conversation.tools == first for conversation in conversations) else ""
 
 
 class ChatTemplate:
@@ -92,6 +107,8 @@ class ChatTemplate:
         self._bos: str = tokenizer.bos_token or ""
         self.own_source: str = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self.changes: list[str] = []  # Sentences for the user on how `source` differs from `own_source`.
+        self._needs_short_ids = False
+        self._takes_reasoning_apart = False
         self.source = self._adapted_source(traits)
         self._dated_source = self._dated(self.source)
 
@@ -101,13 +118,13 @@ class ChatTemplate:
         #   between_turns                  "<|im_end|>\n<|im_start|>user\n", from an answer to the next prompt
         #   after_last_answer              "<|im_end|>\n"
         self._probe_prompt = self._render([_QUESTION], to_answer=True)
-        with_system = self._probe(self.source, [Turn(SYSTEM, _PLACEHOLDER), _QUESTION])
+        with_system = self._probe(self.source, [Turn(SYSTEM, PLACEHOLDER), _QUESTION])
         before_system = _before_placeholder(with_system)
-        first_prompt = self._render([Turn(USER, _PLACEHOLDER)], to_answer=True)
+        first_prompt = self._render([Turn(USER, PLACEHOLDER)], to_answer=True)
         before_prompt = _before_placeholder(first_prompt)
         after_prompt = _after_placeholder(first_prompt)
-        exchange = [_QUESTION, Turn(ASSISTANT, _PLACEHOLDER)]
-        second_prompt = self._render([*exchange, Turn(USER, _PLACEHOLDER)], to_answer=True)
+        exchange = [_QUESTION, Turn(ASSISTANT, PLACEHOLDER)]
+        second_prompt = self._render([*exchange, Turn(USER, PLACEHOLDER)], to_answer=True)
         between_turns = _before_placeholder(_after_placeholder(second_prompt))
         after_last_answer = _after_placeholder(self._render(exchange))
 
@@ -125,7 +142,19 @@ class ChatTemplate:
         # escaping would hide the error that its row is missing.
         added = tokenizer.added_tokens_decoder
         special = {token.content for index, token in added.items() if token.special and index < embedding_rows}
-        self._prompt_escaper = Escaper((structural | special) - {THINK, END_THINK})
+        self._system_escaper = Escaper((structural | special) - {THINK, END_THINK})
+
+        # A system prompt may explain the tokens that mark calls and results. Anywhere else they would forge one.
+        tool_tokens: set[str] = set()
+        self.calls: CallWriter | None = None
+        if traits.has_tools:
+            tool_tokens = _control_tokens_in(self._render(ROUND_TRIP, to_answer=True), tokenizer)
+            self.calls = CallWriter(self._render, self.end_of_turn, tool_tokens)
+        self._prompt_escaper = Escaper((structural | special | tool_tokens) - {THINK, END_THINK})
+
+        self.reasoning_marks = self._probe_reasoning_marks() if traits.thinks else None
+        self._takes_reasoning_apart = self.reasoning_marks is not None
+        self.control_tokens |= tool_tokens | _control_tokens_in("".join(self.reasoning_marks or ()), tokenizer)
 
         before_later_prompt = between_turns.lstrip().removeprefix(self.end_of_turn)
         self._pretemplated = _PretemplatedPrompts(
@@ -144,19 +173,25 @@ class ChatTemplate:
             pretemplated = self._pretemplated.normalised(turns[0].text)
             if pretemplated:
                 return pretemplated
-        escaped = [Turn(turn.role, self._escaped(turn)) for turn in turns]
+        if not self.calls and any(turn.calls or turn.role in (TOOL, TOOLS) for turn in turns):
+            self.calls = self._late_call_writer()
+        escaped = [self._escaped(turn) for turn in turns]
         try:
             prompt = self._render(escaped, to_answer=True)
-        except _TEMPLATE_FAILURES as error:
+        except TEMPLATE_FAILURES as error:
             raise RefusedByTemplate(f"is refused by the model's chat template ({error})") from None
-        if any(turn.role == SYSTEM and turn.text.strip() not in prompt for turn in escaped[1:]):
+        later_turns = [turn for turn in escaped if turn.role != TOOLS][1:]
+        if any(turn.role == SYSTEM and turn.text.strip() not in prompt for turn in later_turns):
             raise RefusedByTemplate("has a system message after its start, which the model's chat template leaves out")
         return prompt
 
-    def answer(self, prompt: str, text: str) -> str:
+    def answer(self, prompt: str, text: str, calls: tuple[ToolCall, ...] = ()) -> str:
         """Return what the model must write after `prompt` to give this answer, with the token that ends its turn."""
-        text = self._escaped(Turn(ASSISTANT, self._pretemplated.without_answer_header(text)))
+        turn = self._escaped(Turn(ASSISTANT, self._pretemplated.without_answer_header(text), calls=calls))
+        reasoning, text = self._marked_reasoning(prompt, turn.text)
         lead_in, body, trailing_space = _split_answer(text)
+        if calls and not body and END_THINK not in lead_in:
+            lead_in = ""
         opening, closing = self._answer_wrapper(lead_in, trailing_space)
         fallback_opening = self._fallback_opening(prompt, lead_in)
         if opening is None or not self._can_use_opening(opening, prompt, fallback_opening):
@@ -164,7 +199,46 @@ class ChatTemplate:
         indentation = _TRAILING_INDENTATION.search(lead_in)
         if indentation and not opening.endswith(indentation[1]):  # Llama's and Gemma's templates trim it.
             opening += indentation[1]
-        return opening + body + closing
+        if not calls:
+            return reasoning + opening + body + closing
+        self.calls = self.calls or self._late_call_writer()
+        if not self.calls.follows_space:
+            opening = opening.rstrip(" ")
+        return reasoning + opening + self.calls.write(body, turn.calls)
+
+    def content(self, turn: Turn) -> Any:
+        """Return the `content` of a turn's message."""
+        return turn.text
+
+    def _marked_reasoning(self, prompt: str, text: str) -> tuple[str, str]:
+        """Return an answer's reasoning in the template's own marks, if it has such, and the rest of the answer."""
+        if not self.reasoning_marks:
+            return "", text
+        opening, closing = self.reasoning_marks
+        is_open = prompt.endswith(opening)
+        if not has_reasoning(text):
+            return closing.lstrip() if is_open else "", text
+        reasoning, said = split_reasoning(text)
+        return ("" if is_open else opening) + reasoning + closing, said
+
+    def _probe_reasoning_marks(self) -> tuple[str, str] | None:
+        """Return what the template writes before and after reasoning, if not <think> tags. Gemma 4 has a channel."""
+        if THINK in self.source:
+            return None
+        answer = Turn(ASSISTANT, THINK + PLACEHOLDER + END_THINK + PLACEHOLDER)
+        parts = self._render([_QUESTION, answer], reasoning_apart=True).split(PLACEHOLDER)
+        if len(parts) != 3 or not parts[0].startswith(self._probe_prompt):
+            return None
+        return parts[0].removeprefix(self._probe_prompt), parts[1]
+
+    def _late_call_writer(self) -> CallWriter:
+        """Return the writer for tools that only turn up in validation data or in a prompt."""
+        try:
+            require_whole_round_trip(self._probe_round_trip(self.source))
+            tool_tokens = _control_tokens_in(self._render(ROUND_TRIP, to_answer=True), self._tokenizer)
+            return CallWriter(self._render, self.end_of_turn, tool_tokens)
+        except InputError:
+            raise RefusedByTemplate("has tools, which the model's chat template leaves out") from None
 
     def _can_use_opening(self, opening: str, prompt: str, fallback_opening: str) -> bool:
         """Return whether the opening that a probe gave suits this prompt, and leaves the reasoning as it is."""
@@ -174,23 +248,35 @@ class ChatTemplate:
             return True
         return _without_spaces(opening) == _without_spaces(fallback_opening)
 
-    def _escaped(self, turn: Turn) -> str:
-        """Return a turn's text with its control tokens escaped. An answer may end in the token that ends it."""
+    def _escaped(self, turn: Turn) -> Turn:
+        """Return a turn with its control tokens escaped. An answer may end in the token that ends it."""
+        if turn.role == TOOLS:
+            return turn._replace(text=self._escaped_json(turn.text))
         if turn.role != ASSISTANT:
-            return self._prompt_escaper.escape(turn.text)
+            escaper = self._system_escaper if turn.role == SYSTEM else self._prompt_escaper
+            return turn._replace(text=escaper.escape(turn.text))
         text = turn.text
         for end in (self._tokenizer.eos_token, self.end_of_turn):
             if text.rstrip().endswith(end) and text.strip() != end:
                 text = text.rstrip().removesuffix(end)
-        return self._answer_escaper.escape(text)
+        calls = tuple(call._replace(arguments=self._escaped_json(call.arguments)) for call in turn.calls)
+        return turn._replace(text=self._answer_escaper.escape(text), calls=calls)
+
+    def _escaped_json(self, written: str) -> str:
+        """Escape the control tokens in each string of a JSON text. As it is written, it may spell them otherwise."""
+
+        def escaped(string: re.Match[str]) -> str:
+            return json.dumps(self._prompt_escaper.escape(json.loads(string[0])), ensure_ascii=False)
+
+        return _JSON_STRING.sub(escaped, written)
 
     def _probe_answer_wrapper(self, lead_in: str, trailing_space: str) -> tuple[str | None, str]:
         """Return what the template writes from the prompt to an answer's body, and from there to the turn's end.
 
         The first is None if the template's answer does not follow on from its own prompt.
         """
-        answer = Turn(ASSISTANT, lead_in + _PLACEHOLDER + trailing_space)
-        before, found, after = self._render([_QUESTION, answer]).partition(_PLACEHOLDER)
+        answer = Turn(ASSISTANT, lead_in + PLACEHOLDER + trailing_space)
+        before, found, after = self._render([_QUESTION, answer]).partition(PLACEHOLDER)
         follows_prompt = found and before.startswith(self._probe_prompt)
         opening = before.removeprefix(self._probe_prompt) if follows_prompt else None
         spaces, end, _ = after.partition(self.end_of_turn)
@@ -218,7 +304,8 @@ class ChatTemplate:
         """Return the template to train and export with: the model's own, changed as little as the data needs."""
         if not self.own_source:
             self.changes.append("The model has no chat template, so it learns a plain one, which its export carries.")
-            return "{{ bos_token }}" + PLAIN_TEMPLATE if leading_ids(self._tokenizer) else PLAIN_TEMPLATE
+            source = "{{ bos_token }}" + PLAIN_TEMPLATE if leading_ids(self._tokenizer) else PLAIN_TEMPLATE
+            return HERMES_TOOLS + source if traits.has_tools else source
         source = self.own_source.replace(THINKING_OFF, "").replace(THINKING_ON, "")  # The base may be an export.
         self._check_writes_text(source)
         default_prompt = self._probe(source, [_QUESTION])
@@ -228,21 +315,43 @@ class ChatTemplate:
         elif "enable_thinking" in source and self._probe(THINKING_ON + source, [_QUESTION]) != default_prompt:
             source = THINKING_ON + source
             self.changes.append("The answers hold reasoning, so the model trains and answers with thinking on.")
-        if traits.has_system and _PLACEHOLDER not in self._probe(source, [Turn(SYSTEM, _PLACEHOLDER), _QUESTION]):
+        teaches_tools = traits.has_tools and traits.tool_format == "hermes" and HERMES_TOOLS not in source
+        needs_system = traits.has_system or teaches_tools
+        if needs_system and PLACEHOLDER not in self._probe(source, [Turn(SYSTEM, PLACEHOLDER), _QUESTION]):
             source = SYSTEM_INTO_FIRST_PROMPT + source
             self.changes.append(
                 "The model's chat template has no system role, so the system prompt opens the first user message, "
                 "in training and in the export."
             )
+        if teaches_tools:
+            source = HERMES_TOOLS + source
+            self.changes.append("The model learns to call tools in Hermes' format, which its export's template writes.")
+        elif traits.has_tools:
+            source = self._with_template_for_tools(source)
+        if traits.has_tools:
+            require_whole_round_trip(self._probe_round_trip(source))
         return source
+
+    def _with_template_for_tools(self, source: str) -> str:
+        """Return one template in place of the two that some tokenizers have, of which one is for use with tools."""
+        for_tools = self._tokenizer.get_chat_template(tools=offered_tools([PROBE_TOOLS]))
+        if for_tools == self.own_source:
+            return source
+        return f"{{% if tools %}}{for_tools}{{% else %}}{source}{{% endif %}}"
+
+    def _probe_round_trip(self, source: str) -> str:
+        """Return the prompt after a tool's result, or "" if the template refuses it. Note which ids it needs."""
+        if not self._probe(source, ROUND_TRIP):
+            self._needs_short_ids = True
+        return self._probe(source, ROUND_TRIP)
 
     def _check_writes_text(self, source: str) -> None:
         """Raise unless a template can write a plain conversation. Some that are meant for pictures drop its text."""
-        turns = [Turn(USER, _PLACEHOLDER), Turn(ASSISTANT, _PLACEHOLDER), Turn(USER, _PLACEHOLDER)]
+        turns = [Turn(USER, PLACEHOLDER), Turn(ASSISTANT, PLACEHOLDER), Turn(USER, PLACEHOLDER)]
         try:
             written = self._render(turns, to_answer=True, source=self._dated(source))
-            problem = "" if _PLACEHOLDER in written else "it leaves out the text"
-        except _TEMPLATE_FAILURES as error:
+            problem = "" if PLACEHOLDER in written else "it leaves out the text"
+        except TEMPLATE_FAILURES as error:
             problem = str(error)
         if problem:
             raise InputError(
@@ -260,16 +369,28 @@ class ChatTemplate:
         """Return the prompt that a template gives for these turns, or "" if it refuses them."""
         try:
             return self._render(turns, to_answer=True, source=self._dated(source))
-        except _TEMPLATE_FAILURES:
+        except TEMPLATE_FAILURES:
             return ""
 
-    def _render(self, turns: Sequence[Turn], *, to_answer: bool = False, source: str | None = None) -> str:
-        return self._tokenizer.apply_chat_template(
-            [{"role": turn.role, "content": turn.text} for turn in turns],
+    def _render(
+        self,
+        turns: Sequence[Turn],
+        *,
+        to_answer: bool = False,
+        source: str | None = None,
+        reasoning_apart: bool = False,
+    ) -> str:
+        reasoning_apart = reasoning_apart or self._takes_reasoning_apart
+        rendered = self._tokenizer.apply_chat_template(
+            template_messages(turns, self.content, short_ids=self._needs_short_ids, reasoning_apart=reasoning_apart),
+            tools=offered_tools(turns),
             chat_template=source or self._dated_source,
             tokenize=False,
             add_generation_prompt=to_answer,
         )
+        if any(turn.calls for turn in turns):  # A template that prints a list as Python does spells the mark out.
+            rendered = rendered.replace(ascii(ESCAPE_MARK).strip("'"), ESCAPE_MARK)
+        return rendered
 
 
 class _PretemplatedPrompts:
@@ -328,11 +449,11 @@ def _control_tokens_in(text: str, tokenizer: Any) -> set[str]:
 
 
 def _before_placeholder(text: str) -> str:
-    return text.partition(_PLACEHOLDER)[0]
+    return text.partition(PLACEHOLDER)[0]
 
 
 def _after_placeholder(text: str) -> str:
-    return text.partition(_PLACEHOLDER)[2]
+    return text.partition(PLACEHOLDER)[2]
 
 
 def _split_answer(text: str) -> tuple[str, str, str]:
