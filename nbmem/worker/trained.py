@@ -19,7 +19,7 @@ from nbmem.runs.folder import RunFolder
 from nbmem.runs.history import History
 from nbmem.runs.ownership import records_of
 from nbmem.runs.restoring import checkpoints_in_backup
-from nbmem.runs.stored_plan import StoredPlan, asked_recipe, with_paths_of
+from nbmem.runs.stored_plan import DATA_RULES, StoredPlan, asked_recipe, with_paths_of
 from nbmem.training.build import build_frozen_as_asked
 from nbmem.training.loop import open_trainer
 from nbmem.training.trainer import Trainer
@@ -38,7 +38,7 @@ class TrainedRun:
         recipe = with_paths_of(stored.recipe, asked_recipe(records, files))
         self.recipe = recipe.replace(gpus=1, engine="ddp", deepspeed_config=None).decided()
         self.family = reopen_family(self.recipe, stored)
-        self.data = data_if_any(self.recipe, stored.is_legacy)
+        self.data = data_if_any(self.recipe, stored.data_rules)
         self.family.task.setup(self.data.training)
 
     def loaded(
@@ -56,10 +56,10 @@ class TrainedRun:
         return open_trainer(self.family, plan, device, examples, lambda *_: None, saved, trains=False)
 
 
-def data_if_any(recipe: Recipe, is_legacy: bool = False) -> Dataset:
+def data_if_any(recipe: Recipe, data_rules: int = DATA_RULES) -> Dataset:
     """Return the recipe's data, or an empty dataset if it cannot be read. A trained model must not need its data."""
     try:
-        return Dataset.read(recipe, is_legacy)
+        return Dataset.read(recipe, data_rules=data_rules)
     except InputError:
         return Dataset()
 
