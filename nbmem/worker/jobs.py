@@ -68,7 +68,9 @@ def forecast(recipe: Recipe, hardware: Hardware, listing: str = "", asker: Asker
         data = Dataset.read(recipe)
     if listing:
         _listed[listing] = data
-    key = json.dumps([recipe.model, recipe.random_weights, recipe.options, hardware.title], default=str)
+    key = json.dumps(
+        [recipe.model, recipe.random_weights, recipe.objective, recipe.options, hardware.title], default=str
+    )
     tracer = _tracers.pop(key, None)
     if tracer is None or (tracer.data.training, tracer.data.validation) != (data.training, data.validation):
         family = load_family(recipe)

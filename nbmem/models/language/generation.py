@@ -26,10 +26,11 @@ class Request(TextExample):
 
     turns: tuple[Turn, ...] = ()
     answer_tokens: int  # The most that the answer may have.
+    expected: Turn | None = None  # The data's own answer, if there is one and it calls tools.
 
 
 class Answer(NamedTuple):
-    """What the model wrote, without the token that it stopped with."""
+    """What the model wrote, without the token that it stopped with. Each tool call is a line of JSON at its end."""
 
     text: str
     is_cut_off: bool  # Whether it reached its limit before it stopped.
@@ -116,7 +117,13 @@ def _answer_batch(trainer: LoadedModel, processor: TextProcessor, batch: Sequenc
         synced_gpus=False,
     )
     rows = written[:, width:].tolist()
-    return [_decoded(row[: prompt.answer_tokens], stop_ids, processor) for prompt, row in zip(batch, rows, strict=True)]
+    answers = []
+    for prompt, row in zip(batch, rows, strict=True):
+        text, is_cut_off = _decoded(row[: prompt.answer_tokens], stop_ids, processor)
+        if prompt.request.turns:
+            text = processor.answers.shown(text, prompt.request.turns, prompt.request.expected)
+        answers.append(Answer(text, is_cut_off))
+    return answers
 
 
 def _decoded(written: list[int], stop_ids: Sequence[int], processor: TextProcessor) -> Answer:

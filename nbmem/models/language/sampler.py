@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from nbmem.data.cells import BadRow, clean
 from nbmem.data.conversations import USER, Conversation, Turn
 from nbmem.data.examples import Example
-from nbmem.data.messages import BadRow, as_messages, clean, read_turns
+from nbmem.data.messages import read_prompt
 from nbmem.errors import InputError
 from nbmem.models.language.generation import Request, answer_all
 from nbmem.models.language.lengths import BYTES_PER_TOKEN
@@ -61,27 +62,31 @@ class TextSampler(Sampler):
     def _request(self, prompt: str, answer_tokens: int) -> Request:
         """Return the request for a user's prompt, which may be a conversation so far, as JSON."""
         try:
-            turns = tuple(read_turns(as_messages(prompt)))
+            turns = tuple(read_prompt(prompt))
         except BadRow as reason:
             raise InputError(f"This conversation {reason}.") from None
         if not turns and self.chats:
             turns = (Turn(USER, clean(prompt)),)
+        turns = self._processor.with_usual_tools(turns)
         return Request("", turns[-1].text if turns else clean(prompt), turns=turns, answer_tokens=answer_tokens)
 
 
 def split_example(example: Example, answer_tokens: int) -> tuple[Request, str]:
     """Return an example's opening as a request, and what the data has after it.
 
-    The opening is a conversation up to its first trained answer, or the first words of a text.
+    The opening is a conversation up to its first trained tool call or else its first trained answer, or the first
+    words of a text.
     """
     source = example.source if isinstance(example, Tokenized) else example
     if isinstance(source, Conversation):
         turns = source.turns
-        first_answer = [turn.is_trained for turn in turns].index(True)
+        answers = [at for at, turn in enumerate(turns) if turn.is_trained]
         if isinstance(example, Tokenized):
-            first_answer = example.part
-        request = Request("", turns[first_answer - 1].text, turns=turns[:first_answer], answer_tokens=answer_tokens)
-        return request, turns[first_answer].text
+            answers = answers[answers.index(example.part) :][: len(example.spans)]
+        at = next((at for at in answers if turns[at].calls), answers[0])
+        expected = turns[at] if turns[at].calls else None
+        request = Request("", turns[at - 1].text, turns=turns[:at], answer_tokens=answer_tokens, expected=expected)
+        return request, turns[at].shown
     text = example.decoded() if isinstance(example, Tokenized) else example.text
     opening = text[:OPENING_CHARACTERS].rsplit(" ", 1)[0]
     return Request("", opening, answer_tokens=answer_tokens), text[len(opening) :]
