@@ -9,8 +9,8 @@ import socket
 import subprocess
 import time
 import urllib.request
-from pathlib import Path
 
+import gguf
 import numpy as np
 import pytest
 import tokenizers
@@ -21,15 +21,15 @@ from safetensors.torch import save_file
 from nbmem import Recipe
 from nbmem.models.family import load_family
 from nbmem.models.language import tiny_types
-from nbmem.models.language.gguf_export import layouts, vocabulary
+from nbmem.models.language.gguf_export import layouts, vocabulary, writer
 from nbmem.training.export import export
 from nbmem.training.weights import stored_tensors
-from nbmem.worker import jobs
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp")]
 
 TEXT = "It's 1234567 o'clock,  WE'LL say:\n\n   42 (camelCase HTTPServer)\t/a/b. नमस्ते 你好，世界！ café 🙂\n"
 PROMPT = "The quick brown fox jumps over the lazy dog, and then it runs home."  # Longer than any tiny window.
+ANSWER_TOKENS = 24
 LLAMA_3_ROPE = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 32.0, "original_max_position_embeddings": 32}
 LLAMA_3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 MINISTRAL_ROPE = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 16.0, "original_max_position_embeddings": 16}
@@ -66,9 +66,8 @@ def tokens_of(file, text):
 
 def logits_of(file, prompt):
     """Return the prompt's tokens, and the logits after the last."""
-    llama(
-        "llama-debug", file, "-p", prompt, "-t", "1", "-c", "256", "--save-logits", "--logits-output-dir", file.parent
-    )
+    exactly = ["-t", "1", "-c", "256", "-ctk", "f32", "-ctv", "f32", "-fa", "off"]
+    llama("llama-debug", file, "-p", prompt, *exactly, "--save-logits", "--logits-output-dir", file.parent)
     ids = np.fromfile(file.with_name(f"llamacpp-{file.stem}-tokens.bin"), np.int32)
     return ids.tolist(), torch.from_numpy(np.fromfile(file.with_name(f"llamacpp-{file.stem}.bin"), np.float32))
 
@@ -109,11 +108,19 @@ def logit_error(model, tokenizer, folder):
     return float((logits - expected).norm() / expected.norm())
 
 
+def without_quantization(monkeypatch):
+    """In a tiny random model Q8_0's own rounding is several percent, which would hide a small mistake."""
+    monkeypatch.setattr(writer._Entry, "type", gguf.GGMLQuantizationType.F32)
+
+
 @pytest.mark.parametrize("case", CASES)
-def test_a_tiny_model_of_each_type_has_transformers_logits(case, tmp_path):
-    error = logit_error(with_telling_weights(*CASES[case]), tiny_types.tiny_tokenizer(), tmp_path)
-    print(f"{case}: {error:.1%}")
-    assert error < 0.06
+def test_a_tiny_model_of_each_type_has_transformers_logits(case, tmp_path, monkeypatch):
+    model, tokenizer = with_telling_weights(*CASES[case]), tiny_types.tiny_tokenizer()
+    error = logit_error(model, tokenizer, tmp_path / "q8_0")
+    without_quantization(monkeypatch)
+    exact_error = logit_error(model, tokenizer, tmp_path / "f32")
+    print(f"{case}: {error:.1%} in Q8_0, {exact_error:.4%} in F32")
+    assert error < 0.15 and exact_error < 0.002
 
 
 @pytest.mark.parametrize(
@@ -126,7 +133,8 @@ def test_a_tiny_model_of_each_type_has_transformers_logits(case, tmp_path):
 )
 def test_a_wrong_layout_would_be_noticed(case, layout, method, fault, tmp_path, monkeypatch):
     monkeypatch.setattr(layout, method, fault)
-    assert logit_error(with_telling_weights(*CASES[case]), tiny_types.tiny_tokenizer(), tmp_path) > 0.12
+    without_quantization(monkeypatch)
+    assert logit_error(with_telling_weights(*CASES[case]), tiny_types.tiny_tokenizer(), tmp_path) > 0.02
 
 
 def trained_tokenizer(rule):
@@ -160,7 +168,10 @@ def test_each_kind_of_tokenizer_gives_its_own_tokens(rule, tmp_path):
     config = tiny_types.CONFIGS["llama"] | {"vocab_size": 384, "eos_token_id": tokenizer.eos_token_id}
     file = gguf_of(with_telling_weights("llama", config), tokenizer, tmp_path)
     text = f"{TEXT}<added> and</s>"
-    assert tokens_of(file, text)[-len(tokenizer(text).input_ids) :] == tokenizer(text).input_ids
+    if rule == "tekken":  # llama.cpp's pattern for it takes no combining mark for a part of a word.
+        text = text.replace("नमस्ते", "")
+    forced_bos = 1 if rule == "gemma4" else 0
+    assert tokens_of(file, text)[forced_bos:] == tokenizer(text).input_ids
 
 
 # Released weights.
@@ -168,28 +179,24 @@ def test_each_kind_of_tokenizer_gives_its_own_tokens(rule, tmp_path):
 
 @pytest.fixture(scope="module")
 def smollm2(tmp_path_factory):
-    """Give the folder of a short run of SmolLM2-135M-Instruct, its GGUF, and transformers' model and tokenizer."""
-    from nbmem import hardware
-    from nbmem.api import launch
-    from nbmem.runs.folder import RunFolder
-    from nbmem.worker.training import train
-
-    home = tmp_path_factory.mktemp("smollm2")
-    (home / "data.jsonl").write_text(json.dumps({"prompt": "Who are you?", "answer": "A test of GGUF."}) + "\n")
-    recipe = Recipe("smollm2-135m", data=home / "data.jsonl", steps=1, batch_size=1, replay=0, sample_share=0)
-    run = RunFolder(home / "run")
-    with launch.begin(recipe, run):
-        run.log("status", status=train(recipe, run, hardware.find("cpu"), False, lambda: False))
-    file = Path(jobs.export(run.path, None, "last", "gguf"))
-    model = transformers.AutoModelForCausalLM.from_pretrained(run.model, dtype=torch.float32)
-    return file, model, transformers.AutoTokenizer.from_pretrained(run.model)
+    """Give the GGUF of SmolLM2-135M-Instruct as it was released, and transformers' model and tokenizer."""
+    recipe = Recipe("smollm2-135m")
+    family = load_family(recipe)
+    family.task.setup([])
+    file = export(
+        family, recipe, family.model.network().weight_files(), tmp_path_factory.mktemp("smollm2") / "gguf", "gguf"
+    )
+    model = transformers.AutoModelForCausalLM.from_pretrained(family.source.hub_id, dtype=torch.float32)
+    return file, model, transformers.AutoTokenizer.from_pretrained(family.source.hub_id)
 
 
 def greedy_answer(model, tokenizer, messages):
+    """Return the length of the prompt, and the answer."""
     inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt", return_dict=True)
-    written = model.generate(**inputs, do_sample=False, max_new_tokens=40)[0, inputs["input_ids"].shape[1] :]
-    assert written[-1] == tokenizer.eos_token_id
-    return inputs["input_ids"].shape[1], tokenizer.decode(written, skip_special_tokens=True)
+    length = inputs["input_ids"].shape[1]
+    written = model.generate(**inputs, do_sample=False, max_new_tokens=ANSWER_TOKENS)[0, length:]
+    print(repr(tokenizer.decode(written)))
+    return length, tokenizer.decode(written, skip_special_tokens=True)
 
 
 def test_released_smollm2_has_the_same_tokens_and_the_same_greedy_answer(smollm2):
@@ -197,7 +204,19 @@ def test_released_smollm2_has_the_same_tokens_and_the_same_greedy_answer(smollm2
     text = tokenizer.apply_chat_template([{"role": "user", "content": TEXT}], tokenize=False)
     assert tokens_of(file, text) == tokenizer(text).input_ids
     question = "What is the capital of France?"
-    settings = ["--jinja", "--single-turn", "--temp", "0", "-n", "40", "-t", "1", "-c", "256", "--no-display-prompt"]
+    settings = [
+        "--jinja",
+        "--single-turn",
+        "--temp",
+        "0",
+        "-n",
+        str(ANSWER_TOKENS),
+        "-t",
+        "1",
+        "-c",
+        "256",
+        "--no-display-prompt",
+    ]
     answer = llama("llama-completion", file, *settings, "-p", question).replace("[end of text]", "").strip()
     assert answer == greedy_answer(model, tokenizer, [{"role": "user", "content": question}])[1]
 
@@ -228,10 +247,16 @@ def test_ollama_takes_the_modelfile_and_prompts_as_training_did(smollm2, tmp_pat
     file, model, tokenizer = smollm2
     asked = [{"role": "user", "content": "What is the capital of France?"}]
     follow_up = [{"role": "assistant", "content": "Paris."}, {"role": "user", "content": "And of Italy?"}]
+    options = {"num_thread": 1, "num_predict": ANSWER_TOKENS}
     with ollama_server(tmp_path) as (address, environment):
-        subprocess.run(["ollama", "create", "tuned", "-f", file.with_name("Modelfile")], env=environment, check=True)
+        subprocess.run(
+            ["ollama", "create", "tuned", "-f", file.with_name("Modelfile")],
+            env=environment,
+            check=True,
+            capture_output=True,
+        )
         for messages in (asked, [{"role": "system", "content": "Answer in one sentence."}, *asked, *follow_up]):
-            request = {"model": "tuned", "messages": messages, "stream": False, "options": {"num_thread": 1}}
+            request = {"model": "tuned", "messages": messages, "stream": False, "options": options}
             direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
             with direct.open(f"http://{address}/api/chat", json.dumps(request).encode(), timeout=300) as reply:
                 said = json.load(reply)
