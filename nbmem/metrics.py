@@ -7,7 +7,7 @@ words and all its words. So the metric of any subset follows from them, which is
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from nbmem import text_scores
+from nbmem import call_scores, text_scores
 
 Tally = Sequence[float]
 # For each metric, by its name, a tally for each example.
@@ -51,6 +51,9 @@ _BUILT_IN = [
     Metric("exact", "Exact answers", is_share=True, tally=text_scores.exact_match),
     Metric("json", "Right JSON fields", is_share=True, tally=text_scores.right_fields),
     Metric("chrf", "Character n-gram F-score", tally=text_scores.character_ngrams, of_sum=text_scores.chrf_of),
+    Metric("calls", "Right tool calls", is_share=True, tally=call_scores.right_calls),
+    Metric("functions", "Right functions", is_share=True, tally=call_scores.right_functions),
+    Metric("arguments", "Right arguments", is_share=True, tally=call_scores.right_arguments),
     Metric("preferred", "Pairs in the preferred order", is_share=True),
     Metric("drift", "Drift on general text", higher_is_better=False),
 ]

@@ -13,6 +13,8 @@ from nbmem.data.examples import Example, Listing
 from nbmem.errors import InputError
 from nbmem.metrics import Tallies
 from nbmem.models.model import LoadedModel, NetworkSpec, Tensors
+from nbmem.models.reference import Reference
+from nbmem.recipe import Recipe
 from nbmem.runs.folder import WorstExample
 
 E = TypeVar("E", bound=Example)
@@ -62,8 +64,27 @@ class Task(ABC, Generic[E]):
     has_one_right_output: ClassVar[bool] = False
     # What `setup` derived from the examples, as JSON. A run stores it, and restores it before `setup` on a resume.
     from_data: Any = None
+    # What the setting `objective` calls it.
+    objective: ClassVar[str] = "sft"
+    # The share of the model's default learning rate that suits it.
+    lr_share: ClassVar[float] = 1.0
+    # Whether the model's dropout is on in training.
+    uses_dropout: ClassVar[bool] = True
+    # What the base model makes of each example, if the loss compares with that.
+    reference: Reference | None = None
 
     # Getting ready.
+
+    def configure(self, recipe: Recipe) -> None:
+        """Read the settings that bear on which task this is, as soon as the family is built."""
+        if recipe.objective not in ("auto", self.objective):
+            raise InputError(
+                f"`objective={recipe.objective}` is for language models, and {recipe.model} is none. Remove it.",
+                setting="objective",
+            )
+
+    def expect(self, examples: Sequence[E]) -> None:
+        """Look at the training examples before a forecast first asks for the network. It must download nothing."""
 
     def setup(self, examples: Sequence[E]) -> None:
         """Download the small files, such as a tokenizer, and derive what depends on the training examples."""

@@ -22,7 +22,14 @@ WEIGHTS = "weights.safetensors"
 OPTIMIZER = "optimizer.safetensors"
 AVERAGE = "average.safetensors"
 # In a backup, each checkpoint also holds a copy of the run's records.
-RECORDS = ("recipe.yaml", "plan.json", "events.jsonl", ".nbmem-examples.json")
+RECORDS = (
+    "recipe.yaml",
+    "plan.json",
+    "events.jsonl",
+    ".nbmem-examples.json",
+    ".nbmem-general.safetensors",
+    ".nbmem-reference.safetensors",
+)
 FILE_NAMES = (MANIFEST, WEIGHTS, OPTIMIZER, AVERAGE, *RECORDS)
 
 STEP_NAME = re.compile(r"step-\d{6,}")

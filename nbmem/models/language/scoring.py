@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from nbmem.call_scores import calls_in
 from nbmem.data.conversations import Conversation, has_reasoning
 from nbmem.data.examples import Example
 from nbmem.models.language.generation import Request, answer_all
@@ -31,6 +32,8 @@ class ScoredTask(LanguageTask):
         labels = [label for label in map(self.label, examples) if label]
         if not labels:
             return []
+        if self.processor.template.calls and any(calls_in(label.text) for label in labels):
+            return ["calls", "functions", "arguments"]
         metric = metric_for([label.text for label in labels])
         reads_pictures = 2 * sum(label.file is not None for label in labels) > len(labels)
         return ["cer" if metric == "chrf" and reads_pictures else metric]
