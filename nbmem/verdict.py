@@ -5,14 +5,14 @@ halves of those examples (Hartigan, 1969): put each example in or out by the tos
 those that are in, and repeat. The middle 95% of these differences is the interval.
 
 It excludes zero just when a permutation test, which swaps the two models' scores on random examples, rejects. So for
-equal models it does so at most one time in twenty, with any number of examples, and with scores that are only ever 0
-or 1. A bootstrap or a t-test would be sure of itself after three examples that happen to agree.
+equal models it does so about one time in twenty or less, with any number of examples, and with scores that are only
+ever 0 or 1. A bootstrap or a t-test would be sure of itself after three examples that happen to agree.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,6 +27,16 @@ SELECTION_ERROR = 0.1  # How often the best of several equal checkpoints may pas
 MOST_ENUMERATED = 12  # Up to this many examples, every subset is tried.
 HALVES = 2**MOST_ENUMERATED
 HALVES_AT_ONCE = 128  # So that a large test set needs little memory.
+
+
+class Names(NamedTuple):
+    """What a verdict calls the two models."""
+
+    before: str
+    after: str
+
+
+BASE_AND_RESULT = Names("the base model", "the result")
 
 
 @dataclass(frozen=True)
@@ -50,19 +60,25 @@ class Judgement:
 
 
 def judge(
-    metric: Metric, before: Sequence[Tally], after: Sequence[Tally], groups: Sequence[int] = (), chosen_from: int = 1
+    metric: Metric,
+    before: Sequence[Tally],
+    after: Sequence[Tally],
+    groups: Sequence[int] = (),
+    chosen_from: int = 1,
+    names: Names = BASE_AND_RESULT,
 ) -> Judgement:
-    """Compare two models by their tallies on the same examples.
+    """Compare two models by their tallies on the same examples, as far as both have them.
 
     Examples with the same number in `groups`, such as copies of one row, are one piece of evidence and not several.
     If one of the models is the best of `chosen_from` on these very examples, the interval is widened to allow for that.
     """
-    base_tallies, result_tallies = _as_array(before), _as_array(after)
+    count = min(len(before), len(after))
+    base_tallies, result_tallies = _as_array(before[:count]), _as_array(after[:count])
     base, result = (_finite(metric.of_sum(tallies.sum(0).tolist())) for tallies in (base_tallies, result_tallies))
-    count = len(before)
     if base is None or result is None:
         outcome: Outcome = "worse" if base is not None else "cannot tell"
-        return Judgement(outcome, metric.name, base, result, count, None, _claim(outcome, metric, base, result, count))
+        claim = _claim(outcome, metric, base, result, count, names)
+        return Judgement(outcome, metric.name, base, result, count, None, claim)
 
     tail = min(TAIL, SELECTION_ERROR / chosen_from)
     groups = groups[:count] or range(count)
@@ -73,20 +89,25 @@ def judge(
         outcome = "better" if (result > base) == metric.higher_is_better else "worse"
 
     if interval is None:
-        evidence = "That is too few to tell a change from chance: `nbmem evaluate` takes more."
+        evidence = "That is too few to tell a change from chance: give more to `nbmem evaluate`."
     elif np.array_equal(base_tallies, result_tallies):
         evidence = "The two score the same on every one."
     else:
         low, high = (_format_change(metric, end) for end in interval)
         evidence = f"The 95% interval of the change is {low} to {high}{' points' if metric.is_share else ''}."
-    sentences = f"{_claim(outcome, metric, base, result, count)} {evidence}"
+    sentences = f"{_claim(outcome, metric, base, result, count, names)} {evidence}"
     return Judgement(outcome, metric.name, base, result, count, interval, sentences)
+
+
+def main_metric(before: Mapping[str, Any], after: Mapping[str, Any]) -> str:
+    """Return the name of the metric that decides: the first beside the loss that both models have, or else the loss."""
+    return next((name for name in after if name != "loss" and name in before), "loss")
 
 
 def without_evidence(metric: Metric, before: float | None, after: float | None, examples: int | None) -> Judgement:
     """Return the judgement of a run that recorded its metrics, but not the tallies behind them."""
     advice = "The run kept no score for each example: `nbmem evaluate` measures them."
-    sentences = f"{_claim('cannot tell', metric, before, after, examples)} {advice}"
+    sentences = f"{_claim('cannot tell', metric, before, after, examples, BASE_AND_RESULT)} {advice}"
     return Judgement("cannot tell", metric.name, before, after, examples, None, sentences)
 
 
@@ -137,10 +158,12 @@ def _finite(value: float) -> float | None:
     return value if math.isfinite(value) else None
 
 
-def _claim(outcome: Outcome, metric: Metric, before: float | None, after: float | None, examples: int | None) -> str:
-    opening = f"The result is {outcome} than the base model"
+def _claim(
+    outcome: Outcome, metric: Metric, before: float | None, after: float | None, examples: int | None, names: Names
+) -> str:
+    opening = f"{names.after[0].upper()}{names.after[1:]} is {outcome} than {names.before}"
     if outcome == "cannot tell":
-        opening = "The scores cannot tell the result from the base model"
+        opening = f"The scores cannot tell {names.after} from {names.before}"
     what = metric.title if metric.title == metric.name else metric.title[0].lower() + metric.title[1:]
     if metric.name not in what.lower():
         what += f" ({metric.name})"

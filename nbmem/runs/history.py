@@ -8,7 +8,6 @@ a run reads that file through a `History`. After a kill, the steps past the last
 import json
 import math
 import statistics
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,7 +15,7 @@ from typing import Any
 from nbmem.errors import InputError
 from nbmem.metrics import Tallies, metric_named
 from nbmem.runs.folder import FORMAT_VERSION
-from nbmem.verdict import Judgement, judge, without_evidence, without_examples
+from nbmem.verdict import Judgement, judge, main_metric, without_evidence, without_examples
 
 Event = dict[str, Any]
 
@@ -59,6 +58,7 @@ class History:
     scores: dict[int, dict[str, float]] = field(default_factory=dict)
     scored_examples: dict[int, int] = field(default_factory=dict)  # How many the model's outputs were scored on.
     tallies: dict[int, Tallies] = field(default_factory=dict)  # Each example's share of the scores.
+    groups: list[int] = field(default_factory=list)  # Which of those examples count as one. See `judge`.
     answers: dict[int, list[Event]] = field(default_factory=dict)  # Some of the base's and the result's outputs.
     samples: dict[int, list[dict[str, Any]]] = field(default_factory=dict)
     first_validation: Event = field(default_factory=dict)  # The base model's, with the time that it took.
@@ -66,7 +66,6 @@ class History:
     forgetting: Event = field(default_factory=dict)  # The result's `drift`, and its `answers` to general prompts.
     strengths: list[Event] = field(default_factory=list)  # The `scores` of the result at each `strength`.
 
-    _groups: list[int] = field(default_factory=list)  # Which validation examples count as one. See `judge`.
     _judgements: dict[tuple[Any, ...], Judgement] = field(default_factory=dict)  # The live view asks often.
     _steps: list[Event] = field(default_factory=list)
     _unparsed: list[bytes] = field(default_factory=list)  # Step events, and the `from` events between them.
@@ -172,15 +171,13 @@ class History:
         earlier, later = self.tallies.get(earlier_step), self.tallies.get(later_step)
         if not earlier or not later:
             return None
-        name = metric or _main_metric(earlier, later)
+        name = metric or main_metric(earlier, later)
         # A step that was picked for its scores looks better than it is, the more so the more there were to pick from.
         is_picked = earlier_step > 0 or later_step == self.best_step
         chosen_from = max(1, len(self.scores) - 1) if is_picked else 1
         key = earlier_step, later_step, name, chosen_from
         if key not in self._judgements:
-            count = min(len(earlier[name]), len(later[name]))  # In mid-run, only the first examples are answered.
-            tallies = earlier[name][:count], later[name][:count]
-            self._judgements[key] = judge(metric_named(name), *tallies, self._groups, chosen_from)
+            self._judgements[key] = judge(metric_named(name), earlier[name], later[name], self.groups, chosen_from)
         return self._judgements[key]
 
     def judgement_at(self, step: int) -> Judgement:
@@ -192,7 +189,7 @@ class History:
         if not (step and before and after):
             return without_examples()
         has_same_examples = self.scored_examples.get(0) in (None, self.scored_examples.get(step))
-        name = _main_metric(before, after) if has_same_examples else "loss"
+        name = main_metric(before, after) if has_same_examples else "loss"
         return without_evidence(metric_named(name), before.get(name), after.get(name), self.scored_examples.get(0))
 
     def is_worse(self, later_step: int, than_step: int) -> bool:
@@ -353,13 +350,8 @@ class History:
             self.scored_examples[step] = event["scored_examples"]
         self.tallies[step] = event.get("tallies", {})
         self.answers[step] = event.get("answers", [])
-        self._groups = event.get("groups", [])
+        self.groups = event.get("groups", [])
         self._judgements = {}
-
-
-def _main_metric(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> str:
-    """Return the metric that decides: the first beside the loss that both validations have, or else the loss."""
-    return next((name for name in later if name != "loss" and name in earlier), "loss")
 
 
 def _parse(line: bytes) -> Event:

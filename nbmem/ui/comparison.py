@@ -1,6 +1,7 @@
 """Runs side by side: as a table in a terminal, and with curves and samples in a notebook."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,11 +13,15 @@ from nbmem.runs.record import RunRecord
 from nbmem.ui.elements import heading, legend, note, page, plain, quiet, rank_colour, table
 from nbmem.ui.evaluation import TONES
 from nbmem.ui.markup import samples_table
-from nbmem.ui.plots import Chart, draw_losses
+from nbmem.ui.plots import Chart, draw_losses, draw_validation_losses
 from nbmem.ui.terminal import table_text
 from nbmem.units import format_bytes, format_score, format_seconds
+from nbmem.verdict import Judgement, Names, judge, main_metric
 
 ABSENT = "-"
+SAME_BASE_LOSS = (
+    0.01  # Two runs measure the same loss if their base models' differ by less, as precision may make them.
+)
 # A title, and a cell for each run.
 Row = tuple[str, list[str]]
 # The rows of measurements: each title, with its key in `_facts` and the function that formats the value.
@@ -38,8 +43,9 @@ class Comparison:
         self._names = [str(run.folder.relative_to(home)) for run in runs]
 
     def to_dict(self) -> dict[str, Any]:
-        """Return the `settings` that differ, each with a value for each run, and the facts of the `runs`."""
-        return {"settings": self._differing_settings(), "runs": [_facts(run) for run in self._runs]}
+        """Return the `verdict`, the `settings` that differ with each run's value, and the facts of the `runs`."""
+        verdict = "\n".join(verdict for verdict, _ in self._verdicts())
+        return {"verdict": verdict, "settings": self._differing_settings(), "runs": [_facts(run) for run in self._runs]}
 
     def __repr__(self) -> str:
         rows = [["", *self._names], *([title, *cells] for title, cells in self._rows())]
@@ -51,7 +57,9 @@ class Comparison:
     def _repr_html_(self) -> str:
         rows = [["", *(f"<b>{plain(name)}</b>" for name in self._names)]]
         rows += [[quiet(title), *map(plain, cells)] for title, cells in self._rows()]
-        curves = Chart(draw_losses, 9, 2.6).html([run.history for run in self._runs])
+        histories = [run.history for run in self._runs]
+        validation = Chart(draw_validation_losses, 9, 2.6, is_still=True, x_label="Step", y_label="Validation loss")
+        training = Chart(draw_losses, 9, 2, is_still=True, x_label="Step", y_label="Loss")
         keys = legend((rank_colour(index), name) for index, name in enumerate(self._names))
         answers = self._samples_by_input()
         columns = {
@@ -62,14 +70,32 @@ class Comparison:
             *(note(verdict, TONES[outcome]) for verdict, outcome in self._verdicts()),
             table(rows),
             *(note(line, "warning") for line in self._warnings()),
-            heading("Loss", quiet("Lines are training, and dots validation")) + curves + keys,
+            heading("Validation loss") + validation.html(histories) + keys,
+            heading("Training loss", quiet("Lines are training, and dots validation")) + training.html(histories),
             samples_table(columns) if answers else "",
         )
 
     def _verdicts(self) -> list[tuple[str, str]]:
-        """Return the verdict on each run that has finished, under the run's name, with its outcome."""
+        """Return each finished run's verdict, and then each run against the first. Each comes with its outcome."""
         judgements = zip(self._names, [run.judgement for run in self._runs], strict=True)
-        return [(f"{name}: {judgement}", judgement.outcome) for name, judgement in judgements if judgement]
+        verdicts = [(f"{name}: {judgement}", judgement.outcome) for name, judgement in judgements if judgement]
+        against_first = filter(None, map(self._against_first, range(1, len(self._runs))))
+        return [*verdicts, *((str(judgement), judgement.outcome) for judgement in against_first)]
+
+    def _against_first(self, index: int) -> Judgement | None:
+        """Judge a run's result against the first run's, if both have finished and scored the very same examples."""
+        first, other = runs = self._runs[0], self._runs[index]
+        before, after = (run.history.tallies.get(run.history.result_step) for run in runs)
+        are_finished = first.status == other.status == "finished"
+        if not (are_finished and before and after and _validation_digest(first) == _validation_digest(other)):
+            return None
+        name = main_metric(before, after)
+        # The loss is on a scale of its own for each model and each objective, and the base's loss shows that.
+        base_losses = [(run.before or {}).get("loss") or math.nan for run in runs]
+        if name == "loss" and not math.isclose(*base_losses, rel_tol=SAME_BASE_LOSS):
+            return None
+        names = Names(f"the run {self._names[0]}", f"the run {self._names[index]}")
+        return judge(metric_named(name), before[name], after[name], first.history.groups, names=names)
 
     def _differing_settings(self) -> dict[str, list[Any]]:
         """Return the settings and options in which the runs differ, each with a value for each run."""
@@ -103,7 +129,7 @@ class Comparison:
 
     def _share_their_validation(self) -> bool:
         """Return whether all runs validate on the same data: by its digest if each has one, or else by settings."""
-        digests = [(RunFolder(run.folder).read_plan() or {}).get("validation_examples") for run in self._runs]
+        digests = [_validation_digest(run) for run in self._runs]
         if all(digests):
             return len(set(digests)) == 1
         differing = self._differing_settings()
@@ -118,6 +144,10 @@ class Comparison:
             for sample in _latest_samples(run):
                 answers.setdefault(sample.input, {})[name] = sample
         return answers
+
+
+def _validation_digest(run: RunRecord) -> str | None:
+    return (RunFolder(run.folder).read_plan() or {}).get("validation_examples")
 
 
 def _latest_samples(run: RunRecord) -> list[Sample]:

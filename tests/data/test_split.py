@@ -155,6 +155,13 @@ def test_data_that_is_its_own_validation_data_all_trains(tmp_path):
     assert len(data.training) == len(data.validation) == 6 and "memorized" in str(data.notices)
 
 
+def test_a_run_that_held_out_a_twentieth_goes_on_with_that(tmp_path):
+    recipe = Recipe(
+        "smollm2-135m", data=write_rows(tmp_path / "a.jsonl", [chat(f"Door {n}?", "Shut.") for n in range(100)])
+    )
+    assert [len(Dataset.read(recipe, data_rules=rules).validation) for rules in (2, 3)] == [5, 20]
+
+
 def test_a_stored_run_keeps_the_split_that_it_began_with():
     training, validation = migrations.first_split(clips(900, speakers=3))
     assert (len(training), len(validation)) == (600, 64)

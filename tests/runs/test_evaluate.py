@@ -53,7 +53,8 @@ def test_a_verdict_leads_every_summary_and_evaluate_agrees_with_it(labels, start
     assert run_text(run).startswith(run.verdict) and run.to_dict()["verdict"] == run.verdict
     assert model_card(run, "name").partition("# name\n\n")[2].startswith(run.verdict)
     copy = shutil.copytree(run.folder, tmp_path / "copy")
-    assert repr(nbmem.compare(run, copy)).startswith(f"run: {run.verdict}")
+    compared = repr(nbmem.compare(run, copy))
+    assert compared.startswith(f"run: {run.verdict}") and "cannot tell the run copy from the run run" in compared
 
     recorded = contents(run.folder)
     assert cli.main(["evaluate", str(run.folder), "--json"]) == 0
@@ -66,7 +67,9 @@ def test_a_verdict_leads_every_summary_and_evaluate_agrees_with_it(labels, start
         return abs(len(label) - len(output))
 
     length_error.higher_is_better = False
-    test = write_rows(tmp_path / "test.jsonl", [1, 2, *range(100, 110)], lambda one: "yes sir" if one % 2 else "yes")
+    test = write_rows(
+        tmp_path / "test.jsonl", [*range(2, 10), *range(100, 104)], lambda one: "yes sir" if one % 2 else "yes"
+    )
     scored = run.evaluate(test, [length_error, "chrf", lambda label, output: output in label])
     assert list(scored.after) == ["length_error", "chrf", "custom", "loss"] and scored.judgement.outcome == "better"
     assert (scored.after["length_error"], scored.after["custom"]) == (2, 1)
