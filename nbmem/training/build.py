@@ -42,6 +42,12 @@ def build_model(layout: Layout, plan: Plan, device: Device, read: Callable[[str]
 def build_frozen_as_asked(family: Family, recipe: Recipe) -> nn.Module:
     """Build the network without weights, with only what `train` selects trainable, and with any LoRA adapters."""
     model = build_empty(family.model.network())
+    if uses_deepspeed(recipe) and family.model.host_tables(model):
+        raise InputError(
+            f"DeepSpeed would put the embedding table of {recipe.model} on the GPU, with a dense gradient. "
+            "Set `engine` to ddp or fsdp, which keep it in host RAM.",
+            setting="engine",
+        )
     never_trained = [*family.model.never_trained, *family.model.unused_parts()]
     freeze(model, recipe.train, family.model.blocks(model), family.spec.splits, never_trained)
     if recipe.lora:
@@ -98,6 +104,7 @@ def lay_out(family: Family, model: nn.Module, recipe: Recipe) -> Layout:
         fp32_layers=fp32_layers,
         fp32_streams=fp32_streams,
         absent=absent,
+        host_tables=family.model.host_tables(model),
     )
 
 

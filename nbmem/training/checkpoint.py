@@ -1,13 +1,13 @@
 """Writing a run's checkpoints. `resuming.py` loads them, and `runs/checkpoints.py` finds and prunes them.
 
-A checkpoint appears complete or not at all, and the one before it stays until then. Tensors are written one at a time,
-so a checkpoint needs almost no host RAM. With several ranks, all of them make the same calls: the main rank writes, and
-the others only hand over their shards.
+A checkpoint appears complete or not at all, and the one before it stays until then. Tensors are written one slice at a
+time, so a checkpoint needs almost no host RAM. With several ranks, all of them make the same calls: the main rank
+writes, and the others only hand over their shards.
 """
 
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from nbmem.files import atomic_write, remove
 from nbmem.memory.tensor_files import Spec, in_file_order, write_tensors
 from nbmem.memory.torch_compat import on_host
+from nbmem.memory.weight_files import slices_of
 from nbmem.models.family import Family
 from nbmem.recipe import Recipe
 from nbmem.run_plan import StoragePlan
@@ -54,7 +55,7 @@ class _Contents:
     """The tensors for one file of a checkpoint."""
 
     tensors: Mapping[str, Tensor]
-    gather: Callable[[Tensor], Tensor]  # Gives a tensor's full value, wherever it is offloaded or sharded.
+    gather: Callable[[Tensor], Tensor]  # Gives a tensor's full value, on the host or on the device.
     as_delta: bool = False
 
     @property
@@ -63,6 +64,11 @@ class _Contents:
 
     def read(self, name: str) -> Tensor:
         return self.gather(self.tensors[name])
+
+    def slices_on_host(self, name: str) -> Iterator[Tensor]:
+        tensor = self.read(name)
+        for rows in slices_of(((tensor.dtype, tensor.shape), tensor.detach)):
+            yield rows.cpu()
 
 
 class CheckpointWriter:
@@ -120,7 +126,7 @@ class CheckpointWriter:
         folder = self._run.saves / BEST
         if not is_last:
             _, counters = self._engine.state()
-            weights = _Contents(changed_by_training(self._engine.tensors), self._engine.get)
+            weights = _Contents(changed_by_training(self._engine.tensors), self._engine.peek)
             self._write_folder(folder, {WEIGHTS: weights}, counters, best_loss=loss)
         elif self._ranks.is_main:
             checkpoints.delete(folder)  # The last checkpoint is the best, so a second copy would add nothing.
@@ -129,8 +135,8 @@ class CheckpointWriter:
         """Write all that a resume needs: the trained weights, the optimizer's state and the moving average."""
         optimizer_state, counters = self._engine.state()
         files = {
-            WEIGHTS: _Contents(changed_by_training(self._engine.tensors), self._engine.get, as_delta),
-            OPTIMIZER: _Contents(optimizer_state, self._engine.get),
+            WEIGHTS: _Contents(changed_by_training(self._engine.tensors), self._engine.peek, as_delta),
+            OPTIMIZER: _Contents(optimizer_state, self._engine.peek),
         }
         if self._average:
             files[AVERAGE] = _Contents(self._average.weights, Tensor.detach, as_delta)
@@ -149,8 +155,11 @@ class CheckpointWriter:
             partial.mkdir()
             hashes = {}
             for name, contents in files.items():
-                write_file = self._open_base().write_delta if contents.as_delta else write_tensors
-                hashes[name] = write_file(partial / name, contents.specs, contents.read, metadata=metadata)
+                file, specs = partial / name, contents.specs
+                if contents.as_delta:
+                    hashes[name] = self._open_base().write_delta(file, specs, contents.read, metadata=metadata)
+                else:
+                    hashes[name] = write_tensors(file, specs, contents.slices_on_host, metadata=metadata)
             manifest = {
                 "version": checkpoints.FORMAT_VERSION,
                 "step": step,

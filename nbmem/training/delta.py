@@ -16,6 +16,7 @@ import hashlib
 import json
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import torch
@@ -64,18 +65,18 @@ class Base:
     def write_delta(
         self, file: Path, specs: Mapping[str, Spec], read: Callable[[str], Tensor], *, metadata: Mapping[str, str]
     ) -> str:
-        """Write the fine-tuned tensors that `read` gives as a delta, and return the file's SHA-256."""
+        """Write the fine-tuned tensors that `read` gives, on any device, as a delta. Return the file's SHA-256."""
         dtypes = {name: str(spec[0]).removeprefix("torch.") for name, spec in specs.items() if _is_matrix(spec)}
         header = json.dumps({"version": FORMAT_VERSION, "dtypes": dtypes, "base": self._digests})
 
         def content(name: str) -> Iterator[Tensor]:
             tuned = read(name)
             if name not in dtypes:
-                yield tuned
+                yield tuned.cpu()
                 return
             start = 0
             for rows in slices_of(self._find(name)):  # Each but the last is a whole number of blocks.
-                tuned_rows = tuned[start : start + len(rows)]
+                tuned_rows = tuned[start : start + len(rows)].cpu()
                 start += len(rows)
                 for after, before in zip(_chunks(tuned_rows), _chunks(rows), strict=True):
                     yield _quantize(after.float() - before.float())
@@ -100,8 +101,9 @@ class Base:
         merged: dict[str, Stored] = {}
         for name, dtype_name in header["dtypes"].items():
             dtype = getattr(torch, dtype_name)
-            (_, shape), _ = self._find(name)
-            merged[name] = (dtype, shape), functools.partial(self._merge, file, name, dtype)
+            base = self._find(name)
+            (_, shape), _ = base
+            merged[name] = (dtype, shape), _Merged(base, file, name, dtype)
         return merged
 
     @functools.cached_property
@@ -117,14 +119,34 @@ class Base:
             return min(unshared)
         return next((name for name, digest in digests.items() if self._digests[name] != digest), None)
 
-    def _merge(self, file: TensorFile, name: str, dtype: torch.dtype) -> Tensor:
-        _, read_base = self._find(name)
-        base = read_base()
-        changes = file.read(name).split(CHUNK_ELEMENTS // BLOCK)
-        merged = torch.empty(base.shape, dtype=dtype)
-        for after, before, change in zip(_chunks(merged), _chunks(base), changes, strict=True):
-            after.copy_(_dequantize(change)[: len(before)].add_(before))
-        return merged
+
+@dataclass(frozen=True)
+class _Merged:
+    """Reads one fine-tuned matrix, whole or in slices: the base's, plus its change in a delta."""
+
+    base: Stored
+    delta: TensorFile
+    name: str
+    dtype: torch.dtype
+
+    def __call__(self) -> Tensor:
+        (_, shape), _ = self.base
+        whole = torch.empty(tuple(shape), dtype=self.dtype)
+        start = 0
+        for rows in self.slices():
+            whole[start : start + len(rows)] = rows
+            start += len(rows)
+        return whole
+
+    def slices(self) -> Iterator[Tensor]:
+        blocks = range(0)
+        for rows in slices_of(self.base):  # Each but the last is a whole number of blocks.
+            blocks = range(blocks.stop, blocks.stop + math.ceil(rows.numel() / BLOCK))
+            changes = self.delta.read_rows(self.name, blocks).split(CHUNK_ELEMENTS // BLOCK)
+            merged = torch.empty(rows.shape, dtype=self.dtype)
+            for after, before, change in zip(_chunks(merged), _chunks(rows), changes, strict=True):
+                after.copy_(_dequantize(change)[: len(before)].add_(before))
+            yield merged
 
 
 def _is_matrix(spec: Spec) -> bool:

@@ -1,72 +1,263 @@
 """Qwen3.5, Gemma 4, LFM2 and Ministral 3 against transformers' own classes."""
 
 import functools
-import random
+import gc
+import json
+import weakref
+from contextlib import ExitStack
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from nbmem import Recipe, hardware
-from nbmem.memory.device import Device
+import nbmem
+from nbmem import InputError, Recipe
+from nbmem.api import client
 from nbmem.models import catalog
-from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.models.language import delta_rule
-from nbmem.models.language.tiny_types import tiny_model, write_tiny_model
-from nbmem.training.loop import open_trainer
-from nbmem.worker.doctor import plain_plan
+from nbmem.models.language.architecture import Architecture
+from nbmem.models.language.tiny_types import CONFIGS
+from nbmem.techniques.checkpointing import checkpoint_modules
+from nbmem.techniques.lora import DOWN, UP
+from nbmem.techniques.loss_scale import LossScale
+from tests.models.language_types import TYPES, first_step, lifelike_model, plain_step, save
 from tests.techniques.gradients import gradient_error
 
-TYPES = "qwen3_5", "gemma4", "lfm2", "mistral3"
+RELEASES = "qwen3.5-0.8b", "qwen3.5-2b", "qwen3.5-4b", "qwen3.5-9b", "gemma-4-e2b", "gemma-4-e4b", "lfm2.5-1.2b"
+LEAN = {"step_in_backward": True, "checkpointing": "deep", "offload": "cpu", "micro_batch_size": 3}
+# The settings, and how far any gradient may be from transformers' in fp32, as a share of its length.
+TECHNIQUES = {
+    "lean": (LEAN, 1e-4),
+    "lean and padded": (LEAN | {"options": {"pack": False}}, 1e-4),
+    "plain": ({}, 1e-4),
+    "plain and padded": ({"options": {"pack": False}}, 1e-4),
+    "some blocks": ({"checkpointing": 0.25, "step_in_backward": True}, 1e-4),
+    "offload alone": ({"offload": "disk", "step_in_backward": True}, 1e-4),
+    "last blocks": ({"train": "last:3", "checkpointing": "blocks"}, 1e-4),
+    "lora": ({"lora": 2, "checkpointing": "blocks", "offload": "cpu"}, 1e-4),
+    "fp16-true": (LEAN | {"precision": "fp16-true", "checkpointing": "blocks"}, 0.02),
+    "fp16-mixed": ({"precision": "fp16-mixed", "checkpointing": 0.5, "options": {"pack": False}}, 0.02),
+    "int12": (LEAN | {"precision": "int12"}, 0.03),
+    "int8": ({"precision": "fp16-true", "train": "last:1", "frozen_precision": "int8"}, 0.15),
+}
+
+
+def cases():
+    for model_type in TYPES:
+        for technique in TECHNIQUES:
+            slow = [] if technique == "lean" else [pytest.mark.slow]
+            yield pytest.param(model_type, technique, marks=slow, id=f"{model_type}, {technique}, cpu")
+            slow = [] if (model_type, technique) == ("gemma4", "fp16-true") else [pytest.mark.slow]
+            yield pytest.param(model_type, technique, marks=[pytest.mark.gpu, *slow], id=f"{model_type}, {technique}")
 
 
 @pytest.fixture(scope="module")
-def recipe_of(tiny, tmp_path_factory):
+def base(tiny, tmp_path_factory):
+    """base("gemma4") is transformers' tiny model of that type, and the tiny recipe for its files."""
+
     @functools.cache
-    def recipe(model_type):
-        return tiny("language").replace(model=write_tiny_model(tmp_path_factory.mktemp(model_type), model_type))
+    def write(model_type):
+        model = lifelike_model(model_type)
+        return model, tiny("language").replace(model=save(model, tmp_path_factory.mktemp(model_type)))
 
-    return recipe
-
-
-def first_step(recipe, **changes):
-    plan = plain_plan(recipe, **{"clipping": "off", "max_grad_norm": "auto"} | changes)
-    family = load_family(plan.recipe)
-    examples = Dataset.read(plan.recipe).preprocessed(family).training[:6]
-    (rows,) = family.task.batches(examples, len(examples), random.Random(0))
-    with open_trainer(family, plan, Device(hardware.find("here")), rows, lambda *_: None) as trainer:
-        loss = trainer.train_step(1, trainer.collator.for_training(rows, seed=0), 0.0).item()
-        engine = trainer.engine
-        return examples, loss, {name: 10 * engine.get(state["mean"]) for name, state in engine.optimizer_state.items()}
+    return write
 
 
-def plain_step(model, examples):
-    count = sum(one.trained_tokens for one in examples)
-    total = 0.0
-    for one in examples:
-        ids = torch.tensor([one.ids.tolist()])
-        labels = ids.where(torch.from_numpy(one.is_trained), -100)
-        loss = model(ids, labels=labels, use_cache=False).loss * one.trained_tokens / count
-        loss.backward()
-        total += loss.item()
-    return total, {name: weight.grad.flatten() for name, weight in model.named_parameters() if weight.grad is not None}
+def adapter_gradients(plain_gradients, adapters):
+    """Return what a new LoRA of scale 1 must get. B is zero, so A gets nothing, and B gets the weight's times A'."""
+    expected = {}
+    for name, down in adapters.items():
+        if name.endswith(DOWN):
+            of_weight = plain_gradients[name.replace(DOWN, "weight")].view(-1, down.shape[1])
+            expected[name] = torch.zeros(down.numel())
+            expected[name.replace(DOWN, UP)] = (of_weight @ down.T).flatten()
+    return expected
 
 
-@pytest.mark.parametrize("model_type", TYPES)
-def test_loss_and_gradients(recipe_of, monkeypatch, model_type):
+@pytest.mark.parametrize(("model_type", "technique"), list(cases()))
+def test_loss_and_gradients_are_those_of_transformers(base, monkeypatch, model_type, technique):
     monkeypatch.setattr(delta_rule, "CHUNK_TOKENS", 8)
-    examples, loss, gradients = first_step(
-        recipe_of(model_type), step_in_backward=True, checkpointing="deep", offload="cpu"
-    )
-    plain_loss, plain_gradients = plain_step(tiny_model(model_type), examples)
-    assert loss == pytest.approx(plain_loss, rel=1e-5) and gradients.keys() == plain_gradients.keys()
-    assert gradient_error(gradients, plain_gradients) < 1e-4
+    changes, tolerance = TECHNIQUES[technique]
+    model, recipe = base(model_type)
+    step = first_step(recipe, **changes)
+    plain_loss, expected = plain_step(model, step.examples)
+    if "lora" in changes:
+        expected = adapter_gradients(expected, step.start)
+    if "train" not in changes:
+        assert step.gradients.keys() == expected.keys()  # Every parameter that text reaches, and none of the towers.
+    assert step.loss == pytest.approx(plain_loss, rel=tolerance / 10)
+    assert gradient_error(step.gradients, expected) < tolerance
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_5_text", "gemma4_text"])
+def test_a_text_model_without_its_towers_trains_too(base, model_type):
+    model, recipe = base(model_type)
+    step = first_step(recipe)
+    assert gradient_error(step.gradients, plain_step(model, step.examples)[1]) < 1e-4
+
+
+# fp16.
+
+
+@torch.no_grad()
+def with_large_products(model):
+    mlp = model.get_decoder().layers[1].mlp
+    mlp.gate_proj.weight.mul_(3000)
+    mlp.up_proj.weight.mul_(3000)
+    mlp.down_proj.weight.mul_(30)
+
+
+@torch.no_grad()
+def with_tiny_linear_attention(model):
+    """The norm after the delta rule then amplifies its output, and the gate that output's gradient."""
+    layer = model.get_decoder().layers[1].linear_attn
+    layer.conv1d.weight[-layer.value_dim :].mul_(1e-3)
+    layer.in_proj_z.weight.mul_(3000)
+    layer.out_proj.weight.mul_(0.1)
 
 
 @pytest.mark.parametrize(
-    "name", ["qwen3.5-0.8b", "qwen3.5-2b", "qwen3.5-4b", "qwen3.5-9b", "gemma-4-e2b", "gemma-4-e4b", "lfm2.5-1.2b"]
+    ("model_type", "make_overflow", "precision"),
+    [
+        ("gemma4", with_large_products, "fp16-true"),
+        ("qwen3_5", with_tiny_linear_attention, "fp16-mixed"),
+        pytest.param("gemma4", with_large_products, "fp16-mixed", marks=[pytest.mark.slow, pytest.mark.gpu]),
+        pytest.param("qwen3_5", with_tiny_linear_attention, "fp16-mixed", marks=[pytest.mark.slow, pytest.mark.gpu]),
+    ],
 )
-def test_counts(name):
-    assert (
-        load_family(Recipe(name)).model.architecture.skeleton.num_parameters() == catalog.models()[name][1].parameters
+def test_fp16_stays_near_fp32_where_transformers_overflows(tiny, tmp_path, model_type, make_overflow, precision):
+    model = lifelike_model(model_type)
+    make_overflow(model)
+    step = first_step(tiny("language").replace(model=save(model, tmp_path)), precision=precision)
+    plain_loss, expected = plain_step(model, step.examples)
+    assert not step.skipped and step.loss == pytest.approx(plain_loss, rel=1e-3)
+    assert gradient_error(step.gradients, expected) < 0.02
+
+    if precision == "fp16-true":
+        model.half()
+    with torch.autocast("cpu", torch.float16, enabled=precision == "fp16-mixed"):
+        _, of_plain_fp16 = plain_step(model, step.examples, LossScale.START)
+    assert not all(gradient.isfinite().all() for gradient in of_plain_fp16.values())
+
+
+def test_an_abandoned_pass_of_gemma_4_gives_back_its_shared_keys():
+    network = Architecture("tiny", CONFIGS["gemma4_text"] | {"model_type": "gemma4_text"}).build()
+    decoder = network.get_decoder()
+    values = []
+    decoder.layers[1].self_attn.v_norm.register_forward_hook(
+        lambda _, inputs, output: values.append(weakref.ref(output.untyped_storage()))
     )
+    checkpoint_modules(decoder.layers, ExitStack())
+    output = decoder(input_ids=torch.ones(1, 5, dtype=torch.long), use_cache=False)
+    assert values[0]() is not None
+    del output
+    network.get_input_embeddings().weight_for_head = None
+    gc.collect()
+    assert values[0]() is None
+
+
+# Towers, and the export.
+
+
+def test_the_towers_take_no_memory_and_cannot_be_trained(base):
+    _, recipe = base("mistral3")
+    held_bytes = {}
+
+    def count(trainer):
+        held_bytes.update({name: one.untyped_storage().nbytes() for name, one in trainer.model.named_parameters()})
+
+    step = first_step(recipe, before=count)
+    towers = held_bytes.keys() - step.start.keys()
+    assert {name.split(".")[1] for name in towers} == {"vision_tower", "multi_modal_projector"}
+    assert max(held_bytes[name] for name in towers) == 4  # One shared placeholder.
+    with pytest.raises(InputError, match="matches no parameter that can be trained"):
+        first_step(recipe, train="*.vision_tower.*")
+
+
+@pytest.mark.parametrize(
+    ("model_type", "settings"),
+    [
+        ("qwen3_5", {"precision": "fp16-true"}),
+        pytest.param("gemma4", {"precision": "fp16-true", "optimizer": "adafactor"}, marks=pytest.mark.slow),
+        pytest.param("mistral3", {}, marks=pytest.mark.slow),
+        pytest.param("gemma4", {"lora": 2}, marks=pytest.mark.slow),
+        pytest.param("qwen3_5", {}, marks=[pytest.mark.slow, pytest.mark.gpu]),
+        pytest.param("gemma4", {}, marks=[pytest.mark.slow, pytest.mark.gpu]),
+    ],
+    ids=str,
+)
+def test_the_export_is_the_whole_released_model(tiny, tmp_path, train_here, model_type, settings):
+    released = lifelike_model(model_type).bfloat16()
+    folder = save(released, tmp_path / "base")
+    drafting = {"mtp.fc.weight": torch.randn(4, 4)}
+    save_file(load_file(folder / "model.safetensors") | drafting, folder / "model.safetensors", {"format": "pt"})
+    (folder / "preprocessor_config.json").write_text('{"size": 7}')
+    options = {"sample_prompts": ["What is 1 + 1?"], "sample_tokens": 6}
+    run = train_here(tiny("language").replace(model=folder, steps=2, replay=0, options=options, **settings))
+
+    exported, loading = AutoModelForImageTextToText.from_pretrained(run.model, output_loading_info=True)
+    assert type(exported) is type(released) and not loading["missing_keys"] and not loading["mismatched_keys"]
+    stays_16_bits = (model_type == "qwen3_5" and settings) or "lora" in settings
+    assert exported.dtype.itemsize == (2 if stays_16_bits else 4)
+    before = released.state_dict()
+    changed = {name for name, one in exported.state_dict().items() if not torch.equal(one, before[name].to(one.dtype))}
+    assert changed and all(name.startswith(("model.language_model.", "lm_head.")) for name in changed)
+    assert torch.equal(load_file(run.model / "model.safetensors")["mtp.fc.weight"], drafting["mtp.fc.weight"])
+    assert json.loads((run.model / "preprocessor_config.json").read_text()) == {"size": 7}
+
+    if "lora" not in settings:  # Merging an adapter rounds it, and a random model's choices are close.
+        tokenizer = AutoTokenizer.from_pretrained(run.model)
+        asked = [{"role": "user", "content": "What is 1 + 1?"}]
+        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
+        answer = exported.float().generate(**prompt, max_new_tokens=6, do_sample=False)[0, -6:]
+        assert run.history.samples[2][0]["text"].startswith(tokenizer.decode(answer))
+
+
+@pytest.mark.slow
+def test_lfm2_learns_and_its_export_loads(base, train_here):
+    run = train_here(base("lfm2")[1].replace(steps=8, precision="fp16-mixed", replay=0))
+    assert run.after["loss"] < run.before["loss"] and run.history.samples
+    assert not any(AutoModelForCausalLM.from_pretrained(run.model, output_loading_info=True)[1].values())
+
+
+# What is refused, and the catalog.
+
+
+@pytest.mark.parametrize(
+    ("config", "reason"),
+    [
+        ({"model_type": "qwen3_5_moe"}, "mixture of experts"),
+        ({"model_type": "lfm2_moe"}, "mixture of experts"),
+        ({"model_type": "gemma4", "text_config": {"enable_moe_block": True, "num_experts": 128}}, "mixture of experts"),
+        ({"model_type": "mistral3", "quantization_config": {"quant_method": "fp8"}}, "-BF16"),
+    ],
+)
+def test_their_relatives_are_refused_from_the_config(config, reason):
+    with pytest.raises(InputError, match=reason):
+        Architecture("relative", config)
+
+
+def test_a_head_that_only_the_text_config_unties_is_untied():
+    stated = CONFIGS["mistral3"] | {"model_type": "mistral3"}
+    stated["text_config"] = stated["text_config"] | {"tie_word_embeddings": False}
+    network = Architecture("ministral", stated).skeleton
+    assert network.lm_head.weight is not network.get_input_embeddings().weight
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", RELEASES)
+def test_the_catalogs_config_has_the_released_count_of_parameters(name):
+    skeleton = load_family(Recipe(name)).model.architecture.skeleton
+    assert skeleton.num_parameters() == catalog.models()[name][1].parameters
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["qwen3.5-9b", "gemma-4-e4b"])
+def test_every_language_parameter_fits_a_free_colab_with_nothing_on_disk(name):
+    """In a fresh worker, because the forecast counts the RAM that its own process holds."""
+    client.forecaster.close()
+    estimate = nbmem.estimate(Recipe(name, options={"max_tokens": 2048}), hardware="t4")
+    assert estimate.fits and estimate.recipe.offload != "disk" and estimate.recipe.precision == "fp16-true"

@@ -78,6 +78,8 @@ class FsdpEngine(ShardedEngine):
         # Vectors are too small to matter. FSDP wants one dtype among what trains, so fp32 layers stay whole.
         if weight.ndim < 2 or self.precision.keeps_fp32(weight) or id(weight) in self._absent_ids:
             return False
+        if weight in self.host_tables:
+            return False
         count = self.device.ranks.count
         rows_before_last_rank = (count - 1) * math.ceil(len(weight) / count)
         return rows_before_last_rank < len(weight)

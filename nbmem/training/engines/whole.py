@@ -15,13 +15,16 @@ from torch import Tensor, nn
 from nbmem.memory.device import Device
 from nbmem.memory.tiers import Tiers
 from nbmem.memory.torch_compat import on_host, without_emulation
+from nbmem.memory.weight_files import Stored, slices_of
 from nbmem.run_plan import Plan
 from nbmem.techniques import fused
 from nbmem.techniques.activation_offload import ActivationOffload
 from nbmem.techniques.apply import Layout, apply
 from nbmem.techniques.fused_check import WeightKind, fused_problem
+from nbmem.techniques.host_tables import HostTable
 from nbmem.techniques.offload import Offloader
 from nbmem.techniques.optimizers import OPTIMIZERS
+from nbmem.techniques.row_updates import TrainedTable
 from nbmem.techniques.trained import TrainedWeight, UpdateSettings
 from nbmem.techniques.updater import BaseUpdater, Updater
 from nbmem.training.weights import Weights, stored_tensors
@@ -49,6 +52,7 @@ class Engine:
         self.notices: list[str] = []
         self.quantized: dict[Tensor, Any] = {}
         self.packed: dict[Tensor, Any] = {}
+        self.host_tables: dict[Tensor, HostTable] = {}  # By their weights.
         self._activation_offload: ActivationOffload | None = None
         self._undo = ExitStack()
         self.tiers = self._undo.enter_context(contextlib.closing(Tiers(device, plan.host_room_bytes)))
@@ -60,6 +64,8 @@ class Engine:
             raise
 
     def _start(self, plan: Plan, read: Reader, trains: bool) -> None:
+        for embedding in self.layout.host_tables:
+            self.host_tables[embedding.weight] = HostTable(embedding, self.device, self._undo)
         applied = apply(self.layout, self.recipe, plan.offload_bytes, self.store, self.device, self._undo)
         self.precision = applied.precision
         self.quantized = applied.quantized
@@ -111,6 +117,29 @@ class Engine:
             if self.store.is_offloaded(packed.codes):
                 codes = self.device.upload(self.store.get(packed.codes))
             return self.device.download(packed.unpack(codes))
+
+    def peek(self, tensor: Tensor) -> Tensor:
+        """Return what `get` would, but where it lies and without a copy if that is possible. Only read it."""
+        return tensor.detach() if self._lies_in_place(tensor) else self.get(tensor)
+
+    def overwrite_from(self, tensor: Tensor, stored: Stored) -> None:
+        """Give one of `tensors` the value in a file, a slice at a time if that is possible."""
+        if not self._lies_in_place(tensor):
+            _, read = stored
+            with on_host():
+                value = read()
+            self.overwrite(tensor, value)
+            return
+        with on_host():
+            start = 0
+            for piece in slices_of(stored):
+                tensor.data.view(-1)[start : start + piece.numel()].view(piece.shape).copy_(piece)
+                start += piece.numel()
+
+    def _lies_in_place(self, tensor: Tensor) -> bool:
+        """Return whether a tensor holds all its own values: it is not sharded, packed or offloaded."""
+        is_stand_in = tensor.is_meta
+        return not (is_stand_in or tensor in self.packed or self.store.is_offloaded(tensor))
 
     def overwrite(self, tensor: Tensor, value: Tensor) -> None:
         """Give a whole value to one of `tensors`, or of the optimizer's."""
@@ -168,7 +197,7 @@ class Engine:
         return not problems
 
     def _weight_kinds(self) -> list[WeightKind]:
-        weights = self.trained().values()
+        weights = [weight for weight in self.trained().values() if weight not in self.host_tables]
         return [WeightKind(tuple(weight.shape), self.precision.of(weight), weight in self.packed) for weight in weights]
 
     def _load_buffers(self, read: Reader) -> None:
@@ -190,6 +219,9 @@ class Engine:
         dtype = self.precision.of(weight)
         if id(weight) in self._absent_ids:
             self.store.vacate(weight, dtype)
+        elif weight in self.host_tables:
+            self.store.vacate(weight, dtype)  # This takes it off `meta`, and is all that a dry run needs.
+            self.host_tables[weight].load(_slices(read, name), dtype)
         elif weight in self.quantized:
             quantized = self.quantized[weight]
             codes, scales = quantized.quantize(self._upload(name, weight.shape, read, dtype))
@@ -211,13 +243,16 @@ class Engine:
         return self.device.upload(read(name), dtype)
 
     def _start_training(self) -> None:
-        weights = []
+        weights, tables = [], []
         for name, weight in self.model.named_parameters():
-            if weight.requires_grad:
+            if weight.requires_grad and weight in self.host_tables:
+                tables.append(TrainedTable.start(name, self.host_tables[weight]))
+                self.optimizer_state[name] = tables[-1].state
+            elif weight.requires_grad:
                 weights.append(TrainedWeight(name, weight, self._stored(weight), self._start_state(name, weight)))
         settings = UpdateSettings.of(self.recipe)
         self.updater = Updater(
-            self.model, weights, settings, self.device, self.store, self._undo, is_fused=self._is_fused
+            self.model, weights, settings, self.device, self.store, self._undo, is_fused=self._is_fused, tables=tables
         )
 
     def _start_state(self, name: str, weight: Tensor) -> dict[str, Tensor]:
