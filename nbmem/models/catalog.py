@@ -69,6 +69,10 @@ class FamilySpec:
     purpose: str = ""
     # Whether previews of its data show the tokenized text. That needs the tokenizer, and so the worker process.
     has_tokens: bool = False
+    # Lists the general inputs in `replay_data`. A family without it has no replay.
+    read_replay_data: Callable[[DataSource], Listing] | None = None
+    # Whether the base can write its own general inputs, so that replay needs no `replay_data`.
+    writes_replay_data: bool = False
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every option of the family, checked, with its default where it is not given."""

@@ -77,4 +77,6 @@ SPEC = FamilySpec(
     },
     splits={"attention": ("*attn.*", "*attention.*"), "mlp": ("*.mlp", "*.feed_forward")},
     has_tokens=True,
+    read_replay_data=lambda source: _read_data(source, {}),
+    writes_replay_data=True,
 )
