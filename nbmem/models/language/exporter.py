@@ -12,6 +12,7 @@ import torch
 
 from nbmem.models.exporter import ExportedWeights, Exporter
 from nbmem.models.language.model import PROCESSOR_FILES, CausalModel
+from nbmem.models.language.new_tokens import write_tokens
 from nbmem.models.language.processor import OLDER_TOKENIZER_FILES, TOKENIZER_FILES, TextProcessor
 from nbmem.models.source import Source
 from nbmem.settings import matches
@@ -37,6 +38,7 @@ class LanguageExporter(Exporter):
     def export_beside_adapter(self, folder: Path) -> None:
         """Write the tokenizer with the trained template, and a generation config that stops where training did."""
         self._write_tokenizer(folder)
+        write_tokens(folder, self._processor.tokenizer, self._processor.new_rows)
         _write_json(folder / "generation_config.json", self._generation_config())
 
     def _config(self, weights: ExportedWeights) -> dict[str, Any]:

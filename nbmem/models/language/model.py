@@ -13,9 +13,10 @@ import torch
 from torch import Tensor, nn
 
 from nbmem.memory.weight_files import open_weights
-from nbmem.models.language import gemma4, packing, vocabulary_weights
+from nbmem.models.language import gemma4, new_rows, packing, vocabulary_weights
 from nbmem.models.language.architecture import Architecture, name_of
 from nbmem.models.language.embedding import take_tied_weight
+from nbmem.models.language.new_tokens import NewRows
 from nbmem.models.model import Model, NetworkSpec, Stored, Tensors, find_blocks
 from nbmem.models.source import Source
 
@@ -44,14 +45,18 @@ class CausalModel(Model):
         self.pack = packs  # The option. A stored run that began without packing turns `auto` off.
         self._head_weight: HeadWeight = "tied"
         self.adapted_rows: list[int] = []  # The tokens whose rows of the embedding and the head train beside a LoRA.
+        self.new_rows: NewRows = {}  # Those that the option `new_tokens` adds. Set it before a `reload`.
 
     @functools.cached_property
     def architecture(self) -> Architecture:
         """Return the checked config. Until config.json is downloaded, the catalog's copy is used."""
-        stated = self._source.config("config.json")
-        architecture = Architecture(
-            self._source.name, stated, has_own_head=self._head_weight == "own", reads_pictures=self.reads_pictures
+        describe = functools.partial(
+            Architecture, self._source.name, has_own_head=self._head_weight == "own", reads_pictures=self.reads_pictures
         )
+        stated = self._source.config("config.json")
+        architecture = describe(stated)
+        if max(self.new_rows, default=0) >= architecture.vocabulary_rows:  # Some models have spare rows, as Qwen3 has.
+            architecture = describe(new_rows.config_with_rows(stated, max(self.new_rows) + 1))
         if self.pack is True:
             architecture.check_packing()
         return architecture
@@ -112,7 +117,19 @@ class CausalModel(Model):
         if self._head_weight == "tied":
             _, head_name = self._vocabulary_names
             wanted[head_name] = None
-        return self.architecture.rename(stored, wanted)
+        renamed = self.architecture.rename(stored, wanted)
+        if self.new_rows:
+            embedding_name, head_name = self._vocabulary_names
+            tables = embedding_name, head_name, head_name.removesuffix("weight") + "bias", *new_rows.OTHER_TABLES
+            for name in [name for name in renamed if name.endswith(tables)]:
+                renamed[name] = new_rows.with_new_rows(renamed[name], self.architecture.vocabulary_rows, self.new_rows)
+        return renamed
+
+    def vocabulary_weight_names(self) -> list[str]:
+        """Return the names of the embedding's weight and, unless it is tied to that, of the head's."""
+        embedding_name, head_name = self._vocabulary_names
+        is_tied = getattr(self.architecture.config, "tie_word_embeddings", False)
+        return [embedding_name] if is_tied else [embedding_name, head_name]
 
     def tensors_beside_network(self) -> dict[str, Stored]:
         """Return what the files of a model with towers hold for other libraries, and transformers does not load.

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from nbmem import settings as parse
+from nbmem.data.cells import clean
 from nbmem.data.chats import read_chats
 from nbmem.data.examples import Listing
 from nbmem.data.source import DataSource
@@ -13,6 +14,7 @@ from nbmem.models.source import Source
 from nbmem.settings import Setting, Trait
 
 DEFAULT_MAX_TOKENS = 2048
+DEFAULT_BETA = 0.1
 
 
 def _read_data(source: DataSource, options: Mapping[str, Any]) -> Listing:
@@ -40,6 +42,12 @@ def _parse_max_tokens(value: Any) -> int:
     return count
 
 
+def _parse_tokens(value: Any) -> tuple[str, ...]:
+    """Read a list of tokens, or one text with commas or newlines between them. Only in a list may one hold a comma."""
+    listed = value if isinstance(value, list | tuple) else parse.text(value).replace(",", "\n")
+    return tuple(dict.fromkeys(clean(token) for token in parse.texts(listed)))
+
+
 _OF_TEXT = Trait.FROZEN | Trait.DATA
 
 SPEC = FamilySpec(
@@ -64,6 +72,16 @@ SPEC = FamilySpec(
         ),
         "prompt_column": Setting(None, "The column of prompts, if its name is unusual.", parse.text, traits=_OF_TEXT),
         "answer_column": Setting(None, "The column of answers, if its name is unusual.", parse.text, traits=_OF_TEXT),
+        "tool_format": Setting(
+            "own",
+            "How tool calls are written: by the model's own chat template, or as JSON in tags for one that has none.",
+            choices=("own", "hermes"),
+            traits=_OF_TEXT,
+        ),
+        "new_tokens": Setting(
+            (), "Tokens to add to the tokenizer, with commas between them.", _parse_tokens, traits=_OF_TEXT
+        ),
+        "beta": Setting(DEFAULT_BETA, "For DPO: a higher value keeps the model closer to its base.", parse.positive),
         "pack": Setting(
             "auto",
             "A batch runs without padding, and a start that its examples share runs once. auto is on where it can be.",

@@ -24,7 +24,7 @@ def untrained_tokens(head: Stored, tokens: Sequence[int]) -> list[int]:
     hidden state can give it a much higher logit than its twins, or than the mean of all logits.
     """
     with on_host():
-        chosen = _rows(head, tokens)
+        chosen = rows_of(head, tokens)
         directions = F.normalize(chosen, dim=1)
         twins = torch.zeros(len(tokens))  # Each row counts as a twin of itself.
         row_sum = torch.zeros(chosen.shape[1])
@@ -41,7 +41,7 @@ def untrained_tokens(head: Stored, tokens: Sequence[int]) -> list[int]:
     return [token for token, untrained in zip(tokens, is_untrained.tolist(), strict=True) if untrained]
 
 
-def _rows(head: Stored, tokens: Sequence[int]) -> torch.Tensor:
+def rows_of(head: Stored, tokens: Sequence[int]) -> torch.Tensor:
     """Return the tokens' rows of the head in fp32, without holding the whole head in memory."""
     found = {}
     start = 0
