@@ -185,7 +185,7 @@ def check_data_of_finished(asked: Recipe, folder: RunFolder) -> bool:
         return True
     # The stored fingerprint is of the preprocessed examples, so a mismatch with the raw ones proves nothing.
     stored = StoredPlan.read(records)
-    return stored is not None and stored.fingerprint == Dataset.read(asked, stored.is_legacy).fingerprint()
+    return stored is not None and stored.fingerprint == Dataset.read(asked, data_rules=stored.data_rules).fingerprint()
 
 
 def check_can_go_on(folder: RunFolder, hardware: Hardware, force: bool) -> None:
