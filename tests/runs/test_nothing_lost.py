@@ -146,13 +146,12 @@ def test_a_noisy_diffusion_loss_at_a_high_rate_is_no_divergence(tiny, start, tmp
     assert run.status == "finished" and max(run.losses) > 3 * min(run.losses)
 
 
-def test_a_result_worse_than_the_base_model_says_so(small, own_data, start, tmp_path):
+def test_a_worse_loss_on_a_few_clips_is_shown_and_no_claim_is_made_from_it(small, own_data, start, tmp_path):
     for file in Path(own_data.data).glob("*.txt"):
         file.write_text("XYZXYZXYZXYZ")
     run = start(small.replace(lr=0.5, validation_data=own_data.data), tmp_path / "high", force=True)
     assert run.status == "finished" and run.after["loss"] > run.before["loss"]
-    assert "worse than the base model" in run.history.notices[-1] and "loss went from" in run_text(run)
-    assert "loss went from" not in run_text(start(small, tmp_path / "fair"))
+    assert run.judgement.outcome == "cannot tell" and "too few" in run_text(run)
 
 
 # Status.
