@@ -41,7 +41,7 @@ def list_texts(read: Reader, source: DataSource | str, *arguments: object) -> Li
         holds = recognising.kind_in_place_of_text(found, reading)
         if holds:
             raise WrongKindError(source, needs=Kind.TEXT, holds=holds)
-    return _run(read, found, reading, arguments)
+    return run_reader(read, found, reading, arguments)
 
 
 def list_media(
@@ -69,7 +69,7 @@ def list_media(
 
     began_ns = time.time_ns()
     try:
-        listing = _run(read, found, reading, arguments)
+        listing = run_reader(read, found, reading, arguments)
     except InputError:
         check_kind()
         raise
@@ -80,7 +80,7 @@ def list_media(
     return listing
 
 
-def _run(read: Reader, found: Path, reading: Reading, arguments: tuple[object, ...]) -> Listing:
+def run_reader(read: Reader, found: Path, reading: Reading, arguments: tuple[object, ...]) -> Listing:
     listing = read(found, reading, *arguments)
     if reading.split_column and not listing.examples and not listing.skipped:
         ignoring = with_roles(reading, {reading.split_column: IGNORE})
