@@ -125,6 +125,7 @@ class RunFolder:
         self.backup_note = self.path / "backup.json"  # Only in a backup.
         self.examples = self.path / ".nbmem-examples.json"  # A digest of each file of the data.
         self.general = self.path / ".nbmem-general.safetensors"  # What the base model does on general inputs.
+        self.reference = self.path / ".nbmem-reference.safetensors"  # What it makes of each preference pair.
         self.downloads = self.path / ".nbmem-downloads"  # On a short disk, the base weights until the first checkpoint.
         self.upload = self.path / ".nbmem-upload"  # What is on its way to the Hub.
         self.reserve = self.path / ".nbmem-reserve"  # Deleted on a full disk, so that the error can be logged.
