@@ -5,15 +5,18 @@ from pathlib import Path
 from nbmem.data.clips import Clip
 from nbmem.data.conversations import Preview
 from nbmem.data.examples import Example, Listing
+from nbmem.data.illustrated import IllustratedPreview
 from nbmem.data.pictures import Picture
 from nbmem.data.split import hold_out
 from nbmem.ui.elements import div, folded, heading, plain, quiet, table
-from nbmem.ui.media import example_html
+from nbmem.ui.media import example_html, input_html
 from nbmem.ui.terminal import shown_indices, tokens_text
 from nbmem.ui.wording import in_panel_words
 from nbmem.units import format_seconds
 
 SHOWN_SKIPS = 1000
+SHOWN_LEAD_IN_CHARACTERS = 120  # Of a long text before the first trained token.
+SHORTEST_CUT_CHARACTERS = 30
 
 
 def preview_html(listing: Listing, validation: Listing | None) -> str:
@@ -54,9 +57,20 @@ def _example_html(example: Example) -> str:
 
 
 def _tokenized_html(example: Preview) -> str:
-    marked = "".join(f"<mark>{plain(text)}</mark>" if trains else plain(text) for text, trains in example.pieces())
     title = f"{_short(example.place)}: {example.tokens:,} tokens, {example.trained_tokens:,} trained"
-    return f"<div>{quiet(title)}<pre>{marked}</pre></div>"
+    pictures = "".join(map(input_html, example.pictures)) if isinstance(example, IllustratedPreview) else ""
+    pieces = example.pieces()
+    (lead_in, _), *rest = pieces
+    if len(lead_in) <= SHOWN_LEAD_IN_CHARACTERS + SHORTEST_CUT_CHARACTERS or not rest:
+        return f"<div>{quiet(title)}{pictures}{_marked_html(pieces)}</div>"
+    # A long system prompt is the same in every example, and would push the question and its answer out of sight.
+    ending = [("…" + lead_in[-SHOWN_LEAD_IN_CHARACTERS:], False), *rest]
+    return f"<div>{quiet(title)}{pictures}{_marked_html(ending)}{folded('From its start', _marked_html(pieces))}</div>"
+
+
+def _marked_html(pieces: list[tuple[str, bool]]) -> str:
+    marked = "".join(f"<mark>{plain(text)}</mark>" if trains else plain(text) for text, trains in pieces)
+    return f"<pre>{marked}</pre>"
 
 
 def _skipped_html(listing: Listing) -> str:
