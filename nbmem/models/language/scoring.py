@@ -7,6 +7,7 @@ from typing import Any
 from nbmem.call_scores import calls_in
 from nbmem.data.conversations import Conversation, has_reasoning
 from nbmem.data.examples import Example
+from nbmem.data.illustrated import pictures_of
 from nbmem.models.language.generation import Request, answer_all
 from nbmem.models.language.sampler import DEFAULT_PROMPT_TOKENS, SAMPLED_AT_ONCE, split_example
 from nbmem.models.language.tasks import LanguageTask
@@ -42,7 +43,7 @@ class ScoredTask(LanguageTask):
         if not isinstance(_source(example), Conversation):
             return None
         request, answer = split_example(example, 0)
-        pictures = [file for turn in request.turns for file in turn.pictures]
+        pictures = pictures_of(request.turns)
         return Label(request.text, without_reasoning(answer), pictures[0] if pictures else None)
 
     def origin(self, example: Example) -> Hashable:
@@ -67,7 +68,8 @@ class ScoredTask(LanguageTask):
         found = []
         for example, loss in worst:
             request, label = split_example(example, 0)
-            found.append(WorstExample(request.text, example.place, label, written[example], "loss", loss))
+            pictures = pictures_of(request.turns)
+            found.append(WorstExample(request.text, example.place, label, written[example], "loss", loss, pictures))
         return found
 
     def _request(self, example: Example) -> Request:
