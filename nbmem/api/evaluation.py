@@ -30,7 +30,7 @@ class Evaluation:
     examples: int
     before: dict[str, float | None]  # The base model's metrics. None stands for NaN or infinity.
     after: dict[str, float | None]  # The result's.
-    answers: list[dict[str, Any]]  # Each example's `label`, with the outputs `before` and `after`.
+    answers: list[dict[str, Any]]  # In the data's order, each example's `label`, with the outputs `before` and `after`.
     samples: dict[str, list[Sample]]  # For a model without one right output: its samples `before` and `after`.
     notices: list[str]
 
@@ -71,23 +71,27 @@ def read_metrics(asked: MetricLike | Iterable[MetricLike] | None) -> list[Metric
 
 def evaluation_from(measured: Mapping[str, Any], asked: Sequence[Metric]) -> Evaluation:
     """Score and judge what the worker's job `evaluate` has measured."""
-    metrics = list(asked) or [METRICS[name] for name in measured["metrics"]]
+    # Any training drifts from the base, so that figure is reported and never judged.
+    metrics = [metric for metric in asked if metric.name != "drift"] or [METRICS[name] for name in measured["metrics"]]
     if METRICS["loss"] not in metrics:
         metrics.append(METRICS["loss"])
-    before, after = (_tallies(measured[side], metrics) for side in ("before", "after"))
+    base, result = measured["before"], measured["after"]
+    before, after = _tallies(base, metrics), _tallies(result, metrics)
     main = metrics[0]
-    groups = () if main.name == "drift" else measured["groups"]  # Drift is taken on general text, not on the data.
 
-    def scores(tallies: Tallies) -> dict[str, float | None]:
+    def scores(tallies: Tallies, drift: float | None) -> dict[str, float | None]:
         values = {metric.name: metric.value(tallies[metric.name]) for metric in metrics}
+        if drift is not None:
+            values["drift"] = drift
         return {name: value if math.isfinite(value) else None for name, value in values.items()}
 
+    answers = side_by_side(base["answers"], result["answers"])
     return Evaluation(
-        judgement=judge(main, before[main.name], after[main.name], groups),
+        judgement=judge(main, before[main.name], after[main.name], base["groups"]),
         examples=len(before["loss"]),
-        before=scores(before),
-        after=scores(after),
-        answers=side_by_side(measured["before"]["answers"], measured["after"]["answers"]),
+        before=scores(before, base.get("drift")),
+        after=scores(after, result.get("drift")),
+        answers=[answers[index] for index in base["order_in_data"]],
         samples={side: [Sample(**one) for one in measured[side]["samples"]] for side in ("before", "after")},
         notices=measured["notices"],
     )

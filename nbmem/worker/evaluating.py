@@ -51,6 +51,7 @@ def evaluate(
     examples = listing.examples
     names = _metrics_for(task, examples, metrics, needs_outputs)
     requests = [] if any(map(task.label, examples)) else sampler.requests([], examples)
+    positions = {example: position for position, example in enumerate(examples)}
     started = time.strftime("%Y%m%d-%H%M%S")
 
     def measure(trainer: Trainer, side: str, title: str) -> dict[str, Any]:
@@ -58,6 +59,7 @@ def evaluate(
             asker.tell(f"{title}: {doing.lower()} ({done:,} of {total:,})")
 
         validation = validate(trainer, examples, metrics=names, progress=progress)
+        answered = [answer.example for answer in validation.answers]
         samples = []
         if requests:
             asker.tell(f"{title}: sampling")
@@ -68,6 +70,7 @@ def evaluate(
             "tallies": validation.tallies,
             "groups": validation.groups,
             "answers": [answer.to_dict() for answer in validation.answers],
+            "order_in_data": sorted(range(len(answered)), key=lambda index: positions[answered[index]]),
             "samples": [dataclasses.asdict(sample) for sample in samples],
         }
 
@@ -79,7 +82,7 @@ def evaluate(
     asker.tell("Loading the result")
     with trained.loaded(checkpoint.result_files, needed, hardware) as trainer:
         after = measure(trainer, "after", "The result")
-    return {"metrics": names, "groups": before["groups"], "before": before, "after": after, "notices": listing.notices}
+    return {"metrics": names, "before": before, "after": after, "notices": listing.notices}
 
 
 def _own_examples(trained: TrainedRun, files: RunFolder) -> Listing:

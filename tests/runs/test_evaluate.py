@@ -86,6 +86,7 @@ def test_a_verdict_leads_every_summary_and_evaluate_agrees_with_it(labels, start
         with torch.no_grad():
             written = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, prompt["input_ids"].shape[1] :]
         outputs.append(tokenizer.decode(written, skip_special_tokens=True))
+    assert [answer["after"] for answer in scored.answers] == outputs
     assert scored.after["chrf"] == pytest.approx(sacrebleu.corpus_chrf(outputs, [[r["answer"] for r in rows]]).score)
 
     for metrics, message in [("exakt", "Did you mean exact"), ("preferred", "Choose from: exact"), (len, "two")]:
