@@ -287,7 +287,7 @@ class Evaluator:
         validations = max(1, self.settings.steps // self.settings.eval_every)
         each_s = self._allowed_s / 2 / validations
         count = int(min(1.0, each_s / self._answering_s) * self._answerable_count)
-        return count if count >= min(FEWEST_SCORED, self._answerable_count) else 0
+        return count if count >= FEWEST_SCORED else 0
 
     def _has_time(self, needed_s: float, least_allowed_s: float = 0) -> bool:
         allowed_s = max(self._allowed_s - self._spent_s, least_allowed_s)

@@ -78,7 +78,7 @@ class ScoredTask(LanguageTask):
         if not request.turns:
             return request
         label_tokens = len(self.processor.tokenizer.encode(answer, add_special_tokens=False))
-        most_tokens = min(8 * label_tokens, 2 * label_tokens + 128)
+        most_tokens = min(8 * label_tokens, 2 * label_tokens + 32)
         return replace(request, answer_tokens=max(most_tokens, FEWEST_ANSWER_TOKENS))
 
 
