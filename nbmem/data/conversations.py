@@ -61,7 +61,15 @@ class Turn(NamedTuple):
 
     @property
     def shown(self) -> str:
-        """Return it as users see it, whatever the model's own format: its text, and a line of JSON for each call."""
+        """Return it as users see it, whatever the model's own format: its text, and a line of JSON for each call.
+
+        A picture stands as its file's name in brackets.
+        """
+        if self.pictures:
+            names = [f" [{PurePath(file).name}] " for file in self.pictures]
+            texts = [text.strip(" ") for text in self.text.split(PICTURE_MARK)]
+            pieces = itertools.zip_longest(texts, names, fillvalue="")
+            return "".join(itertools.chain.from_iterable(pieces)).replace("]  [", "] [").strip(" ")
         if not self.calls:
             return self.text
         lines = [json.dumps(call.to_dict(), ensure_ascii=False) for call in self.calls]

@@ -1,8 +1,12 @@
 """A language model's tokenizer, chat template and limit on length, which its task, sampler and exporter share."""
 
+import contextlib
 import functools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, Literal
+
+from torch import Tensor
 
 from nbmem.data.conversations import TOOLS, Conversation, Turn
 from nbmem.data.examples import Listing
@@ -16,6 +20,7 @@ from nbmem.models.language.sequences import Sequencer
 from nbmem.models.language.spec import DEFAULT_MAX_TOKENS
 from nbmem.models.language.template import ChatTemplate, DataTraits
 from nbmem.models.language.tokens import byte_tokenizer, load_tokenizer
+from nbmem.models.model import LoadedModel, Tensors
 from nbmem.models.source import Source
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "chat_template.jinja")
@@ -76,8 +81,7 @@ class TextProcessor:
     @functools.cached_property
     def tokenizer(self) -> Any:
         """Return the model's tokenizer, or one of bytes where random weights come without any."""
-        folder = self.tokenizer_folder()
-        tokenizer = load_tokenizer(self._source.name, folder) if folder else byte_tokenizer("</s>")
+        tokenizer = self._load_tokenizer()
         # An added token may lack an embedding row as long as nothing uses it, as Gemma 3 1B's image token does.
         rows = self._model.architecture.vocabulary_rows
         if max(tokenizer.vocab_size, tokenizer.eos_token_id + 1) > rows:
@@ -86,6 +90,10 @@ class TextProcessor:
             )
         self._new_rows = add_tokens(tokenizer, self.traits.new_tokens)
         return tokenizer
+
+    def _load_tokenizer(self) -> Any:
+        folder = self.tokenizer_folder()
+        return load_tokenizer(self._source.name, folder) if folder else byte_tokenizer("</s>")
 
     @property
     def new_rows(self) -> NewRows:
@@ -128,6 +136,13 @@ class TextProcessor:
             raise InputError(f"This conversation {reason}.") from None
         self.sequencer.check_rows(ids, "The prompt")
         return ids.tolist()
+
+    @contextlib.contextmanager
+    def generation_inputs(
+        self, trainer: LoadedModel, prompts: Sequence[Sequence[Turn]], ids: Tensor
+    ) -> Iterator[Tensors]:
+        """Give what `generate` needs of these prompts beside their ids, such as the pixels of their pictures."""
+        yield {}
 
     def stop_ids(self) -> list[int]:
         """Return the ids that end an answer: first the trained end of a turn, then those that the base model had."""
