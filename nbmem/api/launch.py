@@ -216,7 +216,8 @@ def _check_to_go_on(recipe: Recipe, earlier: RunFolder, machine: Hardware, force
 
 def _clear_failed_attempt(folder: RunFolder) -> None:
     """Delete what an earlier start wrote before it reached a checkpoint."""
-    for file in (folder.plan, folder.skipped, folder.examples, *folder.samples.glob(_SAMPLE_FILES_GLOB)):
+    records = folder.plan, folder.skipped, folder.examples, folder.general, folder.reference
+    for file in (*records, *folder.samples.glob(_SAMPLE_FILES_GLOB)):
         remove(file)
     checkpoints.delete(folder.saves / checkpoints.BEST)
     checkpoints.make_room(folder.saves, keep_step=0)

@@ -42,14 +42,13 @@ class Family:
     exporter: Exporter
 
     def default_lr(self, recipe: Recipe) -> float:
-        """Return the learning rate for `auto`: the catalog model's own if it has one, else the family's."""
+        """Return the learning rate for `auto`: the catalog model's own or else the family's, as the task scales it."""
         lr = self.spec.lr
         if self.source.entry and self.source.entry.lr:
             lr = self.source.entry.lr
-        if not recipe.lora:
-            return lr
-        lora_lr = min(max(LORA_LR_FACTOR * lr, LOWEST_LORA_LR), HIGHEST_LORA_LR)
-        return float(f"{lora_lr:.2g}")
+        if recipe.lora:
+            lr = min(max(LORA_LR_FACTOR * lr, LOWEST_LORA_LR), HIGHEST_LORA_LR)
+        return float(f"{self.task.lr_share * lr:.3g}")
 
     def pin(self) -> BasePin:
         """Record which base model this is, and use only its files from here on. Call it after `Task.setup`.
@@ -79,7 +78,9 @@ def load_family(recipe: Recipe, downloads: Path | None = None, pin: BasePin | No
     source = replace(source, downloads=downloads)
     options = spec.read_options(recipe.options)
     module = importlib.import_module(f"nbmem.models.{spec.name}.family")
-    return module.build_family(spec, source, options)
+    family = module.build_family(spec, source, options)
+    family.task.configure(recipe)
+    return family
 
 
 def write_tiny(family_name: str, folder: Path) -> Recipe:

@@ -202,7 +202,7 @@ def _bring(checkpoint: Checkpoint, source: RunFolder, work: RunFolder, transfer:
         work.saves.mkdir(parents=True, exist_ok=True)
         if checkpoint.step > checkpoints.last_step(work.saves):  # Otherwise its own records are up to date.
             # The events come first, because they mark the folder as a run's.
-            for record in (work.events, work.recipe, work.plan, work.examples):
+            for record in (work.events, work.recipe, work.plan, work.examples, work.general, work.reference):
                 is_in_checkpoint = record.name in checkpoint.hashes
                 _copy_if_present((checkpoint.folder if is_in_checkpoint else source.path) / record.name, record)
             for view in own_files.views(source):
