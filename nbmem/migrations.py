@@ -197,6 +197,11 @@ def held_out_count(data_rules: int, count: int) -> int | None:
     return min(64, max(math.ceil(0.05 * count), min(2, count // 4)))
 
 
+def without_rows_skipped_then(examples: Sequence[Any], data_rules: int) -> list[Any]:
+    """Return the examples without the conversations that have tool calls, if the run's rules skipped those."""
+    return [example for example in examples if data_rules > 2 or not getattr(example, "has_tools", False)]
+
+
 def _first_speakers(examples: Sequence[Any]) -> list[str]:
     """Return each example's speaker. Text had a hash in its place: of a row's prompts, or of a run of 8 passages."""
     speakers = []

@@ -21,7 +21,7 @@ from nbmem.forecast.training_defaults import with_training_defaults
 from nbmem.forecast.wording import quote_settings
 from nbmem.hardware import Hardware
 from nbmem.memory.budget import Budget
-from nbmem.recipe import Decided, Recipe
+from nbmem.recipe import Recipe
 from nbmem.run_plan import Plan
 from nbmem.runs.estimate import Estimate
 from nbmem.techniques.freezing import count_by_part
@@ -63,8 +63,8 @@ class Forecast:
         durations = pacing.Durations.forecast_by(plan)
         step_dependent = [name for name in pacing.STEP_DEPENDENT_SETTINGS if getattr(asked, name) == "auto"]
         if asked.max_hours and has_default_length:
-            plan = replace(plan, timed=[*step_dependent, "steps"], most_steps=self._most_steps(plan.recipe))
-            training_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan)
+            plan = replace(plan, timed=[*step_dependent, "steps"], most_steps=self._most_steps(plan))
+            training_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan) - self._reference_s(plan)
             decided = pacing.fit_into(training_s, plan, durations, plan.recipe)
         else:  # A length that the user gave is cut short only by a measured speed, and never by a forecast.
             if asked.max_hours:
@@ -89,13 +89,15 @@ class Forecast:
         save_s, closing_s = self.disk.seconds(plan)  # These depend on the storage plan.
         return replace(plan, save_s=save_s, closing_s=closing_s)
 
-    def _most_steps(self, recipe: Decided) -> int:
-        """Return the most steps that a run with `max_hours` may take, given the recipe with the default length.
+    def _most_steps(self, plan: Plan) -> int:
+        """Return the most steps that a run with `max_hours` may take, given the plan with the default length.
 
         If encoding all the data would take too large a share of the time, the run is limited to a part of the data.
         """
+        recipe = plan.recipe
         allowed_s = planner.ENCODING_SHARE_OF_TIME * 3600 * (recipe.max_hours or 0)
         _, encoding_s = self.costs.cache_size(recipe)
+        encoding_s += self._reference_s(plan)
         if encoding_s <= allowed_s:
             return recipe.steps
         encoded_steps = math.ceil(len(self.costs.data.training) / recipe.batch_size * allowed_s / encoding_s)
@@ -108,10 +110,19 @@ class Forecast:
         _, encoding_s = self.costs.cache_size(plan.recipe, plan.most_steps)
         return download_s + loading_s + encoding_s + plan.validation_s
 
+    def _reference_s(self, plan: Plan) -> float:
+        """Return the time of the base's one pass over the examples, if the task's loss compares with the base."""
+        if not self.costs.family.task.reference:
+            return 0.0
+        epoch_steps = len(self.costs.data.training) / plan.recipe.batch_size or plan.recipe.steps
+        steps = min(plan.most_steps or plan.recipe.steps, epoch_steps)
+        return steps * FORWARD_SHARE * plan.seconds_per_step + plan.validation_s
+
     def _total_s_and_sessions(self, plan: Plan) -> tuple[float, int]:
         """Return the time of the whole run, and how many sessions `session_hours` cuts it into."""
         opening_s = self._opening_s(plan)
-        remaining_s = pacing.Durations.forecast_by(plan).remaining_s(plan.recipe, 0)
+        # The reference is kept with the run, so only the first session computes it.
+        remaining_s = self._reference_s(plan) + pacing.Durations.forecast_by(plan).remaining_s(plan.recipe, 0)
         if not plan.recipe.session_hours:
             return opening_s + remaining_s, 1
         # A hosted notebook's disk is empty in each session, so each one downloads and encodes again.

@@ -34,6 +34,7 @@ from nbmem.training.encoding import Progress, fill_cache
 from nbmem.training.evaluation import EvaluationSettings, Evaluator
 from nbmem.training.loader import Collator, Schedule
 from nbmem.training.pacing import STEP_DEPENDENT_SETTINGS, Clock, Durations
+from nbmem.training.references import ReferencePass
 from nbmem.training.reporter import Reporter, Stopped
 from nbmem.training.result import export_result, fall_back_to_best
 from nbmem.training.trainer import Trainer
@@ -51,12 +52,20 @@ def open_trainer(
     progress: Progress,
     saved: Sequence[Path] = (),
     trains: bool = True,
+    *,
+    saved_is_base: bool = False,
+    validation: Sequence[Example] = (),
 ) -> Iterator[Trainer]:
     """Load the model, with the weights of the `saved` files over the base's, for as long as the context lasts.
 
     The frozen encoders first run over `examples` and leave memory, so they are never on the device beside the model.
+    If the task compares with the base, that runs over them too, and first over those among them that are `validation`.
     """
     recipe = plan.recipe
+    references = ReferencePass(family, recipe, device.ranks)
+    if saved and not saved_is_base and references.lacks(examples):
+        with open_trainer(family, plan, device, examples, progress, trains=trains, validation=validation):
+            pass  # Opening the base fills them.
     model = build_frozen_as_asked(family, recipe)
     with device.counting(), device.computing(recipe.precision != "fp32"):
         progress("Getting the model", 0, 0)
@@ -66,6 +75,8 @@ def open_trainer(
         ]
         progress("Loading the model", 0, 0)
         with Trainer(family, model, plan, device, Collator(family, caches), saved=saved, trains=trains) as trainer:
+            references.fill(trainer, validation, progress)
+            references.fill(trainer, examples, progress)
             yield trainer
 
 
@@ -118,7 +129,20 @@ class Loop:
         reporter.log("from", step=self._step)
         try:
             saved = resuming.weights_to_load(self._resumed_from, self.family, self._recipe, self.plan.storage, reporter)
-            with open_trainer(self.family, self.plan, self._device, examples, reporter.progress, saved) as trainer:
+            references = ReferencePass(self.family, self._recipe, self.ranks)
+            if self._resumed_from:
+                references.read(self.folder.reference)
+            with open_trainer(
+                self.family,
+                self.plan,
+                self._device,
+                examples,
+                reporter.progress,
+                saved,
+                saved_is_base=not self._resumed_from,
+                validation=self.data.validation,
+            ) as trainer:
+                references.write(self.folder.reference)
                 self._trainer = trainer
                 self._begin()
                 self._train()
