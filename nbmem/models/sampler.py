@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nbmem.models.model import LoadedModel, Tensors
+from nbmem.models.predictor import Predictor
 from nbmem.runs.folder import Sample
 
 
@@ -26,6 +27,10 @@ class Sampler:
     def sample(self, trainer: LoadedModel, requests: Sequence[Any], stem: Path) -> list[Sample]:
         """Run the model on each request. The name of every file that is written begins with `stem`."""
         return []
+
+    def predictor(self, examples: Sequence[Any]) -> Predictor:
+        """Return what runs the model over many inputs. `examples` are some of the run's own, if its data is there."""
+        return Predictor(self, examples)
 
     def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         """Run the iteration of `sample` or of `Task.predict` that needs most memory, for the forecast.

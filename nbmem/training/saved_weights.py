@@ -27,7 +27,7 @@ from nbmem.techniques import lora
 from nbmem.training.adapter import Adapter
 from nbmem.training.adapter_files import read_adapter, weights_file_of
 from nbmem.training.delta import is_delta
-from nbmem.training.strength import Blend, adapter_at
+from nbmem.training.strength import Blend, adapter_at, check_strength
 from nbmem.training.weights import Weights, build_empty, stored_tensors
 from nbmem.units import GIB
 
@@ -44,11 +44,7 @@ class SavedWeights:
     def __init__(
         self, family: Family, recipe: Recipe, saved: Sequence[Path], step: int | None = None, strength: float = 1.0
     ) -> None:
-        if strength != 1 and recipe.random_weights:
-            raise InputError(
-                "This model was trained from random weights, so it has no base to go back towards. Remove `strength`.",
-                setting="strength",
-            )
+        check_strength(strength, recipe)
         self.strength = strength
         self._family = family
         self._recipe = recipe

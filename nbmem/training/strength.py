@@ -10,10 +10,21 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from nbmem.errors import InputError
 from nbmem.memory.torch_compat import on_host
+from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
 from nbmem.training.adapter import Adapter, Factors, Rows, round_stochastically
 from nbmem.training.weights import Weights
+
+
+def check_strength(strength: float, recipe: Recipe) -> None:
+    """Raise if a run has no base for a strength to be measured from."""
+    if strength != 1 and recipe.random_weights:
+        raise InputError(
+            "This model was trained from random weights, so it has no base to go back towards. Remove `strength`.",
+            setting="strength",
+        )
 
 
 @dataclass(frozen=True)
@@ -37,11 +48,11 @@ class Blend:
                 rounded = round_stochastically(exact, after.dtype, seed_for(name, index))
             yield rounded
 
-    def read(self, name: str) -> Tensor:
-        """Return a whole tensor. Beside it, only one slice is in memory."""
+    def read(self, name: str, into: Tensor | None = None) -> Tensor:
+        """Return a whole tensor, which is new or else `into`. Beside it, only one slice is in memory."""
         dtype, shape = self.trained.spec(name)
         with on_host():
-            whole = torch.empty(tuple(shape), dtype=dtype)
+            whole = torch.empty(tuple(shape), dtype=dtype) if into is None else into
             start = 0
             for rows in self.slices(name):
                 whole.view(-1)[start : start + rows.numel()] = rows.reshape(-1)

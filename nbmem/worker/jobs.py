@@ -13,6 +13,7 @@ from typing import Any
 
 from nbmem import places
 from nbmem.data.examples import Example, Listing
+from nbmem.data.source import Reading
 from nbmem.errors import InputError
 from nbmem.files import remove
 from nbmem.forecast.forecast import Forecast
@@ -34,6 +35,7 @@ from nbmem.training.trainer import Trainer
 from nbmem.ui.terminal import shown_indices
 from nbmem.worker.doctor import examine, take_steps
 from nbmem.worker.evaluating import evaluate
+from nbmem.worker.predicting import input_reader, predict
 from nbmem.worker.trained import TrainedRun, data_if_any, find_checkpoint
 
 KEPT_TRACERS = 4
@@ -42,7 +44,9 @@ NOBODY = Asker()  # For a direct call: it drops progress, and never withdraws th
 # What a worker keeps between questions.
 _tracers: dict[str, Tracer] = {}  # With their dry runs, by model and machine, the most recently used last.
 _listed: dict[str, Dataset] = {}  # The data of the latest forecast, by the panel's name for that reading of it.
-_chatting: dict[tuple[Path, int], Trainer] = {}  # The model of a chat, by its run and the time of its checkpoint.
+_chatting: dict[
+    tuple[Path, int, float], Trainer
+] = {}  # A chat's model, by its run, its checkpoint's time and strength.
 _end_chat = contextlib.ExitStack()  # Closing it unloads that model.
 
 
@@ -141,27 +145,29 @@ def doctor(hardware: Hardware, check: str | None, folder: Path) -> dict[str, Any
 # Trying a trained model.
 
 
-def sample(folder: Path, asked: list[str], hardware: Hardware, asker: Asker = NOBODY) -> list[dict[str, Any]]:
+def sample(
+    folder: Path, asked: list[str], hardware: Hardware, strength: float = 1.0, asker: Asker = NOBODY
+) -> list[dict[str, Any]]:
     """Return the samples of a run's result for these files or prompts."""
     files = RunFolder(folder)
     checkpoint = find_checkpoint(files, "result")
     samples = places.cache_folder(f"samples/{folder.name}") if places.is_read_only(folder) else files.samples
     samples.mkdir(exist_ok=True)
     stem = samples / f"step-{checkpoint.step:06d}-{time.strftime('%Y%m%d-%H%M%S')}"
-    with _ready_to_sample(files, checkpoint, asked, hardware) as (trainer, requests), trainer.evaluating():
+    with _ready_to_sample(files, checkpoint, asked, hardware, strength) as (trainer, requests), trainer.evaluating():
         asker.tell("Sampling")
         return [dataclasses.asdict(one) for one in trainer.family.sampler.sample(trainer, requests, stem)]
 
 
-def chat(folder: Path, conversation: str, hardware: Hardware) -> str:
+def chat(folder: Path, conversation: str, hardware: Hardware, strength: float = 1.0) -> str:
     """Return the next answer in a conversation. The model stays loaded, so ask this worker nothing else."""
     files = RunFolder(folder)
     saved_at_ns = max((one.stat().st_mtime_ns for one in checkpoints.kept(files.saves)), default=0)
-    key = folder, saved_at_ns
+    key = folder, saved_at_ns, strength
     if key not in _chatting:
         _chatting.clear()
         _end_chat.close()
-        ready = _ready_to_sample(files, find_checkpoint(files, "result"), [conversation], hardware)
+        ready = _ready_to_sample(files, find_checkpoint(files, "result"), [conversation], hardware, strength)
         _chatting[key], _ = _end_chat.enter_context(ready)
     trainer = _chatting[key]
     sampler = trainer.family.sampler
@@ -171,14 +177,34 @@ def chat(folder: Path, conversation: str, hardware: Hardware) -> str:
 
 @contextlib.contextmanager
 def _ready_to_sample(
-    files: RunFolder, checkpoint: Checkpoint, asked: list[str], hardware: Hardware
+    files: RunFolder, checkpoint: Checkpoint, asked: list[str], hardware: Hardware, strength: float
 ) -> Iterator[tuple[Trainer, list[Example]]]:
     trained = TrainedRun(files)
-    requests = trained.family.sampler.requests(asked, trained.data.to_sample_from)
+    requests = _requests(trained, asked)
     if not requests:
         raise InputError("The run's data is gone, so there are no default samples. Name the files or prompts to try.")
-    with trained.loaded(checkpoint.result_files, with_variants(trained.family, requests), hardware) as trainer:
+    needed = with_variants(trained.family, requests)
+    with trained.loaded(checkpoint.result_files, needed, hardware, strength=strength) as trainer:
         yield trainer, requests
+
+
+def _requests(trained: TrainedRun, asked: list[str]) -> list[Example]:
+    """Return the requests for the user's files or prompts, with those that a file of prompts holds in its place."""
+    sampler, examples = trained.family.sampler, trained.data.to_sample_from
+    predictor = sampler.predictor(examples)
+    reader = input_reader(trained.family, predictor, Reading())
+    if not any(map(reader.names_inputs, asked)):
+        return sampler.requests(asked, examples)
+    requests = []
+    for text in asked:
+        if not reader.names_inputs(text):
+            requests += sampler.requests([text], examples)
+            continue
+        for one in trained.read_inputs(reader, Path(text).expanduser().absolute()):
+            if one.problem:
+                raise InputError(f"{one.problem} Mend it, or use `nbmem predict`, which goes on with the rest.")
+            requests += predictor.requests(one)
+    return requests
 
 
 # Exporting.
@@ -255,5 +281,5 @@ def merge(recipe: Recipe, trained: str, to: str, format: str, strength: float = 
 
 JOBS: dict[str, Callable[..., Any]] = {
     job.__name__: job
-    for job in (estimate, savings, tokenized, measure, tiny, doctor, evaluate, sample, chat, export, merge)
+    for job in (estimate, savings, tokenized, measure, tiny, doctor, evaluate, sample, predict, chat, export, merge)
 }

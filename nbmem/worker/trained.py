@@ -2,10 +2,15 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from nbmem import settings
+from nbmem.data.conversations import TextExample
 from nbmem.data.examples import Example
+from nbmem.data.inputs import LINES_SUFFIXES, Input, InputReader
+from nbmem.data.source import Reading
+from nbmem.data.text_tables import NamedColumns, TextTable, open_text_table
 from nbmem.errors import InputError
 from nbmem.forecast.footprint import Footprint
 from nbmem.hardware import Hardware
@@ -22,6 +27,8 @@ from nbmem.runs.restoring import checkpoints_in_backup
 from nbmem.runs.stored_plan import DATA_RULES, StoredPlan, asked_recipe, with_paths_of
 from nbmem.training.build import build_frozen_as_asked
 from nbmem.training.loop import open_trainer
+from nbmem.training.strength import check_strength
+from nbmem.training.strength_trials import load_strength
 from nbmem.training.trainer import Trainer
 from nbmem.worker.planning import reopen_family
 
@@ -41,19 +48,63 @@ class TrainedRun:
         self.data = data_if_any(self.recipe, stored.data_rules)
         self.family.task.setup(self.data.training)
 
+    @contextlib.contextmanager
     def loaded(
-        self, saved: Sequence[Path], examples: Sequence[Example], hardware: Hardware, recipe: Recipe | None = None
-    ) -> contextlib.AbstractContextManager[Trainer]:
+        self,
+        saved: Sequence[Path],
+        examples: Sequence[Example],
+        hardware: Hardware,
+        recipe: Recipe | None = None,
+        strength: float = 1.0,
+    ) -> Iterator[Trainer]:
         """Load the base with the `saved` weights over it, ready for these examples. `recipe` replaces the run's."""
+        check_strength(strength, self.recipe)
         plan = dataclasses.replace(self._stored.plan, recipe=recipe.decided() if recipe else self.recipe)
         budget = Budget.of(plan.recipe, hardware)
         if self._stored.recipe.engine != "ddp":
             # One device must now hold what the ranks shared. Weights beyond half of its memory are offloaded.
-            model = build_frozen_as_asked(self.family, plan.recipe)
-            weight_bytes = Footprint.of(self.family, model, plan.recipe).weight_bytes
-            plan = dataclasses.replace(plan, offload_bytes=max(0, weight_bytes - budget.device_bytes(0) // 2))
+            offload_bytes = max(0, self._weight_bytes(plan.recipe) - budget.device_bytes(0) // 2)
+            plan = dataclasses.replace(plan, offload_bytes=offload_bytes)
+        elif plan.recipe.encoders != self.recipe.encoders:
+            # Training never had the encoder beside the rest. Where the two do not fit, as much again is offloaded.
+            added_bytes = self._weight_bytes(plan.recipe) - self._weight_bytes(self.recipe)
+            if self._stored.values["estimate"]["peak_bytes"] + added_bytes > budget.device_bytes(0):
+                plan = dataclasses.replace(plan, offload_bytes=plan.offload_bytes + added_bytes)
         device = Device(hardware, limit_bytes=budget.enforced_bytes)
-        return open_trainer(self.family, plan, device, examples, lambda *_: None, saved, trains=False)
+        with open_trainer(self.family, plan, device, examples, lambda *_: None, saved, trains=False) as trainer:
+            if strength != 1:
+                load_strength(trainer, saved, strength)
+            yield trainer
+
+    @property
+    def recipe_for_many_inputs(self) -> Recipe:
+        """The recipe with an encoder that is part of the model kept in it, since caching its outputs would fill a disk.
+
+        Networks of their own, such as a text encoder, still run beforehand, as they may not fit beside the model.
+        """
+        are_all_inside = all(isinstance(encoder.part, str) for encoder in self.family.task.encoders())
+        return self.recipe.replace(encoders="resident") if are_all_inside else self.recipe
+
+    def read_inputs(self, reader: InputReader, path: Path) -> list[Input]:
+        """Return the inputs at a path. A table's prompts are put together as those of the run's own data were."""
+        is_table = path.is_dir() or path.suffix.lower() not in LINES_SUFFIXES
+        return reader.from_path(path, self._training_table() if is_table else None)
+
+    def _training_table(self) -> TextTable | None:
+        """Return the table of texts that the run's first example came from, if there is one."""
+        first = next(iter(self.data.training), None)
+        if not isinstance(first, TextExample) or not first.row:
+            return None
+        options = self.family.options
+        reading = Reading(self.recipe.encoding, settings.as_mapping(self.recipe.columns), self._stored.is_legacy)
+        try:
+            named = NamedColumns(options["prompt_column"], options["answer_column"])
+            return open_text_table(Path(first.file), reading, named)
+        except InputError:  # It has pictures, for instance.
+            return None
+
+    def _weight_bytes(self, recipe: Recipe) -> int:
+        return Footprint.of(self.family, build_frozen_as_asked(self.family, recipe), recipe).weight_bytes
 
 
 def data_if_any(recipe: Recipe, data_rules: int = DATA_RULES) -> Dataset:

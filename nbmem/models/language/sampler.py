@@ -1,12 +1,14 @@
 """Lets a language model answer prompts: the samples of a run, the chat box, and the outputs of its worst examples."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from nbmem.data.cells import BadRow, clean
-from nbmem.data.conversations import USER, Conversation, Turn
+from nbmem.data.conversations import PICTURE_MARK, USER, Conversation, Turn
 from nbmem.data.examples import Example
+from nbmem.data.inputs import Input
 from nbmem.data.messages import read_prompt
 from nbmem.errors import InputError
 from nbmem.models.language.generation import Request, answer_all
@@ -14,6 +16,7 @@ from nbmem.models.language.lengths import BYTES_PER_TOKEN
 from nbmem.models.language.processor import TextProcessor
 from nbmem.models.language.sequences import Tokenized
 from nbmem.models.model import LoadedModel, Tensors
+from nbmem.models.predictor import Prediction, Predictor
 from nbmem.models.sampler import Sampler
 from nbmem.runs.folder import Sample
 
@@ -22,11 +25,14 @@ SAMPLED_AT_ONCE = 4
 ASKED_ANSWER_TOKENS = 512  # An answer that the user waits for may be this long, whatever `sample_tokens` is.
 OPENING_CHARACTERS = 100  # Of a plain text, for the model to continue.
 DEFAULT_PROMPT_TOKENS = 320  # The default samples prefer prompts up to this long, and the forecast assumes them.
+PREDICTED_ROW_TOKENS = 640  # The tokens that a batch of predictions may have, for each row of the batch size.
 TOKENS_PER_PASS = 16  # Generating about this many tokens takes as long as one example's forward pass.
 
 
 class TextSampler(Sampler):
     """Answers greedily, with the prompt that training used."""
+
+    picture_suffixes: tuple[str, ...] = ()  # Of the files that a model which reads pictures takes as a prompt.
 
     def __init__(self, processor: TextProcessor, prompts: Sequence[str], answer_tokens: int) -> None:
         self._processor = processor
@@ -51,6 +57,13 @@ class TextSampler(Sampler):
         answers = answer_together(trainer, self._processor, requests)
         return [Sample(request.text, answer) for request, answer in zip(requests, answers, strict=True)]
 
+    def predictor(self, examples: Sequence[Example]) -> Predictor:
+        """Allow answers of twice the data's longest, within what the model could have been trained on."""
+        answers = (split_example(example, 0)[1] for example in examples if isinstance(example, Conversation))
+        longest_tokens = max((len(answer.encode()) // BYTES_PER_TOKEN for answer in answers), default=0)
+        as_in_data = min(2 * longest_tokens, self._processor.max_tokens)
+        return TextPredictor(self, self._processor, max(self._answer_tokens, ASKED_ANSWER_TOKENS, as_in_data))
+
     def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         """Run prompts and full-length answers in one forward pass, which makes a KV cache as large as sampling does."""
         count = min(len(self._prompts) or DEFAULT_SAMPLES, SAMPLED_AT_ONCE)
@@ -69,6 +82,36 @@ class TextSampler(Sampler):
             turns = (Turn(USER, clean(prompt)),)
         turns = self._processor.with_usual_tools(turns)
         return Request("", turns[-1].text if turns else clean(prompt), turns=turns, answer_tokens=answer_tokens)
+
+
+class TextPredictor(Predictor):
+    """Answers greedily, in batches of prompts of like length."""
+
+    requests_at_once = 64
+    writes_files = False
+
+    def __init__(self, sampler: TextSampler, processor: TextProcessor, answer_tokens: int) -> None:
+        super().__init__(sampler)
+        self.file_suffixes = sampler.picture_suffixes
+        self._processor = processor
+        self._answer_tokens = answer_tokens
+
+    def requests(self, one: Input) -> list[Request]:
+        if not one.turns:
+            (request,) = super().requests(one)
+            return [replace(request, answer_tokens=self._answer_tokens)]
+        turns = list(one.turns)
+        if one.file:
+            first = next(at for at, turn in enumerate(turns) if turn.role == USER)
+            text = turns[first].text if PICTURE_MARK in turns[first].text else PICTURE_MARK + turns[first].text
+            turns[first] = turns[first]._replace(text=text, pictures=(one.file,))
+        asked = self._processor.with_usual_tools(tuple(turns)) if self._processor.traits.chats else ()
+        return [Request("", turns[-1].text, turns=asked, answer_tokens=self._answer_tokens)]
+
+    def predict(self, trainer: LoadedModel, requests: Sequence[Request], stem: Path) -> list[Prediction]:
+        batch_tokens = trainer.batch_size * PREDICTED_ROW_TOKENS
+        answers = answer_all(trainer, self._processor, requests, batch_tokens=batch_tokens, least_rows=1)
+        return [Prediction(answer.text, is_cut_off=answer.is_cut_off) for answer in answers]
 
 
 def split_example(example: Example, answer_tokens: int) -> tuple[Request, str]:

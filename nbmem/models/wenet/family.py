@@ -1,17 +1,26 @@
 """WeNet: speech recognition with Conformer, U2++ and Transformer models."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nbmem.data.clips import Clip
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.exporter import ExportedWeights, Exporter
 from nbmem.models.family import Family
+from nbmem.models.predictor import SpeechPredictor
 from nbmem.models.recognition import TranscriptSampler
 from nbmem.models.source import Source
 from nbmem.models.wenet.folder import write_folder
 from nbmem.models.wenet.model import WenetModel
 from nbmem.models.wenet.task import WenetTask
+
+
+class WenetSampler(TranscriptSampler):
+    """Transcribes one clip at a time, because a batch's padding would leak into the convolutions."""
+
+    def predictor(self, examples: Sequence[Clip]) -> SpeechPredictor:
+        return SpeechPredictor(self)
 
 
 class WenetExporter(Exporter):
@@ -31,4 +40,4 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
     """Put the four parts together. The task gives the model its units, which the exporter then writes."""
     model = WenetModel(source, options["ctc_weight"])
     task = WenetTask(model, max_seconds=options["max_seconds"], is_ctc_weight_chosen=options["ctc_weight"] != "auto")
-    return Family(spec, source, options, model, task, TranscriptSampler(task), WenetExporter(model))
+    return Family(spec, source, options, model, task, WenetSampler(task), WenetExporter(model))

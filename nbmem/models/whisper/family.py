@@ -23,4 +23,6 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
         pack=options["pack"],
         spec_augment=options["spec_augment"],
     )
-    return Family(spec, source, options, WhisperModel(files), task, WhisperSampler(task), WhisperExporter(files, task))
+    return Family(
+        spec, source, options, WhisperModel(files), task, WhisperSampler(task, files), WhisperExporter(files, task)
+    )

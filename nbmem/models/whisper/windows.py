@@ -65,9 +65,7 @@ def load_window(clip: Clip, sample_rate: int) -> np.ndarray:
 def log_mel_features(clip: Clip, files: WhisperFiles) -> Tensor:
     """Return the features [bins, frames] of a clip or a window, padded with silence to the encoder's length."""
     if clip.duration_s > files.window_s + ROUNDING_S:
-        raise InputError(
-            f"{clip.file} is over {files.window_s} s. Cut it, or use the export in transformers' pipeline."
-        )
+        raise InputError(f"{clip.file} is over {files.window_s} s. Use `nbmem predict`, which takes any length.")
     extractor = files.extractor
     sound = load_window(clip, extractor.sampling_rate)
     features = extractor(sound, sampling_rate=extractor.sampling_rate, return_tensors="pt").input_features[0]
