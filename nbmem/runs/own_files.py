@@ -50,7 +50,8 @@ def part_of(name: str, result_names: Collection[str]) -> Part | None:
 
 def records(run: RunFolder) -> list[Path]:
     """Return the small files that describe a run. The events come last, so that they never run ahead of the rest."""
-    return [file for file in (run.recipe, run.plan, run.examples, run.events) if file.exists()]
+    files = run.recipe, run.plan, run.examples, run.general, run.reference, run.events
+    return [file for file in files if file.exists()]
 
 
 def views(run: RunFolder) -> list[Path]:
