@@ -1,19 +1,20 @@
 """A run, running or ended, as read from its folder."""
 
 import contextlib
+import functools
 import json
 import os
 import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nbmem import hardware, places, questions
-from nbmem.api import client
+from nbmem.api import client, predictions
 from nbmem.api.evaluation import Evaluation, MetricLike, evaluation_from, read_metrics
 from nbmem.errors import InputError, error_from
 from nbmem.metrics import METRICS
@@ -202,25 +203,48 @@ class Run(RunRecord):
                 client.ask_once("evaluate", on_progress=show, folder=self.folder, **arguments), asked
             )
 
-    def sample(self, *inputs: str | os.PathLike) -> Samples:
-        """Try the result so far on files or prompts, whichever the model takes. With none, it picks a few itself."""
-        return self._sample(inputs, lambda _: None)
+    def sample(self, *inputs: str | os.PathLike, strength: float | None = None) -> Samples:
+        """Try the result so far on files or prompts, whichever the model takes, or on a file of prompts.
 
-    def _sample(self, inputs: Sequence[str | os.PathLike], on_progress: Callable[[str], None]) -> Samples:
+        With none, it picks a few itself. `strength`, such as 0.7, tries the base plus that share of the change.
+        """
+        return self._sample(inputs, lambda _: None, strength)
+
+    def predict(
+        self,
+        inputs: predictions.Inputs,
+        to: str | os.PathLike | None = None,
+        *,
+        columns: str | Mapping[str, str] | None = None,
+        encoding: str | None = None,
+        strength: float | None = None,
+        on_progress: Callable[[str], None] | None = None,
+    ) -> predictions.Predictions:
+        """Run the result so far on each file of a folder, each row of a table, or each prompt or file of a list.
+
+        The outputs are returned, and written to the new file `to`: .csv, .tsv, .jsonl, or for speech .srt. By default
+        that is a CSV in the run's folder. `columns` and `encoding` say how to read the inputs, as they do for data.
+        """
+        settings = {"columns": columns, "encoding": encoding, "strength": strength}
+        return predictions.predict(self.folder, self._free_hardware(), inputs, to, settings, on_progress)
+
+    def _sample(
+        self, inputs: Sequence[str | os.PathLike], on_progress: Callable[[str], None], strength: float | None = None
+    ) -> Samples:
         client.chatter.close()
-        asked = [str(one) for one in inputs]
+        arguments = {"asked": [str(one) for one in inputs], "strength": STRENGTH.read("strength", strength)}
         answers = client.ask_once(
-            "sample", on_progress=on_progress, folder=self.folder, asked=asked, hardware=self._free_hardware()
+            "sample", on_progress=on_progress, folder=self.folder, hardware=self._free_hardware(), **arguments
         )
         return Samples(Sample(**answer) for answer in answers)
 
-    def _chat(self, messages: list[dict[str, str]]) -> str:
+    def _chat(self, messages: list[dict[str, str]], strength: float | None = None) -> str:
         """Return the model's next answer. With no messages the chat is over, and the model's memory is freed."""
         if not messages:
             client.chatter.close()
             return ""
-        conversation = json.dumps(messages)
-        return client.chatter.ask("chat", folder=self.folder, conversation=conversation, hardware=self._free_hardware())
+        arguments = {"conversation": json.dumps(messages), "strength": STRENGTH.read("strength", strength)}
+        return client.chatter.ask("chat", folder=self.folder, hardware=self._free_hardware(), **arguments)
 
     def _free_hardware(self) -> hardware.Hardware:
         """Return this machine, or raise while the run is using it."""
@@ -259,7 +283,8 @@ class Run(RunRecord):
         if extracts_adapter and self.status != "running":  # Validating the adapter needs the device.
             client.chatter.close()
             arguments["hardware"] = self._free_hardware()
-        path = Path(client.ask_once("export", folder=self.folder, to=target, **arguments))
+        notify = functools.partial(print, file=sys.stderr)
+        path = Path(client.ask_once("export", on_progress=notify, folder=self.folder, to=target, **arguments))
         if extracts_adapter:
             unmeasured = "What the adapter keeps is not measured: that needs the run's data, and the run to have ended."
             print(read_record(Extraction, path / Extraction.NAME) or unmeasured, file=sys.stderr)
