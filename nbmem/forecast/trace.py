@@ -107,6 +107,9 @@ class Tracer:
     is_unwanted: Callable[[], bool] = lambda: False  # Asked before each dry run, so that a search can be dropped.
     _known: dict[Any, Any] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        self.family.task.expect(self.data.training)
+
     def remember(self, key: Hashable, find: Callable[[], T]) -> T:
         """Return what `find` returns. It is called only the first time that this key is asked for."""
         if key not in self._known:

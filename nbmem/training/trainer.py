@@ -163,7 +163,7 @@ class Trainer(ExitStack):
         return batch
 
     def _set_training(self) -> None:
-        self.model.train()
+        self.model.train(self.family.task.uses_dropout)
         for module in self._always_in_eval_mode:
             module.eval()
 
