@@ -12,6 +12,7 @@ from nbmem.data.split import hold_out, without_leaks
 from nbmem.errors import InputError
 from nbmem.list_digest import digest_of_list
 from nbmem.models import drive_copies
+from nbmem.models.general_data import read_general
 from nbmem.models.reading import read_data
 from nbmem.recipe import Recipe
 from nbmem.runs.stored_plan import DATA_RULES
@@ -56,6 +57,7 @@ class Dataset:
     notices: list[str] = field(default_factory=list)
     is_held_out: bool = False  # Whether nbmem chose the validation examples, and not the user.
     data_rules: int = DATA_RULES  # The version of the rules that it was read and split by.
+    general: list[Example] = field(default_factory=list)  # From `replay_data`, shuffled.
 
     @classmethod
     def read(cls, recipe: Recipe, is_legacy: bool = False, data_rules: int = DATA_RULES) -> "Dataset":
@@ -81,9 +83,9 @@ class Dataset:
             notices.append(NOTHING_TO_VALIDATE_ON)
         # Repeats come after the split, so that no example is on both sides of it.
         training = [example for example in training for _ in range(example.repeats)] + listing.prior
-        return cls(
-            training, validation, _distinct(skipped), _distinct(notices), is_held_out=not given, data_rules=data_rules
-        )
+        general = read_general(recipe)
+        notices = _distinct(notices + general.notices)
+        return cls(training, validation, _distinct(skipped), notices, not given, data_rules, general.examples)
 
     @property
     def to_sample_from(self) -> list[Example]:
@@ -102,9 +104,14 @@ class Dataset:
         """Return the same kind of digest of the validation examples."""
         return _fingerprint(self.validation)
 
+    def general_fingerprint(self) -> str:
+        """Return the same kind of digest of the examples in `replay_data`."""
+        return _fingerprint(self.general)
+
     def files(self) -> set[Path]:
         """Return the files and folders that the examples are in."""
-        return {Path(file) for file in {file for example in self.training + self.validation for file in example.files}}
+        examples = self.training + self.validation + self.general
+        return {Path(file) for file in {file for example in examples for file in example.files}}
 
     def files_on_drive(self) -> list[Path]:
         """Return those of the examples' files that are on Google Drive."""

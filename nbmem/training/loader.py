@@ -14,6 +14,7 @@ from nbmem.memory.process_group import ALONE, ProcessGroup
 from nbmem.memory.torch_compat import on_host
 from nbmem.models.family import Family
 from nbmem.models.model import Tensors
+from nbmem.models.replay import Recording
 from nbmem.models.task import Encoder
 from nbmem.recipe import Decided
 from nbmem.seeds import seed_for
@@ -58,6 +59,12 @@ class Collator:
         seeds = [seed_for(*example.seed_key) for example in examples]
         return self._batch(examples, seeds, training=False)
 
+    def for_replay(self, recordings: Sequence[Recording]) -> Tensors:
+        """Return a batch of a general set's rows."""
+        with on_host():
+            rows = [tensors | (self._encoder_inputs(example) if example else {}) for tensors, example in recordings]
+            return self._stack_rows(rows)
+
     def padded_alike(self, batch: Tensors, ranks: ProcessGroup) -> Tensors:
         """Pad a rank's share as one process would pad the whole batch. Padding leaks into some models' outputs."""
         if not ranks.are_real:
@@ -69,14 +76,22 @@ class Collator:
     def _batch(self, examples: Sequence[Example], seeds: list[int], training: bool) -> Tensors:
         with on_host():
             rows = [self._row(example, seed, training) for example, seed in zip(examples, seeds, strict=True)]
-            batch = {}
-            for name in rows[0]:
-                tensors = [row[name] for row in rows]
-                batch[name] = self._stack(name, tensors, [tensor.shape for tensor in tensors])
-            return batch
+            return self._stack_rows(rows)
+
+    def _stack_rows(self, rows: Sequence[Tensors]) -> Tensors:
+        batch = {}
+        for name in rows[0]:
+            tensors = [row[name] for row in rows]
+            batch[name] = self._stack(name, tensors, [tensor.shape for tensor in tensors])
+        return batch
 
     def _row(self, example: Example, seed: int, training: bool) -> Tensors:
-        row = dict(self._task.inputs(example, torch.Generator().manual_seed(seed), training))
+        row = self._task.inputs(example, torch.Generator().manual_seed(seed), training)
+        return row | self._encoder_inputs(example)
+
+    def _encoder_inputs(self, example: Example) -> Tensors:
+        """Return each encoder's outputs for an example if they are cached, and else its inputs."""
+        row: Tensors = {}
         for index, (encoder, cache) in enumerate(self._encoders):
             if not applies(encoder, example):
                 continue

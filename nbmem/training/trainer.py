@@ -6,7 +6,7 @@ The forecast runs this same step on tensors that hold no data.
 import contextlib
 import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
@@ -27,6 +27,8 @@ from nbmem.training.encoding import Progress
 from nbmem.training.engines.whole import Engine
 from nbmem.training.loader import Collator, split
 from nbmem.training.validation import Validation, validate
+
+Loss = Callable[[Tensors], tuple[Tensor, Tensor]]  # Gives the sum and the count of a batch that is on the device.
 
 
 class _ResidentEncoder(NamedTuple):
@@ -62,6 +64,7 @@ class Trainer(ExitStack):
         self.collator = collator
         self.device = device.place
         self.batch_size = plan.recipe.micro_batch_size
+        self.ranks = device.ranks
         self._device = device
 
         read = reader(family.model.network(), model, self.recipe, device, saved)
@@ -97,17 +100,33 @@ class Trainer(ExitStack):
             resident[index] = _ResidentEncoder(encoder, module, engine)
         return resident
 
+    @property
+    def runs_unshared_work(self) -> bool:
+        """Whether this rank runs the model for work that is done only once. With shards, every rank has to."""
+        return self.ranks.is_main or self.engine.in_lockstep
+
     # Training.
 
     def train_step(self, step: int, batch: Tensors, lr: float, *, is_filler: bool = False) -> Tensor:
-        """Update the weights on this rank's share of a batch, and return the mean loss of the whole batch.
+        """Update the weights on this rank's share of a batch, and return the mean loss of the whole batch."""
+        seed = seed_for(self.recipe.seed, "step", step)
+        return self._update(batch, functools.partial(self.loss, seed=seed), seed, lr, is_filler)
+
+    def replay_step(self, step: int, batch: Tensors, lr: float, *, is_filler: bool = False) -> Tensor:
+        """Do the same for a batch of general rows, which follows the step, and return their mean KL from the base."""
+        assert self.family.replay
+        loss = functools.partial(self.family.replay.loss, self.model)
+        with self.engine.updater.replaying():
+            return self._update(batch, loss, seed_for(self.recipe.seed, "replay", step), lr, is_filler)
+
+    def _update(self, batch: Tensors, loss: Loss, seed: int, lr: float, is_filler: bool) -> Tensor:
+        """Take one update against a loss, and return that loss's mean.
 
         All ranks must run the same number of forward and backward passes. So a rank with fewer micro-batches repeats
         some, and multiplies their loss by zero. With `is_filler`, it does that to all of them.
         """
         updater = self.engine.updater
-        ranks = self._device.ranks
-        seed = seed_for(self.recipe.seed, "step", step)
+        ranks = self.ranks
         self._seed_dropout(seed)
         updater.lr = lr
 
@@ -117,7 +136,7 @@ class Trainer(ExitStack):
         for index in range(passes):
             micro_batch = micro_batches[index % len(micro_batches)]
             with self.engine.forward_pass():
-                loss_sum, count = self.engine.run(functools.partial(self._loss_of_host_batch, micro_batch, seed))
+                loss_sum, count = self.engine.run(functools.partial(self._loss_of_host_batch, loss, micro_batch))
             if is_filler or index >= len(micro_batches):
                 loss_sum = loss_sum * 0
                 count = count * 0
@@ -137,13 +156,13 @@ class Trainer(ExitStack):
         return totals[0] / totals[1].clamp(min=1)
 
     def _seed_dropout(self, seed: int) -> None:
-        rank = self._device.ranks.index
+        rank = self.ranks.index
         torch.manual_seed(seed_for(seed, rank) if rank else seed)  # Each rank has its own dropout masks.
         if self._device.is_cuda:
             torch.default_generator.manual_seed(seed)  # LayerDrop draws on the host, and ranks must skip alike.
 
-    def _loss_of_host_batch(self, host_batch: Tensors, seed: int) -> tuple[Tensor, Tensor]:
-        return self.loss(self.on_device(host_batch), seed)
+    def _loss_of_host_batch(self, loss: Loss, host_batch: Tensors) -> tuple[Tensor, Tensor]:
+        return loss(self.on_device(host_batch))
 
     def loss(self, batch: Tensors, seed: int = 0) -> tuple[Tensor, Tensor]:
         """Return the task's loss on a batch that is on the device, as a sum and a count."""
@@ -182,7 +201,7 @@ class Trainer(ExitStack):
 
     def validate(self, examples: Sequence[Example], *, scored: bool, progress: Progress) -> Validation:
         """Return the mean loss on these examples, and with `scored` the task's other metrics too."""
-        return validate(self, examples, answered=None if scored else 0, progress=progress, ranks=self._device.ranks)
+        return validate(self, examples, answered=None if scored else 0, progress=progress, ranks=self.ranks)
 
     def batch(self, examples: Sequence[Example]) -> Tensors:
         """Return these examples as a batch on the device, encoded, and with the same noise at every call."""

@@ -60,12 +60,17 @@ class EncoderLayer(WhisperEncoderLayer):
 
 
 class VocabularyHead(nn.Linear):
-    """The output layer. Given labels it returns each token's loss, so that logits can be made a few rows at a time."""
+    """The output layer. Given labels it returns each token's loss, so that logits can be made a few rows at a time.
+
+    With one more dimension, `labels` has several for each token, and each gets its loss.
+    """
 
     def forward(self, hidden: Tensor, labels: Tensor | None = None) -> Tensor:
         logits = super().forward(hidden)
         if labels is None:
             return logits
+        if labels.dim() == logits.dim():
+            return -logits.log_softmax(-1, dtype=torch.float32).gather(-1, labels)
         losses = F.cross_entropy(logits.flatten(0, -2).float(), labels.flatten(), reduction="none")
         return losses.view(labels.shape)
 

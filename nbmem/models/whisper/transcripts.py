@@ -14,6 +14,7 @@ from nbmem.data.source import DataSource
 from nbmem.models.whisper.languages import LANGUAGES, TASKS, language_code, task_name
 
 MOST_TOKENS = 448
+WINDOW_S = 30.0
 _CONTROL_TOKEN = re.compile(r"<\|([^|<>]*)\|>")
 _TIMED_TEXT = re.compile(r"<\|(\d+(?:\.\d+)?)\|>(.+?)<\|(\d+(?:\.\d+)?)\|>\s*", re.DOTALL)
 # Control tokens that tell nothing new, because the labels get them anyway where they belong.
@@ -22,7 +23,7 @@ _IMPLIED_TOKENS = ("startoftranscript", "notimestamps", "nospeech", "nocaptions"
 
 def read_clips(data: DataSource, options: Mapping[str, Any]) -> Listing:
     """List the clips that Whisper can take. A clip's language and task are in Whisper's spelling, or empty."""
-    listing = read_audio(data, min_s=0.1, max_s=30.0, keep_silent=True)
+    listing = read_audio(data, min_s=0.1, max_s=WINDOW_S, keep_silent=True)
     kept = replace(listing, examples=[])
     for clip in cast(list[Clip], listing.examples):
         try:
