@@ -73,6 +73,13 @@ class FamilySpec:
     read_replay_data: Callable[[DataSource], Listing] | None = None
     # Whether the base can write its own general inputs, so that replay needs no `replay_data`.
     writes_replay_data: bool = False
+    # The same family with further options or another reader, for the models whose config.json `takes_variant` accepts.
+    variant: "FamilySpec | None" = None
+    takes_variant: Callable[[Mapping[str, Any]], bool] = lambda _: False
+
+    def for_entry(self, entry: ModelSpec) -> "FamilySpec":
+        """Return this family as it is for one of its catalog models."""
+        return self.variant if self.variant and self.takes_variant(entry.configs["config.json"]) else self
 
     def read_options(self, given: Mapping[str, Any]) -> dict[str, Any]:
         """Return every option of the family, checked, with its default where it is not given."""
@@ -92,12 +99,13 @@ def families() -> dict[str, FamilySpec]:
 
 def models() -> dict[str, tuple[FamilySpec, ModelSpec]]:
     """Return every model of the catalog with its family, by the model's name."""
-    return {model.name: (family, model) for family in families().values() for model in family.models}
+    return {one.name: (family.for_entry(one), one) for family in families().values() for one in family.models}
 
 
 def all_options() -> dict[str, Setting]:
     """Return the options of all families, by their names."""
-    return {name: option for family in families().values() for name, option in family.options.items()}
+    variants = [family.variant for family in families().values() if family.variant]
+    return {name: option for family in [*variants, *families().values()] for name, option in family.options.items()}
 
 
 def split_revision(model: str) -> tuple[str, str | None]:
@@ -191,7 +199,7 @@ def _recognise(source: Source) -> FamilySpec:
     """Return the family of the model in a folder or a repository."""
     for family in families().values():
         if family.recognises(source):
-            return family
+            return family.variant if family.variant and family.takes_variant(source.config("config.json")) else family
     titles = ", ".join(family.title for family in families().values())
     found = f"no model of a family that nbmem knows ({titles})"
     architectures = source.config("config.json").get("architectures")
