@@ -8,6 +8,7 @@ from typing import Any
 from nbmem.data.cells import BadRow, clean
 from nbmem.data.conversations import PICTURE_MARK, USER, Conversation, Turn
 from nbmem.data.examples import Example
+from nbmem.data.illustrated import pictures_of
 from nbmem.data.inputs import Input
 from nbmem.data.messages import read_prompt
 from nbmem.errors import InputError
@@ -55,7 +56,10 @@ class TextSampler(Sampler):
 
     def sample(self, trainer: LoadedModel, requests: Sequence[Request], stem: Path) -> list[Sample]:
         answers = answer_together(trainer, self._processor, requests)
-        return [Sample(request.text, answer) for request, answer in zip(requests, answers, strict=True)]
+        return [
+            Sample(request.text, answer, pictures=pictures_of(request.turns))
+            for request, answer in zip(requests, answers, strict=True)
+        ]
 
     def predictor(self, examples: Sequence[Example]) -> Predictor:
         """Allow answers of twice the data's longest, within what the model could have been trained on."""
@@ -106,7 +110,7 @@ class TextPredictor(Predictor):
             text = turns[first].text if PICTURE_MARK in turns[first].text else PICTURE_MARK + turns[first].text
             turns[first] = turns[first]._replace(text=text, pictures=(one.file,))
         asked = self._processor.with_usual_tools(tuple(turns)) if self._processor.traits.chats else ()
-        return [Request("", turns[-1].text, turns=asked, answer_tokens=self._answer_tokens)]
+        return [Request("", turns[-1].shown, turns=asked, answer_tokens=self._answer_tokens)]
 
     def predict(self, trainer: LoadedModel, requests: Sequence[Request], stem: Path) -> list[Prediction]:
         batch_tokens = trainer.batch_size * PREDICTED_ROW_TOKENS
@@ -128,7 +132,7 @@ def split_example(example: Example, answer_tokens: int) -> tuple[Request, str]:
             answers = answers[answers.index(example.part) :][: len(example.spans)]
         at = next((at for at in answers if turns[at].calls), answers[0])
         expected = turns[at] if turns[at].calls else None
-        request = Request("", turns[at - 1].text, turns=turns[:at], answer_tokens=answer_tokens, expected=expected)
+        request = Request("", turns[at - 1].shown, turns=turns[:at], answer_tokens=answer_tokens, expected=expected)
         return request, turns[at].shown
     text = example.decoded() if isinstance(example, Tokenized) else example.text
     opening = text[:OPENING_CHARACTERS].rsplit(" ", 1)[0]
