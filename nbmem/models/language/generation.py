@@ -110,12 +110,9 @@ def _answer_batch(trainer: LoadedModel, processor: TextProcessor, batch: Sequenc
     most_tokens = max(prompt.answer_tokens for prompt in batch)
     settings = GenerationConfig(max_new_tokens=most_tokens, eos_token_id=stop_ids, pad_token_id=pad_id, use_cache=True)
     network: Any = trainer.model
-    written = network.generate(
-        torch.tensor(ids, device=trainer.device),
-        settings,
-        attention_mask=torch.tensor(mask, device=trainer.device),
-        synced_gpus=False,
-    )
+    input_ids, attention_mask = (torch.tensor(values, device=trainer.device) for values in (ids, mask))
+    with processor.generation_inputs(trainer, [prompt.request.turns for prompt in batch], input_ids) as further:
+        written = network.generate(input_ids, settings, attention_mask=attention_mask, synced_gpus=False, **further)
     rows = written[:, width:].tolist()
     answers = []
     for prompt, row in zip(batch, rows, strict=True):
