@@ -112,6 +112,14 @@ class Architecture:
         of_text = network.get_decoder(), network.get_output_embeddings()
         return _parts_beside(network, [name_of(module, network) for module in of_text])
 
+    @functools.cached_property
+    def text_parameters(self) -> int:
+        """How many parameters the model has without its towers."""
+        network = self.skeleton
+        return network.num_parameters() - sum(
+            weight.numel() for name in self.towers for weight in network.get_submodule(name).parameters()
+        )
+
     def name_in_network(self, key: str, names: Collection[str]) -> str:
         """Return the name that a file's tensor has in the network, whose tensors have these `names`."""
         for renaming in self._conversions:
