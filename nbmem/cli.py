@@ -133,7 +133,18 @@ def _build_parser() -> argparse.ArgumentParser:
         metavar="NAME",
         help=f"One of: {', '.join(METRICS)}. It may be repeated, and the first decides. By default it suits the data.",
     )
-    _with_run(add(_sample)).add_argument("inputs", nargs="*", metavar="INPUT", help="Files or prompts to try.")
+    sample = _with_run(add(_sample))
+    sample.add_argument("inputs", nargs="*", metavar="INPUT", help="Files or prompts to try, or a file of prompts.")
+    predict = _with_run(add(_predict))
+    predict.add_argument("inputs", metavar="INPUT", help="A folder, a table, a .txt file of prompts, or one file.")
+    predict.add_argument(
+        "--to",
+        metavar="FILE",
+        help="A new .csv, .tsv or .jsonl file. For speech also .srt, or a folder for an SRT file of each recording. "
+        "By default, a CSV in the run's folder.",
+    )
+    predict.add_argument("--columns", action="append", metavar="NAME=ROLE", help="The roles of a table's columns.")
+    predict.add_argument("--encoding", metavar="NAME", help="Of an input that is not Unicode. By default, detected.")
     add(_compare).add_argument("folders", nargs="+", metavar="DIR", help="The runs' folders.")
 
     formats = " ".join(f"{name}: {one.help}" for name, one in all_formats().items())
@@ -147,7 +158,7 @@ def _build_parser() -> argparse.ArgumentParser:
     merge.add_argument("--trained", required=True, metavar="PATH", help="An export as trained, delta or lora.")
     merge.add_argument("--to", required=True, metavar="PATH", help="A new path.")
     merge.add_argument("--format", default="model", help="model, or another format of `nbmem export`.")
-    for sub in (export, merge):
+    for sub in (sample, predict, export, merge):
         sub.add_argument("--strength", metavar="S", help=STRENGTH.help)
 
     upload = _with_run(add(_upload))
@@ -289,8 +300,15 @@ def _evaluate(arguments: argparse.Namespace) -> Result:
 
 def _sample(arguments: argparse.Namespace) -> Result:
     """Try a run's result so far."""
-    samples = Run(arguments.folder).sample(*arguments.inputs)
+    samples = Run(arguments.folder).sample(*arguments.inputs, strength=arguments.strength)
     return Result({"samples": [dataclasses.asdict(sample) for sample in samples]}, "\n".join(map(str, samples)))
+
+
+def _predict(arguments: argparse.Namespace) -> Result:
+    """Run a run's result on each file of a folder, or each row of a table."""
+    reading = {"columns": arguments.columns, "encoding": arguments.encoding}
+    predictions = Run(arguments.folder).predict(arguments.inputs, arguments.to, strength=arguments.strength, **reading)
+    return Result(predictions.to_dict(), repr(predictions))
 
 
 def _compare(arguments: argparse.Namespace) -> Result:

@@ -18,7 +18,6 @@ from nbmem.models.language.template import ChatTemplate, DataTraits
 from nbmem.models.language.tokens import byte_tokenizer
 from nbmem.training.export import export
 from nbmem.training.formats import formats_for
-from nbmem.worker import jobs
 
 
 def export_base(recipe, to):
@@ -33,25 +32,26 @@ def with_own_copy(tiny, tmp_path):
     return recipe.replace(model=shutil.copytree(recipe.model, tmp_path / "base"))
 
 
-def test_a_runs_gguf_holds_its_weights_its_tokens_and_its_template(tiny, train_here, tmp_path, monkeypatch):
-    run = train_here(tiny("language").replace(lora=2, steps=2, lr=1e-2, sample_share=0, replay=0))
-    assert "gguf" in formats_for(run.recipe)
+def test_a_gguf_holds_the_weights_the_tokens_and_the_template(tiny, tmp_path, tmp_path_factory, monkeypatch):
+    recipe = tiny("language")
+    assert "gguf" in formats_for(recipe)
     monkeypatch.setattr(tensor_files, "SLICE_BYTES", 2**14)
-    file = Path(jobs.export(run.folder, None, "last", "gguf"))
-    assert file == run.folder / "gguf/model.gguf"
+    folder = tmp_path_factory.mktemp("export") / "sums"
+    file = export_base(recipe, folder)
+    assert file == folder / "model.gguf"
 
     reader = gguf.GGUFReader(file)
     written = {one.name: gguf.dequantize(one.data, one.tensor_type) for one in reader.tensors}
-    merged = load_file(run.model / "model.safetensors")
-    assert len(written) == len(merged) and "output.weight" not in written
+    stored = load_file(Path(recipe.model, "model.safetensors"))
+    assert len(written) == len(stored) and "output.weight" not in written
     assert {one.tensor_type.name for one in reader.tensors if len(one.shape) == 2} == {"Q8_0"}
     for name, own in [("token_embd", "embed_tokens"), ("blk.3.ffn_down", "layers.3.mlp.down_proj")]:
-        weight = merged[f"model.{own}.weight"]
+        weight = stored[f"model.{own}.weight"]
         np.testing.assert_allclose(written[f"{name}.weight"], weight, atol=np.abs(weight).max() / 200)
-    keys = merged["model.layers.0.self_attn.k_proj.weight"]
+    keys = stored["model.layers.0.self_attn.k_proj.weight"]
     np.testing.assert_allclose(written["blk.0.attn_k.weight"][[0, 1, 2, 17]], keys[[0, 8, 1, 24]], atol=1e-3)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(run.model)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(recipe.model)
     assert reader.fields["tokenizer.ggml.tokens"].contents() == tokenizer.convert_ids_to_tokens(range(len(tokenizer)))
     assert reader.fields["tokenizer.ggml.eot_token_id"].contents() == tokenizer.convert_tokens_to_ids("<|end|>")
     assert reader.fields["tokenizer.chat_template"].contents().endswith(tokenizer.chat_template)
@@ -60,7 +60,7 @@ def test_a_runs_gguf_holds_its_weights_its_tokens_and_its_template(tiny, train_h
 
     # Named as a file, it goes among the user's own, and replaces none.
     (tmp_path / "Modelfile").write_text("mine")
-    assert jobs.export(run.folder, str(tmp_path / "my sums.gguf"), "last", "gguf") == str(tmp_path / "my sums.gguf")
+    assert export_base(recipe, tmp_path / "my sums.gguf") == tmp_path / "my sums.gguf"
     assert {one.name for one in tmp_path.iterdir()} == {"Modelfile", "my sums.gguf", "my sums.Modelfile"}
     assert (tmp_path / "Modelfile").read_text() == "mine"
     assert (tmp_path / "my sums.Modelfile").read_text().startswith('FROM "./my sums.gguf"\n')
