@@ -11,6 +11,7 @@ from nbmem.hardware import Hardware
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.dataset import Dataset
+from nbmem.models.general_data import check_replay
 from nbmem.models.reading import read_data
 from nbmem.recipe import (
     FROZEN_SETTINGS,
@@ -39,6 +40,7 @@ def check_settings(recipe: Recipe, hardware: Hardware) -> None:
     spec.check_options(spec.read_options(recipe.options))
     if spec.parameter_names and recipe.train != "all":
         check_patterns(recipe.train, spec.parameter_names(source), spec.splits)
+    check_replay(recipe, spec)
     check_precision(with_deepspeed_config(recipe), hardware)
 
 

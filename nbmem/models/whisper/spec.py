@@ -3,10 +3,11 @@
 from nbmem import settings as parse
 from nbmem.data import suffixes
 from nbmem.data.kinds import Kind
+from nbmem.data.unlabelled_audio import read_unlabelled_audio
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import ModelSpec, Source
 from nbmem.models.whisper.languages import TASKS, parse_language
-from nbmem.models.whisper.transcripts import read_clips
+from nbmem.models.whisper.transcripts import WINDOW_S, read_clips
 from nbmem.settings import Setting, Trait
 
 # For each size: the width, the layers on each side, the number of parameters, and the default learning rate.
@@ -83,6 +84,7 @@ SPEC = FamilySpec(
     tried_on="A sound file",
     tried_on_files=suffixes.AUDIO,
     read_data=read_clips,
+    read_replay_data=lambda source: read_unlabelled_audio(source, max_s=WINDOW_S),
     recognises=lambda source: source.config("config.json").get("model_type") == "whisper",
     models=(
         *(_model(size, *numbers) for size, numbers in _SIZES.items()),
