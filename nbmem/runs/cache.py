@@ -79,6 +79,12 @@ def note_use(run: RunFolder, paths: Iterable[Path] | None) -> None:
         write_text_atomically(record, json.dumps({"folder": str(run.path), "used": used}))
 
 
+def started_runs() -> list[Path]:
+    """Return the folders in which runs were started with this cache. Some may be gone by now."""
+    records = map(_read_json, sorted((places.cache_home() / USES).glob("*.json")))
+    return [Path(record["folder"]) for record in records if isinstance(record.get("folder"), str)]
+
+
 def entries() -> list[Entry]:
     """Return the entries that nbmem wrote, each with the runs that need it."""
     return [entry for entry, _ in _entries_with_files()]

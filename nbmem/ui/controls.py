@@ -1,7 +1,9 @@
 """Small widgets, made only of what ipywidgets 7 and 8 share and Colab shows."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+import threading
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from IPython.display import display
@@ -10,12 +12,18 @@ from ipywidgets import HTML, Button, HBox, VBox, Widget
 from nbmem.errors import InputError, RunError
 from nbmem.files import printable
 from nbmem.places import on_colab
-from nbmem.ui.elements import note, page, plain, quiet
+from nbmem.ui.elements import div, note, page, plain, quiet
+from nbmem.ui.redrawing import Latest
+from nbmem.ui.script import SCRIPT_HTML
 from nbmem.ui.style import PAGE_STYLE, ROOT_CLASSES, WIDGET_STYLE
 from nbmem.ui.wording import in_panel_words, label_of
 
 # Sets a setting or an option of the panel, given its name and its value as text.
 Setter = Callable[[str, str], None]
+ORPHANED = (
+    "The notebook's kernel has restarted or is out of reach, so these controls no longer work. After a restart, a run "
+    "that was training has saved a checkpoint and stopped. Run the cells up to this one again, to see it and go on."
+)
 
 
 def named(widget: Any, name: str) -> Any:
@@ -63,20 +71,40 @@ def read_from(box: Any) -> str:
     return exact_text if box.value == printable(exact_text) else box.value
 
 
-def fold(label: str, *children: Widget, tallest: str | None = None) -> VBox:
-    """Return a section that opens on a click. Colab stops showing an Accordion once any library has custom widgets."""
-    layout = {"display": "none"}
-    if tallest:
-        layout |= {"max_height": tallest, "overflow": "hidden auto"}
-    body = VBox(children, layout=layout)
+def fold(label: str, build: Callable[[], Sequence[Widget]]) -> VBox:
+    """Return a section that opens on a click. Colab stops showing an Accordion once any library has custom widgets.
+
+    `build` gives its content when it is first opened, because every widget slows a reload of the page.
+    """
+    body = VBox(layout={"display": "none"})
 
     def toggle() -> None:
+        if not body.children:
+            body.children = list(build())
         set_visible(body, not is_visible(body))
         arrow = "▾" if is_visible(body) else "▸"
         handle.description = f"{arrow} {label}"
 
     handle = named(button(f"▸ {label}", toggle), "fold")
     return VBox([handle, body])
+
+
+def replace_children(box: Any, children: Sequence[Widget]) -> None:
+    """Give a box new children, and close the old ones. Otherwise the kernel would keep them for good."""
+    old = box.children
+    box.children = list(children)
+    for child in old:
+        if child not in children:
+            _close(child)
+
+
+def _close(widget: Any) -> None:
+    for child in getattr(widget, "children", ()):
+        _close(child)
+    widget.close()
+    for name in ("layout", "style"):
+        if hasattr(widget, name):
+            getattr(widget, name).close()
 
 
 @contextlib.contextmanager
@@ -87,6 +115,31 @@ def reporting(message: HTML) -> Iterator[None]:
         yield
     except (InputError, RunError) as error:
         message.value = note(in_panel_words(error), "bad")
+
+
+class OneAtATime:
+    """Does slow jobs in the background, and drops a click that comes while one is at work."""
+
+    def __init__(self) -> None:
+        self._busy = threading.Lock()
+        self._busy_at: HTML | None = None
+
+    def do(self, job: Callable[[], None], message: HTML) -> None:
+        """Have the job done. `message` shows its error, or that another job is in the way."""
+        if not self._busy.acquire(blocking=False):
+            if message is not self._busy_at:  # Otherwise this is a double click.
+                message.value = note("The model is busy with something else. Press again when that has ended.")
+            return
+        self._busy_at = message
+
+        def work() -> None:
+            try:
+                with reporting(message):
+                    job()
+            finally:
+                self._busy.release()
+
+        Latest().do(work)
 
 
 class Choices:
@@ -100,18 +153,23 @@ class Choices:
         """Show the choices of this error. None, or an error without choices, clears the list."""
         if isinstance(error, InputError) and error.setting and label_of(error.setting):
             setting = error.setting
-            self.widget.children = [self._choice(setting, value, meaning) for value, meaning in error.choices.items()]
+            replace_children(self.widget, [self._choice(setting, *choice) for choice in error.choices.items()])
         else:
-            self.widget.children = ()
+            replace_children(self.widget, ())
 
     def _choice(self, setting: str, value: str, meaning: str) -> HBox:
         text = HTML(f"{plain(in_panel_words(meaning))} {quiet(f'{label_of(setting)}: {value}')}", layout={"flex": "1"})
         return row(button("Choose", lambda: self._set_value(setting, value)), text)
 
 
-def root(*children: Widget) -> VBox:
-    """Return the outermost box of an output, which carries the style sheet."""
-    box = VBox([named(HTML(PAGE_STYLE + WIDGET_STYLE), "unseen"), *children])
+def root(*children: Widget, in_place_of: "Still") -> VBox:
+    """Return the outermost box of an output, which carries the style sheet and the script.
+
+    It also carries the rule that hides its saved copy, so the copy shows exactly where the widgets do not.
+    """
+    hiding = f"<style>.nbmem-{in_place_of.name} {{ display: none; }}</style>"
+    unseen = named(HTML(PAGE_STYLE + WIDGET_STYLE + hiding + SCRIPT_HTML), "unseen")
+    box = VBox([unseen, named(HTML(note(ORPHANED, "warning")), "orphaned"), *children])
     for name in ROOT_CLASSES.split():
         box.add_class(name)
     return box
@@ -131,6 +189,7 @@ class Still:
     """An output of plain HTML. Unlike a widget, it is saved with the notebook and shows again without a kernel."""
 
     def __init__(self) -> None:
+        self.name = f"copy-{uuid.uuid4().hex[:8]}"
         self._html = ""
         self._outputs: list[Any] = []
 
@@ -147,4 +206,4 @@ class Still:
             output.update(self._bundle(), raw=True)
 
     def _bundle(self) -> dict[str, str]:
-        return {"text/html": page(self._html), "text/plain": ""}
+        return {"text/html": page(div(self.name, self._html)), "text/plain": ""}

@@ -5,15 +5,45 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from nbmem.metrics import metric_named
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import Sample
 from nbmem.ui import media
-from nbmem.ui.elements import bar, div, folded, gauge, heading, note, page, plain, quiet, sizes_legend, table, title
+from nbmem.ui.elements import (
+    bar,
+    div,
+    explanation,
+    folded,
+    gauge,
+    heading,
+    note,
+    page,
+    plain,
+    quiet,
+    sizes_legend,
+    table,
+    title,
+)
 from nbmem.ui.plots import Chart, draw_timeline
-from nbmem.ui.terminal import WORST_TITLE, shortened
+from nbmem.ui.terminal import shortened
 from nbmem.units import format_bytes, format_count, format_score, format_seconds
 
-METRIC_NAMES = {"loss": "Validation loss", "wer": "Word error rate", "cer": "Character error rate"}
+# What each metric means, for a reader who has not met it.
+_MEANINGS = {
+    "loss": "How surprised the model is by the right outputs.",
+    "wer": "Wrong, missing and extra words, over the words expected. Extra ones can take it past 100%.",
+    "cer": "Wrong, missing and extra characters, over those expected. Extra ones can take it past 100%.",
+    "exact": "The share of answers that equal the expected one.",
+    "json": "The share of the expected fields that are right.",
+    "chrf": "How much of their wording the answers share with the expected ones, up to 100.",
+    "preferred": "How often the chosen answer is ranked above the rejected one.",
+    "drift": "How far its predictions on general inputs have moved from the base model's.",
+}
+_BAR_HELP = (
+    "At the worst moment of a training step. The weights are the model itself. Gradients, the optimizer and "
+    "activations are what training keeps beside it."
+)
+_ANSWER_COLUMNS = {"label": "Expected", "before": "Base model", "after": "Result"}
 
 
 def estimate_html(estimate: Estimate) -> str:
@@ -28,7 +58,7 @@ def memory_title(estimate: Estimate | None) -> str:
     """Return the title for the memory that tensors take. Only on a known GPU is that called GPU memory."""
     if not estimate:
         return "Memory for training"
-    return "Memory for training, with no GPU" if "CPU" in estimate.hardware else "GPU memory"
+    return "Memory (no GPU)" if "CPU" in estimate.hardware else "GPU memory"
 
 
 def peak_html(estimate: Estimate, remark: str = "") -> str:
@@ -46,7 +76,7 @@ def peak_html(estimate: Estimate, remark: str = "") -> str:
 def verdict_html(estimate: Estimate) -> str:
     """Return whether the run fits: the bar, the verdict and any advice."""
     advice = [note(line, "warning") for line in estimate.advice if line != estimate.verdict]
-    caption = quiet("The bar shows the worst moment of a step.")
+    caption = explanation(_BAR_HELP)
     verdict = note(estimate.verdict, "good" if estimate.fits else "bad")
     return div("stack", f"<div>{peak_html(estimate)}{caption}</div>", verdict, *advice)
 
@@ -69,11 +99,12 @@ def costs_html(estimate: Estimate) -> str:
     return div("stack", div("row nbmem-pair", host, disk), table([(quiet(name), fact) for name, fact in facts.items()]))
 
 
-def step_html(estimate: Estimate, is_still: bool = False) -> str:
-    """Return the plot of memory through one step, and under it the forecast's details, folded."""
+def step_html(estimate: Estimate, is_still: bool = False, is_folded: bool = False) -> str:
+    """Return the plot of memory through one step, which `is_folded` hides too, and under it the folded details."""
     chart = ""
     if estimate.timeline:
-        chart = heading("Through one step") + Chart(draw_timeline, 6, 1.7, is_still=is_still).html(estimate)
+        plot = Chart(draw_timeline, 6, 1.7, is_still=is_still).html(estimate)
+        chart = folded("Memory through one step", plot) if is_folded else heading("Memory through one step") + plot
     phases = [(plain(phase), format_bytes(size)) for phase, size in estimate.phases.items()]
     details = [
         folded("Which parts train", table([_part_row(part) for part in estimate.parts], scrolls=True)),
@@ -82,7 +113,7 @@ def step_html(estimate: Estimate, is_still: bool = False) -> str:
     if estimate.reasons:
         reasons = [f"<div>{plain(reason)}</div>" for reason in estimate.reasons]
         details.append(folded("What nbmem chose, and why", div("stack", *reasons)))
-    return f"<div>{chart}</div><div>{''.join(details)}</div>"
+    return f"<div>{chart}{''.join(details)}</div>"
 
 
 def _part_row(part: Mapping[str, Any]) -> tuple[str, str]:
@@ -104,46 +135,63 @@ def samples_table(columns: Mapping[str, Sequence[Sample]]) -> str:
     """Return a table with a row for each input. Each column, under its title, answers the same inputs in order."""
     rows = [[quiet("Input"), *map(quiet, columns)]]
     for answers in zip(*columns.values(), strict=False):
-        asked = answers[0].input
-        name = Path(asked).name if os.path.exists(asked) else asked  # noqa: PTH110  A prompt may be no valid path.
-        rows.append([plain(name) + media.input_html(asked), *map(_sample_html, answers)])
+        first = answers[0]
+        rows.append([_input_html(first.input, first.pictures), *map(_sample_html, answers)])
     return table(rows)
+
+
+def _input_html(asked: str, files: Sequence[str] = ()) -> str:
+    """Return a prompt with the pictures that it shows, or a file by its name, to see or to hear."""
+    name = Path(asked).name if os.path.exists(asked) else asked  # noqa: PTH110  A prompt may be no valid path.
+    shown = dict.fromkeys([*files, asked])
+    return _text_html(name) + "".join(map(media.input_html, shown))
+
+
+def _text_html(text: str) -> str:
+    return div("said", plain(shortened(text)))
 
 
 def _sample_html(sample: Sample) -> str:
     return media.file_html(Path(sample.file)) if sample.file else div("said", plain(sample.text))
 
 
+def answers_table(answers: Sequence[Mapping[str, Any]]) -> str:
+    """Return a row for each input: its expected answer if it has one, the base model's and the result's."""
+    columns = {key: name for key, name in _ANSWER_COLUMNS.items() if key in answers[0]}
+    rows = [[quiet("Input"), *map(quiet, columns.values())]]
+    for answer in answers:
+        files = [answer["file"]] if answer.get("file") else []
+        rows.append([_input_html(answer["input"], files), *(_text_html(answer[key]) for key in columns)])
+    return table(rows)
+
+
 def worst_table(worst: Sequence[Mapping[str, Any]]) -> str:
     """Return the worst validation examples, each with its label and the model's output."""
-
-    def text_html(text: str) -> str:
-        return div("said", plain(shortened(text)))
-
-    titles = "Example", "Its label", "The model's output", METRIC_NAMES[worst[0]["metric"]]
-    rows = [[quiet(title) for title in titles]]
+    titles = "Input", "Expected", "Result", metric_named(worst[0]["metric"]).title
+    rows = [[quiet(name) for name in titles]]
     for example in worst:
-        is_text = example["metric"] == "loss"  # Any other input is a file.
-        asked = text_html(example["input"]) if is_text else media.input_html(example["input"])
+        asked = _input_html(example["input"], example.get("pictures", ()))
+        if example["place"] != example["input"]:
+            asked += quiet(Path(example["place"]).name)
         score = format_score(example["metric"], example["value"])
-        rows.append([plain(example["place"]) + asked, text_html(example["label"]), text_html(example["output"]), score])
-    return heading(WORST_TITLE) + table(rows)
+        rows.append([asked, _text_html(example["label"]), _text_html(example["output"]), score])
+    return table(rows)
 
 
 def metrics_table(columns: Mapping[str, Mapping[str, float]], examples: Sequence[int | None] = ()) -> str:
-    """Return a row for each metric of the first column.
+    """Return a row for each metric of the first column, with what it means.
 
-    `examples` gives, for each column, the number of examples that its error rates were measured on.
+    `examples` gives, for each column, the number of examples whose outputs were scored.
     """
-    rows = [["", *map(quiet, columns)]]
-    first_column = next(iter(columns.values()))
-    for name in first_column:
+    rows = [["", *map(quiet, columns), ""]]
+    for metric in map(metric_named, next(iter(columns.values()))):
         cells = [
-            f"<b>{format_score(name, scores[name])}</b>" if name in scores else quiet("measured at the end")
+            f"<b>{metric.format(scores[metric.name])}</b>" if metric.name in scores else quiet("measured at the end")
             for scores in columns.values()
         ]
-        rows.append([plain(METRIC_NAMES.get(name, name)), *cells])
-    if any(examples):
-        counts = [quiet(f"{count:,}") if count else "" for count in examples]
-        rows.append([quiet("Examples behind the error rates"), *counts])
+        better = "Higher is better." if metric.higher_is_better else "Lower is better."
+        meaning = f"{_MEANINGS.get(metric.name, '')} {better}".strip()
+        rows.append([plain(metric.title), *cells, explanation(meaning)])
+    if len(set(filter(None, examples))) > 1:
+        rows.append([quiet("Outputs scored"), *(quiet(f"{count:,}") if count else "" for count in examples), ""])
     return table(rows)

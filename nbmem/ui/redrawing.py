@@ -8,6 +8,8 @@ import threading
 import time
 from collections.abc import Callable
 
+from IPython import get_ipython
+
 from nbmem.errors import InputError
 from nbmem.places import in_notebook, on_colab
 
@@ -15,20 +17,30 @@ _polling: list[threading.Event] = []  # Setting one ends the thread of an earlie
 
 
 def every(seconds: float, look: Callable[[], None]) -> None:
-    """Call `look` every so many seconds on a thread, until this is called again. On Colab it does nothing."""
-    if on_colab() or not in_notebook():
+    """Call `look` every so many seconds on a thread, until this is called again. On Colab it follows each cell."""
+    if not in_notebook():
         return
     while _polling:
         _polling.pop().set()
     replaced = threading.Event()
     _polling.append(replaced)
 
+    def look_once() -> None:
+        with contextlib.suppress(OSError, InputError):  # Files come and go.
+            look()
+
     def keep_looking() -> None:
         while not replaced.wait(seconds):
-            with contextlib.suppress(OSError, InputError):  # Files come and go.
-                look()
+            look_once()
 
-    threading.Thread(target=keep_looking, name="nbmem", daemon=True).start()
+    def after_a_cell(_result: object) -> None:
+        if not replaced.is_set():
+            look_once()
+
+    if on_colab():
+        get_ipython().events.register("post_run_cell", after_a_cell)
+    else:
+        threading.Thread(target=keep_looking, name="nbmem", daemon=True).start()
 
 
 class Latest:

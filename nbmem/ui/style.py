@@ -85,6 +85,11 @@ WIDGET_STYLE = """<style>
 /* The buttons for uploads work only where the page runs nbmem's script. Elsewhere a sentence takes their place. */
 .nbmem .nbmem-with-script, .nbmem-scripted .nbmem .nbmem-without-script { display: none; }
 .nbmem-scripted .nbmem .nbmem-with-script { display: flex; gap: 12px; }
+.nbmem-while-waiting, .nbmem-while-sending, [data-sending] .nbmem-unless-sending { display: none; }
+[data-waiting] .nbmem-while-waiting, [data-sending] .nbmem-while-sending { display: block; }
+.nbmem-scripted .nbmem-uploader:not([data-waiting]) .nbmem-remarks, .nbmem .nbmem-receipt:has([data-piece]:empty) {
+  display: none; }
+.nbmem [data-sending] .nbmem-with-script { opacity: .4; }
 /* Jupyter gives a widget this class once its kernel is gone. */
 .nbmem .widget-html.nbmem-orphaned { display: none; }
 .nbmem.jupyter-widgets-disconnected > .widget-html.nbmem-orphaned { display: flex; order: -9; }

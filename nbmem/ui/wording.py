@@ -11,12 +11,15 @@ from nbmem.recipe import SETTINGS
 
 # The panel's words for each command, keyed by the command's first words. The first match wins.
 _BUTTONS = {
-    "force": "“Ignore the forecast”",
+    "force": "“Start anyway”",
     "nbmem sample": "“Try the model”",
-    "nbmem resume": "“Resume”",
+    "nbmem resume": "“Resume this run”",
     "nbmem data": "The preview",
-    "nbmem export --save best": "“Export” with “the best checkpoint”",
-    "nbmem export --format delta": "“Export” with “a delta”",
+    "nbmem evaluate": "“Evaluate”",
+    "nbmem predict": "“Predict”",
+    "nbmem export --save best": "“Export”, from “the best checkpoint”,",
+    "nbmem export --format delta": "“Export” as “delta”",
+    "nbmem export --strength": "“Strength”",
     "nbmem export": "“Export”",
 }
 

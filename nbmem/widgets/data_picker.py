@@ -1,120 +1,125 @@
-"""Ways to name the data without typing its path: uploading it, and choosing it from a folder's list or from Drive.
+"""Ways to name the data without typing its path: uploading it, and choosing it from a folder's list or from Drive."""
 
-The list is not ipyfilechooser's, which writes a file's name into its HTML unescaped, and cannot show one that is not
-UTF-8.
-"""
-
-import itertools
-import os
 from collections.abc import Callable
-from pathlib import Path, PureWindowsPath
-from typing import Any
+from pathlib import Path
 
-from ipywidgets import HTML, FileUpload, Select, VBox
+from ipywidgets import HTML, SelectMultiple, VBox
 
 from nbmem import places
-from nbmem.data.files import visible
-from nbmem.files import printable, writing_to
-from nbmem.ui.controls import button, is_visible, named, reporting, row, set_visible
-from nbmem.ui.elements import div, plain
+from nbmem.data import suffixes
+from nbmem.errors import InputError
+from nbmem.ui.controls import button, named, reporting, row, set_visible
+from nbmem.ui.elements import heading, note, quiet
+from nbmem.ui.file_browser import FileBrowser
+from nbmem.ui.paths import nearby
+from nbmem.ui.uploader import Uploader
+from nbmem.units import counted, format_bytes
+from nbmem.widgets.run_folders import all_runs, data_paths
+from nbmem.widgets.uploads import UploadFolder
 
-_DATA_FILES = (".zip", ".csv", ".tsv", ".psv", ".jsonl", ".ndjson", ".json", ".parquet", ".xlsx", ".list", ".scp")
+DATA_FILES = (".zip", *suffixes.TABLES, ".txt", ".list", ".scp")
 _MOST_LISTED = 500
-_UP = "⬆ the folder above"
-_HELP = "Upload files or a zip of up to 10 MB. Put more in a folder, with the notebook's file browser or on Drive."
+_MOST_ROWS = 4
 
 
 class DataPicker:
-    """The buttons under the panel's `data` box. `choose` is called with the path that the user picks."""
+    """The buttons under the panel's `data` box, and the list of uploads. `choose` is called with the data's path."""
 
     def __init__(self, choose: Callable[[str], None]) -> None:
         self._choose = choose
-        self._folder = Path.cwd()  # The one that the list shows.
-        self._listed: list[Path] = []  # What each line of the list stands for.
-        self._uploads: Path | None = None
+        self._data = ""
+        self._uploads: UploadFolder | None = None
+        self._listed_state: object = None
 
-        self._upload = named(FileUpload(multiple=True, description="Upload"), "upload")
-        self._upload.observe(lambda _: self._keep_uploads(), "value")
-        ways = [self._upload, button("Choose a folder", self._toggle_browser)]
+        self._browser = FileBrowser(choose, DATA_FILES)
+        ways = [button("Choose a file or folder", self._browser.toggle)]
         if places.on_colab():
             ways.append(button("Choose on Drive", self._browse_drive))
-
-        self._list = named(Select(rows=6, layout={"width": "100%"}), "folders")
-        self._list.observe(lambda _: self._open_selected(), "index")
-        self._place = HTML()
-        use = button("Use this folder", lambda: self._use(self._folder), button_style="primary")
-        self._browser = VBox([row(use, self._place), self._list], layout={"display": "none"})
-
         self._message = named(HTML(), "picked")
-        self.widget = VBox([row(*ways, HTML(div("help", plain(_HELP)))), self._browser, self._message])
+        self._title = HTML()
+        self._list = SelectMultiple(layout={"flex": "1", "width": "auto"})
+        removing = button("Remove the selected", lambda: self._remove(list(self._list.value)))
+        self._listing = named(
+            VBox([self._title, row(self._list, removing, button("Remove all", self._remove))]), "uploads"
+        )
+        uploader = Uploader(self._keep, *ways)
+        self.widget = named(VBox([uploader.widget, self._browser.widget, self._message, self._listing]), "data-picker")
 
-    def _keep_uploads(self) -> None:
-        """Write the uploaded files, and choose them. All go to one folder, so that a table can follow its clips."""
-        contents = _uploaded_files(self._upload.value)
-        if not contents:
+    def show(self, data: str) -> None:
+        """Follow the form's `data`. If that is an earlier upload, it is listed and can be changed."""
+        if data != self._data:
+            self._message.value = ""
+        self._data = data
+        self._uploads = UploadFolder.holding(data)
+        names = self._uploads.names() if self._uploads else []
+        set_visible(self._listing, names)
+        if not self._uploads:
             return
-        folder = self._uploads or first_free(lambda number: Path("uploads", str(number)).absolute())
-        self._uploads = folder
-        with reporting(self._message), writing_to(folder):
-            folder.mkdir(parents=True, exist_ok=True)
-            for name, content in contents.items():
-                (folder / name).write_bytes(content)
-            names = list(contents)
-            is_one_zip = len(names) == 1 and names[0].lower().endswith(".zip")
-            self._use(folder / names[0] if is_one_zip else folder)
+        sizes_bytes = {name: (self._uploads.path / name).stat().st_size for name in names}
+        if (data, sizes_bytes) == self._listed_state:
+            return
+        self._listed_state = data, sizes_bytes
+        # Tables come first: among hundreds of clips, they are what gets corrected.
+        names.sort(key=suffixes.is_media_name)
+        self._list.options = [(f"{name} · {format_bytes(sizes_bytes[name])}", name) for name in names[:_MOST_LISTED]]
+        self._list.rows = max(2, min(len(names), _MOST_ROWS))
+        total = f"{counted(len(names), 'file')} uploaded, {format_bytes(sum(sizes_bytes.values()))}"
+        self._title.value = heading(total, quiet(self._use_text(names)))
 
-    def _toggle_browser(self) -> None:
-        if is_visible(self._browser):
-            set_visible(self._browser, False)
-        else:
-            self._browse(self._folder)
+    def _use_text(self, names: list[str]) -> str:
+        """Say which of the uploads are the data."""
+        if len(names) > 1 and Path(self._data).is_file():
+            return f"Only {Path(self._data).name} is used."
+        if len(names) > 1 and any(map(_is_zip, names)):
+            return "A zip is used only on its own. To use one, remove the other files."
+        return "All are used. To replace one, upload it again under the same name."
+
+    def _keep(self, arrived: Path, names: list[str]) -> None:
+        """Add an upload to those before it, so that a table can follow its clips, and make that the data."""
+        uploads = self._uploads or UploadFolder.new()
+        _require_unused(uploads)
+        targets = uploads.places_for(names)
+        replaced = set(targets.values()) & set(uploads.names())
+        uploads.add(arrived, targets)
+        is_one_zip = len(names) == 1 and _is_zip(names[0])
+        self._choose(nearby(uploads.path / targets[names[0]] if is_one_zip else uploads.path))
+        what = min(replaced) if len(replaced) == 1 else counted(len(replaced), "file")
+        self._message.value = note(f"Replaced {what}.") if replaced else ""
+
+    def _remove(self, names: list[str] | None = None) -> None:
+        """Remove these uploads, or all of them."""
+        uploads = self._uploads
+        with reporting(self._message):
+            if not uploads:
+                return
+            if names == []:
+                raise InputError("Click a file in the list first.")
+            _require_unused(uploads)
+            uploads.remove(names or uploads.names())
+            left = uploads.names()
+            if not left:
+                self._choose("")
+            elif len(left) == 1 and _is_zip(left[0]):
+                self._choose(nearby(uploads.path / left[0]))
+            else:
+                self._choose(self._data if Path(self._data).exists() else nearby(uploads.path))
 
     def _browse_drive(self) -> None:
         with reporting(self._message):
             places.mount_for(places.DRIVE)
-            self._browse(places.DRIVE / "MyDrive")
-
-    def _browse(self, folder: Path) -> None:
-        """List a folder's own folders, and then its files that can be data."""
-        inside = [folder / name for name in visible(path.name for path in folder.glob("*"))]
-        folders = [path for path in inside if path.is_dir()]
-        files = [path for path in inside if path.suffix.lower() in _DATA_FILES]
-        shown = [*folders, *files][:_MOST_LISTED]
-        labels = [printable(f"{path.name}/" if path.is_dir() else path.name) for path in shown]
-
-        self._listed = []  # New options select their first, which must not count as the user's choice.
-        self._list.options = [_UP, *labels]
-        self._list.index = None
-        self._listed = [folder.parent, *shown]
-        self._folder = folder
-        self._place.value = plain(folder)
-        set_visible(self._browser, True)
-
-    def _open_selected(self) -> None:
-        if not self._listed or self._list.index is None:
-            return
-        path = self._listed[self._list.index]
-        if path.is_dir():
-            self._browse(path)
-        else:
-            self._use(path)
-
-    def _use(self, path: Path) -> None:
-        set_visible(self._browser, False)
-        self._choose(nearby(path))
+            self._browser.browse(places.DRIVE / "MyDrive")
 
 
-def _uploaded_files(value: Any) -> dict[str, bytes]:
-    """Return a FileUpload's contents by their bare names. Its value is a dict in ipywidgets 7, and a tuple in 8."""
-    files = value if isinstance(value, dict) else {file["name"]: file for file in value}
-    return {PureWindowsPath(name).name: file["content"] for name, file in files.items()}
+def _is_zip(name: str) -> bool:
+    return name.lower().endswith(".zip")
 
 
-def first_free(numbered: Callable[[int], Path]) -> Path:
-    """Return the first of the paths `numbered(1)`, `numbered(2)`... at which there is nothing yet."""
-    return next(path for path in map(numbered, itertools.count(1)) if not os.path.lexists(path))
-
-
-def nearby(path: Path) -> str:
-    """Return a path as short as it can be: relative, if it is inside the working directory."""
-    return os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+def _require_unused(uploads: UploadFolder) -> None:
+    """Raise if a run is reading these uploads at this moment."""
+    for folder, state in all_runs():
+        is_read = any(Path(path).absolute().is_relative_to(uploads.path) for path in data_paths(state.recipe))
+        if state.status == "running" and is_read:
+            raise InputError(
+                f"{nearby(folder)} is training on these uploads, so they were not changed. Stop it first, or empty "
+                "`data` to begin a new set of uploads."
+            )

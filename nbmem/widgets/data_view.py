@@ -1,9 +1,7 @@
 """The panel's preview of the data. Reading can take minutes, so it is done on a thread, and only when it must be."""
 
-import contextlib
 import threading
 import uuid
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from ipywidgets import HTML, VBox
@@ -21,13 +19,14 @@ from nbmem.ui.preview import preview_html
 from nbmem.ui.redrawing import Latest
 from nbmem.ui.wording import in_panel_words
 from nbmem.widgets.form import values_having
+from nbmem.widgets.run_folders import data_changed_at_ns
 
 
 class _Request(NamedTuple):
     """All that a reading of the data depends on."""
 
     settings: tuple[Any, ...]
-    changed_at_ns: list[int]
+    changed_at_ns: tuple[int, ...]
 
 
 class _Reading(NamedTuple):
@@ -37,6 +36,7 @@ class _Reading(NamedTuple):
     html: str
     name: str  # A fresh id for each reading, so that the forecaster knows when to reread. Empty if reading failed.
     error: InputError | None
+    count: int = 0  # Of the examples, with their repeats.
 
 
 class DataView:
@@ -57,15 +57,12 @@ class DataView:
         if request == self._wanted:
             return
         self._wanted = request
-        self._page.value = quiet("Reading the data…" if recipe.data else family.data_help)
+        self._page.value = quiet(
+            "Reading the data…" if recipe.data else f"What the data should be, for this model: {family.data_help}"
+        )
         self._choices.offer(None)
         if recipe.data:
             self._background.do(lambda: self._draw(recipe, family, request))
-
-    def has_other_files(self, recipe: Recipe) -> bool:
-        """Return whether the data's settings are unchanged, but its files have changed since they were shown."""
-        request = _request_for(recipe)
-        return self._wanted is not None and self._wanted.settings == request.settings and self._wanted != request
 
     def forget(self) -> None:
         """Make the next `show` read the data again."""
@@ -75,6 +72,14 @@ class DataView:
     def name_listing(self, recipe: Recipe) -> str:
         """Return the forecaster's cache key for this recipe's data, or "" if the data cannot be read."""
         return self._read(recipe).name
+
+    def is_usable(self, recipe: Recipe) -> bool:
+        """Return whether a run could start on this recipe's data."""
+        return self._read(recipe).error is None
+
+    def count(self, recipe: Recipe) -> int:
+        """Return how many examples the data has, or 0 if it cannot be used."""
+        return self._read(recipe).count
 
     def _draw(self, recipe: Recipe, family: FamilySpec, request: _Request) -> None:
         """Show the raw data, and then for text its tokens, which is slower. Stop if the form changes meanwhile."""
@@ -107,7 +112,7 @@ def _read_anew(recipe: Recipe, request: _Request) -> _Reading:
         require_mostly_usable(len(listing.examples), listing.skipped, recipe.max_skipped)
     except InputError as error:
         return _Reading(request, html + note(in_panel_words(error), "bad"), uuid.uuid4().hex, error)
-    return _Reading(request, html, uuid.uuid4().hex, None)
+    return _Reading(request, html, uuid.uuid4().hex, None, sum(example.repeats for example in listing.examples))
 
 
 def _as_tokenized(recipe: Recipe, as_read_html: str) -> str:
@@ -121,15 +126,4 @@ def _request_for(recipe: Recipe) -> _Request:
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     tokenizer = (recipe.model, recipe.random_weights) if family.has_tokens else None
     settings = family.name, tokenizer, recipe.max_skipped, values_having(Trait.DATA, recipe, family)
-    return _Request(settings, _changed_at_ns(recipe.data))
-
-
-def _changed_at_ns(data: str | None) -> list[int]:
-    """Return when the data last changed. A folder's time changes when a file comes or goes, not when one is edited."""
-    if not data:
-        return []
-    times_ns = []
-    for path in (Path(data), Path(data, "metadata.csv")):
-        with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is missing, or is no valid path.
-            times_ns.append(path.expanduser().stat().st_mtime_ns)
-    return times_ns
+    return _Request(settings, data_changed_at_ns(recipe))

@@ -14,40 +14,49 @@ from typing import Any, NamedTuple
 from ipywidgets import HTML, Dropdown, HBox, VBox
 
 from nbmem import hardware
-from nbmem.api import client, launch
-from nbmem.api.checks import check_settings
-from nbmem.api.run import workers
+from nbmem.api import checks, client, launch
 from nbmem.errors import InputError, RunError
 from nbmem.places import on_colab
-from nbmem.recipe import MEMORY_SETTINGS, SETTINGS, Recipe
+from nbmem.recipe import SETTINGS, Recipe
 from nbmem.runs.estimate import Estimate
-from nbmem.ui.controls import button, card, named, row, set_visible
-from nbmem.ui.elements import div, gauge, note, plain, quiet
+from nbmem.ui.controls import button, card, named, replace_children, row, set_visible
+from nbmem.ui.elements import div, explanation, gauge, note, plain, quiet, title
 from nbmem.ui.markup import costs_html, peak_html, step_html, verdict_html
 from nbmem.ui.redrawing import Latest
 from nbmem.ui.wording import in_panel_words
 from nbmem.units import format_bytes
+from nbmem.widgets import fitting, method_costs
 from nbmem.widgets.data_view import DataView
 from nbmem.widgets.field import as_text
 from nbmem.widgets.form import Form
+from nbmem.widgets.run_folders import data_changed_at_ns, training_here
 
 PUT_OFF = "The forecast is put off while a run needs the RAM."
 RETRY_S = 2
 ONLY_FORECASTS = "This list only changes the forecast. Training always runs on this machine."
+NO_GPU = (
+    "This machine has no GPU, so the forecast is for a free Colab T4 unless you choose otherwise. "
+    "Training always runs on this machine: to see how slowly, choose “this machine”."
+)
+NO_DATA = "Add your data in step 2. Until then, this is for made-up examples."
+BAD_DATA = "The data cannot be used yet: step 2 says why. This bar is for the model alone."
+WORKING = "…"
 
 
 class Question(NamedTuple):
-    """The recipe and the hardware that a forecast is asked for."""
+    """All that a forecast depends on."""
 
     recipe: Recipe
     hardware: str
+    data_changed_at_ns: tuple[int, ...]
 
 
 class Answer(NamedTuple):
-    """A forecast, with its plot and its details already drawn."""
+    """A forecast. Its advice, which is slower, may be yet to come."""
 
     estimate: Estimate
-    details_html: str
+    has_data: bool  # Whether the recipe's data could be read, and went into it.
+    is_complete: bool = False
 
 
 class ForecastView:
@@ -61,11 +70,16 @@ class ForecastView:
         self._lock = threading.RLock()
         self._question: Question | None = None  # None while the form holds a mistake.
         self._answers: dict[Question, Answer] = {}  # The latest to be shown is last.
+        self._impossible: set[Question] = set()  # Those whose recipe cannot use the other method.
         self._is_asking = False
+        self._details_of: Estimate | None = None
         self._find_hardware = functools.cache(hardware.find)
 
+        has_gpu = self._find_hardware("here").is_gpu
         titles = [("this machine", "here"), *((preset.title, name) for name, preset in hardware.PRESETS.items())]
-        self._hardware = named(Dropdown(options=titles, layout={"flex": "1", "width": "auto"}), "hardware")
+        self._hardware = Dropdown(
+            options=titles, value="here" if has_gpu else "t4", layout={"flex": "1", "width": "auto"}
+        )
         self._hardware.observe(lambda _: self.show(), "value")
         self._verdict = named(HTML(), "verdict")
         self._details = named(HTML(), "details")
@@ -74,9 +88,10 @@ class ForecastView:
         self._fit_button = button("Make it fit", lambda: self._work(self._make_it_fit), button_style="primary")
         self._savings_button = button("What would save memory?", lambda: self._work(self._list_savings))
         again = button("Check again", self._check_again, tooltip="Read the data and the free memory afresh")
+        self.method_costs = named(HTML(), "costs")  # The panel puts it beside the choice of full fine-tuning or LoRA.
         self.widget = card(
-            row(HTML(div("title", "Will it fit?")), self._hardware),
-            HTML(div("help", ONLY_FORECASTS)),
+            row(HTML(title("Will it fit?")), named(self._hardware, "hardware")),
+            HTML(explanation(ONLY_FORECASTS if has_gpu else NO_GPU)),
             self._verdict,
             self._details,
             row(self._fit_button, self._savings_button, again),
@@ -91,32 +106,49 @@ class ForecastView:
         with self._lock:
             self._question = None
             self._message.value = ""
-            self._savings.children = ()
+            replace_children(self._savings, ())
             if self._is_asking:
                 client.forecaster.withdraw()
             try:
                 recipe = self._form.recipe
-                check_settings(recipe, self._find_hardware(self._hardware.value))
             except InputError as error:
-                self._draw_unanswered(note(in_panel_words(error), "bad"))
+                self._draw_mistake(error)
                 return
-            if self._data.has_other_files(recipe):
-                self._answers.clear()
-            question = self._question = Question(recipe, self._hardware.value)
-            is_known = question in self._answers
-            if is_known:
-                self._draw_answer(question)
-            else:
-                self._draw_unanswered(self._meanwhile_html(question) + note("Working out the forecast…"))
+            self._begin_question(recipe)
         family, _ = self._form.find()
         self._data.show(recipe, family)
-        if not is_known:
-            self._work(self._answer)
+        self._work(self._answer)
+
+    def _begin_question(self, recipe: Recipe) -> None:
+        try:
+            checks.check_settings(recipe, self._find_hardware(self._hardware.value))
+            if not self._form.force.value:
+                checks.check_learning_rate(recipe)
+        except InputError as error:
+            self._draw_mistake(error)
+            return
+        question = self._question = Question(recipe, self._hardware.value, data_changed_at_ns(recipe))
+        if question in self._answers:
+            self._draw_answer(question)
+        else:
+            self._draw_unanswered(self._meanwhile_html(question) + note("Working out the forecast…"))
+
+    def check_for_slips(self, recipe: Recipe) -> None:
+        """Raise if the batch is larger than the data, unless the user means it. That needs no forecast."""
+        if self._form.force.value or recipe.batch_size == "auto":
+            return
+        count = self._data.count(recipe)
+        if 0 < count < recipe.batch_size:
+            raise InputError(
+                f"`batch_size={recipe.batch_size}` is more than the {count:,} examples that there are, so a batch "
+                "would only repeat them. Lower `batch_size`, or use `force`.",
+                setting="batch_size",
+            )
 
     def has_other_files(self) -> bool:
         """Return whether the data's folder has changed since the forecast was made."""
         question = self._question
-        return question is not None and self._data.has_other_files(question.recipe)
+        return question is not None and question.data_changed_at_ns != data_changed_at_ns(question.recipe)
 
     def _check_again(self) -> None:
         with self._lock:
@@ -147,21 +179,21 @@ class ForecastView:
                 time.sleep(RETRY_S)
             except (InputError, RunError) as error:
                 if question is self._question:  # Otherwise the error only says that it was withdrawn.
-                    self._say(question, note(in_panel_words(error), "bad"))
+                    self._say_mistake(question, error)
                 return
 
     def _ask(self, job: str, recipe: Recipe, hardware_name: str, **arguments: Any) -> Any:
         listing = self._data.name_listing(recipe)
         if not listing:  # The preview says what is wrong with the data, and the model is forecast without it.
             recipe = recipe.replace(data=None, validation_data=None)
-        if _is_training():
+        if training_here():
             raise client.Closed(PUT_OFF)
         self._is_asking = True
         try:
             return launch.ask_forecaster(job, recipe, hardware_name, listing=listing, **arguments)
         finally:
             self._is_asking = False
-            if _is_training():
+            if training_here():
                 client.forecaster.close()
 
     def _estimate(self, hardware_name: str, recipe: Recipe, advice: str) -> Estimate:
@@ -175,20 +207,39 @@ class ForecastView:
     # The jobs.
 
     def _answer(self, question: Question) -> None:
-        """Get the figures first, and then the advice, which is slower.
+        """Get the figures first, then those of the other method, and last the advice, which is slowest.
 
         A run that does not fit gets its advice only from “Make it fit”.
         """
-        estimate = self._estimate(question.hardware, question.recipe, "never")
-        details = div("stack", costs_html(estimate), step_html(estimate))
-        self._remember(question, Answer(estimate, details))
-        if estimate.fits and question == self._question:
-            with contextlib.suppress(RunError):  # A run has started, and the figures stand without advice.
-                self._remember(question, Answer(self._estimate(question.hardware, question.recipe, "always"), details))
+        recipe = question.recipe
+        self.check_for_slips(recipe)
+        has_data = bool(recipe.data) and self._data.is_usable(recipe)
+        if question not in self._answers:
+            self._remember(question, Answer(self._estimate(question.hardware, recipe, "never"), has_data))
+        answer = self._answers[question]
+        with contextlib.suppress(
+            RunError
+        ):  # A run has started, or the form has changed. The figures stand as they are.
+            if question is self._question:
+                self._answer_for_other_method(question, has_data)
+            if answer.estimate.fits and not answer.is_complete and question is self._question:
+                advised = self._estimate(question.hardware, recipe, "always")
+                self._remember(question, Answer(advised, has_data, is_complete=True))
+
+    def _answer_for_other_method(self, question: Question, has_data: bool) -> None:
+        try:
+            other = question._replace(recipe=method_costs.other_method(question.recipe))
+            if other not in self._answers:
+                self._remember(other, Answer(self._estimate(other.hardware, other.recipe, "never"), has_data))
+        except InputError:
+            self._impossible.add(question)
+        with self._lock:
+            if question is self._question:
+                self._draw_method_costs(question)
 
     def _make_it_fit(self, question: Question) -> None:
         self._say(question, quiet("Looking for the least that must change…"))
-        changes = changes_to_fit(question.recipe, functools.partial(self._estimate, question.hardware))
+        changes = fitting.changes_to_fit(question.recipe, functools.partial(self._estimate, question.hardware))
         if question != self._question:
             return
         self._load(question.recipe.replace(**changes))
@@ -196,13 +247,20 @@ class ForecastView:
         self._message.value = note(f"Changed {', '.join(described)}." if changes else "Nothing has to change.")
 
     def _list_savings(self, question: Question) -> None:
-        self._say(question, quiet("Running a dry step for each technique…"))
-        savings = self._ask("savings", question.recipe, question.hardware)
-        savings.sort(key=lambda saving: saving["saved_bytes"], reverse=True)
+        self._say(question, quiet("Making a forecast for each technique…"))
+        techniques = self._ask("savings", question.recipe, question.hardware)
+        forecast = functools.partial(self._estimate, question.hardware)
+        found = []
+        for saving in fitting.savings(question.recipe, self._answers[question].estimate, techniques, forecast):
+            if question is not self._question:
+                return
+            found.append(saving)
+        found.sort(key=lambda saving: saving.saved_bytes, reverse=True)
+        about = "What each would save. “Use” also holds the other memory settings where they are now."
         with self._lock:
-            if question == self._question:
-                self._message.value = quiet("What each would take off a step's peak, with nothing offloaded:")
-                self._savings.children = [self._saving_row(question.recipe, **saving) for saving in savings]
+            if question is self._question:
+                self._message.value = quiet(about if found else "No further technique would save any memory.")
+                replace_children(self._savings, [self._saving_row(saving) for saving in found])
 
     # Drawing.
 
@@ -212,10 +270,22 @@ class ForecastView:
             if question == self._question:
                 self._draw_answer(question)
 
-    def _saving_row(self, recipe: Recipe, change: dict[str, Any], label: str, saved_bytes: int) -> HBox:
-        saved = f"<b>{format_bytes(saved_bytes)}</b>" if saved_bytes > 0 else quiet("nothing")
-        text = HTML(div("spread", f"<span>{plain(in_panel_words(label))}</span>", saved), layout={"flex": "1"})
-        return row(text, button("Use", lambda: self._load(recipe.replace(**change)), disabled=saved_bytes <= 0))
+    def _saving_row(self, saving: fitting.Saving) -> HBox:
+        saved = f"<b>{format_bytes(saving.saved_bytes)}</b>"
+        text = HTML(div("spread", f"<span>{plain(in_panel_words(saving.label))}</span>", saved), layout={"flex": "1"})
+        return row(text, button("Use", lambda: self._load(saving.recipe)))
+
+    def _say_mistake(self, question: Question, error: Exception) -> None:
+        """Show an error of a job. It takes the place of a green verdict, and stands under a red one."""
+        with self._lock:
+            answer = self._answers.get(question)
+            if answer and not answer.estimate.fits:
+                self._say(question, note(in_panel_words(error), "bad"))
+            elif question is self._question:
+                self._draw_mistake(error)
+
+    def _draw_mistake(self, error: Exception) -> None:
+        self._draw_unanswered(note(in_panel_words(error), "bad"))
 
     def _say(self, question: Question, html: str) -> None:
         """Show a message under the forecast, or in its place while there is none."""
@@ -243,6 +313,7 @@ class ForecastView:
         """Show `html` in place of the verdict. The last details stay, faded, so that the panel does not jump."""
         self._verdict.value = div("stack", html)
         self._details.add_class("nbmem-stale")
+        self.method_costs.value = method_costs.costs_html(WORKING, WORKING)
         self._form.show_decided(None, None)
         self._savings_button.disabled = True
         set_visible(self._fit_button, False)
@@ -250,34 +321,26 @@ class ForecastView:
     def _draw_answer(self, question: Question) -> None:
         answer = self._answers.pop(question)
         self._answers[question] = answer  # Reinserting it moves it to the end.
-        self._verdict.value = verdict_html(answer.estimate)
-        self._details.value = answer.details_html
+        estimate = answer.estimate
+        if answer.has_data:
+            self._verdict.value = verdict_html(estimate)
+        elif question.recipe.data:
+            self._verdict.value = div("stack", peak_html(estimate), note(BAD_DATA, "bad"))
+        else:
+            self._verdict.value = div("stack", verdict_html(estimate), note(NO_DATA))
+        if estimate is not self._details_of:
+            self._details.value = div("stack", costs_html(estimate), step_html(estimate, is_folded=True))
+            self._details_of = estimate
         self._details.remove_class("nbmem-stale")
-        self._form.show_decided(question.recipe, answer.estimate.recipe)
+        self._draw_method_costs(question)
+        self._form.show_decided(question.recipe, estimate.recipe)
         self._savings_button.disabled = False
-        set_visible(self._fit_button, not answer.estimate.fits)
+        set_visible(self._fit_button, not estimate.fits)
 
-
-def _is_training() -> bool:
-    return any(worker.poll() is None for worker in list(workers.values()))
-
-
-def changes_to_fit(recipe: Recipe, forecast: Callable[[Recipe, str], Estimate]) -> dict[str, Any]:
-    """Return the fewest changes to the user's memory settings with which the run fits.
-
-    It plans with all of them at auto, and then puts back, one at a time, each of the user's choices that can stay.
-    """
-    chosen = {name: getattr(recipe, name) for name in MEMORY_SETTINGS if getattr(recipe, name) != "auto"}
-    freed = recipe.replace(**dict.fromkeys(chosen, "auto"))
-    fastest = forecast(freed, "if-unfit")
-    if not fastest.fits:
-        raise InputError(" ".join(["Even with the memory settings at auto, no plan fits.", *fastest.advice[1:]]))
-    best = fastest
-    for name, value in chosen.items():
-        with_choice = freed.replace(**{name: value})
-        attempt = best if getattr(best.recipe, name) == value else forecast(with_choice, "never")
-        # Nearly anything fits with enough of it on disk, but no choice is worth keeping at that price.
-        if attempt.fits and attempt.moved_bytes_per_step <= fastest.moved_bytes_per_step:
-            freed = with_choice
-            best = attempt
-    return {name: getattr(best.recipe, name) for name, value in chosen.items() if getattr(best.recipe, name) != value}
+    def _draw_method_costs(self, question: Question) -> None:
+        other: Estimate | str = "not with these settings" if question in self._impossible else WORKING
+        with contextlib.suppress(InputError, KeyError):
+            other = self._answers[question._replace(recipe=method_costs.other_method(question.recipe))].estimate
+        chosen = self._answers[question].estimate
+        full, lora = (other, chosen) if question.recipe.lora else (chosen, other)
+        self.method_costs.value = method_costs.costs_html(full, lora)

@@ -2,50 +2,64 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from ipywidgets import HTML, HBox, VBox
+from ipywidgets import HTML, Checkbox, HBox, ToggleButtons, VBox
 
+from nbmem.data.kinds import Kind
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.source import Source
 from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.settings import Trait
-from nbmem.ui.controls import fold, named, row
-from nbmem.ui.elements import div, plain, quiet
-from nbmem.units import format_bytes, format_count
+from nbmem.ui.controls import fold, named, replace_children, row
+from nbmem.ui.elements import explanation
+from nbmem.widgets import model_list, plain_words
 from nbmem.widgets.field import Field, as_text
 
-QUESTIONS = "model", "data", "max_hours"  # At the top of the panel.
-CHOICES = "train", "precision", "checkpointing", "optimizer"  # Beside the forecast. All others are folded away.
+IN_VIEW = "train", "precision", "checkpointing", "max_hours"  # Beside the forecast.
+FIRST_SCREEN = "data", "model", *IN_VIEW  # All others are under “More settings”.
 # These name layers or depend on what trains, so they are reset when the model's family changes.
 FAMILY_SPECIFIC = "frozen_precision", "fp32_layers"
+DEFAULT_RANK = 16
+_FORCE_HELP = "Start even if the forecast says that it cannot fit, or a setting looks like a slip"
 
 
 class Form:
-    """A field for every setting, and for each option of the chosen model. `changed` is called after every edit."""
+    """A field for every setting, and for each option of the chosen model. `changed` is called after every edit.
+
+    Its widgets are `subject`, `data`, `model`, `method`, `choices` and `force`, which the panel lays out.
+    """
 
     def __init__(self, recipe: Recipe, changed: Callable[[], None]) -> None:
         self._changed = changed
         self._is_filling = False
         self._find = functools.cache(catalog.find)  # For a Hub id it asks the network.
         self._family: FamilySpec | None = None
-        self._fields = {
-            name: Field(name, setting, self._edited, "28%" if name in QUESTIONS else "45%")
-            for name, setting in SETTINGS.items()
-        }
+        self._kind: Kind | None = None
+        self._fields = {name: Field(name, setting, self._edited) for name, setting in SETTINGS.items()}
         self._options: dict[str, Field] = {}
         self._about = named(HTML(), "about")
         self._folded_summary = named(HTML(), "hidden")
-        self._folded = row(align="flex-start")
-        with self._filling():
-            self._fields["model"].offer(list(catalog.models()))
+        self._topics = named(VBox(), "topics")
+        self._topic_rows: dict[str, HBox] = {}  # Of the topics that have been opened.
+
+        subjects = [(label, kind) for kind, (label, _) in plain_words.SUBJECTS.items()]
+        self._subject = named(ToggleButtons(options=subjects), "subject")
+        self._subject.observe(lambda _: self._choose_subject(), "value")
+        self._subject_help = HTML()
+        self.method = named(ToggleButtons(options=[("Full fine-tuning", False), ("LoRA", True)]), "method")
+        self.method.observe(lambda _: self._choose_method(), "value")
+        self.force = Checkbox(description="Start anyway", tooltip=_FORCE_HELP, indent=False, layout={"width": "auto"})
+        self.force.observe(lambda _: changed(), "value")
         self.fill(recipe)
 
-        self.questions = VBox([self._row_of(QUESTIONS), self._about])
-        more = fold("More settings", self._folded, tallest="260px")  # So that the forecast stays in view.
-        self.choices = VBox([self._row_of(CHOICES), self._folded_summary, more])
+        self.subject = row(self._subject, self._subject_help)
+        self.data = row(self._fields["data"].widget)
+        self.model = VBox([row(self._fields["model"].widget), self._about])
+        in_view = row(*(self._fields[name].widget for name in IN_VIEW), align="flex-start")
+        self.choices = VBox([in_view, self._folded_summary, fold("More settings", self._open_topics)])
 
     @property
     def recipe(self) -> Recipe:
@@ -60,24 +74,26 @@ class Form:
         model = SETTINGS["model"].read("model", self._fields["model"].text.strip())
         return self._find(model, self._fields["random_weights"].text == "true")
 
+    def text_of(self, name: str) -> str:
+        """Return one setting as it was typed, even while another holds a mistake."""
+        return self._fields[name].text.strip()
+
     def set_value(self, name: str, text: str) -> None:
         """Set one setting or option, as if the user had typed it."""
-        with self._filling():
-            (self._options | self._fields)[name].text = text
+        (self._options | self._fields)[name].text = text
         self._edited()
 
     def fill(self, recipe: Recipe) -> None:
         """Set every widget from a recipe, without calling `changed`."""
         family, source = self._find(recipe.model, recipe.random_weights)
         options = family.read_options(recipe.options)
-        with self._filling():
-            self._adopt(family, source)
-            for name, field in self._fields.items():
-                value = getattr(recipe, name)
-                field.text = "" if value == field.setting.default else as_text(value)
-            for name, field in self._options.items():
-                field.text = as_text(options[name]) if name in recipe.options else ""
-        self._show_folded_summary()
+        self._adopt(family, source)
+        for name, field in self._fields.items():
+            value = getattr(recipe, name)
+            field.text = "" if value == field.setting.default else as_text(value, field.setting)
+        for name, field in self._options.items():
+            field.text = as_text(options[name]) if name in recipe.options else ""
+        self._show_folded()
 
     def show_decided(self, asked: Recipe | None, decided: Recipe | None) -> None:
         """Show beside each `auto` what the planner made of it. Without recipes, show nothing there."""
@@ -85,70 +101,101 @@ class Form:
             value = getattr(decided, name) if asked and getattr(asked, name) == "auto" else None
             field.show_decided(None if value == "auto" else value)
 
-    def _row_of(self, names: Sequence[str]) -> HBox:
-        return row(*(self._fields[name].widget for name in names), align="flex-start")
+    # The user's edits.
 
     def _edited(self) -> None:
-        if self._is_filling:
-            return
-        with self._filling():
-            self._about.value = ""
-            with contextlib.suppress(ValueError):  # An unknown model, which whoever reads the recipe next reports.
-                self._adopt(*self.find())
-        self._show_folded_summary()
+        self._about.value = ""
+        with contextlib.suppress(ValueError):  # An unknown model, which whoever reads the recipe next reports.
+            self._adopt(*self.find())
+        self._show_folded()
         self._changed()
 
-    def _folded_fields(self) -> list[Field]:
-        """Return the fields under "More settings", with the common ones first."""
-        fields = [field for name, field in (self._options | self._fields).items() if name not in QUESTIONS + CHOICES]
-        return sorted(fields, key=lambda field: Trait.COMMON not in field.setting.traits)
+    def _choose_subject(self) -> None:
+        if not self._is_filling:
+            self.set_value("model", model_list.starter(self._subject.value))
 
-    def _show_folded_summary(self) -> None:
-        """List the folded settings that are not at their defaults, so that none acts unseen."""
-        stated = [f"{field.label}: {field.text[:40]}" for field in self._folded_fields() if field.text.strip()]
-        html = div("help", plain(f"Under More settings — {' · '.join(stated)}")) if stated else ""
-        self._folded_summary.value = html
+    def _choose_method(self) -> None:
+        if self._is_filling:
+            return
+        if self.method.value:
+            self.set_value("lora", str(DEFAULT_RANK))
+            return
+        self._fields["lora_alpha"].text = ""
+        if not self._fields["train"].text:  # With the whole model trained, nothing is frozen.
+            self._fields["frozen_precision"].text = ""
+        self.set_value("lora", "")
 
     @contextlib.contextmanager
     def _filling(self) -> Iterator[None]:
-        """Change widgets inside this context without that counting as the user's edit."""
+        """Change the two rows of buttons inside this context without that counting as the user's edit."""
         self._is_filling = True
         try:
             yield
         finally:
             self._is_filling = False
 
+    # Following the model.
+
     def _adopt(self, family: FamilySpec, source: Source) -> None:
         """Describe the chosen model. If it is of another family, offer its options and its choices for `train`."""
-        self._about.value = _about_html(family, source)
+        self._about.value = model_list.about_html(family, source)
         if family is self._family:
             return
         self._family = family
+        self._show_subject(family.learns_from)
         self._options = {name: Field(name, option, self._edited) for name, option in family.options.items()}
-        self._fields["train"].offer(["all", *family.splits, "last:2", "last:4"])
+        parts = ["all", *family.splits, "last:2", "last:4"]
+        self._fields["train"].offer({part: plain_words.choice("train", part) for part in parts})
         for name in FAMILY_SPECIFIC:
             self._fields[name].text = ""
-        self._folded.children = [field.widget for field in self._folded_fields()]
+        for topic in self._topic_rows:
+            self._fill_topic(topic)
 
+    def _show_subject(self, kind: Kind) -> None:
+        if kind is self._kind:
+            return
+        self._kind = kind
+        with self._filling():
+            self._subject.value = kind
+        _, meaning = plain_words.SUBJECTS[kind]
+        self._subject_help.value = explanation(meaning)
+        model = self._fields["model"]
+        chosen = model.text
+        model.offer(model_list.models_for(kind))
+        model.text = chosen
 
-def _about_html(family: FamilySpec, source: Source) -> str:
-    """Return a line on the model, so that its size and its licence are in view before anything is downloaded."""
-    entry = source.entry
-    facts = [family.title]
-    licence = "as its publisher states"
-    if entry:
-        licence = plain(entry.licence)
-        facts.append(f"{format_count(entry.parameters)} parameters")
-        if source.random_weights:
-            facts.append("random weights")
-        elif entry.hub_id:
-            facts.append(f"a download of {format_bytes(entry.download_bytes)}")
-        else:
-            facts.append("no weights on the Hub: set “Random weights”")
-    if source.hub_id:
-        link = f'href="https://huggingface.co/{plain(source.hub_id)}" target="_blank" rel="noopener"'
-        licence += f" (<a {link}>model card</a>)"
-    return f"{quiet(' · '.join([*facts, 'Licence:']))} {licence}"
+    # More settings.
+
+    def _open_topics(self) -> list[VBox]:
+        self._topics.children = [
+            fold(topic, functools.partial(self._open_topic, topic)) for topic in plain_words.TOPICS
+        ]
+        return [self._topics]
+
+    def _open_topic(self, topic: str) -> list[HBox]:
+        self._topic_rows[topic] = row(align="flex-start")
+        self._fill_topic(topic)
+        return [self._topic_rows[topic]]
+
+    def _fill_topic(self, topic: str) -> None:
+        """Show a topic's fields, with the common ones first."""
+        fields = [
+            field
+            for field in self._folded_fields()
+            if plain_words.topic_of(field.name, field.setting, field.name in self._options) == topic
+        ]
+        fields.sort(key=lambda field: Trait.COMMON not in field.setting.traits)
+        replace_children(self._topic_rows[topic], [field.widget for field in fields])
+
+    def _folded_fields(self) -> list[Field]:
+        return [field for name, field in (self._options | self._fields).items() if name not in FIRST_SCREEN]
+
+    def _show_folded(self) -> None:
+        """Show on the first screen whatever is set under “More settings”, so that nothing acts unseen."""
+        with self._filling():
+            self.method.value = bool(self.text_of("lora"))
+        stated = [f"{field.label}: {field.text[:40]}" for field in self._folded_fields() if field.text.strip()]
+        self._folded_summary.value = explanation(f"Under More settings — {' · '.join(stated)}") if stated else ""
 
 
 def values_having(trait: Trait, recipe: Recipe, family: FamilySpec) -> dict[str, Any]:

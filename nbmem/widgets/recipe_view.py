@@ -1,6 +1,7 @@
 """The panel's recipe outside the panel: as a file, as Python, or as a command."""
 
 import os
+import re
 import shlex
 from collections.abc import Callable
 from pathlib import Path
@@ -13,8 +14,10 @@ from nbmem.errors import InputError
 from nbmem.files import write_text_atomically, writing_to
 from nbmem.places import mount_for
 from nbmem.recipe import Recipe
+from nbmem.runs.folder import RunFolder
 from nbmem.ui.controls import button, fold, named, reporting, row
 from nbmem.ui.elements import note, plain
+from nbmem.ui.paths import first_free
 
 
 def as_python(recipe: Recipe, out: str) -> str:
@@ -61,14 +64,14 @@ class RecipeView:
     def __init__(self, read: Callable[[], tuple[Recipe, str]], load: Callable[[Recipe], None]) -> None:
         self._read = read
         self._load_into_panel = load
-        self._saved: dict[Path, bytes] = {}  # What this panel has saved. It overwrites no other file.
+        self._saved: dict[Path, bytes] = {}  # What this panel has saved or loaded. It overwrites no other file.
         self._form = named(Dropdown(options=list(FORMS), layout={"width": "130px"}), "form")
         self._form.observe(lambda _: self.show(), "value")
         self._path = named(Text("recipe.yaml", layout={"flex": "1"}), "recipe-file")
         self._code = named(HTML(), "code")
         self._message = named(HTML(), "filed")
         choices = row(self._form, self._path, button("Save", self._save), button("Load", self._load))
-        self.widget = fold("Save, load or copy the recipe", choices, self._message, self._code)
+        self.widget = fold("Save, load or copy the recipe", lambda: [choices, self._message, self._code])
 
     def show(self) -> None:
         """Follow a change in the form."""
@@ -78,24 +81,42 @@ class RecipeView:
             self._code.value = f"<pre>{plain(FORMS[self._form.value](recipe, out))}</pre>"
 
     def _typed_path(self) -> Path:
-        path = Path(self._path.value.strip()).expanduser().absolute()
+        name = self._path.value.strip()
+        path = Path(name).expanduser().absolute()
+        if not name or path.is_dir():
+            raise InputError("Type the name of a file, such as recipe.yaml.")
         mount_for(path)
         return path
 
     def _save(self) -> None:
         with reporting(self._message):
             path = self._typed_path()
+            recipe, _ = self._read()
             with writing_to(path):
-                is_our_own = path in self._saved and path.is_file() and path.read_bytes() == self._saved[path]
-                if os.path.lexists(path) and not is_our_own:
-                    raise InputError(f"{path} exists, and is not as this panel saved it. Choose another name.")
-                recipe, _ = self._read()
+                kept = self._make_way(path)
                 write_text_atomically(path, recipe.to_yaml(path.parent))
                 self._saved[path] = path.read_bytes()
-            self._message.value = note(f"Saved as {path}", "good")
+            remark = f". The earlier file had comments, so it is kept as {kept.name}" if kept else ""
+            self._message.value = note(f"Saved as {path}{remark}", "good")
+
+    def _make_way(self, path: Path) -> Path | None:
+        """Raise unless the file may be replaced. If it has comments, which would be lost, return a copy of it."""
+        if not os.path.lexists(path):
+            return None
+        files = RunFolder(path.parent)
+        if path == files.recipe and files.events.exists():
+            raise InputError(f"{path} is the record of a run, which must not change. Choose another name.")
+        if not (path.is_file() and path.read_bytes() == self._saved.get(path)):
+            raise InputError(f"{path} exists, and is not as this panel saved or loaded it. Choose another name.")
+        if not re.search(rb"(^|\s)#", self._saved[path]):
+            return None
+        copy = first_free(lambda number: path.with_stem(f"{path.stem}-before-{number}"))
+        copy.write_bytes(self._saved[path])
+        return copy
 
     def _load(self) -> None:
         with reporting(self._message):
             path = self._typed_path()
             self._load_into_panel(Recipe.load(path))
+            self._saved[path] = path.read_bytes()
             self._message.value = note(f"Loaded {path}", "good")

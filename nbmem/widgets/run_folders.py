@@ -1,24 +1,30 @@
-"""Which folder a recipe's run belongs in, and which runs wait to be resumed."""
+"""Which runs there are, and which folder a recipe's run belongs in."""
 
 import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbmem import places
-from nbmem.api.run import Run
+from nbmem.api import checks
+from nbmem.api.run import Run, workers
+from nbmem.data import suffixes
 from nbmem.errors import InputError
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
 from nbmem.recipe import Recipe, asks_same_length
+from nbmem.runs import cache
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.ownership import records_of
+from nbmem.runs.remote import is_backup
 from nbmem.runs.restoring import default_place
 from nbmem.settings import Trait
 from nbmem.widgets.form import values_having
+
+_EDITED_IN_PLACE = (*suffixes.TABLES, ".list", ".scp")
 
 
 class State(NamedTuple):
@@ -28,11 +34,8 @@ class State(NamedTuple):
     saved_step: int
     recipe: Recipe  # With every `auto` decided.
     began_at: float
-
-    @property
-    def is_unfinished(self) -> bool:
-        """Whether the run is training, or can go on from a checkpoint."""
-        return self.status == "running" or (self.status != "finished" and self.saved_step > 0)
+    started_at: float  # Its latest start or resume.
+    outcome: str  # Of the verdict. It is empty until the run has finished.
 
 
 def state_of(folder: Path) -> State | None:
@@ -41,62 +44,119 @@ def state_of(folder: Path) -> State | None:
     with contextlib.suppress(OSError, InputError, KeyError):  # No run, or another program's events.
         events = files.events.stat()
         # This is asked at every edit. So a run is read once while it trains, and after that only if its events change.
-        version = "running" if files.is_claimed() else (events.st_mtime_ns, events.st_size)
+        version = files.first_event()["time"] if files.is_claimed() else (events.st_mtime_ns, events.st_size)
         return _read_state(files.path, version)
     return None
 
 
-@functools.lru_cache(maxsize=256)
+@functools.lru_cache(maxsize=1024)
 def _read_state(folder: Path, version: object) -> State:
     """Read a run's state. `version` serves only as part of the cache's key."""
     run = Run(folder)
-    return State(run.status, run.history.saved_step, run.recipe, run.history.began_at)
+    history = run.history
+    judgement = run.judgement
+    outcome = judgement.outcome if judgement else ""
+    return State(run.status, history.saved_step, run.recipe, history.began_at, history.started_at, outcome)
 
 
-def unfinished_runs() -> Iterator[tuple[Path, State]]:
-    """Yield the unfinished runs in the places where users keep them, the latest first."""
+def all_runs() -> list[tuple[Path, State]]:
+    """Return the runs in the places where users keep them, the latest first. A run and its backup count as one."""
     homes = [default_place(), Path(), *(drive / "MyDrive" / "nbmem" for drive in places.mounted_drives())]
     homes += [*places.KAGGLE_INPUT.glob("*/runs"), *places.KAGGLE_INPUT.glob("*/*/*/runs")]
-    found = [events for home in homes for events in home.glob("*/events.jsonl")]
-    offered = set()  # By when they began, so that a run and its backup are offered once.
-    for events in sorted(found, key=lambda events: events.stat().st_mtime, reverse=True):
-        folder = events.parent.absolute()
-        state = state_of(folder)
-        if state and state.is_unfinished and state.began_at not in offered:
-            offered.add(state.began_at)
-            yield folder, state
+    folders = [events.parent.absolute() for home in homes for events in home.glob("*/events.jsonl")]
+    folders += [folder for folder in cache.started_runs() if folder.is_relative_to(Path.cwd())]
+    folders += [folder for folder, worker in list(workers.items()) if worker and worker.poll() is None]
+    states = {folder: state_of(folder) for folder in folders}
+    found = [(folder, state) for folder, state in states.items() if state]
+    # Of a run's copies, the one that has come furthest stands for it, and among equals the run itself.
+    found.sort(key=lambda one: (one[1].status == "running", one[1].saved_step, not is_backup(RunFolder(one[0]))))
+    distinct = {state.began_at: (folder, state) for folder, state in found}
+    return sorted(distinct.values(), key=lambda one: one[1].began_at, reverse=True)
+
+
+def training_here() -> Path | None:
+    """Return the folder of a run that this notebook has started, and that is still training."""
+    return next((folder for folder, worker in list(workers.items()) if worker.poll() is None), None)
 
 
 def folder_for(recipe: Recipe) -> Path:
     """Return the folder of the run that this recipe would go on with, or else a new one."""
     name = Path(os.path.abspath(recipe.model)).name  # noqa: PTH100  `resolve` would follow a link to another name.
     folders = (default_place() / (name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-    return next(folder for folder in folders if not folder.exists() or _holds(folder, recipe))
+    return next(folder for folder in folders if not folder.exists() or holds(folder, recipe))
 
 
 def is_done(recipe: Recipe, folder: Path) -> bool:
     """Return whether the folder holds this recipe's run, with nothing left to train."""
     state = state_of(folder)
-    if not (state and state.status == "finished" and _holds(folder, recipe)):
+    if not (state and state.status == "finished" and holds(folder, recipe)):
         return False
     before = _asked_in(folder)
     return asks_same_length(recipe, before, state.recipe) and recipe.patience == before.patience
 
 
-def _holds(folder: Path, recipe: Recipe) -> bool:
+def holds(folder: Path, recipe: Recipe) -> bool:
     """Return whether the run in this folder could go on with this recipe."""
     state = state_of(folder)
     if not state:
         return False
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     try:
-        if _fixed_values(_asked_in(folder), family) != _fixed_values(recipe, family):
+        asked = _asked_in(folder)
+        if _fixed_values(asked, family) != _fixed_values(recipe, family):
             return False
     except InputError:  # It is of another family, or its recipe is damaged.
         return False
-    if recipe.steps == "auto" or not state.saved_step:
+    if not state.saved_step:
+        return True
+    changed_at_ns = data_changed_at_ns(recipe)
+    if max(changed_at_ns, default=0) > 1e9 * state.began_at and not _has_same_data(folder.absolute(), changed_at_ns):
+        return False
+    if recipe.steps == "auto":
         return True
     return recipe.steps >= max(state.saved_step, int(state.recipe.warmup_steps))  # A run cannot go back.
+
+
+@functools.lru_cache(maxsize=256)
+def _has_same_data(folder: Path, changed_at_ns: tuple[int, ...]) -> bool:
+    """Return whether files that are newer than a run hold its examples all the same, as after a copy."""
+    try:
+        checks.read_for_run(_asked_in(folder), RunFolder(folder))
+    except InputError:
+        return False
+    return True
+
+
+def data_paths(recipe: Recipe) -> list[str]:
+    """Return whatever names the recipe's training data."""
+    return [recipe.data] if recipe.data else []
+
+
+def data_changed_at_ns(recipe: Recipe) -> tuple[int, ...]:
+    """Return when the data last changed. A folder's time changes when a file comes or goes, not when one is edited.
+
+    So the times of the tables in it count too.
+    """
+    times_ns = []
+    for name in [*data_paths(recipe), recipe.validation_data]:
+        with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is missing, or is no valid path.
+            times_ns += [path.stat().st_mtime_ns for path in _with_its_tables(name)]
+    return tuple(times_ns)
+
+
+def _with_its_tables(name: str | None) -> Iterable[Path]:
+    if not name:
+        return []
+    path = Path(name).expanduser()
+    if not path.is_dir():
+        return [path]
+    return [path, *_tables_in(path.absolute(), path.stat().st_mtime_ns)]
+
+
+@functools.lru_cache(maxsize=16)
+def _tables_in(folder: Path, changed_at_ns: int) -> list[Path]:
+    """List a folder, which may be huge, only when its time has changed. Of many tables, a few stand for all."""
+    return sorted(file for file in folder.iterdir() if file.suffix.lower() in _EDITED_IN_PLACE)[:100]
 
 
 def _asked_in(folder: Path) -> Recipe:

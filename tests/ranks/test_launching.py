@@ -37,7 +37,7 @@ def test_a_dead_rank_ends_the_run_which_resumes_on_fewer(tiny, train_here, tmp_p
     assert len(ranks) >= 2 and not any(rank.is_running() for rank in ranks)
     view = LiveView(run, run._sample, run._chat, Still())
     view.refresh()
-    assert "rank 1" in view._parts["plots"].value
+    assert "rank 1" in view.widget.children[0].value
 
     resumed = nbmem.train(recipe.replace(gpus=1, engine="auto"), tmp_path)
     assert resumed.losses == pytest.approx(train_here(recipe.replace(gpus=1, engine="auto")).losses, rel=1e-3)

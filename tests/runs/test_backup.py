@@ -157,7 +157,7 @@ def test_a_copy_is_one_runs_and_one_machines(recipe, drive, start, tmp_path):
         start(recipe.replace(backup=drive.run), other.folder)
     with pytest.raises(InputError, match="the run itself is there"):
         start(recipe.replace(backup=other.folder / "copy"), other.folder)
-    assert [state.began_at for _, state in run_folders.unfinished_runs()] == [run.history.began_at]
+    assert [state.began_at for _, state in run_folders.all_runs()].count(run.history.began_at) == 1
 
     note = json.loads((drive.run / "backup.json").read_text())
     (drive.run / "backup.json").write_text(json.dumps(note | {"claimed_until": time.time() + 100}))
@@ -184,7 +184,7 @@ def test_on_kaggle_checkpoints_go_to_the_working_folder_and_resume_from_an_input
     given = Path(shutil.move(working, inputs / "notebook"), "runs/run")
     before = {file: file.read_bytes() for file in given.rglob("*") if file.is_file()}
     given.chmod(0o555)
-    assert [folder for folder, _ in run_folders.unfinished_runs()] == [given]
+    assert given in dict(run_folders.all_runs())
     run = start(None, given)
     assert (run.folder, run.status, run.losses[:2]) == (working / "runs/run", "finished", losses)
     assert before == {file: file.read_bytes() for file in given.rglob("*") if file.is_file()}

@@ -11,8 +11,14 @@ import sys
 import time
 from pathlib import Path
 
+import nbformat
 import pytest
 from playwright.sync_api import expect, sync_playwright
+
+import nbmem.recipe
+from nbmem.models import catalog
+from nbmem.widgets.form import FIRST_SCREEN
+from nbmem.widgets.plain_words import topic_of
 
 REPOSITORY = Path(__file__).parents[2]
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -27,6 +33,14 @@ SETTINGS = {
     "apputils-extension/notification": {"fetchNews": "false", "checkForUpdates": False},
     "notebook-extension/tracker": {"windowingMode": "none"},  # So that cells out of view are in the page too.
 }
+
+
+def write_notebook(path, sources):
+    """`sources` has the code of each cell, by its tag."""
+    cells = [nbformat.v4.new_code_cell(source, metadata={"tags": [tag]}) for tag, source in sources.items()]
+    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
+    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path)
+    return path
 
 
 @contextlib.contextmanager
@@ -52,14 +66,17 @@ def open_notebook(notebook, packages=None, kernel_environment=None, theme="Jupyt
         page = browser.new_page(viewport={"width": 1400, "height": height})
         page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)
+        page.on("dialog", lambda dialog: dialog.accept())  # Whether to leave a page with unsaved changes.
         page.goto(f"{url}doc/tree/{notebook.name}?token={token}")
         expect(page.locator(".jp-StatusBar-Widget, #jp-main-statusbar")).to_contain_text("| Idle")
-        yield Notebook(page, json.loads(notebook.read_bytes())["cells"])
+        yield Notebook(page, notebook)
 
 
 class Notebook:
-    def __init__(self, page, cells):
+    def __init__(self, page, path):
         self.page = page
+        self.path = path
+        cells = json.loads(path.read_bytes())["cells"]
         self._places = {tag: place for place, cell in enumerate(cells) for tag in cell["metadata"].get("tags", ())}
 
     def cell(self, tag):
@@ -84,27 +101,77 @@ class Notebook:
     def interrupt(self):
         self.page.locator("[data-command='notebook:interrupt-kernel']").first.click()
 
+    def save(self):
+        saved_at_ns = self.path.stat().st_mtime_ns
+        self.menu("File", "docmanager:save")
+        while self.path.stat().st_mtime_ns == saved_at_ns:
+            self.page.wait_for_timeout(100)
+
+    def reload(self):
+        self.save()
+        self.page.reload()
+
+    def reopen(self):
+        """Closes the notebook within the page, which leaves its kernel running."""
+        self.save()
+        self.menu("File", "application:close")
+        discard = self.page.get_by_role("button", name="Discard")
+        launcher = self.page.locator(".jp-Launcher")
+        expect(discard.or_(launcher).first).to_be_visible()
+        if discard.count():
+            discard.click()
+        expect(self.page.locator(".jp-Cell")).to_have_count(0)
+        self.page.locator(".jp-DirListing-item", has_text=self.path.name).dblclick()
+
+    def restart_kernel(self):
+        self.menu("Kernel", "kernelmenu:restart")
+        self.page.locator(".jp-Dialog .jp-mod-accept").click()
+
     def part(self, name):
         return self.page.locator(f".nbmem-{name}").last
 
+    def shown(self, name):
+        """The one that is in view: a summary is there twice, as a widget and as the copy that is saved."""
+        return self.page.locator(f".nbmem-{name}:visible")
+
+    def unfold(self, label):
+        if "▸" in self.button(label).inner_text():
+            self.press(label)
+
+    def code(self):
+        self.unfold("Save, load or copy the recipe")
+        return self.part("code")
+
+    def field(self, setting):
+        """Opens "More settings" and the setting's topic, if that is where it is."""
+        expect(self.part("set-model")).to_be_visible()
+        if setting not in FIRST_SCREEN:
+            declared = catalog.all_options() | nbmem.recipe.SETTINGS
+            self.unfold("More settings")
+            self.unfold(topic_of(setting, declared[setting], setting not in nbmem.recipe.SETTINGS))
+        return self.part(f"set-{setting}")
+
     def choose(self, setting, choice):
-        self.part(f"set-{setting}").locator("select").select_option(label=choice)
+        """`choice` is how the entry of the list begins."""
+        choices = self.field(setting).locator("select")
+        entry = choices.locator("option", has_text=re.compile(rf"^{re.escape(choice)}(\W|$)")).first
+        choices.select_option(label=entry.text_content())
 
     def type(self, setting, text):
-        box = self.part(f"set-{setting}").locator("input")
+        box = self.field(setting).locator("input")
         box.fill(str(text))
         box.blur()
 
     def button(self, label):
-        whole = re.compile(rf"^\W*{re.escape(label)}\s*(\(\d+\))?$")  # An upload's button counts its files.
+        whole = re.compile(rf"^\W*{re.escape(label)}\s*$")
         return self.page.locator(".nbmem button:visible", has_text=whole).last
 
     def press(self, label):
         self.button(label).click()
 
-    def upload(self, *files):
+    def upload(self, *files, label="Upload files"):
         with self.page.expect_file_chooser() as choosing:
-            self.press("Upload")
+            self.page.locator(".nbmem-data-picker button", has_text=label).last.click()
         choosing.value.set_files(files)
 
 

@@ -36,30 +36,29 @@ def set_up_the_tiny_model(notebook, recipe):
     for tag in ("setup", "data", "panel"):
         notebook.run_cell(tag)
     expect(notebook.part("about")).to_contain_text("Licence: Apache-2.0")
-    expect(notebook.part("code")).to_contain_text("model='whisper-tiny'")  # Own data changes no other setting.
-    expect(notebook.part("code")).not_to_contain_text("language")
+    expect(notebook.code()).to_contain_text("model='whisper-tiny'")  # Own data changes no other setting.
+    expect(notebook.code()).not_to_contain_text("language")
     notebook.choose("model", "other…")
     notebook.type("model", recipe.model)
     notebook.type("max_hours", "")
-    notebook.press("More settings")
     notebook.type("backup", "off")
     notebook.type("steps", ENDLESS)
     notebook.type("warmup_steps", 0)
-    notebook.choose("checkpointing", "blocks")
+    notebook.choose("checkpointing", "on")
     expect(notebook.part("data")).to_contain_text("20 examples")
-    expect(notebook.part("code")).to_contain_text("checkpointing='blocks'")
+    expect(notebook.code()).to_contain_text("checkpointing='blocks'")
 
 
 def see_the_plot_change(notebook):
     expect(notebook.part("progress")).to_contain_text("left")
     expect(notebook.part("plots")).to_contain_text(re.compile(r"weights \d"))
-    loss_line = notebook.part("plots").locator("svg").last.locator(f"path[style*='stroke: {COLOURS['weights']}']")
+    loss_line = notebook.part("plots").locator("svg").first.locator(f"path[style*='stroke: {COLOURS['weights']}']")
     expect(loss_line).not_to_have_attribute("d", loss_line.get_attribute("d"))
     expect(notebook.part("progress")).to_contain_text("left")
 
 
 def see_it_stopped(notebook, folder):
-    expect(notebook.part("summary")).to_contain_text("is saved")
+    expect(notebook.shown("summary")).to_contain_text("is saved")
     run = nbmem.Run(folder)
     assert (run.status, run.history.saved_step, run.recipe.steps) == ("stopped", run.steps, ENDLESS)
     return run
@@ -78,7 +77,7 @@ def test_change_start_watch_stop_resume_and_reopen(quickstart, tiny, tmp_path, k
 
         notebook.type("steps", len(losses) + 3)
         notebook.press("Resume")
-        expect(notebook.part("summary")).to_contain_text("The trained model is in")
+        expect(notebook.shown("summary")).to_contain_text("The trained model is in")
         assert (run.status, run.steps, run.losses[:-3]) == ("finished", len(losses) + 3, losses)
         assert run.recipe.checkpointing == "blocks"
         notebook.menu("File", "docmanager:save")
@@ -88,8 +87,8 @@ def test_change_start_watch_stop_resume_and_reopen(quickstart, tiny, tmp_path, k
     (tomorrow := tmp_path / "tomorrow").mkdir()
     with lab.open_notebook(path.rename(tomorrow / path.name), kernel) as notebook:
         reopened = notebook.cell("panel")
-        expect(reopened).to_contain_text("Word error rate")
-        expect(reopened.locator("img")).to_have_count(3)
+        expect(notebook.shown("summary")).to_contain_text("Word error rate")
+        expect(reopened.locator("img.nbmem-plot")).to_have_count(3)
         expect(reopened.locator("audio").first).to_be_visible()
         in_the_widgets_place = reopened.locator(".jp-OutputArea-output").first
         expect(in_the_widgets_place).to_have_css("font-size", "0px")  # JupyterLab's error, which a hint replaces.
@@ -126,5 +125,5 @@ def test_as_on_colab_the_cell_trains_and_an_interrupt_saves(quickstart, tiny, tm
 
         notebook.press("Try the model")
         expect(notebook.part("answer").locator("audio").first).to_be_visible()
-        notebook.run_cell("panel")
-        expect(notebook.part("offers")).to_contain_text(f"a checkpoint of step {run.steps:,}")
+        listed = re.compile(rf"a\scheckpoint\sof\sstep\s{run.steps:,}")
+        expect(notebook.part("runs")).to_contain_text(listed)  # With no thread, the panel looks after each cell.

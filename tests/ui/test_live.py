@@ -1,9 +1,11 @@
 import base64
+import contextlib
 import dataclasses
 import io
 import json
 import re
 import time
+from types import SimpleNamespace
 
 import pytest
 from PIL import Image
@@ -19,7 +21,8 @@ from nbmem.ui.elements import COLOURS, rank_colour
 from nbmem.ui.live import LiveView
 from nbmem.ui.markup import metrics_table
 from nbmem.ui.redrawing import Throttle
-from nbmem.units import CATEGORIES, MIB, format_bytes
+from nbmem.ui.trial import Trial
+from nbmem.units import CATEGORIES, MIB, format_bytes, format_seconds
 from tests.ui.screen import Screen, text_of
 
 
@@ -43,11 +46,13 @@ def test_a_finished_run_shows_its_metrics_samples_and_folder(tiny, train_here):
     view = LiveView(run, run._sample, run._chat, still := Still())
     view.refresh()
     screen, summary = Screen(view.widget), text_of(still._html)
-    assert "Finished step 4 of 4" in summary and str(run.model) in summary
-    assert f"Word error rate {run.before['wer']:.1%} {run.after['wer']:.1%}" in summary
-    assert format_bytes(run.peak_bytes) in summary and "Before After step 4" in summary and "<audio" in still._html
+    took = format_seconds(run.history.elapsed_s)
+    assert summary == screen.text("result") and f"Finished after 4 steps, in {took} {run.verdict}" in summary
+    assert f"Word error rate {run.before['wer']:.1%} {run.after['wer']:.1%}" in summary and str(run.model) in summary
+    assert format_bytes(run.peak_bytes) in summary and "Input Expected Base model Result" in summary
+    assert "<audio" in still._html
     assert {COLOURS["weights"], COLOURS["optimizer"]} <= colours_in(still._html)
-    assert [button.description for button in screen.buttons()] == ["Try the model"]
+    assert [button.description for button in screen.buttons()] == ["Try the model", "Choose a file"]
 
     plots.save_plots(run.folder)
     for name in ("memory.png", "loss.png"):
@@ -65,15 +70,44 @@ def test_a_run_that_fails_before_its_plan_says_why(tmp_path):
     with launch.begin(nbmem.Recipe(), folder):
         view = LiveView(run := nbmem.Run(tmp_path), run._sample, run._chat, still := Still(), in_panel=True)
         view.refresh()
-        assert Screen(view.widget).text("progress").startswith("Starting")
+        assert Screen(view.widget).text("progress").endswith(": Starting")
         folder.log("status", status="failed", error="No <b>room.")
     view.refresh()
-    assert text_of(still._html) == "Failed No <b>room."
+    assert re.search("Failed after 0 steps, in .* s No <b>room.$", text_of(still._html))
+
+
+def test_a_chat_sends_earlier_turns_only_if_asked_and_starts_anew_without_unloading(tmp_path):
+    folder, sent = RunFolder(tmp_path), []
+    run = SimpleNamespace(folder=tmp_path, recipe=nbmem.Recipe("smollm2-135m"))
+    folder.plan.write_text(json.dumps({"chats": True, "from_data": {"task": "picture"}}))
+    at_once = SimpleNamespace(do=lambda job, _: job())
+    trial = Trial(run, None, lambda messages: sent.append(messages) or "<i>Yes", at_once)
+    screen = Screen(trial.widget)
+
+    def say(text):
+        screen.part("trial").value = text
+        screen.part("enters").children[1].click()
+        return [message["content"] for message in sent[-1]]
+
+    assert (say("One"), say("Two")) == (["One"], ["Two"])
+    assert screen.text("chat") == "You One The model <i>Yes You Two The model <i>Yes"
+    trial._remembers.value = True
+    assert say("Three") == ["One", "<i>Yes", "Two", "<i>Yes", "Three"]
+    screen.press("New chat")
+    Image.new("RGB", (8, 8)).save(picture := tmp_path / "receipt.png")
+    with contextlib.chdir(tmp_path):
+        screen.upload({"receipt.png": picture.read_bytes()})
+    assert say("") == [[{"type": "image", "image": str(tmp_path / "uploads/inputs-1/receipt.png")}]]
+    assert all(sent) and "<img" in screen.part("chat").value
+    screen.press("Unload the model")
+    assert sent[-1] == []
 
 
 def test_a_metric_that_is_yet_to_come_is_not_called_infinite():
     table = metrics_table({"Before": {"loss": None, "wer": 0.5}, "Now": {"loss": 2.0}})
-    assert text_of(table) == "Before Now Validation loss not finite 2 Word error rate 50.0% measured at the end"
+    assert re.match(
+        "Before Now Validation loss not finite 2 .* Word error rate 50.0% measured at the end", text_of(table)
+    )
 
 
 @pytest.mark.parametrize("draw", [plots.draw_memory, plots.draw_host, plots.draw_loss])
@@ -133,7 +167,7 @@ def test_runs_stand_side_by_side_with_the_settings_that_differ(tiny, train_here,
     comparison = nbmem.compare(slow, fast.folder)
     markup = comparison._repr_html_()
     for shown in (" ".join(repr(comparison).split()), text_of(markup)):
-        assert shown.startswith("<i>/run fast/run") and "lr 0.001 0.003" in shown and "<b>$x$" in shown
+        assert "<i>/run fast/run" in shown and "lr 0.001 0.003" in shown and "<b>$x$" in shown
         assert f"latest {slow.after['loss']:.4g} {fast.after['loss']:.4g}" in shown and "do not compare" not in shown
     assert all(rank_colour(index) in markup[markup.index("<svg") : markup.index("</svg")] for index in range(2))
 

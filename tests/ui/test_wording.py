@@ -8,8 +8,8 @@ from nbmem.ui.wording import in_panel_words
     [
         ("Lower `batch_size`.", "Lower “Batch size”."),
         ("Use `precision=fp16-mixed`.", "Use “Precision” at fp16-mixed."),
-        ("Raise `steps`, or use `force`.", "Raise “Steps”, or use “Ignore the forecast”."),
-        ("`nbmem resume runs/a` goes on.", "“Resume” goes on."),
+        ("Raise `steps`, or use `force`.", "Raise “Steps”, or use “Start anyway”."),
+        ("`nbmem resume runs/a` goes on.", "“Resume this run” goes on."),
     ],
 )
 def test_names_and_commands_become_labels_and_buttons(message, in_the_panel):

@@ -1,6 +1,6 @@
-import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -13,21 +13,19 @@ import ipywidgets
 import pytest
 
 import nbmem
-from nbmem import cli, places
+from nbmem import cli
 from nbmem.api import client, launch
 from nbmem.api.run import workers
+from nbmem.data.kinds import Kind
 from nbmem.models import catalog
 from nbmem.models.reading import read_data
 from nbmem.recipe import SETTINGS, Recipe, settings_with
-from nbmem.runs.history import History
-from nbmem.runs.restoring import default_place
 from nbmem.settings import Trait
-from nbmem.ui.redrawing import Latest
 from nbmem.units import format_bytes
 from nbmem.widgets import data_view
 from nbmem.widgets.forecast_view import ForecastView
 from nbmem.widgets.recipe_view import as_command, as_python
-from tests.ui.screen import Screen, walk
+from tests.ui.screen import Screen, text_of, walk
 
 pytest_plugins = ["tests.services"]
 AWKWARD = Recipe(
@@ -43,30 +41,6 @@ AWKWARD = Recipe(
 )
 
 
-@pytest.fixture(scope="module", autouse=True)
-def forecaster_is_closed():
-    yield
-    client.forecaster.close()
-
-
-@pytest.fixture
-def open_panel(colab, monkeypatch, tmp_path):
-    """As on Colab, where a change returns only once it is drawn."""
-    monkeypatch.chdir(tmp_path)
-
-    def open_panel(recipe=None):
-        panel = nbmem.panel(recipe)
-        return panel, Screen(panel._widget)
-
-    return open_panel
-
-
-@pytest.fixture
-def before_any_answer(monkeypatch):
-    """The panel as it is while its slow jobs have yet to run."""
-    monkeypatch.setattr(Latest, "do", lambda self, job: None)
-
-
 def test_the_panel_and_the_live_view_load_neither_torch_nor_pyplot():
     check = "import sys, nbmem; nbmem.panel(); print({'torch', 'matplotlib.pyplot', 'nbmem.ui.live'} & {*sys.modules})"
     answer = subprocess.run([sys.executable, "-c", check], capture_output=True, text=True, check=True)
@@ -76,7 +50,11 @@ def test_the_panel_and_the_live_view_load_neither_torch_nor_pyplot():
 @pytest.mark.usefixtures("before_any_answer")
 def test_each_model_shows_its_licence_its_options_and_a_figure_at_once(open_panel):
     panel, screen = open_panel()
+    screen.unfold()
+    models = screen.part("set-model").children[1]
     for name, (family, entry) in catalog.models().items():
+        screen.part("subject").value = family.learns_from
+        assert family.purpose and family.purpose in {value: label for label, value in models.options}[name]
         screen.set("model", name)
         assert panel.recipe == Recipe(name)
         assert entry.licence in screen.text("about")
@@ -87,21 +65,53 @@ def test_each_model_shows_its_licence_its_options_and_a_figure_at_once(open_pane
 
 
 @pytest.mark.usefixtures("before_any_answer")
+def test_the_first_screen_asks_in_order_and_in_plain_words(open_panel):
+    panel, screen = open_panel()
+    shown = screen.text()
+    order = [
+        "What do you want to train?",
+        "Your data",
+        "The model",
+        "LoRA",
+        "What trains",
+        "Precision",
+        "Gradient chec",
+    ]
+    assert sorted(order, key=shown.index) == order and "the forecast is for a free Colab T4" in shown
+    assert not any(term in shown for term in ("glob", "last:N", "fp16-true", "int12", "a share", "→", "Device"))
+    assert sum(1 for _ in walk(screen.root)) < 150  # Each one slows a reload of the page.
+    screen.part("subject").value = Kind.TEXT
+    screen.part("method").value = True
+    screen.set("max_hours", "4 min")
+    assert panel.recipe == Recipe("smollm2-360m", lora=16, max_hours=4 / 60)
+    _, another = open_panel(panel.recipe)
+    assert another.part("set-max_hours").children[2].value == "4 min" and another.part("method").value
+
+
+@pytest.mark.usefixtures("before_any_answer")
+def test_another_model_of_the_same_family_keeps_the_options(open_panel, tiny):
+    panel, screen = open_panel(recipe := Recipe("smollm2-135m", train="mlp", options={"max_tokens": 256}))
+    screen.part("set-model").children[1].value = "other…"
+    assert panel.recipe == recipe
+    screen.set("model", tiny("language").model)
+    assert panel.recipe == recipe.replace(model=tiny("language").model)
+
+
+@pytest.mark.usefixtures("before_any_answer")
 def test_a_recipe_survives_the_widgets_and_a_file(open_panel):
     panel, screen = open_panel(AWKWARD)
     assert panel.recipe == AWKWARD
     assert "<b>" not in screen.part("code").value
-    screen.press("Save, load")
     screen.press("Save")
     screen.set("model", "whisper-base")
     assert (panel.recipe.options, panel.recipe.train) == ({}, "all")
     screen.press("Load")
-    assert panel.recipe == AWKWARD
+    assert panel.recipe == AWKWARD == Recipe.load("recipe.yaml")
 
 
 @pytest.mark.usefixtures("before_any_answer")
 @pytest.mark.parametrize("theirs", ["Two eggs.", "model: whisper-base  # It took a week to find this.\n"])
-def test_save_overwrites_only_what_the_panel_saved(open_panel, theirs):
+def test_save_overwrites_only_what_the_panel_saved_or_loaded(open_panel, theirs):
     _, screen = open_panel()
     screen.press("Save, load")
     for steps in (5, 6):
@@ -109,12 +119,19 @@ def test_save_overwrites_only_what_the_panel_saved(open_panel, theirs):
         screen.press("Save")
         assert Recipe.load("recipe.yaml").steps == steps
     Path("recipe.yaml").write_text(theirs)
-    _, another = open_panel()
-    another.press("Save, load")
-    for one in (screen, another):
-        one.press("Load")
-        one.press("Save")
-        assert "Choose another name" in one.text("filed") and Path("recipe.yaml").read_text() == theirs
+    screen.press("Save")
+    assert "Choose another name" in screen.text("filed") and Path("recipe.yaml").read_text() == theirs
+    screen.press("Load")
+    screen.set("steps", "7")
+    screen.press("Save")
+    if theirs.startswith("model"):
+        assert Recipe.load("recipe.yaml") == Recipe("whisper-base", steps=7)
+        assert Path("recipe-before-1.yaml").read_text() == theirs
+    else:
+        assert "Choose another name" in screen.text("filed") and Path("recipe.yaml").read_text() == theirs
+    screen.part("recipe-file").value = " "
+    screen.press("Save")
+    assert screen.text("filed") == "Type the name of a file, such as recipe.yaml."
     screen.part("recipe-file").value = "no/such/folder.yaml"
     screen.press("Save")
     assert "Nothing can be written" in screen.text("filed")
@@ -138,6 +155,7 @@ def test_the_python_and_the_command_give_the_same_run(monkeypatch):
         ("batch_size", "<i>many</i>", "“Batch size” cannot be '<i>many</i>'"),
         ("model", "wisper-tiny", "Did you mean whisper-tiny?"),
         ("language", "Klingon", "“Language” cannot be"),
+        ("lr", "0.5", "“Learning rate” at 0.5 would ruin the model"),
         ("precision", "bf16-mixed", "Use “Precision” at fp16-mixed"),
     ],
 )
@@ -165,15 +183,16 @@ def test_on_colab_no_thread_touches_a_widget(open_panel, tiny, monkeypatch):
 
 
 @pytest.mark.usefixtures("before_any_answer")
-def test_on_kaggle_the_panel_starts_and_stops_and_offers_no_drive(kaggle):
+def test_on_kaggle_the_panel_starts_and_offers_no_drive(kaggle):
     labels = {button.description for button in Screen(nbmem.panel()._widget).buttons()}
-    assert {"Start", "Stop"} <= labels and not any("Drive" in label for label in labels)
+    assert "Start" in labels and not any("Drive" in label for label in labels)
 
 
 def test_a_forecast_fades_is_replaced_and_is_remembered(open_panel, tiny, monkeypatch):
     _, screen = open_panel(tiny("whisper"))
+    assert re.search(r"Full [\d.]+ .iB .* LoRA [\d.]+ .iB", screen.text("costs"))
     first, shown = screen.text("verdict"), []
-    assert "→ adamw" in screen.text("set-optimizer")
+    assert "now adamw" in screen.text("set-optimizer")
     screen.part("verdict").observe(lambda _: shown.append(screen.text("verdict")), "value")
     screen.set("optimizer", "adafactor")
     assert "before this change" in shown[0] and "It fits" not in shown[0]
@@ -205,6 +224,7 @@ def test_make_it_fit_changes_only_what_it_must(open_panel, tiny):
     recipe = recipe.replace(precision="fp32", offload="off")
     tight = recipe.replace(gpu_memory=int(0.7 * nbmem.estimate(recipe).peak_bytes))
     panel, screen = open_panel(tight)
+    screen.part("hardware").value = "here"
     assert "does not fit" in screen.text("verdict")
     screen.press("Make it fit")
     assert "It fits" in screen.text("verdict")
@@ -213,13 +233,25 @@ def test_make_it_fit_changes_only_what_it_must(open_panel, tiny):
     assert f"Changed “{SETTINGS[changed[0]].labelled(changed[0])}”" in screen.text("fit")
 
 
-def test_a_saving_can_be_used(open_panel, tiny):
+def test_each_saving_is_what_the_bar_then_shows(open_panel, tiny):
     panel, screen = open_panel(tiny("whisper"))
+    screen.part("hardware").value = "cpu"
+    before = nbmem.estimate(panel.recipe, "cpu")
     screen.press("What would save memory?")
-    text, use = next(one.children for one in screen.part("savings").children if "adafactor" in one.children[0].value)
-    assert "iB" in text.value
-    use.click()
-    assert panel.recipe.optimizer == "adafactor"
+    offers = {text_of(one.children[0].value): one.children[1] for one in screen.part("savings").children}
+    assert any("adafactor" in text for text in offers)
+    (promise,) = (text for text in offers if "Offload" in text)
+    offers[promise].click()
+    after = nbmem.estimate(panel.recipe, "cpu")
+    saved_bytes = before.peak_bytes + before.overhead_bytes - after.peak_bytes - after.overhead_bytes
+    assert saved_bytes > 0 and promise.endswith(format_bytes(saved_bytes))
+    assert "Offloaded to" in screen.text("verdict") and format_bytes(after.offloaded_bytes) in screen.text("verdict")
+
+
+def test_a_batch_larger_than_the_data_is_named_without_a_forecast(open_panel, tiny, monkeypatch):
+    monkeypatch.delattr(launch, "ask_forecaster")
+    _, screen = open_panel(tiny("whisper").replace(batch_size=100_000))
+    assert screen.text("verdict").startswith("“Batch size” at 100000 is more than the 20 examples")
 
 
 def test_the_preview_names_each_skipped_file_and_keeps_text_as_text(open_panel, tiny, tmp_path):
@@ -236,7 +268,8 @@ def test_the_preview_names_each_skipped_file_and_keeps_text_as_text(open_panel, 
     assert "&lt;b&gt;$x$" in markup and "<i>" not in markup and "data:audio/" in markup
 
     screen.set("data", "nowhere")
-    assert "nowhere" in screen.text("data") and "It fits" in screen.text("verdict")
+    assert "nowhere" in screen.text("data") and "cannot be used yet" in screen.text("verdict")
+    assert "GPU memory" in screen.text("verdict") and "nbmem-good" not in screen.part("verdict").value
 
 
 @pytest.mark.parametrize("name", catalog.families())
@@ -299,44 +332,6 @@ def test_nothing_is_forecast_while_a_run_trains(open_panel, tiny, monkeypatch):
         assert "put off" in screen.text("verdict")
     screen.press("Check again")
     assert "It fits" in screen.text("verdict")
-
-
-@pytest.mark.usefixtures("before_any_answer")
-def test_an_unfinished_run_is_offered_first_and_keeps_its_folder(open_panel, colab, tiny, train_here, monkeypatch):
-    recipe, events = tiny("whisper"), Path("runs/model/events.jsonl")
-    run = train_here(recipe, "runs/model", should_stop=lambda: '"kind": "step"' in events.read_text())
-    panel, screen = open_panel()
-    assert screen.text().startswith("Unfinished runs runs/model model, stopped with a checkpoint of step 1 of 4")
-    screen.press("Choose")
-    assert (panel.recipe, Path(panel.out).absolute()) == (recipe, run.folder)
-    shutil.copytree("runs", colab.cloud / "MyDrive/nbmem")
-    with contextlib.chdir(colab.cloud):  # Tomorrow's machine.
-        tomorrow, its_screen = open_panel()
-        assert "Unfinished" not in its_screen.text()
-        its_screen.press("Look for runs on Drive")
-        its_screen.press("Choose")
-        assert (tomorrow.recipe, tomorrow.out) == (recipe, str(places.DRIVE / "MyDrive/nbmem/model"))
-
-    monkeypatch.delattr(History, "refresh")  # However long the run, an edit reads none of its events.
-    screen.set("steps", "9")
-    assert panel.out == "runs/model"
-    screen.set("lr", "0.1")
-    assert panel.out == "runs/model-2"
-
-
-@pytest.mark.usefixtures("before_any_answer")
-def test_watch_on_a_run_that_has_since_stopped_does_not_train_it(kaggle, tiny, train_here, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    screens, events = [], (folder := default_place() / "model") / "events.jsonl"
-
-    def open_a_panel_and_stop():
-        if has_stepped := '"kind": "step"' in events.read_text():
-            screens.append(Screen(nbmem.panel()._widget))
-        return has_stepped
-
-    run = train_here(tiny("whisper"), folder, should_stop=open_a_panel_and_stop)
-    screens[0].press("Watch")
-    assert (run.status, run.steps) == ("stopped", 1)
 
 
 def test_a_withdrawn_forecast_ends_unanswered_and_the_next_is_answered(tiny):
