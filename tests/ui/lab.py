@@ -69,7 +69,10 @@ def open_notebook(notebook, packages=None, kernel_environment=None, theme="Jupyt
         page.on("dialog", lambda dialog: dialog.accept())  # Whether to leave a page with unsaved changes.
         page.goto(f"{url}doc/tree/{notebook.name}?token={token}")
         expect(page.locator(".jp-StatusBar-Widget, #jp-main-statusbar")).to_contain_text("| Idle")
-        yield Notebook(page, notebook)
+        try:
+            yield Notebook(page, notebook)
+        finally:
+            page.screenshot(path=home / "last.png")  # To see what a failed test saw.
 
 
 class Notebook:
@@ -121,7 +124,10 @@ class Notebook:
         if discard.count():
             discard.click()
         expect(self.page.locator(".jp-Cell")).to_have_count(0)
-        self.page.locator(".jp-DirListing-item", has_text=self.path.name).dblclick()
+        listed = self.page.locator(".jp-DirListing-item", has_text=self.path.name)
+        if not listed.is_visible():
+            self.page.locator(".jp-SideBar [data-id='filebrowser']").click()
+        listed.dblclick()
 
     def restart_kernel(self):
         self.menu("Kernel", "kernelmenu:restart")
