@@ -25,6 +25,7 @@ from nbmem.units import HOUR_S, counted
 
 SHORTEST_RUN_S = 200  # A shorter run may spend as long on extras as one of this length.
 LAST_SAMPLES_S = 300  # The result's samples may always take this long, or a third of `max_hours`.
+RESCORING_S = 60  # Scoring the result at other strengths may always take this long.
 FEWEST_SCORED = 8  # A metric of fewer examples is not worth its time.
 WORST_EXAMPLES = 5
 # A language model may write its answers for this share of the run's time, once before and once after. The run counts
@@ -185,6 +186,17 @@ class Evaluator:
 
         if self._task.has_one_right_output and (validation.answers or self._has_time(self._ranking_s)):
             self._attempt("Looking for the worst examples", step, find)
+
+    def rescore_if_time(self, doing: str, step: int, count: int, work: Callable[[], None]) -> None:
+        """Run an extra that loads and scores `count` other sets of weights, if there is time for it."""
+        # The second pass is for drift, and the load takes about as long as a checkpoint.
+        each_s = 2 * self._validation_s + self._answering_s + self._clock.durations.save_s
+        if self._has_time(count * each_s, min(RESCORING_S, self._guaranteed_last_samples_s)):
+            self._attempt(doing, step, work)
+
+    def score_quietly(self) -> dict[str, float]:
+        """Return the scores of the weights in memory on the verdict's examples, and record nothing."""
+        return validate(self._trainer, self._examples, answered=self._answered_count, progress=lambda *_: None).scores
 
     def _write_samples(self, step: int) -> None:
         run = self._reporter.folder
