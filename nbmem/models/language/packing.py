@@ -140,20 +140,27 @@ def _needed_rows(batch: Tensors, places: Tensor) -> list[np.ndarray]:
 # A dry run has no ids to pack by. It is told the rows' lengths through the shapes of inputs that hold no bytes.
 
 
-def dry_inputs(lengths: Sequence[int], shared_tokens: int) -> Tensors:
-    """Return the inputs that tell a dry run of rows of these lengths, longest first, which share so long a start."""
-    inputs = {f"{_DRY_ROW}{index}": torch.empty(length, 0) for index, length in enumerate(lengths)}
+def dry_inputs(lengths: Sequence[int], shared_tokens: int, shared_with_previous: Sequence[int] = ()) -> Tensors:
+    """Return the inputs that tell a dry run of rows of these lengths, longest first, which share so long a start.
+
+    `shared_with_previous` says for each row how long a start it has in common with the row before, as a pair's do.
+    """
+    shapes = itertools.zip_longest(shared_with_previous, lengths, fillvalue=0)
+    inputs = {f"{_DRY_ROW}{index}": torch.empty(*shape, 0) for index, shape in enumerate(shapes)}
     return inputs | {_DRY_START: torch.empty(shared_tokens, 0)}
 
 
 def _made_up_rows(batch: Tensors) -> list[np.ndarray]:
     """Return ids as `dry_inputs` described them. Rows that it did not describe are whole, and share nothing."""
     count, width = batch["ids"].shape
-    rows = []
+    rows: list[np.ndarray] = []
     for index in range(count):
         row = np.full(width, index + 1)
         if f"{_DRY_ROW}{index}" in batch:
-            row = row[: batch[f"{_DRY_ROW}{index}"].shape[-2]]
+            shared, length = batch[f"{_DRY_ROW}{index}"].shape[-3:-1]
+            row = row[:length]
+            if shared:
+                row[:shared] = rows[-1][:shared]
             row[: min(batch[_DRY_START].shape[-2], len(row) - 1)] = 0
         rows.append(row)
     return rows
