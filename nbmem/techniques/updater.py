@@ -24,9 +24,10 @@ The invariants:
 - Every rank makes the same updates in the same order, so the ranks' weights stay identical.
 """
 
+import contextlib
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -53,7 +54,9 @@ class BaseUpdater(ABC):
 
     def __init__(self, model: nn.Module, settings: UpdateSettings, undo: ExitStack) -> None:
         self.lr = settings.lr  # The loop sets it before each step.
-        self.steps = 0
+        self.steps = 0  # Every update counts, also those of replay between the run's steps.
+        self._replay_steps = 0
+        self._previous_replay_norm = 0.0
         self.scale = LossScale(settings.precision)
         self.clipper = Clipper(settings.clipping, settings.max_grad_norm)
         self.overflows = OverflowWatch(model, settings.precision, undo)
@@ -70,16 +73,30 @@ class BaseUpdater(ABC):
     def step(self) -> None:
         """Finish the update, and drop the gradients. Raise `RunError` if too many steps have overflowed."""
 
+    @contextlib.contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Take the update inside as one of replay's. Its loss has another scale, and so its own previous norm."""
+        previous_task_norm = self.clipper.previous_norm
+        self.clipper.previous_norm = self._previous_replay_norm
+        yield
+        self._previous_replay_norm = self.clipper.previous_norm
+        self.clipper.previous_norm = previous_task_norm
+        self._replay_steps += 1
+
     def numbers(self) -> dict[str, Any]:
         """Return all the state that is not a tensor, as JSON values for a checkpoint."""
-        own = {"steps": self.steps, "previous_norm": self.clipper.previous_norm}
+        own = {"steps": self.steps - self._replay_steps, "previous_norm": self.clipper.previous_norm}
+        if self._replay_steps:
+            own |= {"replay_steps": self._replay_steps, "previous_replay_norm": self._previous_replay_norm}
         return own | self.scale.numbers() | self.overflows.numbers()
 
     def load_numbers(self, numbers: Mapping[str, Any]) -> None:
-        self.steps = numbers["steps"]
+        self._replay_steps = numbers.get("replay_steps", 0)
+        self._previous_replay_norm = numbers.get("previous_replay_norm", 0.0)
+        self.steps = numbers["steps"] + self._replay_steps
         self.clipper.previous_norm = numbers["previous_norm"]
         self.scale.load_numbers(numbers)
-        self.overflows.load_numbers(numbers)
+        self.overflows.load_numbers({**numbers, "steps": self.steps})
 
     def _record(self, loss_is_finite: bool, overflowed: str | None) -> None:
         """Update the loss scale and the count of overflows after a step.
