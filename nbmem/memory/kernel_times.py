@@ -37,6 +37,8 @@ def kernel_seconds(hardware: Hardware, operation: Any, args: tuple, kwargs: dict
     matrix_rate = hardware.flops_16_per_s if is_16_bit else hardware.flops_32_per_s
     if name.startswith("_scaled_dot_product"):
         arithmetic_s = _attention_seconds(hardware, name, arguments) * hardware.flops_16_per_s / matrix_rate
+    elif name == "convolution_backward":
+        arithmetic_s = _convolution_backward_flops(arguments) / matrix_rate
     elif operation.overloadpacket in flop_registry:
         count_flops = flop_registry[operation.overloadpacket]
         arithmetic_s = count_flops(*args, **kwargs, out_val=result) / matrix_rate
@@ -65,6 +67,14 @@ def attention_flops(query_shape: torch.Size, keys: int, *, backward: bool) -> in
     """
     products = 5 if backward else 2
     return products * 2 * query_shape.numel() * keys
+
+
+def _convolution_backward_flops(arguments: dict[str, Any]) -> int:
+    """Return the forward pass's arithmetic for each gradient. torch's count ignores `groups` in that of the weight."""
+    swept = arguments["input" if arguments["transposed"] else "grad_output"]
+    positions = swept.numel() // swept.shape[1]
+    wants_input, wants_weight, _ = arguments["output_mask"]
+    return (wants_input + wants_weight) * 2 * arguments["weight"].numel() * positions
 
 
 def _attention_seconds(hardware: Hardware, name: str, arguments: dict[str, Any]) -> float:

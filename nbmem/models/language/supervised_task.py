@@ -18,6 +18,7 @@ from nbmem.models.language.sequences import Sized, id_type
 from nbmem.models.model import LoadedModel, Tensors
 
 STEP_TOKENS = 4096  # The most tokens in a default batch. An 8 B model takes that as one micro-batch on a T4.
+LARGEST_FOR_FULL_STEP = 8_300_000_000  # With more parameters, only half as many tokens keep a free Colab off its disk.
 SEQUENCE_OVERHEAD_BYTES = 500  # The Python objects around one sequence's ids, and its place in an epoch's order.
 
 
@@ -47,7 +48,9 @@ class SupervisedTask(ScoredTask):
 
     def default_batch_size(self, examples: Sequence[Example], family_default: int) -> int:
         (longest,) = self._worst_rows(examples, 1)
-        return max(1, min(family_default, STEP_TOKENS // longest.tokens))
+        is_too_large = self.model.architecture.text_parameters > LARGEST_FOR_FULL_STEP
+        step_tokens = STEP_TOKENS // 2 if is_too_large else STEP_TOKENS
+        return max(1, min(family_default, step_tokens // longest.tokens))
 
     def batches(self, examples: Sequence[Example], batch_size: int, rng: random.Random) -> list[list[Any]]:
         sized = self._sized(examples)
