@@ -18,6 +18,7 @@ from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.exporter import Exporter
 from nbmem.models.model import Model, NetworkSpec
+from nbmem.models.replay import Replay
 from nbmem.models.sampler import Sampler
 from nbmem.models.source import Source
 from nbmem.models.task import Task
@@ -40,6 +41,7 @@ class Family:
     task: Task[Any]
     sampler: Sampler
     exporter: Exporter
+    replay: Replay | None = None  # Only where forgetting can be measured, and trained against.
 
     def default_lr(self, recipe: Recipe) -> float:
         """Return the learning rate for `auto`: the catalog model's own or else the family's, as the task scales it."""
