@@ -62,7 +62,10 @@ def byte_tokenizer(*special: str) -> Any:
 
 
 def leading_ids(tokenizer: Any) -> list[int]:
-    """Return the BOS token's id if the tokenizer puts that before every text, or else nothing."""
+    """Return the BOS token's id if the model expects that before every text, or else nothing."""
+    # Gemma 4 cannot read a text without it, yet the tokenizer of its -it releases leaves it to the chat template.
+    if tokenizer.bos_token == "<bos>" and "<|turn>" in tokenizer.get_added_vocab():
+        return [tokenizer.bos_token_id]
     first = tokenizer("a").input_ids[:1]
     return first if first == [tokenizer.bos_token_id] else []
 
