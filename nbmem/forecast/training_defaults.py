@@ -40,7 +40,10 @@ def with_training_defaults(recipe: Recipe, family: Family, examples: Sequence[Ex
         chosen |= {"steps": steps, "epochs": None}
 
     if recipe.lr == "auto":
-        chosen["lr"], why = _choose_lr(family.default_lr(recipe), overtraining, is_lora=bool(recipe.lora))
+        methods = ["DPO"] if family.task.objective == "dpo" else []
+        if recipe.lora:
+            methods.append("LoRA")
+        chosen["lr"], why = _choose_lr(family.default_lr(recipe), overtraining, " with ".join(methods))
         reasons.insert(0, f"`lr={chosen['lr']:g}`: {why}.")
     return recipe.replace(**chosen), reasons
 
@@ -69,10 +72,10 @@ def _default_batch_size(recipe: Recipe, family: Family, examples: Sequence[Examp
     return recipe.gpus * max(1, per_rank)
 
 
-def _choose_lr(default_lr: float, overtraining: float, is_lora: bool) -> tuple[float, str]:
+def _choose_lr(default_lr: float, overtraining: float, method: str) -> tuple[float, str]:
     """Return the learning rate and why. It is lowered if the run has many more epochs than the family's default."""
     if overtraining <= MOST_EPOCHS_AT_FULL_LR:
-        return default_lr, "the default for LoRA on this model" if is_lora else "the default for this model"
+        return default_lr, f"the default for {method} on this model" if method else "the default for this model"
     # Adam moves a weight by about the learning rate times the square root of the steps, and this keeps that the same.
     lr = default_lr * max(LEAST_LR_SHARE, overtraining**-0.5)
     why = f"less than the default of {default_lr:g}, because so few examples are each met many times"
