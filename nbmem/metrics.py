@@ -13,6 +13,10 @@ Tally = Sequence[float]
 # For each metric, by its name, a tally for each example.
 Tallies = dict[str, list[Tally]]
 
+# A drift, in nats a token, below the first is hardly noticed in a model's answers. Above the second it is plain.
+LITTLE_DRIFT = 0.1
+SEVERE_DRIFT = 0.5
+
 
 def ratio(summed: Tally) -> float:
     """Return the value of the usual kind of tally: a sum, and the count that it is a sum over."""

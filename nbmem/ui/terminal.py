@@ -16,6 +16,7 @@ from rich.text import Text
 from nbmem.data.conversations import Preview
 from nbmem.data.examples import Listing
 from nbmem.files import printable
+from nbmem.metrics import LITTLE_DRIFT, SEVERE_DRIFT
 from nbmem.places import cache_home, in_notebook
 from nbmem.runs import cache
 from nbmem.runs.history import History
@@ -27,9 +28,6 @@ PREVIEWED_EXAMPLES = 4
 SHOWN_CONVERSATIONS = 2
 SHOWN_CHARACTERS = 300
 SHOWN_ANSWERS = 3
-# A drift, in nats a token, below the first is hardly noticed in a model's answers. Above the second it is plain.
-LITTLE_DRIFT = 0.1
-SEVERE_DRIFT = 0.5
 WORST_TITLE = "The worst validation examples. Check their labels."
 LOG_EVERY_S = 15  # Where the output is a file, a bar that is redrawn would fill it, so there is a line now and then.
 
