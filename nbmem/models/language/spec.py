@@ -10,6 +10,7 @@ from nbmem.data.examples import Listing
 from nbmem.data.source import DataSource
 from nbmem.models.catalog import FamilySpec
 from nbmem.models.language.releases import RELEASES
+from nbmem.models.language.vision.spec import with_vision
 from nbmem.models.source import Source
 from nbmem.settings import Setting, Trait
 
@@ -50,7 +51,7 @@ def _parse_tokens(value: Any) -> tuple[str, ...]:
 
 _OF_TEXT = Trait.FROZEN | Trait.DATA
 
-SPEC = FamilySpec(
+_FOR_TEXT = FamilySpec(
     name="language",
     title="Language model",
     purpose="answers in text",
@@ -98,3 +99,4 @@ SPEC = FamilySpec(
     read_replay_data=lambda source: _read_data(source, {}),
     writes_replay_data=True,
 )
+SPEC = with_vision(_FOR_TEXT)
