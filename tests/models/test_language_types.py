@@ -9,7 +9,7 @@ from contextlib import ExitStack
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoModelForImageTextToText, pipeline
 
 import nbmem
 from nbmem import InputError, Recipe
@@ -19,10 +19,14 @@ from nbmem.models.family import load_family
 from nbmem.models.language import delta_rule
 from nbmem.models.language.architecture import Architecture
 from nbmem.models.language.tiny_types import CONFIGS
+from nbmem.models.language.tokens import byte_tokenizer, leading_ids
+from nbmem.runs.history import History
 from nbmem.techniques.checkpointing import checkpoint_modules
 from nbmem.techniques.lora import DOWN, UP
 from nbmem.techniques.loss_scale import LossScale
+from tests import simulated_gpu
 from tests.models.language_types import TYPES, first_step, lifelike_model, plain_step, save
+from tests.ranks import each_rank
 from tests.techniques.gradients import gradient_error
 
 RELEASES = "qwen3.5-0.8b", "qwen3.5-2b", "qwen3.5-4b", "qwen3.5-9b", "gemma-4-e2b", "gemma-4-e4b", "lfm2.5-1.2b"
@@ -159,6 +163,14 @@ def test_an_abandoned_pass_of_gemma_4_gives_back_its_shared_keys():
     assert values[0]() is None
 
 
+def test_gemma_4s_plain_text_starts_with_bos_though_its_tokenizer_adds_none():
+    tokenizer = byte_tokenizer("<eos>", "<bos>")
+    tokenizer.bos_token = "<bos>"
+    assert leading_ids(tokenizer) == []
+    tokenizer.add_tokens(["<|turn>"], special_tokens=True)
+    assert leading_ids(tokenizer) == [tokenizer.bos_token_id] != tokenizer("a").input_ids
+
+
 # Towers, and the export.
 
 
@@ -177,50 +189,70 @@ def test_the_towers_take_no_memory_and_cannot_be_trained(base):
         first_step(recipe, train="*.vision_tower.*")
 
 
-@pytest.mark.parametrize(
-    ("model_type", "settings"),
-    [
-        ("qwen3_5", {"precision": "fp16-true"}),
-        pytest.param("gemma4", {"precision": "fp16-true", "optimizer": "adafactor"}, marks=pytest.mark.slow),
-        pytest.param("mistral3", {}, marks=pytest.mark.slow),
-        pytest.param("gemma4", {"lora": 2}, marks=pytest.mark.slow),
-        pytest.param("qwen3_5", {}, marks=[pytest.mark.slow, pytest.mark.gpu]),
-        pytest.param("gemma4", {}, marks=[pytest.mark.slow, pytest.mark.gpu]),
-    ],
-    ids=str,
-)
-def test_the_export_is_the_whole_released_model(tiny, tmp_path, train_here, model_type, settings):
-    released = lifelike_model(model_type).bfloat16()
-    folder = save(released, tmp_path / "base")
-    drafting = {"mtp.fc.weight": torch.randn(4, 4)}
+def release(model, folder):
+    """Save a model as its makers do: with a processor's file, and with a tensor that transformers does not load."""
+    save(model, folder)
+    drafting = {"mtp.fc.weight": torch.full((4, 4), 7.0)}
     save_file(load_file(folder / "model.safetensors") | drafting, folder / "model.safetensors", {"format": "pt"})
     (folder / "preprocessor_config.json").write_text('{"size": 7}')
-    options = {"sample_prompts": ["What is 1 + 1?"], "sample_tokens": 6}
-    run = train_here(tiny("language").replace(model=folder, steps=2, replay=0, options=options, **settings))
+    return folder
 
-    exported, loading = AutoModelForImageTextToText.from_pretrained(run.model, output_loading_info=True)
-    assert type(exported) is type(released) and not loading["missing_keys"] and not loading["mismatched_keys"]
-    stays_16_bits = (model_type == "qwen3_5" and settings) or "lora" in settings
-    assert exported.dtype.itemsize == (2 if stays_16_bits else 4)
+
+@pytest.mark.parametrize(
+    ("model_type", "precision", "loaded_in"),
+    [
+        ("qwen3_5", "fp16-true", torch.float16),
+        pytest.param("gemma4", "fp16-true", torch.float32, marks=pytest.mark.slow),
+        pytest.param("mistral3", "fp32", torch.float32, marks=pytest.mark.slow),
+    ],
+)
+def test_the_export_is_the_whole_released_model(tiny, tmp_path, model_type, precision, loaded_in):
+    released = lifelike_model(model_type).bfloat16()
+    options = {"sample_prompts": ["What is 1 + 1?"], "sample_tokens": 3}
+    recipe = tiny("language").replace(model=release(released, tmp_path / "base"), replay=0, options=options)
+    each_rank.train(recipe, {"steps": 1, "precision": precision}, tmp_path / "run")
+    export = tmp_path / "run/model"
+
+    exported, loading = AutoModelForImageTextToText.from_pretrained(export, output_loading_info=True)
+    assert type(exported) is type(released) and exported.dtype == loaded_in
+    assert not loading["missing_keys"] and not loading["mismatched_keys"]
     before = released.state_dict()
     changed = {name for name, one in exported.state_dict().items() if not torch.equal(one, before[name].to(one.dtype))}
     assert changed and all(name.startswith(("model.language_model.", "lm_head.")) for name in changed)
-    assert torch.equal(load_file(run.model / "model.safetensors")["mtp.fc.weight"], drafting["mtp.fc.weight"])
-    assert json.loads((run.model / "preprocessor_config.json").read_text()) == {"size": 7}
+    assert load_file(export / "model.safetensors")["mtp.fc.weight"].eq(7).all()
+    assert json.loads((export / "preprocessor_config.json").read_text()) == {"size": 7}
 
-    if "lora" not in settings:  # Merging an adapter rounds it, and a random model's choices are close.
-        tokenizer = AutoTokenizer.from_pretrained(run.model)
-        asked = [{"role": "user", "content": "What is 1 + 1?"}]
-        prompt = tokenizer.apply_chat_template(asked, add_generation_prompt=True, return_tensors="pt")
-        answer = exported.float().generate(**prompt, max_new_tokens=6, do_sample=False)[0, -6:]
-        assert run.history.samples[2][0]["text"].startswith(tokenizer.decode(answer))
+    ask = pipeline("text-generation", str(export), dtype=torch.float32)
+    (reply,) = ask([{"role": "user", "content": "What is 1 + 1?"}], do_sample=False, max_new_tokens=3)
+    (sample,) = History(tmp_path / "run/events.jsonl").refresh().samples[1]
+    assert sample["text"].removesuffix(" …").strip() == reply["generated_text"][-1]["content"].strip()
 
 
 @pytest.mark.slow
-def test_lfm2_learns_and_its_export_loads(base, train_here):
-    run = train_here(base("lfm2")[1].replace(steps=8, precision="fp16-mixed", replay=0))
-    assert run.after["loss"] < run.before["loss"] and run.history.samples
-    assert not any(AutoModelForCausalLM.from_pretrained(run.model, output_loading_info=True)[1].values())
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4"])
+def test_peft_loads_the_adapter_onto_the_whole_model(base, tmp_path, model_type):
+    peft = pytest.importorskip("peft")
+    _, recipe = base(model_type)
+    each_rank.train(recipe.replace(replay=0), {"steps": 1, "lora": 2, "lr": 0.01, "sample_share": 0}, tmp_path)
+    ids = torch.arange(1, 20)[None]
+    whole = AutoModelForImageTextToText.from_pretrained(recipe.model)
+    before = whole(ids).logits
+    adapted = peft.PeftModel.from_pretrained(whole, tmp_path / "lora")(ids).logits
+    merged = AutoModelForImageTextToText.from_pretrained(tmp_path / "model")(ids).logits
+    assert (adapted - merged).norm() < 0.01 * (adapted - before).norm()
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4", "lfm2"])
+def test_a_planned_run_follows_its_forecast_and_samples(base, train_here, model_type):
+    gc.collect()  # Or an earlier test's garbage counts as held, and is freed before the peak.
+    held_bytes = torch.cuda.memory_allocated()
+    run = train_here(base(model_type)[1].replace(steps=2, replay=0, options={"sample_tokens": 3}))
+    assert run.status == "finished" and run.after["loss"] < run.before["loss"] and run.history.samples[2]
+    if simulated_gpu.is_installed():  # A real GPU's workspaces dwarf a tiny model.
+        forecast_bytes = max(size for phase, size in run.forecast.phases.items() if phase != "sampling")
+        assert run.peak_bytes - held_bytes == pytest.approx(forecast_bytes, rel=0.05)
 
 
 # What is refused, and the catalog.

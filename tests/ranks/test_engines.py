@@ -18,6 +18,7 @@ from nbmem.models.family import load_family
 from nbmem.runs.history import History
 from nbmem.units import total_bytes
 from nbmem.worker.doctor import plain_plan
+from tests.models.language_types import lifelike_model, save
 from tests.ranks import each_rank
 
 LEAN = {"step_in_backward": True, "checkpointing": "deep", "optimizer": "adafactor"}
@@ -116,6 +117,13 @@ def test_every_tiny_model_on_two_ranks(tiny, on_ranks, family):
     folders = compare(on_ranks, cases)
     assert loads(recipe, folders[1])
     assert all(history(folder).samples and "failed" not in str(history(folder).notices) for folder in folders[:2])
+
+
+@pytest.mark.slow
+def test_a_table_on_the_host_and_shared_keys_on_two_ranks(tiny, on_ranks, tmp_path):
+    folder = save(lifelike_model("gemma4"), tmp_path / "gemma4")
+    recipe = tiny("language").replace(model=folder, sample_share=0, replay=0, options={"sample_tokens": 2})
+    compare(on_ranks, [(recipe, {"clipping": "global"}), (recipe, LEAN | {"engine": "fsdp"})])
 
 
 @pytest.mark.slow

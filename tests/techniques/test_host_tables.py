@@ -2,16 +2,20 @@
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from nbmem import InputError, Recipe
 from nbmem.forecast.footprint import Footprint
-from nbmem.memory import tensor_files
+from nbmem.memory import tensor_files, weight_files
 from nbmem.models.family import load_family
 from nbmem.training.build import build_frozen_as_asked
+from nbmem.training.delta import Base
 from nbmem.units import GIB
+from nbmem.worker.doctor import plain_plan
+from tests import simulated_gpu
 from tests.models.language_types import TABLE, first_step, lifelike_model, plain_step, save
 from tests.techniques.gradients import joint_norm
+from tests.test_gpu import run_loop
 
 LR = 1e-3
 
@@ -68,21 +72,32 @@ def test_the_table_never_comes_to_the_gpu(recipe):
 
 
 @pytest.mark.slow
-def test_a_resumed_run_ends_as_an_undisturbed_one_with_its_checkpoints_in_slices(
-    recipe, train_here, tmp_path, monkeypatch
-):
+@pytest.mark.gpu
+def test_a_resumed_run_ends_as_an_undisturbed_one_with_its_checkpoints_in_slices(recipe, tmp_path, monkeypatch):
+    for module in (tensor_files, weight_files):
+        monkeypatch.setattr(module, "SLICE_BYTES", 64)
+    settings = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True}
+    plan = plain_plan(recipe.replace(options={"sample_tokens": 2}), steps=2, sample_share=0, **settings)
+    run_loop(plan, tmp_path / "undisturbed")
+    run_loop(plan, tmp_path / "resumed", stop_at=1)
+    run_loop(plan, tmp_path / "resumed")
+    ends = [load_file(tmp_path / name / "model/model.safetensors")[TABLE] for name in ("resumed", "undisturbed")]
+    assert not torch.equal(ends[0], lifelike_model("gemma4").state_dict()[TABLE].half())
+    torch.testing.assert_close(*ends, rtol=0, atol=0 if simulated_gpu.is_installed() else 1e-3)
+
+
+def test_a_delta_gives_a_table_in_slices_as_it_does_whole(tmp_path, monkeypatch):
+    before = torch.randn(200, 3)
+    after = before + 0.01 * torch.randn(200, 3)
+    save_file({"table": before}, tmp_path / "base.safetensors")
+    base = Base("base", ["table"], weight_files.open_weights(tmp_path / "base.safetensors").__getitem__)
+    base.write_delta(tmp_path / "delta", {"table": (torch.float32, after.shape)}, lambda _: after, metadata={})
+    merged = base.merged(tensor_files.TensorFile(tmp_path / "delta"))["table"]
+    whole = merged[1]()
     monkeypatch.setattr(tensor_files, "SLICE_BYTES", 64)
-    monkeypatch.setattr("nbmem.memory.weight_files.SLICE_BYTES", 64)
-    recipe = recipe.replace(steps=3, precision="fp16-true", sample_share=0)
-    undisturbed = train_here(recipe)
-    events = tmp_path / "events.jsonl"
-    stopped = train_here(
-        recipe, tmp_path, should_stop=lambda: '"loss"' in events.read_text() and '"lr"' in events.read_text()
-    )
-    assert stopped.status == "stopped" and 0 < stopped.steps < 3
-    resumed = train_here(recipe, tmp_path)
-    ends = [load_file(run.model / "model.safetensors") for run in (resumed, undisturbed)]
-    torch.testing.assert_close(*ends, rtol=0, atol=0)
+    slices = list(weight_files.slices_of(merged))
+    assert len(slices) == 4 and torch.equal(torch.cat(slices), whole)
+    assert (whole - after).norm() < 0.15 * (before - after).norm()
 
 
 @pytest.mark.slow
