@@ -169,6 +169,8 @@ def read_for_run(recipe: Recipe, folder: RunFolder) -> list[Example]:
     stored = StoredPlan.read(records)
     is_legacy = stored is not None and stored.is_legacy
     listing, _ = read_data(recipe, is_legacy)
+    if stored:
+        listing.examples = migrations.without_rows_skipped_then(listing.examples, stored.data_rules)
     # An older release derived other labels from the same texts, so for those only the files' digests are compared.
     is_legacy_text = is_legacy and _spec_of(recipe).has_tokens
     change = digests.describe_change(records, listing.examples, compare_labels=not is_legacy_text)
