@@ -252,7 +252,7 @@ def test_a_planned_run_follows_its_forecast_and_samples(base, train_here, model_
     assert run.status == "finished" and run.after["loss"] < run.before["loss"] and run.history.samples[2]
     if simulated_gpu.is_installed():  # A real GPU's workspaces dwarf a tiny model.
         forecast_bytes = max(size for phase, size in run.forecast.phases.items() if phase != "sampling")
-        assert run.peak_bytes - held_bytes == pytest.approx(forecast_bytes, rel=0.05)
+        assert 0.9 < (run.peak_bytes - held_bytes) / forecast_bytes < 1.03  # Two steps need not meet the worst batch.
 
 
 # What is refused, and the catalog.

@@ -31,13 +31,22 @@ class LanguageExporter(Exporter):
 
     def export(self, folder: Path, weights: ExportedWeights) -> None:
         self.export_beside_adapter(folder)
-        _write_json(folder / "config.json", self._config(weights))
         extra = {name: read() for name, (_, read) in self._model.tensors_beside_network().items()}
+        config = self._config(weights)
+        text_config = config.get("text_config", config)
+        if "mtp_num_hidden_layers" in text_config and not any(name.startswith("mtp.") for name in extra):
+            text_config["mtp_num_hidden_layers"] = 0  # Or llama.cpp would look for Qwen3.5's drafting layer.
+        _write_json(folder / "config.json", config)
         weights.write(folder / "model.safetensors", extra=extra)
 
     def export_beside_adapter(self, folder: Path) -> None:
         """Write the tokenizer with the trained template, and a generation config that stops where training did."""
         self._write_tokenizer(folder)
+        if self._model.architecture.has_towers:
+            for name in PROCESSOR_FILES:
+                released = self.source.fetch(name)  # A run that resumed on another machine has not fetched them yet.
+                if released:
+                    shutil.copyfile(released, folder / name)
         write_tokens(folder, self._processor.tokenizer, self._processor.new_rows)
         _write_json(folder / "generation_config.json", self._generation_config())
 
@@ -71,8 +80,7 @@ class LanguageExporter(Exporter):
 
     def _write_tokenizer(self, folder: Path) -> None:
         processor = self._processor
-        of_towers = PROCESSOR_FILES if self._model.architecture.has_towers else ()
-        for name in (*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES, *of_towers):
+        for name in (*TOKENIZER_FILES, *OLDER_TOKENIZER_FILES):
             released = self.source.local(name)
             if released:
                 shutil.copyfile(released, folder / name)

@@ -135,8 +135,9 @@ class CausalModel(Model):
         """Return what the files of a model with towers hold for other libraries, and transformers does not load.
 
         Those are Qwen3.5's layer that drafts further tokens, and the keys and values that Gemma 4 never computes.
+        Without unused towers there are none, because such a run may have deleted its base to make room.
         """
-        if not self.architecture.has_towers or self._source.random_weights:
+        if not self.unused_parts() or self._source.random_weights:
             return {}
         names = self.architecture.skeleton.state_dict().keys()
         stored = {key: tensor for file in self._weight_files() for key, tensor in open_weights(file).items()}
