@@ -30,6 +30,11 @@ def explain_memory_settings(asked: Recipe, plan: Plan, trace: Trace, costs: Cost
         lines.append(f"{quote_settings({'frozen_precision': recipe.frozen_precision})}: {why}.")
     if lines:
         lines.append(f"These leave {costs.margin:.0%} of the GPU memory free, where that is possible.")
+    if costs.footprint(recipe).table_state_bytes:
+        lines.append(
+            "The table of per-layer embeddings stays in host RAM. Only the rows that a step uses are updated, by "
+            "Adafactor's rule whatever `optimizer` is."
+        )
     return lines
 
 
