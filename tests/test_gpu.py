@@ -262,9 +262,7 @@ def test_the_emulated_autocast_gives_the_dtypes_of_the_real_one():
 @only_simulated
 @pytest.mark.parametrize("offload", ["off", "cpu"])
 @pytest.mark.parametrize("family", ["whisper", "language", "flux"])
-def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload, monkeypatch):
-    # Every block travels, and no activation: those are staged by a thread, which waits for each.
-    monkeypatch.setattr("nbmem.techniques.activation_offload.SMALLEST_BYTES", 2**50)
+def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload):
     settings = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "blocks"}
     if family == "flux":
         settings["encoders"] = "cache"
@@ -273,9 +271,15 @@ def test_the_host_waits_a_handful_of_times_in_a_step(tiny, family, offload, monk
     def count_a_step(trainer):
         examples = Dataset.read(trainer.recipe).preprocessed(trainer.family).training
         batch = trainer.collator.for_training(Schedule(trainer.family, examples, trainer.recipe).examples(1), seed=0)
+        batch = {name: one.pin_memory() for name, one in batch.items()}
+        trainer.next_batch = lambda: batch
+        loss = trainer.train_step(2, batch, 0.0).item()  # Offloaded activations have pinned room from now on.
+        assert trainer._device._early_uploads._copies
+        trainer.next_batch = lambda: None
         simulated_gpu.counts()
-        trainer.train_step(2, {name: one.pin_memory() for name, one in batch.items()}, 1e-3).item()
+        assert trainer.train_step(2, batch, 0.0).item() == loss
         counts.update(simulated_gpu.counts())
+        assert not trainer._device._early_uploads._copies
 
     take_steps(plain_plan(tiny(family), offload=offload, **settings), hardware.find("here"), count_a_step)
     assert 0 < sum(count for name, count in counts.items() if name.startswith("sync:")) <= 5

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -157,6 +157,40 @@ class CudaMeter(Meter):
             self._mark_peak()
             self._peak["activations"] += peak_bytes - self._peak_bytes
             self._peak_bytes = peak_bytes
+
+
+class EarlyUploads:
+    """Copies pinned tensors to the GPU before they are needed, on a side stream, while the main stream computes."""
+
+    def __init__(self, gpu: torch.device) -> None:
+        self._gpu = gpu
+        self._stream = torch.cuda.Stream(gpu)
+        self._arrived: Any = None
+        # Each copy by its source's place. The source is kept too, so that no other tensor can take that place.
+        self._copies: dict[tuple, tuple[Tensor, Tensor]] = {}
+
+    def start(self, tensors: Iterable[Tensor]) -> None:
+        """Start copying these, in place of any that were never taken."""
+        self._copies.clear()
+        # Memory that is allocated on the side stream is not in use by the main one, so the copies need not wait.
+        with torch.cuda.stream(self._stream):
+            for tensor in tensors:
+                if tensor.numel() and tensor.is_pinned():
+                    self._copies[_place_of(tensor)] = tensor, tensor.to(self._gpu, non_blocking=True)
+        self._arrived = self._stream.record_event()
+
+    def take(self, tensor: Tensor) -> Tensor | None:
+        """Return the copy of this host tensor, if one was started. The main stream waits until it has arrived."""
+        _, copy = self._copies.pop(_place_of(tensor), (None, None))
+        if copy is not None:
+            main = torch.cuda.current_stream(self._gpu)
+            main.wait_event(self._arrived)
+            copy.record_stream(main)
+        return copy
+
+
+def _place_of(tensor: Tensor) -> tuple:
+    return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype
 
 
 class Staging:

@@ -1,7 +1,7 @@
 """Where a step runs: a GPU, the CPU standing in for one, or `meta` tensors standing in for any hardware."""
 
 import contextlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 
 import torch
 from torch import Tensor
@@ -36,6 +36,7 @@ class Device:
         self.dry = dry
         self.ranks = ranks
         self.emulation = CudaEmulation(hardware)
+        self._early_uploads: cuda.EarlyUploads | None = None
         self.meter: Meter
         if dry:
             self.place = META
@@ -77,11 +78,20 @@ class Device:
 
     def upload(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """Return a copy on the device. A CPU copies too, or its tests would pass with a transfer missing."""
+        early = self._early_uploads.take(tensor) if self._early_uploads and dtype is None else None
+        if early is not None:
+            return early
         copy = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device=self.place)
         if self.dry:
             return copy
         is_pinned = self.is_cuda and not tensor.is_cuda and tensor.dtype == copy.dtype and tensor.is_pinned()
         return copy.copy_(tensor.detach(), non_blocking=is_pinned)
+
+    def upload_early(self, tensors: Iterable[Tensor]) -> None:
+        """On a GPU, start copying these `pinned` tensors now, so that `upload` later finds them there."""
+        if self.is_cuda:
+            self._early_uploads = self._early_uploads or cuda.EarlyUploads(self.place)
+            self._early_uploads.start(tensors)
 
     def pinned(self, tensor: Tensor) -> Tensor:
         """Return a host tensor in a form that `upload` does not wait for. It must not change afterwards."""

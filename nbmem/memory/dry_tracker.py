@@ -118,11 +118,13 @@ class DryTracker(MemoryTracker):
         if known is None:
             return self._run_and_remember(key, operation, args, kwargs)
         self.seconds += known.seconds
+        if "out" in kwargs:
+            return kwargs["out"]
         if allocates(operation) or known.result is None:
             return _tensors_from(known.result)
         return args[0]  # It works in place.
 
-    def _run_and_remember(self, key: Hashable, operation: Any, args: tuple, kwargs: dict) -> Any:
+    def _run_and_remember(self, key: tuple, operation: Any, args: tuple, kwargs: dict) -> Any:
         inputs = list(tensors_in([args, list(kwargs.values())]))
         answer = _ANSWERS.get(operation.overloadpacket)
         if answer and any(tensor.is_meta for tensor in inputs):
@@ -133,6 +135,14 @@ class DryTracker(MemoryTracker):
         outputs = list(tensors_in(result))
         is_on_host = not any(tensor.is_meta for tensor in outputs or inputs)
         if is_on_host:
+            return result
+        out = kwargs.get("out")
+        if out is not None:
+            read = {name: value for name, value in kwargs.items() if name != "out"}
+            seconds = kernel_seconds(self.hardware, operation, args, read, result)
+            self.seconds += seconds
+            if key[2] == _signature(tuple(kwargs.items())):  # Otherwise the operation has resized it.
+                self._known[key] = _KnownCall(None, seconds)
             return result
         input_storages = {id(tensor.untyped_storage()) for tensor in inputs}
         if any(id(tensor.untyped_storage()) in input_storages for tensor in outputs):
@@ -207,6 +217,12 @@ def _ctc_loss(_operation: Any, log_probs: Tensor, targets: Tensor, *_: Any) -> t
     return log_probs.new_empty(examples), log_probs.new_empty(examples, frames, 2 * longest + 1)
 
 
+def _rms_norm_gradients(
+    _operation: Any, grad: Tensor, rows: Tensor, _shape: Any, _inverse_rms: Tensor, weight: Tensor, wanted: list[bool]
+) -> tuple[Tensor, Tensor | None]:
+    return rows.new_empty(rows.shape), weight.new_empty(weight.shape) if wanted[1] else None
+
+
 _ANSWERS: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense: _item,
     aten.equal: lambda *args: True,
@@ -214,6 +230,7 @@ _ANSWERS: dict[Any, Callable[..., Any]] = {
     aten.copy_: lambda operation, target, *args, **kwargs: target,
     aten._fused_adamw_: lambda *args, **kwargs: None,
     aten._fused_adam_: lambda *args, **kwargs: None,
+    aten._fused_rms_norm_backward: _rms_norm_gradients,
     aten._ctc_loss: _ctc_loss,
     aten._ctc_loss_backward: lambda operation, gradient, log_probs, *args: log_probs.new_empty(log_probs.shape),
 }

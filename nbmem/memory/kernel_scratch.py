@@ -41,7 +41,15 @@ def _query_gradient_in_fp32(_result: Any, _gradient: Tensor, query: Tensor, *_: 
     return 4 * query.numel() if query.itemsize == 2 else 0
 
 
+def _packed_query_gradient_in_fp32(_result: Any, _gradient: Tensor, query: Tensor, *rest: Any) -> int:
+    """Count the same buffer for a packed row, where each sequence gets room for the longest one's queries."""
+    query_bounds, _, most_queries = rest[4:7]
+    return 4 * (len(query_bounds) - 1) * most_queries * query.shape[2:].numel() if query.itemsize == 2 else 0
+
+
 CUDA_SCRATCH: ScratchRules = {
+    aten._efficient_attention_backward.default: _packed_query_gradient_in_fp32,
+    aten._flash_attention_backward.default: _query_gradient_in_fp32,
     aten.mm.default: _copies_for_cublas,
     aten.bmm.default: _copies_for_cublas,
     aten._softmax_backward_data.default: _gradient_times_output,

@@ -35,7 +35,7 @@ def kernel_seconds(hardware: Hardware, operation: Any, args: tuple, kwargs: dict
 
     is_16_bit = (inputs + outputs)[0].itemsize == 2
     matrix_rate = hardware.flops_16_per_s if is_16_bit else hardware.flops_32_per_s
-    if name.startswith("_scaled_dot_product"):
+    if name.startswith(("_scaled_dot_product", "_efficient_attention", "_flash_attention")):
         arithmetic_s = _attention_seconds(hardware, name, arguments) * hardware.flops_16_per_s / matrix_rate
     elif name == "convolution_backward":
         arithmetic_s = _convolution_backward_flops(arguments) / matrix_rate
@@ -50,6 +50,8 @@ def kernel_seconds(hardware: Hardware, operation: Any, args: tuple, kwargs: dict
         moved_bytes += _held_bytes(arguments["edited"] + arguments["edited_by_address"])
     elif name == "native_group_norm":  # One pass finds the statistics, and a second applies them.
         moved_bytes += _held_bytes([arguments["input"]])
+    elif name == "_fused_rms_norm_backward" and arguments["output_mask"][1]:  # A second kernel, for the weight.
+        moved_bytes += _held_bytes([arguments["grad_out"], arguments["input"]])
     elif name in ("convolution", "convolution_backward") and hardware.is_gpu:
         if is_16_bit:
             # Tensor cores convolve with the channels last, so cuDNN also reads and writes each tensor to reorder it.
@@ -81,13 +83,27 @@ def _attention_seconds(hardware: Hardware, name: str, arguments: dict[str, Any])
     """Return the time of a fused attention kernel's arithmetic in 16 bits."""
     query, key = arguments["query"], arguments["key"]
     backward = "backward" in name
-    flops: float = attention_flops(query.shape, key.shape[-2], backward=backward)
-    if arguments.get("is_causal"):  # The kernel skips the tiles above the diagonal. A mask tensor skips nothing.
-        flops /= 2
+    flops: float
+    if not name.startswith("_scaled_dot_product"):  # nbmem calls the kernels themselves only for packed rows.
+        bounds = arguments["cu_seqlens_q" if "efficient" in name else "cum_seq_q"]
+        flops = _packed_attention_flops(query, key, len(bounds) - 1, backward)
+    else:
+        flops = attention_flops(query.shape, key.shape[-2], backward=backward)
+        if arguments.get("is_causal"):  # The kernel skips the tiles above the diagonal. A mask tensor skips nothing.
+            flops /= 2
     if "efficient" in name:
         width = query.shape[-1]
         flops *= math.ceil(width / HEAD_TILE) * HEAD_TILE / width
     return flops / hardware.attention_rate(backward)
+
+
+def _packed_attention_flops(query: Tensor, key: Tensor, sequences: int, backward: bool) -> float:
+    """Return the arithmetic of causal attention over sequences in one row, which are taken to be equally long.
+
+    A query sees the start that its sequence shares, and on average half of the sequence's own tokens.
+    """
+    keys_seen = (key.shape[-3] - query.shape[-3] / 2) / sequences
+    return attention_flops(query.shape, 1, backward=backward) * keys_seen
 
 
 def _held_bytes(tensors: Iterable[Tensor]) -> int:

@@ -8,22 +8,15 @@ queries are aligned with the last of them.
     queries       S S S a a | b b b
     keys          S S S a a | S S S b b b
 
-On a GPU, one call of torch's kernel for sequences of several lengths serves them all. Elsewhere each sequence gets
-a call of its own. techniques/fused_layers.py turns the kernel on, once it has been checked.
+Here each sequence gets a call of its own. On a GPU, techniques/fused_layers.py serves them all with one call of torch's
+kernel for sequences of several lengths.
 """
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
-from nbmem.hardware import Hardware
-from nbmem.memory.attention_kernels import takes_efficient_attention, takes_flash_attention
-
-aten: Any = torch.ops.aten
-CAUSAL_FROM_BOTTOM_RIGHT = 2  # The memory-efficient kernel's mask by which the last query sees every key.
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,28 +56,7 @@ class Scoring:
     cap: float | None = None  # Bounds the scores as cap * tanh(score / cap).
 
 
-class PackedAttention:
-    """A network's attention over packed rows. The network holds it as `packed_attention`, where techniques find it."""
-
-    def __init__(self, head_width: int) -> None:
-        self.head_width = head_width  # Of a typical layer, for the kernel to be checked with.
-        self.gpu: Hardware | None = None  # Set while this GPU's kernel may be used.
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scoring: Scoring) -> Tensor:
-        """Attend. Every tensor, the result too, is (1, tokens, heads, head width). Keys may have fewer heads."""
-        device_type = "cuda" if query.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device_type):  # Autocast has no rule for the kernel, and masks must match.
-            query, key, value = (tensor.to(torch.get_autocast_dtype(device_type)) for tensor in (query, key, value))
-        # torch's backward pass forgets the kernel's own sliding window, so that is never used.
-        needs_window = scoring.window and scoring.window < max(sequences.key_counts)
-        if self.gpu and not (needs_window or scoring.cap or scoring.dropout):
-            attended = _attend_at_once(self.gpu, query, key, value, sequences, scoring.scale)
-            if attended is not None:
-                return attended
-        return _attend_in_turn(query, _gathered(key, sequences), _gathered(value, sequences), sequences, scoring)
-
-
-def _gathered(tensor: Tensor, sequences: Sequences) -> Tensor:
+def gathered(tensor: Tensor, sequences: Sequences) -> Tensor:
     """Return the keys or the values of every sequence in full."""
     if sequences.key_places is None:
         return tensor
@@ -98,37 +70,17 @@ def take_tokens(row: Tensor, places: Tensor) -> Tensor:
     return row.squeeze(0)[places].unsqueeze(0)  # On CUDA, the backward pass of `index_select` adds atomically.
 
 
-def _attend_at_once(
-    gpu: Hardware, query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scale: float | None
-) -> Tensor | None:
-    """Run the kernel that takes the sequences' lengths. Return None if this GPU has none for such tensors."""
-    takes_flash = takes_flash_attention(gpu, query, value, mask=None)
-    if not takes_flash and not takes_efficient_attention(gpu, query, value):
-        return None
-    key, value = _gathered(key, sequences), _gathered(value, sequences)
-    lengths = sequences.query_bounds, sequences.key_bounds, max(sequences.query_counts), max(sequences.key_counts)
-    if takes_flash:
-        rows = [tensor.squeeze(0).contiguous() for tensor in (query, key, value)]
-        return aten._flash_attention_forward(*rows, *lengths, 0.0, True, False, scale=scale)[0].unsqueeze(0)
-    heads = query.shape[2]
-    rows = [query.contiguous(), _with_heads(key, heads), _with_heads(value, heads)]
-    keeps_logsumexp = torch.is_grad_enabled()
-    return aten._efficient_attention_forward(
-        *rows, None, *lengths, 0.0, CAUSAL_FROM_BOTTOM_RIGHT, keeps_logsumexp, scale=scale
-    )[0]
-
-
-def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+def with_heads(tensor: Tensor, heads: int) -> Tensor:
     """Repeat each head of keys or values, so that every query head has its own."""
     repeated = tensor.unsqueeze(3).expand(-1, -1, -1, heads // tensor.shape[2], -1)
     return repeated.flatten(2, 3).contiguous()
 
 
-def _attend_in_turn(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scoring: Scoring) -> Tensor:
+def attend_in_turn(query: Tensor, key: Tensor, value: Tensor, sequences: Sequences, scoring: Scoring) -> Tensor:
     """Attend one sequence at a time. Only one with a shared start or a window needs a mask, of its own size."""
     queries = query.split(sequences.query_counts, 1)
-    keys = key.split(sequences.key_counts, 1)
-    values = value.split(sequences.key_counts, 1)
+    keys = gathered(key, sequences).split(sequences.key_counts, 1)
+    values = gathered(value, sequences).split(sequences.key_counts, 1)
     attended = []
     for own_query, own_key, own_value in zip(queries, keys, values, strict=True):
         mask = sequences.mask(own_query.shape[1], own_key.shape[1], scoring.window, query)
@@ -153,7 +105,7 @@ def _attend_with_cap(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | N
     """Attend within one sequence whose scores are capped, as Gemma 2's are. No kernel of torch's does that."""
     assert scoring.cap
     _, tokens, heads, width = query.shape
-    query, key, value = (_with_heads(tensor, heads).transpose(1, 2) for tensor in (query, key, value))
+    query, key, value = (with_heads(tensor, heads).transpose(1, 2) for tensor in (query, key, value))
     scores = query @ key.mT * (scoring.scale or width**-0.5)
     scores = scoring.cap * torch.tanh(scores / scoring.cap)
     if mask is None:

@@ -179,6 +179,11 @@ def from_pretrained_by(base_class: type, load: Callable[..., Any]) -> AbstractCo
 # For libraries that nbmem works with.
 
 
+def function_replaced(home: ModuleType, name: str, replacement: Callable[..., Any]) -> AbstractContextManager:
+    """Replace a model's rotary function by a fused one. Its attention calls it by name, and has no hook for that."""
+    return _replaced(home, name, replacement)
+
+
 @contextlib.contextmanager
 def accelerator_redirected(
     accelerator: Any, backward: Callable[[Tensor], None], gradient_norm: Callable[[], float]

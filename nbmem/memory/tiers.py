@@ -96,17 +96,39 @@ class Tiers:
         self._staging: cuda.Staging | None = None
         self._file: Any = None
         self._taken = ExitStack()  # The pinned pages and the file.
+        self._arena = Slot(0)  # Pinned RAM from which slots that do not last are cut, again after each `rewind`.
+        self._arena_pages = self._taken.enter_context(ExitStack())
+        self._passing_bytes = 0  # The host RAM of such slots since the last `rewind`.
 
     def reserve(self, size_bytes: int, *, lasts: bool = False) -> Slot:
-        """Return a new slot. Only one that `lasts` until the end is worth the time that pinning takes."""
+        """Return a new slot. Unless it `lasts` until the end, it is good only until the next `rewind`."""
         if self.host_bytes + size_bytes > self._host_room_bytes:
             return self._slot_on_disk(size_bytes)
         self.host_bytes += size_bytes
         if self._device.dry:
             return Slot(size_bytes)
         if lasts and self._may_pin and size_bytes > 0:
-            return self._pinned_slot(size_bytes)
+            return self._pinned_slot(size_bytes, self._taken)
+        if not lasts:
+            start = self._passing_bytes
+            self._passing_bytes += size_bytes
+            if 0 < self._passing_bytes <= self._arena.size_bytes:
+                return self._arena.part(start, size_bytes)
         return Slot(size_bytes, array=np.empty(size_bytes, np.uint8))
+
+    def rewind(self, host_bytes: int, disk_bytes: int) -> None:
+        """Free every slot that does not last. The arguments are the totals from before the first of them.
+
+        Pinning takes too long to be done for each such slot. So the most that they have taken so far is pinned once.
+        """
+        self.host_bytes, self.disk_bytes = host_bytes, disk_bytes
+        if self._may_pin and self._passing_bytes > self._arena.size_bytes:
+            if self._staging:
+                self._staging.finish_copies()
+            self._arena_pages.close()
+            self._arena = Slot(0)  # First, so that the old pages are gone before the new ones are taken.
+            self._arena = self._pinned_slot(self._passing_bytes, self._arena_pages)
+        self._passing_bytes = 0
 
     def move(self, pairs: Pairs, *, inward: bool) -> Move:
         """Start copying from the slots (`inward`) or to them. The caller keeps the storages alive until it is done."""
@@ -141,6 +163,7 @@ class Tiers:
             if self._staging:
                 self._staging.finish_copies()
             self._staging = None
+            self._arena = Slot(0)
 
     def _slot_on_disk(self, size_bytes: int) -> Slot:
         if self._file is None and not self._device.dry:
@@ -150,13 +173,13 @@ class Tiers:
         self.disk_bytes += size_bytes
         return slot
 
-    def _pinned_slot(self, size_bytes: int) -> Slot:
+    def _pinned_slot(self, size_bytes: int, until: ExitStack) -> Slot:
         """Return a slot of whole pages, pinned if the driver agrees. After a refusal it is not asked again."""
         with on_host():
             pages = torch.frombuffer(mmap.mmap(-1, size_bytes, mmap.MAP_PRIVATE), dtype=torch.uint8)
             self._may_pin = cuda.pin_in_place(pages)
             if self._may_pin:
-                self._taken.callback(cuda.unpin, pages)
+                until.callback(cuda.unpin, pages)
             return Slot(size_bytes, array=pages.numpy(), is_pinned=self._may_pin)
 
     # What follows runs on the worker thread.

@@ -19,6 +19,7 @@ BatchNorm = _BatchNorm  # The base class of BatchNorm1d, 2d and 3d.
 fused_adamw_ = torch._fused_adamw_
 foreach_norm = torch._foreach_norm
 parse_to = torch._C._nn._parse_to  # Reads the arguments of `Module.to`.
+below_autograd = torch._C._AutoDispatchBelowAutograd
 without_autocast = torch._C._DisableAutocast
 # Turns off every TorchFunctionMode. For work that has no autocast or attention, which the emulation would only slow.
 without_emulation = torch._C.DisableTorchFunction
@@ -32,6 +33,10 @@ def in_backward() -> bool:
 def version(tensor: Tensor) -> int:
     """Return a counter that rises with each change in place."""
     return tensor._version
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def local(tensor: Tensor) -> Tensor:

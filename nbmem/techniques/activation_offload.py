@@ -2,7 +2,8 @@
 
 It works through autograd's hooks for saved tensors. Each is packed as a function that gives it back. The unit is the
 storage, so its several views are copied only once. Backward asks for them from the last to the first, so asking for one
-also starts fetching the one that was saved before it.
+also starts fetching the one that was saved before it. From the second pass on their slots are pinned, so the GPU makes
+the copies by itself, and the host never waits.
 """
 
 import contextlib
@@ -42,16 +43,16 @@ class _OffloadedStorage:
 
     def view(self, dtype: torch.dtype, *layout: Any) -> Tensor:
         """Return a saved tensor on the device, from its dtype, offset, shape and strides."""
-        self._start_fetching()
+        self.start_fetching()
         earlier = self._earlier() if self._earlier else None
         if earlier:
-            earlier._start_fetching()
+            earlier.start_fetching()
         if self._arrival:
             self._arrival.wait()
         assert self._storage is not None
         return torch.empty(0, dtype=dtype, device=self._device.place).set_(self._storage, *layout)
 
-    def _start_fetching(self) -> None:
+    def start_fetching(self) -> None:
         if self._storage is None:
             self._storage = self._original()  # Something else may have kept it on the device.
         if self._storage is None:
@@ -63,6 +64,8 @@ class _OffloadedStorage:
         # It may have been fetched ahead and never used. Its memory must not be reused while it fills.
         if self._arrival and self._arrival.staged:
             self._arrival.staged.exception()  # This waits, and never raises.
+        elif self._arrival:
+            self._arrival.wait()
 
 
 class ActivationOffload:
@@ -80,7 +83,7 @@ class ActivationOffload:
     @contextlib.contextmanager
     def forward_pass(self) -> Iterator[None]:
         if not self._alive:  # The earlier passes' slots are free again.
-            self._tiers.host_bytes, self._tiers.disk_bytes = self._lasting_bytes
+            self._tiers.rewind(*self._lasting_bytes)
         this_pass = _Pass(self._room_bytes)
         try:
             with torch.autograd.graph.saved_tensors_hooks(functools.partial(self._pack, this_pass), lambda get: get()):
@@ -98,8 +101,13 @@ class ActivationOffload:
             return refetch
         offloaded = this_pass.by_storage.get(id(saved.untyped_storage()))
         if offloaded is None or not offloaded.holds(saved):
-            if this_pass.left_bytes <= 0 or not self._is_worth_offloading(saved):
-                return saved.detach().detach  # The tensor stays. It is detached, or it would keep its own graph alive.
+            stays = saved.detach()  # It is detached, or it would keep its own graph alive.
+            if not self._is_worth_offloading(saved):
+                return stays.detach
+            if this_pass.left_bytes <= 0:
+                # Backward asks for the first tensor that stays just before the last one that left.
+                last_sent, this_pass.latest = this_pass.latest, None
+                return functools.partial(_fetching_ahead, weakref.ref(last_sent), stays) if last_sent else stays.detach
             offloaded = self._send(this_pass, saved)
         return functools.partial(offloaded.view, saved.dtype, saved.storage_offset(), saved.shape, saved.stride())
 
@@ -118,6 +126,13 @@ class ActivationOffload:
         self._leaving.wait()  # So that only one storage at a time is on its way out.
         self._leaving.start([(storage, offloaded.slot)])
         return offloaded
+
+
+def _fetching_ahead(offloaded: "weakref.ref[_OffloadedStorage]", stays: Tensor) -> Tensor:
+    storage = offloaded()
+    if storage:
+        storage.start_fetching()
+    return stays.detach()
 
 
 class _Pass:

@@ -14,6 +14,7 @@ from nbmem.memory.tensor_files import spec_bytes
 from nbmem.recipe import Recipe
 from nbmem.settings import matches, words
 from nbmem.techniques import checkpointing, int12, lora
+from nbmem.techniques.fused_layers import fuse_layers
 from nbmem.techniques.grouped_attention import repeat_grouped_heads
 from nbmem.techniques.offload import Offloader, choose_blocks, own_weights
 from nbmem.techniques.optimizers import OPTIMIZERS
@@ -34,6 +35,7 @@ class Layout:
     absent: Sequence[nn.Module] = ()  # Submodules that never run, and so get no weights.
     host_tables: Sequence[nn.Embedding] = ()  # Large embeddings that are only looked up, and stay in host RAM.
     may_group_heads: Sequence[nn.Module] = ()  # Modules of unknown code, whose attention may have grouped queries.
+    fuses_layers: bool = False  # Whether a GPU runs its norms, rotary embeddings and gates in fused kernels.
 
     def precision(self, recipe: Recipe) -> Precision:
         return Precision(recipe.compute_precision, self.model, self.fp32_layers, self.fp32_streams, self.host_tables)
@@ -109,6 +111,7 @@ class Applied(NamedTuple):
     quantized: dict[Tensor, Quantized]  # By the weight that each stands in for.
     packed: dict[Tensor, int12.Packed]  # Likewise.
     activation_bytes: int  # How much of `offload_bytes` the blocks cannot supply, so that activations must.
+    notices: list[str]  # It grows during the first step, if a fused kernel fails its check.
 
 
 def apply(
@@ -121,6 +124,9 @@ def apply(
     precision = layout.precision(recipe)
     held = held_bytes(layout, recipe) if offload_bytes else {}
 
+    notices: list[str] = []
+    if layout.fuses_layers:
+        fuse_layers(layout.model, device, notices, undo)
     quantized = {
         layer.weight: Quantized(layer, recipe.frozen_precision, precision.of(layer.weight), undo)
         for layer in layout.quantized_layers(recipe)
@@ -145,7 +151,7 @@ def apply(
     checkpointing.checkpoint_modules(layout.blocks[:count], undo)
     if count and not offload_bytes:  # Activation offload must see every saved tensor itself.
         checkpointing.checkpoint_selectively(layout.blocks[count:], device, undo)
-    return Applied(precision, quantized, packed, activation_bytes)
+    return Applied(precision, quantized, packed, activation_bytes, notices)
 
 
 def _offload_blocks(

@@ -1,7 +1,8 @@
 """The fused update, as the host sees it: which kernels of kernels.py are launched, and with what.
 
-A matrix takes five launches with Adafactor and three with AdamW, and any number of small tensors share one. Each launch
-is one torch operation, so that the dry run and the simulated GPU see its tensors. Only a real launch imports Triton.
+A matrix takes five launches with Adafactor and three with either AdamW, and any number of small tensors share one. Each
+launch is one torch operation, so that the dry run and the simulated GPU see its tensors. Only a real launch imports
+Triton.
 """
 
 import math
@@ -14,9 +15,10 @@ from torch import Tensor
 from nbmem.memory.device import Device
 from nbmem.memory.torch_compat import on_host
 from nbmem.techniques import tiling
+from nbmem.techniques.optimizers import BETAS, AdamW8Bit
 from nbmem.techniques.tiling import CHUNK, MOST_TILES, TILE_COLUMNS, Tiles, count_stretches
 
-OPTIMIZERS = "adamw", "adafactor"
+OPTIMIZERS = "adamw", "adamw-8bit", "adafactor"
 SMALL_SIZE = 2**16  # One program of AdamW takes a whole tensor of up to this many weights.
 # Triton compiles a kernel anew for pointers and integers that divide by this, and for integers that need 64 bits.
 TRITON_ALIGNMENT = 16
@@ -40,9 +42,9 @@ def _run_kernel(
     name: str, grid: list[int], read: list, edited: list, filled: list, floats: list, integers: list, *_: list
 ) -> None:
     with on_host():
-        from nbmem.techniques import kernels
+        from nbmem.techniques import kernels, layer_kernels
 
-        kernel = getattr(kernels, name)
+        kernel = getattr(kernels, name, None) or getattr(layer_kernels, name)
         kernel[tuple(grid)](*read, *edited, *filled, *floats, *integers, num_warps=8)
 
 
@@ -79,6 +81,8 @@ def is_small(optimizer: str, shape: Sequence[int]) -> bool:
     """Return whether one program updates a whole tensor of this shape. Adafactor has no other way for a vector."""
     if optimizer == "adamw":
         return math.prod(shape) <= SMALL_SIZE
+    if optimizer == "adamw-8bit":
+        return math.prod(shape) < AdamW8Bit.SMALLEST  # These keep fp32 moments, and so take AdamW's kernel.
     return len(shape) < 2
 
 
@@ -98,6 +102,7 @@ class Operands:
     norm: Tensor  # Receives the gradient's norm, without the loss scale.
     has_norm: bool  # Whether it holds that already.
     seed: int  # Of the rounding noise.
+    step: int  # Counted from 1. Only coded moments go by it: the others count their own steps.
 
 
 class FusedOptimizer:
@@ -106,7 +111,8 @@ class FusedOptimizer:
     def __init__(
         self, optimizer: str, weight_decay: float, max_norm: float, device: Device, noise: Tensor | None
     ) -> None:
-        self._is_adamw = optimizer == "adamw"
+        self._is_adamw = optimizer != "adafactor"
+        self._code_tables = AdamW8Bit.code_tables(device) if optimizer == "adamw-8bit" else None
         self._weight_decay = weight_decay
         self._max_norm = max_norm
         self._device = device
@@ -148,7 +154,9 @@ class FusedOptimizer:
             gradient = gradient.clone()  # A misaligned view of a bucket would need a kernel that was never checked.
         factor = scalars.new_empty(())  # `norm_and_factor` puts here what the gradient is multiplied by.
         decay = self._weight_decay if gradient.ndim > 1 else 0.0
-        if self._is_adamw:
+        if "mean_codes" in one.state:
+            self._adamw_8bit(one, gradient, factor, scalars, [lr, decay])
+        elif self._is_adamw:
             self._adamw(one, gradient, factor, scalars, [lr, decay])
         else:
             self._adafactor(one, gradient, factor, scalars, [lr, decay])
@@ -161,22 +169,38 @@ class FusedOptimizer:
             "norm_and_factor",
             [1],
             read=[partials, scalars],
-            edited=[one.state["steps"]],
+            edited=[one.state["steps"] if "steps" in one.state else scalars.new_empty(())],
             filled=[one.norm, factor],
             floats=[self._max_norm],
             integers=[partials.numel(), are_squares, are_scaled],
         )
 
-    def _adamw(self, one: Operands, gradient: Tensor, factor: Tensor, scalars: Tensor, rates: list[float]) -> None:
-        state = one.state
+    def _factor_from_norm(self, one: Operands, gradient: Tensor, factor: Tensor, scalars: Tensor) -> None:
         norm = one.norm if one.has_norm else torch.linalg.vector_norm(gradient, dtype=torch.float32)
         self._norm_and_factor(one, norm, factor, scalars, are_squares=False, are_scaled=not one.has_norm)
+
+    def _adamw(self, one: Operands, gradient: Tensor, factor: Tensor, scalars: Tensor, rates: list[float]) -> None:
+        state = one.state
+        self._factor_from_norm(one, gradient, factor, scalars)
         launch(
             "adamw",
             [count_stretches(gradient.numel())],
             read=[gradient, factor, state["steps"], self._noise],
             edited=[one.stored, state["mean"], state["mean_square"]],
             floats=rates,
+            integers=_how_to_write(one),
+        )
+
+    def _adamw_8bit(self, one: Operands, gradient: Tensor, factor: Tensor, scalars: Tensor, rates: list[float]) -> None:
+        assert self._code_tables is not None
+        moments = [one.state[name] for name in ("mean_codes", "square_codes", "mean_scales", "square_scales")]
+        self._factor_from_norm(one, gradient, factor, scalars)
+        launch(
+            "adamw_8bit",
+            [count_stretches(gradient.numel())],
+            read=[gradient, factor, self._code_tables, self._noise],
+            edited=[one.stored, *moments],
+            floats=[*rates, *(1 - beta**one.step for beta in BETAS)],
             integers=_how_to_write(one),
         )
 

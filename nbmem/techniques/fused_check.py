@@ -24,15 +24,17 @@ from nbmem.recipe import Decided
 from nbmem.techniques import fused, int12
 from nbmem.techniques.fused import TRITON_ALIGNMENT
 from nbmem.techniques.offload import Offloader
-from nbmem.techniques.optimizers import OPTIMIZERS
+from nbmem.techniques.optimizers import OPTIMIZERS, AdamW8Bit
 from nbmem.techniques.trained import TrainedWeight, UpdateSettings
 from nbmem.techniques.updater import Updater
 
 LR = 1e-2  # One step moves each weight by a sixth of its size.
 TOLERANCE = 1e-3  # Relative to a tensor's norm. It is not zero, because a few weights are rounded the other way.
+TOLERANCE_IN_8_BITS = 1e-2  # Some moments also get the neighbouring code, and bitsandbytes' search is not exact.
 LOSS_FACTORS = 1.0, math.inf, 0.1  # One for each step. The second overflows, and must be skipped.
 SIDE = 288  # Of a stand-in matrix: several tiles, of which the last is not full, and rows of whole int12 groups.
 VECTOR_SIZE = 4200  # More than the 4,096 weights that a kernel handles at a time.
+UNCODED_SIZE = AdamW8Bit.SMALLEST - int12.BLOCK  # 8-bit AdamW keeps the moments of such a tensor in fp32.
 
 
 class WeightKind(NamedTuple):
@@ -50,6 +52,7 @@ def fused_problem(recipe: Decided, device: Device, weights: Iterable[WeightKind]
     """
     settings = dataclasses.replace(UpdateSettings.of(recipe), lr=LR)
     kinds = stand_ins(typical_weights(recipe.precision) if weights is None else weights, recipe.optimizer)
+    tolerance = TOLERANCE_IN_8_BITS if recipe.optimizer == "adamw-8bit" else TOLERANCE
     alone = copy.copy(device)
     alone.ranks = ALONE  # A rank whose kernels fail must not leave the others waiting for its gradients.
     try:
@@ -57,7 +60,7 @@ def fused_problem(recipe: Decided, device: Device, weights: Iterable[WeightKind]
             found = train_stand_ins(kinds, settings, alone, is_fused=True)
             expected = train_stand_ins(kinds, settings, alone, is_fused=False)
             for tensor, plain in zip(found, expected, strict=True):
-                if not (tensor - plain).norm() <= TOLERANCE * plain.norm():  # NaN fails too.
+                if not (tensor - plain).norm() <= tolerance * plain.norm():  # NaN fails too.
                     return "they gave other weights than the plain update"
     except Exception as error:  # Whatever an import, a compiler or a driver raises.
         if is_out_of_memory(error):
@@ -85,8 +88,11 @@ def stand_ins(weights: Iterable[WeightKind], optimizer: str) -> list[WeightKind]
     for weight in weights:
         if fused.is_small(optimizer, weight.shape) and not weight.is_packed:
             # That kernel reads sizes from a table, so they do not affect its compilation. Only matrices decay.
-            shape: tuple[int, ...] = (VECTOR_SIZE,) if len(weight.shape) < 2 else (35, 7)
+            vector_size = UNCODED_SIZE if optimizer == "adamw-8bit" else VECTOR_SIZE
+            shape: tuple[int, ...] = (vector_size,) if len(weight.shape) < 2 else (35, 7)
             variant: tuple = ("small", len(shape))
+        elif optimizer == "adamw-8bit" and fused.is_small(optimizer, weight.shape):
+            shape, variant = (1, UNCODED_SIZE), ("packed, with fp32 moments",)
         elif optimizer == "adafactor":
             shape = _like(weight.shape[0], SIDE), _like(math.prod(weight.shape[1:]), SIDE)
             variant = tuple(map(_specialization, (*shape, math.prod(shape))))
@@ -135,8 +141,9 @@ def train_stand_ins(
             updater.step()
 
     results = [_values(trained, is_fused) for trained in weights]
-    if settings.optimizer in fused.OPTIMIZERS:  # With any other, only the unpacking is fused.
-        results += [tensor for trained in weights for tensor in trained.state.values()]
+    for trained in weights:
+        # The smallest codes stand for next to nothing, and may be far apart. The last step's weights show the rest.
+        results += [tensor for name, tensor in trained.state.items() if not name.endswith("_codes")]
     return [device.download(tensor, torch.float32) for tensor in results]
 
 

@@ -1,4 +1,4 @@
-"""Triton kernels for AdamW, Adafactor, and unpacking 12-bit weights (int12.py). fused.py launches them.
+"""Triton kernels for both AdamWs, Adafactor, and unpacking 12-bit weights (int12.py). fused.py launches them.
 
 The problem: in plain PyTorch an update is dozens of launches for each tensor, and most of them read and write the
 whole tensor in fp32. A kernel here undoes the loss scale, clips, updates and rounds while the values are in registers.
@@ -7,6 +7,7 @@ The method: work that needs a sum over the whole tensor is split across kernels.
 the programs of the next kernel each add up all the partial sums for themselves. The kernels, in launch order:
 
     AdamW           torch's norm, `norm_and_factor`, `adamw`
+    8-bit AdamW     torch's norm, `norm_and_factor`, `adamw_8bit`
     Adafactor       `squares`, `norm_and_factor`, `moments`, `direction_squares`, `adafactor`
     Small tensors   `small` alone, which updates many in one launch. With Adafactor it takes only vectors.
 
@@ -23,6 +24,7 @@ The invariants:
 - optimizers.py, clipping.py, rounding.py and int12.py are the reference. fused_check.py compares the results.
 - There are no atomic additions. Every sum has a fixed order, so the same gradient always gives the same bits.
 - `factor` multiplies the gradient, to unscale and clip it. Zero skips the update: no weight and no state changes.
+  Only 8-bit moments decay even then, as bitsandbytes' do.
 - No sum has more than MOST_TILES partial sums. `fused.takes` leaves a larger tensor to the plain update.
 - The rows of an int12 weight are whole groups. `int12.packable` packs no others.
 - Arguments come in the order of `fused.launch`: read-only tensors, tensors updated in place, outputs, floats,
@@ -49,6 +51,8 @@ TABLE_COLUMNS = constexpr(tiling.TABLE_COLUMNS)
 FP32, FP16, BF16, INT12 = map(constexpr, (tiling.FP32, tiling.FP16, tiling.BF16, tiling.INT12))
 BETA_1, BETA_2 = map(constexpr, optimizers.BETAS)
 EPSILON = constexpr(optimizers.EPSILON)
+CODE_BLOCK = constexpr(optimizers.AdamW8Bit.BLOCK)
+CODES = constexpr(optimizers.AdamW8Bit.CODES)
 ADAFACTOR_EPSILON = constexpr(optimizers.Adafactor.FLOOR)
 DECAY_EXPONENT = constexpr(optimizers.Adafactor.DECAY_EXPONENT)
 NORM_EPSILON = constexpr(clipping.NORM_EPSILON)
@@ -225,6 +229,53 @@ def adamw(
         index = starts[:, None] + tl.arange(0, GROUP)[None, :]
         direction = _adamw_direction(gradient, mean, mean_square, index, inside, tl.load(factor), tl.load(steps))
         values = _read(weight, starts, inside, size, KIND) * (1 - lr * decay) - lr * direction
+        _write(weight, values, starts, inside, size, noise, seed, KIND)
+
+
+# 8-bit AdamW, in bitsandbytes' format. A moment is a code's value times the largest magnitude in its block.
+
+
+@triton.jit
+def _decoded(codes: T, scales: T, values_of_codes: T, block: T, index: T, size: T) -> T:
+    scale = tl.load(scales + block, block * CODE_BLOCK < size, 0.0)
+    values = tl.load(values_of_codes + tl.load(codes + index, index < size, 0).to(tl.int32))
+    return tl.where(index < size, values * scale, 0.0)
+
+
+@triton.jit
+def _encode(moments: T, codes: T, scales: T, midpoints: T, block: T, index: T, size: T) -> None:
+    """Store each moment's nearest code, which is the number of midpoints between codes that lie below it."""
+    scale = tl.max(tl.abs(moments), 1, keep_dims=True)
+    shares = moments / tl.where(scale > 0, scale, 1.0)
+    code = tl.zeros(moments.shape, tl.int32)
+    for bit in tl.static_range(7, -1, -1):  # A binary search.
+        code = tl.where(tl.load(midpoints + code + (1 << bit) - 1) < shares, code + (1 << bit), code)
+    tl.store(codes + index, code.to(tl.uint8), index < size)
+    tl.store(scales + block, scale, block * CODE_BLOCK < size)
+
+
+@triton.jit(do_not_specialize=["seed"])
+def adamw_8bit(
+    gradient: T, factor: T, tables: T, noise: T, weight: T, mean_codes: T, square_codes: T, mean_scales: T,
+    square_scales: T, lr: T, decay: T, mean_correction: T, square_correction: T, size: T, seed: T, KIND: constexpr,
+) -> None:  # fmt: skip
+    """Update the weights and their coded moments, a stretch to each program. `tables` is `AdamW8Bit.code_tables`."""
+    blocks: constexpr = GROUPS_AT_ONCE * GROUP // CODE_BLOCK
+    block = tl.program_id(0).to(tl.int64) * blocks + tl.arange(0, blocks)[:, None]
+    index = block * CODE_BLOCK + tl.arange(0, CODE_BLOCK)[None, :]
+    multiplier = tl.load(factor)
+    scaled = tl.where(multiplier > 0, tl.load(gradient + index, index < size, 0).to(tl.float32), 0.0) * multiplier
+    first = BETA_1 * _decoded(mean_codes, mean_scales, tables, block, index, size) + (1 - BETA_1) * scaled
+    second = BETA_2 * _decoded(square_codes, square_scales, tables + CODES, block, index, size)
+    second += (1 - BETA_2) * scaled * scaled
+    tl.debug_barrier()  # The threads of a block share its scales, so all must read before any writes.
+    _encode(first, mean_codes, mean_scales, tables + 2 * CODES, block, index, size)
+    _encode(second, square_codes, square_scales, tables + 3 * CODES, block, index, size)
+    if multiplier > 0:
+        direction = first / mean_correction / (tl.sqrt(second / square_correction) + EPSILON)
+        starts, inside = _stretch(tl.program_id(0), size)
+        values = _read(weight, starts, inside, size, KIND) * (1 - lr * decay)
+        values -= lr * tl.reshape(direction, (GROUPS_AT_ONCE, GROUP))
         _write(weight, values, starts, inside, size, noise, seed, KIND)
 
 

@@ -145,18 +145,23 @@ class AdamW8Bit(AdamW):
     """bitsandbytes' kernel, handed fp32 slices because on 16-bit weights it would round to nearest."""
 
     BLOCK = 256  # This many 8-bit moments share one scale.
+    CODES = 256
     SMALLEST = 4096  # As in bitsandbytes, smaller tensors keep fp32 moments.
 
     def __init__(self, device: Device) -> None:
         super().__init__(device)
-        self._mean_values = self._values_of_codes(signed=True)
-        self._square_values = self._values_of_codes(signed=False)
+        self._mean_values, self._square_values, _, _ = self.code_tables(device)
 
-    def _values_of_codes(self, signed: bool) -> Tensor:
-        """Return, on the device, the number that each of the 256 codes stands for."""
+    @classmethod
+    def code_tables(cls, device: Device) -> Tensor:
+        """Return four rows: what each code of a mean and of a square stands for, and then their midpoints."""
         with on_host():
-            values = torch.empty(256) if self.device.dry else patches.bitsandbytes().create_dynamic_map(signed=signed)
-        return self.device.upload(values)
+            tables = torch.ones(4, cls.CODES)
+            if not device.dry:
+                for row, signed in enumerate((True, False)):
+                    tables[row] = patches.bitsandbytes().create_dynamic_map(signed=signed)
+                tables[2:, :-1] = (tables[:2, :-1] + tables[:2, 1:]) / 2
+        return device.upload(tables)
 
     @staticmethod
     def state(shape: torch.Size) -> dict[str, Spec]:

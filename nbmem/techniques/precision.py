@@ -64,6 +64,8 @@ class Precision:
         if self.autocast_dtype:
             for module in self._fp32_layers:
                 wrap_forward(module, in_fp32, undo)
+                vars(module)["computes_in_fp32"] = True  # So that nothing narrows its input on its behalf.
+                undo.callback(vars(module).pop, "computes_in_fp32", None)
 
 
 def _widen(value: Any) -> Any:

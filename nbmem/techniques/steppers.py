@@ -240,7 +240,8 @@ class FusedStepper(Stepper):
         def operands(trained: TrainedWeight) -> fused.Operands:
             norm = self.norms.setdefault(trained.name, self._norm_places[trained.name])
             seed = self._rounding_seed(trained, numbers)
-            return fused.Operands(trained.stored.data, trained.gradient, trained.state, norm, have_norms, seed)
+            step = numbers.steps_done + 1
+            return fused.Operands(trained.stored.data, trained.gradient, trained.state, norm, have_norms, seed, step)
 
         def update_alone(trained: TrainedWeight) -> None:
             if self.shares_kernel(trained):

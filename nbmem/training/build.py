@@ -105,6 +105,7 @@ def lay_out(family: Family, model: nn.Module, recipe: Recipe) -> Layout:
         fp32_streams=fp32_streams,
         absent=absent,
         host_tables=family.model.host_tables(model),
+        fuses_layers=True,
     )
 
 

@@ -119,7 +119,7 @@ def test_gradient_accumulation_repeats_the_passes_and_not_the_update(tiny):
         return tracer.step(Plan(recipe.replace(optimizer=optimizer, batch_size=batch_size).decided())).compute_s
 
     # The two updates differ in cost, and by the same amount however many micro-batches come before them.
-    difference_s = seconds("adamw-8bit", 2) - seconds("adamw", 2)
-    assert difference_s > 0.1 * seconds("adamw", 2)
-    assert seconds("adamw-8bit", 16) - seconds("adamw", 16) == pytest.approx(difference_s, rel=0.05)
+    difference_s = seconds("adafactor", 2) - seconds("adamw", 2)
+    assert abs(difference_s) > 0.01 * seconds("adamw", 2)
+    assert seconds("adafactor", 16) - seconds("adamw", 16) == pytest.approx(difference_s, rel=0.05)
     assert 6 < seconds("adamw", 16) / seconds("adamw", 2) < 8

@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from accelerate import Accelerator
+from transformers.models.llama import modeling_llama
 
 import nbmem
 from nbmem.memory import patches
@@ -54,6 +55,10 @@ PATCHES = {
     "from_pretrained_by, in diffusers": (
         lambda: patches.from_pretrained_by(diffusers.ModelMixin, print),
         {"from_pretrained": "pretrained_model_name_or_path"},
+    ),
+    "function_replaced": (
+        lambda: patches.function_replaced(modeling_llama, "apply_rotary_pos_emb", print),
+        {"apply_rotary_pos_emb": None},  # It is probed before it is replaced.
     ),
     "accelerator_redirected": (
         lambda: patches.accelerator_redirected(Accelerator(cpu=True), print, print),

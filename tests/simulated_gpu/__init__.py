@@ -22,6 +22,7 @@ import contextlib
 import ctypes
 import hashlib
 import importlib.metadata
+import itertools
 import logging
 import math
 import os
@@ -44,7 +45,7 @@ BUILDS = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "nbmem
 _LAYOUT_ONLY = """as_strided view _reshape_alias unfold view_as_real view_as_complex resize_ is_set_to
     set_.source_Storage set_.source_Storage_storage_offset set_.source_Tensor"""
 _ALSO_KERNELS = """convolution convolution_backward _scaled_dot_product_efficient_attention
-    _scaled_dot_product_efficient_attention_backward"""
+    _scaled_dot_product_efficient_attention_backward _fused_rms_norm"""
 _BITSANDBYTES = "optimizer_update_8bit_blockwise quantize_4bit dequantize_4bit int8_vectorwise_quant"
 _library = None
 _kept = []
@@ -159,8 +160,8 @@ def build():
     return built
 
 
-def _give_the_cpu_efficient_attention(torch):
-    """Write CUDA's memory-efficient attention in plain PyTorch, with the results' layouts that the kernel gives."""
+def _give_the_cpu_cudas_kernels(torch):
+    """Write CUDA's memory-efficient attention and RMS norm in plain PyTorch, with the layouts that they give."""
 
     def weights(query, key, bias, dropout, causal, scale, seed):
         scores = query.float() @ key.float().mT * scale + (0 if bias is None else bias)
@@ -187,10 +188,49 @@ def _give_the_cpu_efficient_attention(torch):
         grads = of_scores @ key.float() * scale, of_scores.mT @ query.float() * scale, (odds * kept).mT @ grad
         return *(laid_out(one, query) for one in grads), of_scores.to(query.dtype) if wanted[3] else None
 
+    def packed(query, key, value, query_bounds, key_bounds, mask_type):
+        """Return the three tensors by head, and the bias that keeps the sequences of a packed row apart."""
+        assert mask_type == 2 and query_bounds.dtype == key_bounds.dtype == torch.int32
+        assert len(query) == 1 and query.shape[2] == key.shape[2] and query.dtype == key.dtype == value.dtype
+        bias = torch.full((query.shape[1], key.shape[1]), -torch.inf)
+        for queries, keys in zip(
+            *(itertools.pairwise(one.tolist()) for one in (query_bounds, key_bounds)), strict=True
+        ):
+            own = bias[slice(*queries), slice(*keys)]
+            own.copy_(own.triu(own.shape[1] - own.shape[0] + 1))
+        by_head = [tensor.transpose(1, 2) for tensor in (query, key, value)]
+        return *by_head, bias
+
+    def packed_forward(
+        query, key, value, _, starts, key_starts, most, most_keys, dropout, mask, keeps=False, **options
+    ):
+        given = packed(query, key, value, starts, key_starts, mask)
+        out, _, seed, offset = forward(*given, False, dropout, scale=options.get("scale"))
+        sums = torch.zeros(len(starts) - 1, query.shape[2], math.ceil(most / 32) * 32 if keeps else 0)
+        return out.transpose(1, 2), sums, seed, offset, most, most_keys
+
+    def packed_backward(grad, query, key, value, _, out, starts, key_starts, *rest, scale=None):
+        _, _, sums, dropout, seed, offset, mask, _ = rest
+        assert sums.numel()
+        given = packed(query, key, value, starts, key_starts, mask)
+        grads = backward(grad.transpose(1, 2), *given, out, sums, seed, offset, dropout, [False] * 4, scale=scale)
+        return *(one.transpose(1, 2) for one in grads[:3]), None
+
+    def rms_norm_backward(grad, rows, shape, inverse_rms, weight, wanted):
+        assert weight is None or weight.dtype == rows.dtype == grad.dtype
+        normed = rows.float() * inverse_rms
+        weighted = grad.float() * (1 if weight is None else weight)
+        rows_grad = (weighted - normed * (weighted * normed).mean(-1, keepdim=True)) * inverse_rms
+        weight_grad = (grad * normed).reshape(-1, *shape).sum(0).to(rows.dtype) if wanted[1] else None
+        return rows_grad.to(rows.dtype), weight_grad
+
     aten = torch.library.Library("aten", "IMPL")
     _kept.append(aten)  # Its kernels last only as long as it does.
     aten.impl("_scaled_dot_product_efficient_attention", forward, "CPU")
     aten.impl("_scaled_dot_product_efficient_attention_backward", backward, "CPU")
+    aten.impl("_efficient_attention_forward", packed_forward, "CPU")
+    aten.impl("_efficient_attention_backward", packed_backward, "CPU")
+    aten.impl("_fused_rms_norm_backward", rms_norm_backward, "CPU")
     for name in (
         "_use_cudnn_ctc_loss",
         "_use_cudnn_ctc_loss.Tensor",
@@ -275,7 +315,7 @@ def install():
     _library = ctypes.CDLL(str(build()))
     _library.sim_ask.restype, _library.sim_counts.restype = ctypes.c_int64, ctypes.c_char_p
     _library.sim_install(os.fsencode(os.environ["SIMULATED_GPU_FAULTS"]))
-    _give_the_cpu_efficient_attention(torch)
+    _give_the_cpu_cudas_kernels(torch)
     _adopt_kernels(torch)
     _list_kernels_compiled_at_run_time()
     _replace_torch_cuda(torch)

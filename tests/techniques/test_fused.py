@@ -34,10 +34,11 @@ CASES = [
 
 
 def in_own_process(function, **environment):
-    """Return what a function of this file prints. Triton reads its switch only once, when it is imported."""
+    """Return what a function prints. Triton reads its switch only once, when it is imported."""
     root = Path(__file__).parents[2]
     paths = os.pathsep.join(filter(None, [str(root), TRITON]))
-    command = [sys.executable, "-c", f"from tests.techniques.test_fused import {function} as run; run()"]
+    module = function.__module__.rpartition(".")[2]
+    command = [sys.executable, "-c", f"from tests.techniques.{module} import {function.__name__} as run; run()"]
     output = subprocess.run(
         command, env=os.environ | environment | {"PYTHONPATH": paths}, stdout=subprocess.PIPE, check=True
     )
@@ -57,13 +58,16 @@ def interpret():
     for kernel in ("adafactor", "moments", "small", "unpack"):
         fused.launch = functools.partial(launch_all_but, kernel)
         problems[f"without {kernel}"] = fused_check.fused_problem(Recipe(**CASES[-1]).decided(), device)
+    fused.launch = functools.partial(launch_all_but, "adamw_8bit")
+    in_8_bits = Recipe(optimizer="adamw-8bit").decided()
+    problems["without adamw_8bit"] = fused_check.fused_problem(in_8_bits, device)
     print(json.dumps(problems))
 
 
 @pytest.mark.slow
 @needs_triton
 def test_each_kernel_gives_the_plain_update_and_the_check_would_tell_if_not():
-    for case, problem in in_own_process("interpret", TRITON_INTERPRET="1").items():
+    for case, problem in in_own_process(interpret, TRITON_INTERPRET="1").items():
         if case.startswith("without"):
             assert problem == "they gave other weights than the plain update", case
         else:
@@ -80,7 +84,7 @@ def typical_stand_ins(case):
 
 
 # The arguments that kernels.py tells Triton not to specialize on, by their place.
-UNSPECIALIZED = {"norm_and_factor": {0, 3, 6}, "adamw": {10}, "moments": {9, 10}, "adafactor": {14}}
+UNSPECIALIZED = {"norm_and_factor": {0, 3, 6}, "adamw": {10}, "adamw_8bit": {14}, "moments": {9, 10}, "adafactor": {14}}
 
 
 def variant_of(name, read, edited=(), filled=(), floats=(), integers=(), **_):
@@ -107,44 +111,50 @@ def test_the_check_launches_every_compiled_variant_that_the_weights_will(monkeyp
     shapes = (384, 384), (1001, 96), (96, 8, 3, 3), (260, 270), (263, 271), (1, 70000), (5, 7), (384,), (70001,)
     weights = [WeightKind(shape, torch.float16) for shape in shapes]
     weights += [WeightKind((64, 1024), torch.float16, is_packed=True), WeightKind((384, 256), torch.float32)]
+    weights += [WeightKind((8, 64), torch.float16, is_packed=True)]
     needed = variants(weights)
     assert variants(fused_check.stand_ins(weights, optimizer)) == needed
     assert variants([WeightKind((260, 270), torch.float16)]) < needed
 
 
-def compile_all():
-    """Compile each kernel with the very arguments that the updates give it, and print the sizes of the binaries."""
+def compile_launch(sizes, architecture, name, read, edited=(), filled=(), floats=(), integers=(), **_):
+    """Compile a kernel with the very arguments of a launch, and note the size of the binary."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.compiler import ASTSource
     from triton.runtime.jit import mangle_type
 
-    from nbmem.techniques import kernels
+    from nbmem.techniques import kernels, layer_kernels
 
-    sizes = {}
-
-    def compile_one(architecture, name, grid, read, edited=(), filled=(), floats=(), integers=(), **_):
-        kernel = getattr(kernels, name)
+    kernel = getattr(kernels, name, None) or getattr(layer_kernels, name)
+    if hasattr(kernels, name):
         assert {one.num for one in kernel.params if one.do_not_specialize} == UNSPECIALIZED.get(name, set())
-        values = [*read, *edited, *filled, *map(float, floats), *map(int, integers)]
-        types, constants, aligned = {}, {}, {}
-        for parameter, value in zip(kernel.params, values, strict=True):
-            if parameter.is_constexpr:
-                types[parameter.name] = "constexpr"
-                constants[parameter.name] = value
-                continue
-            types[parameter.name] = mangle_type(value)
-            divides_by_16 = isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0)
-            if divides_by_16 and not parameter.do_not_specialize:
-                aligned[(parameter.num,)] = [["tt.divisibility", 16]]
-        key = f"{name} {architecture} {list(types.values())} {constants} {list(aligned)}"
-        if key not in sizes:
-            target = GPUTarget("cuda", architecture, 32)
-            compiled = triton.compile(ASTSource(kernel, types, constants, aligned), target, {"num_warps": 8})
-            sizes[key] = len(compiled.asm["cubin"])
+    values = [*read, *edited, *filled, *map(float, floats), *map(int, integers)]
+    types, constants, aligned = {}, {}, {}
+    for parameter, value in zip(kernel.params, values, strict=True):
+        if parameter.is_constexpr:
+            types[parameter.name] = "constexpr"
+            constants[parameter.name] = value
+            continue
+        types[parameter.name] = mangle_type(value)
+        divides_by_16 = isinstance(value, torch.Tensor) or (isinstance(value, int) and value % 16 == 0)
+        if divides_by_16 and not parameter.do_not_specialize:
+            aligned[(parameter.num,)] = [["tt.divisibility", 16]]
+    key = f"{name} {architecture} {list(types.values())} {constants} {list(aligned)}"
+    if key not in sizes:
+        target = GPUTarget("cuda", architecture, 32)
+        compiled = triton.compile(ASTSource(kernel, types, constants, aligned), target, {"num_warps": 8})
+        sizes[key] = len(compiled.asm["cubin"])
 
+
+def compile_all():
+    """Compile each kernel as the updates launch it, and print the sizes of the binaries."""
+    sizes = {}
     for case in CASES:
-        fused.launch = functools.partial(compile_one, 80 if case["precision"] == "bf16-true" else 75)
+        architecture = 80 if case["precision"] == "bf16-true" else 75
+        fused.launch = lambda name, grid, built_for=architecture, **given: compile_launch(
+            sizes, built_for, name, **given
+        )
         train_fused(case, typical_stand_ins(case))
     print(json.dumps(sizes))
 
@@ -152,8 +162,9 @@ def compile_all():
 @pytest.mark.slow
 @needs_triton
 def test_every_kernel_compiles_for_a_t4(tmp_path):
-    sizes = in_own_process("compile_all", TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
+    sizes = in_own_process(compile_all, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(tmp_path))
     kernels = {"norm_and_factor", "adamw", "squares", "moments", "direction_squares", "adafactor", "small", "unpack"}
+    kernels |= {"adamw_8bit"}
     assert {key.split()[0] for key in sizes if key.split()[1] == "75"} == kernels and min(sizes.values()) > 0
 
 

@@ -23,6 +23,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from nbmem.memory.layer_ops import PLAIN, product_dtype
+
 # The fields of an fp32 number's bits.
 _EXPONENT_BITS, _FRACTION_BITS = 0x7F80_0000, 0x007F_FFFF
 
@@ -71,10 +73,20 @@ class GuardedLinear(nn.Linear):
         self.bias = layer.bias
 
     def forward(self, rows: Tensor) -> Tensor:
-        shrunk, scale = _shrink(rows)
+        shrunk, scale = _shrink(rows, product_dtype(rows))
         product = functional.linear(shrunk, self.weight)
         dtype = widened(product.dtype)
         return torch.addcmul(self.bias.to(dtype), product, scale.to(dtype))
+
+
+class WideSwiGLU(nn.Module):
+    """Gates the second half of each row by SiLU of the first. The product is in fp32 where the rows are in fp16."""
+
+    layer_ops = PLAIN
+
+    def forward(self, rows: Tensor) -> Tensor:
+        gates, values = rows.chunk(2, -1)
+        return self.layer_ops.gate(gates, values, "silu", widened(rows.dtype))
 
 
 class _Scaler:
@@ -84,26 +96,41 @@ class _Scaler:
         self.mixes_tokens = mixes_tokens
         self.scale: Tensor | None = None
 
-    def shrink(self, _layer: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
-        shrunk, self.scale = _shrink(inputs[0], self.mixes_tokens)
+    def shrink(self, layer: nn.Module, inputs: tuple[Any, ...]) -> Tensor:
+        rows = inputs[0]
+        dtype = rows.dtype if getattr(layer, "computes_in_fp32", False) else product_dtype(rows)
+        shrunk, self.scale = _shrink(rows, dtype, self.mixes_tokens)
         return shrunk
 
     def restore(self, _layer: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
         assert self.scale is not None
-        scale = self.scale.to(widened(output.dtype))
+        scale = self.scale
         self.scale = None
-        return output * scale
+        return _Rescale.apply(output, scale, widened(output.dtype))
 
 
-def _shrink(rows: Tensor, mixes_tokens: bool = False) -> tuple[Tensor, Tensor]:
-    """Return the rows scaled to an L2 norm of 1 or less, and the fp32 powers of two that they were divided by."""
+class _Rescale(torch.autograd.Function):
+    """Multiplies by constant factors into another dtype. Each direction is one pass, where a cast would be a second."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+        ctx.save_for_backward(factors)
+        ctx.rows_dtype = rows.dtype
+        return torch.mul(rows, factors, out=rows.new_empty(rows.shape, dtype=dtype))
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        (factors,) = ctx.saved_tensors
+        return torch.mul(grad, factors, out=grad.new_empty(grad.shape, dtype=ctx.rows_dtype)), None, None
+
+
+def _shrink(rows: Tensor, dtype: torch.dtype, mixes_tokens: bool = False) -> tuple[Tensor, Tensor]:
+    """Return the rows in `dtype`, scaled to an L2 norm of 1 or less, and the fp32 powers of two that did it."""
     norms = torch.linalg.vector_norm(rows.detach(), dim=-1, keepdim=True, dtype=torch.float32)
     if mixes_tokens:
         norms = norms.amax(-2, keepdim=True)
     scale = _next_power_of_two(norms.clamp_(min=1))
-    # Dividing by an fp32 tensor would make an fp32 copy of the rows, so multiply by the reciprocal in their own dtype.
-    # That is exact: an fp16 row of up to 65,536 values has a norm under 2^24, and fp16 can represent 2^-24.
-    return rows * scale.reciprocal().to(rows.dtype), scale
+    return _Rescale.apply(rows, scale.reciprocal(), dtype), scale
 
 
 def _next_power_of_two(values: Tensor) -> Tensor:

@@ -22,7 +22,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from nbmem.memory.packed_attention import PackedAttention, Scoring, Sequences, take_tokens
+from nbmem.memory.layer_ops import PLAIN, product_dtype
+from nbmem.memory.packed_attention import Scoring, Sequences, take_tokens
 from nbmem.memory.torch_compat import on_host, wrap_forward
 from nbmem.models.model import Tensors, find_blocks
 
@@ -172,12 +173,8 @@ def _made_up_rows(batch: Tensors) -> list[np.ndarray]:
 def accept_packing(network: Any) -> None:
     """Make the network's decoder take the keyword `packing`. Without that keyword it runs as before."""
     decoder = network.get_decoder()
-    config = decoder.config
-    # Gemma 4's heads differ from layer to layer, and its config raises if it is asked for `head_dim`.
-    head_width = vars(config).get("head_dim") or config.hidden_size // config.num_attention_heads
-    network.packed_attention = PackedAttention(head_width)
     for block in find_blocks(decoder) or _only_block(decoder):
-        _PackedBlock(block, config, network.packed_attention)
+        _PackedBlock(block, decoder.config)
 
 
 def _only_block(decoder: nn.Module) -> list[nn.Module]:
@@ -191,9 +188,8 @@ class _PackedBlock:
     after the decoder has returned. `checkpointing=deep` even runs its attention again after the block has returned.
     """
 
-    def __init__(self, block: nn.Module, config: Any, attention: PackedAttention) -> None:
+    def __init__(self, block: nn.Module, config: Any) -> None:
         self._config = config
-        self._attention = attention
         self._packing: Packing | None = None  # Of the block's latest call. Not every block passes keywords on.
         for_good = ExitStack()
         wrap_forward(block, self._run_block, for_good)
@@ -202,6 +198,7 @@ class _PackedBlock:
                 wrap_forward(child, self._run_mixer, for_good)
         for module in block.modules():
             if hasattr(module, "is_causal") and hasattr(module, "config"):
+                module.layer_ops = PLAIN  # type: ignore[assignment]
                 wrap_forward(module, self._run_attention, for_good)
 
     def _run_block(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -214,7 +211,7 @@ class _PackedBlock:
         usual = self._config._attn_implementation
         self._config._attn_implementation = ATTENTION_NAME
         try:
-            return forward(*args, **kwargs, packed_attention=self._attention)
+            return forward(*args, **kwargs)
         finally:
             self._config._attn_implementation = usual
 
@@ -234,7 +231,6 @@ def _attend(
     attention_mask: Any,
     *,
     packing: Packing,
-    packed_attention: PackedAttention,
     dropout: float = 0.0,
     scaling: float | None = None,
     softcap: float | None = None,
@@ -242,8 +238,9 @@ def _attend(
 ) -> tuple[Tensor, None]:
     """Serve as transformers' attention function, which is given (1, heads, tokens, head width)."""
     scoring = Scoring(scaling, dropout, _window_of(module), softcap)
-    by_token = [tensor.transpose(1, 2) for tensor in (query, key, value)]
-    return packed_attention(by_token[0], by_token[1], by_token[2], packing.sequences, scoring), None
+    # Autocast has no rule for the kernel that takes lengths, and a mask must have the dtype of the scores.
+    by_token = [tensor.transpose(1, 2).to(product_dtype(tensor)) for tensor in (query, key, value)]
+    return module.layer_ops.attend_packed(*by_token, packing.sequences, scoring), None
 
 
 def _window_of(attention: Any) -> int | None:

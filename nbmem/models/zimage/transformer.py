@@ -15,6 +15,8 @@ from diffusers import ZImageTransformer2DModel
 from torch import Tensor
 from torch.nn import functional
 
+from nbmem.models.zimage.blocks import Rotations, rewrite
+
 MULTIPLE = 32  # In tokens.
 PATCH_KEY = "2-1"  # The stock model's name for its layers for patches of 2x2 latents and one frame.
 
@@ -25,6 +27,13 @@ def rounded_up(count: Any) -> Any:
 
 
 class BatchedZImage(ZImageTransformer2DModel):
+    @classmethod
+    def from_config(cls, *args: Any, **kwargs: Any) -> Any:
+        network = super().from_config(*args, **kwargs)
+        for block in (*network.noise_refiner, *network.context_refiner, *network.layers):
+            rewrite(block)
+        return network
+
     def forward(self, latents: Tensor, time: Tensor, states: Tensor, lengths: Tensor) -> Tensor:
         """Return the velocity. `states` holds the padded captions, and `lengths` says how long each really is."""
         count, channels, height, width = latents.shape
@@ -56,24 +65,21 @@ class BatchedZImage(ZImageTransformer2DModel):
 
         # Both, as one sequence.
         stream = torch.cat([stream, text], 1)
-        rotations = torch.cat([rotations, text_rotations], 1)
+        cos, sin = (torch.cat(tables, 1) for tables in zip(rotations, text_rotations, strict=True))
         mask = functional.pad(text_mask, (len(places), 0), value=True)
         for block in self.layers:
-            stream = block(stream, mask, rotations, modulation)
+            stream = block(stream, mask, (cos, sin), modulation)
 
         output = self.all_final_layer[PATCH_KEY](stream[:, :patch_count], modulation)
         output = output.view(count, height // 2, width // 2, 4, channels).permute(0, 4, 3, 1, 2)
         return functional.pixel_shuffle(output.flatten(1, 2), 2)
 
-    def _rotations(self, positions: Sequence[Tensor], count: int) -> Tensor:
-        """Return the rotary embedding of positions on three axes, as the complex numbers that the blocks take.
-
-        They are made from `cos` and `sin`, because on CUDA torch compiles a complex `exp` at run time.
-        """
+    def _rotations(self, positions: Sequence[Tensor], count: int) -> Rotations:
+        """Return the rotary embedding of positions on three axes. Two neighbouring columns share each angle."""
         angles = []
         for position, width in zip(positions, self.config.axes_dims, strict=True):
             exponents = torch.arange(0, width, 2, dtype=torch.float64, device=position.device) / -width
             frequencies = self.config.rope_theta**exponents
             angles.append((position.expand(count, -1)[..., None] * frequencies).float())
-        joined = torch.cat(angles, -1)
-        return torch.view_as_complex(torch.stack([joined.cos(), joined.sin()], -1))
+        joined = torch.cat(angles, -1).repeat_interleave(2, -1)
+        return joined.cos(), joined.sin()

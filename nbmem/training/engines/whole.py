@@ -67,6 +67,7 @@ class Engine:
         for embedding in self.layout.host_tables:
             self.host_tables[embedding.weight] = HostTable(embedding, self.device, self._undo)
         applied = apply(self.layout, self.recipe, plan.offload_bytes, self.store, self.device, self._undo)
+        self.notices = applied.notices
         self.precision = applied.precision
         self.quantized = applied.quantized
         self.packed = applied.packed
