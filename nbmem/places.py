@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
+from nbmem.data_sets import DataSets, paths_of
 from nbmem.errors import InputError, RunError
 
 MOUNT_TABLE = Path("/proc/mounts")
@@ -146,9 +147,9 @@ def _is_within(path: str | os.PathLike | None, *folders: Path) -> bool:
     return any(real_path.is_relative_to(folder) for folder in folders)
 
 
-def mount_for(*paths: str | os.PathLike | None) -> None:
+def mount_for(*settings: DataSets | os.PathLike | None) -> None:
     """Mount Google Drive if one of these paths is on it, and never otherwise: mounting asks the user for consent."""
-    if not any(needs_mount(path) for path in paths):
+    if not any(needs_mount(path) for value in settings for path in paths_of(value)):
         return
     if any(DRIVE.glob("*")):
         raise InputError(

@@ -33,7 +33,7 @@ def with_replay(recipe: Recipe, costs: CostModel) -> tuple[Recipe, list[str]]:
         return recipe, []
     if getattr(family.task, "objective", "") == "dpo" and not is_asked_for:
         return recipe.replace(replay=0), ["`replay=0`: DPO's own loss keeps the model near its base."]
-    share = family.replay.default_share(costs.data.training)
+    share = family.replay.default_share(costs.data.first_epoch)
     inputs = "`replay_data`" if recipe.replay_data else "general text that the base writes"
     return recipe.replace(replay=share), [f"`replay={share:g}`: against forgetting, it also trains on {inputs}."]
 

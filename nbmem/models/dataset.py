@@ -1,6 +1,7 @@
 """The examples of a run: read from the user's files, split into training and validation, and fitted to the model."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -8,12 +9,14 @@ from typing import TYPE_CHECKING
 
 from nbmem import migrations
 from nbmem.data.examples import Example, Listing, Skipped
-from nbmem.data.split import hold_out, without_leaks
+from nbmem.data.mixture import Mixture, WeightedSet
+from nbmem.data.split import hold_out, leaked, without_leaks
+from nbmem.data_sets import DataSets, short_names
 from nbmem.errors import InputError
 from nbmem.list_digest import digest_of_list
 from nbmem.models import drive_copies
 from nbmem.models.general_data import read_general
-from nbmem.models.reading import read_data
+from nbmem.models.reading import joined, read_data, read_sets
 from nbmem.recipe import Recipe
 from nbmem.runs.stored_plan import DATA_RULES
 
@@ -58,15 +61,19 @@ class Dataset:
     is_held_out: bool = False  # Whether nbmem chose the validation examples, and not the user.
     data_rules: int = DATA_RULES  # The version of the rules that it was read and split by.
     general: list[Example] = field(default_factory=list)  # From `replay_data`, shuffled.
+    mixture: Mixture | None = None  # Only if the sets in `data` have weights.
 
     @classmethod
-    def read(cls, recipe: Recipe, is_legacy: bool = False, data_rules: int = DATA_RULES) -> "Dataset":
+    def read(cls, recipe: Recipe, data_rules: int = DATA_RULES) -> "Dataset":
         """Read and split the recipe's data. The result is empty if it names none.
 
         A stored run passes the `data_rules` that it began with, and so gets the same examples on each side.
         """
-        is_legacy = is_legacy or data_rules == 1
-        listing, given = read_sides(recipe, is_legacy)
+        is_legacy = data_rules == 1
+        sets, given = read_sets(recipe, is_legacy)
+        listing = joined(sets)
+        if given and not is_legacy:
+            listing = without_leaks(listing, given)
         skipped = list(listing.skipped)
         notices = list(listing.notices)
         if given:
@@ -75,6 +82,8 @@ class Dataset:
             notices += given.notices
         elif is_legacy:
             training, validation = migrations.first_split(listing.examples)
+        elif len(sets) > 1:
+            training, validation = _hold_out_of_each(sets, recipe.data)
         else:
             training, validation = hold_out(
                 listing.examples, migrations.held_out_count(data_rules, len(listing.examples))
@@ -84,8 +93,21 @@ class Dataset:
         # Repeats come after the split, so that no example is on both sides of it.
         training = [example for example in training for _ in range(example.repeats)] + listing.prior
         general = read_general(recipe)
-        notices = _distinct(notices + general.notices)
-        return cls(training, validation, _distinct(skipped), notices, not given, data_rules, general.examples)
+        return cls(
+            training,
+            validation,
+            _distinct(skipped),
+            _distinct(notices + general.notices),
+            is_held_out=not given,
+            data_rules=data_rules,
+            general=general.examples,
+            mixture=_mixture_of(recipe.data, sets, training),
+        )
+
+    @functools.cached_property
+    def first_epoch(self) -> list[Example]:
+        """The examples of one epoch: all the training ones, unless the sets have weights."""
+        return self.mixture.epoch(self.training, 0) if self.mixture else self.training
 
     @property
     def to_sample_from(self) -> list[Example]:
@@ -98,7 +120,8 @@ class Dataset:
 
     @functools.cached_property
     def _training_digest(self) -> str:
-        return _fingerprint([example for example in self.training if not example.is_prior])
+        digest = _fingerprint([example for example in self.training if not example.is_prior])
+        return digest_of_list([digest, repr(self.mixture.quotas)]) if self.mixture else digest
 
     def validation_fingerprint(self) -> str:
         """Return the same kind of digest of the validation examples."""
@@ -147,7 +170,36 @@ class Dataset:
             if not held:
                 notices.append(NOTHING_TO_VALIDATE_ON)
         skipped = _distinct(self.skipped + training.skipped + validation.skipped)
-        return replace(self, training=kept, validation=held, skipped=skipped, notices=notices)
+        mixture = Mixture.of(self.mixture.sets, kept) if self.mixture else None
+        if mixture:
+            notices.append(mixture.describe())
+        return replace(self, training=kept, validation=held, skipped=skipped, notices=notices, mixture=mixture)
+
+
+def _hold_out_of_each(sets: Sequence[Listing], data: DataSets | None) -> tuple[list[Example], list[Example]]:
+    """Split each set on its own, so that none is held out whole, and validation has about the shares of training."""
+    weights = list(data.values()) if isinstance(data, dict) else [len(one.examples) for one in sets]
+    splits = [hold_out(one.examples) for one in sets]
+    _, most_held = max(zip(weights, (len(held) for _, held in splits), strict=True))
+    training: list[Example] = []
+    validation: list[Example] = []
+    for one, weight, (kept, held) in zip(sets, weights, splits, strict=True):
+        wanted = math.ceil(most_held * weight / max(weights))
+        if 0 < wanted < len(held):
+            kept, held = hold_out(one.examples, wanted)
+        training += kept
+        validation += held
+    in_another_set = leaked(training, validation)
+    if len(in_another_set) == len(training):
+        return training + validation, []
+    return [example for at, example in enumerate(training) if at not in in_another_set], validation
+
+
+def _mixture_of(data: DataSets | None, sets: Sequence[Listing], training: Sequence[Example]) -> Mixture | None:
+    if not isinstance(data, dict):
+        return None
+    files = [frozenset(example.file for example in one.examples) for one in sets]
+    return Mixture.of(list(map(WeightedSet, short_names(list(data)), data.values(), files)), training)
 
 
 def _require_some(side: str, listing: Listing) -> None:

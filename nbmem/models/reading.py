@@ -1,5 +1,6 @@
 """Reads the data that a recipe names, with the reader of its model's family."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from nbmem import places, settings
@@ -8,6 +9,7 @@ from nbmem.data.examples import Listing
 from nbmem.data.kinds import Kind, WrongKindError
 from nbmem.data.layouts import EVERY_OTHER
 from nbmem.data.source import DataSource
+from nbmem.data_sets import paths_of
 from nbmem.errors import InputError
 from nbmem.models import catalog
 from nbmem.recipe import Recipe
@@ -23,10 +25,29 @@ TRANSLATING_MODELS = {"whisper-small": "to translate speech into English", "whis
 
 
 def read_data(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing | None]:
-    """Return what `data` holds, and what `validation_data` holds if there is any.
+    """Return all that `data` holds, and what `validation_data` holds if there is any.
 
     `is_legacy` is for a run that nbmem 0.1 began, whose data is read by the rules of then.
     """
+    listings, held = read_sets(recipe, is_legacy)
+    return joined(listings), held
+
+
+def joined(listings: Sequence[Listing]) -> Listing:
+    """Return several sets as one. Each has read the same `prior_data`, so that is taken once."""
+    if len(listings) == 1:
+        return listings[0]
+    return Listing(
+        examples=[example for listing in listings for example in listing.examples],
+        skipped=[skipped for listing in listings for skipped in listing.skipped],
+        notices=list(dict.fromkeys(notice for listing in listings for notice in listing.notices)),
+        prior=listings[0].prior if listings else [],
+        named_columns=[name for listing in listings for name in listing.named_columns],
+    )
+
+
+def read_sets(recipe: Recipe, is_legacy: bool = False) -> tuple[list[Listing], Listing | None]:
+    """Do as `read_data`, but keep the sets in `data` apart."""
     places.mount_for(recipe.data, recipe.validation_data)
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     options = family.read_options(recipe.options)
@@ -35,11 +56,11 @@ def read_data(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing
     def read(path: str, is_for_validation: bool = False) -> Listing:
         return _read(family, DataSource(path, recipe.encoding, columns, is_legacy, is_for_validation), options)
 
-    listing = read(recipe.data) if recipe.data else Listing()
+    listings = [read(path) for path in paths_of(recipe.data)]
     held = read(recipe.validation_data, is_for_validation=True) if recipe.validation_data else None
     if recipe.data:
-        _check_columns_were_found(columns, listing, held)
-    return listing, held
+        _check_columns_were_found(columns, joined(listings), held)
+    return listings, held
 
 
 def _read(family: catalog.FamilySpec, source: DataSource, options: dict[str, Any]) -> Listing:

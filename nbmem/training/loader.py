@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from nbmem.data.examples import Example
+from nbmem.data.mixture import Mixture
 from nbmem.memory.process_group import ALONE, ProcessGroup
 from nbmem.memory.torch_compat import on_host
 from nbmem.models.family import Family
@@ -129,10 +130,13 @@ class Schedule:
     It has no state to save, which is why a resumed run meets the same batches as one that never stopped.
     """
 
-    def __init__(self, family: Family, examples: Sequence[Example], recipe: Decided) -> None:
+    def __init__(
+        self, family: Family, examples: Sequence[Example], recipe: Decided, mixture: Mixture | None = None
+    ) -> None:
         self.recipe = recipe  # The loop replaces it when the run's length changes.
         self._task = family.task
         self._examples = examples
+        self._mixture = mixture
         self._epoch = functools.lru_cache(maxsize=1)(self._shuffle)
         self.steps_per_epoch = len(self._epoch(0))
 
@@ -140,12 +144,14 @@ class Schedule:
         """Return the examples of a step, each in the variant that this step uses."""
         epoch, index = divmod(step - 1, self.steps_per_epoch)
         rng = random.Random(seed_for(self.recipe.seed, "variants", step))
-        return [self._task.vary(example, rng) for example in self._epoch(epoch)[index]]
+        batches = self._epoch(epoch)
+        # A mixture's epochs have other examples each, and a task that packs them may then make a batch fewer.
+        return [self._task.vary(example, rng) for example in batches[index % len(batches)]]
 
     def examples_used(self, steps: int | None = None) -> list[Example]:
         """Return every variant that a run of so many steps may meet, for the encoders to cache."""
         steps = steps or self.recipe.steps
-        if steps < self.steps_per_epoch:
+        if steps < self.steps_per_epoch or (self._mixture and steps * self.recipe.batch_size < len(self._examples)):
             return [example for step in range(1, steps + 1) for example in self.examples(step)]
         return [variant for example in self._examples for variant in self._task.variants(example)]
 
@@ -165,4 +171,5 @@ class Schedule:
 
     def _shuffle(self, epoch: int) -> list[list[Example]]:
         rng = random.Random(seed_for(self.recipe.seed, "order", epoch))
-        return self._task.batches(self._examples, self.recipe.batch_size, rng)
+        examples = self._mixture.epoch(self._examples, epoch) if self._mixture else self._examples
+        return self._task.batches(examples, self.recipe.batch_size, rng)
