@@ -6,7 +6,7 @@ scratch, a tensor that lives a moment too long. And each new model or technique 
 Method. Build the real model on `meta`, apply the plan's techniques (gradient checkpointing, offload and so on), and
 take one training step on the batch that needs most memory. Meanwhile a `DryTracker` counts the live tensors and adds
 up each operation's time. Such a dry run, and its result, is called a trace. `Tracer.step` traces loading and that
-step. `Tracer.whole` adds validation, sampling, and the frozen encoders (a text encoder, a VAE) that are cached.
+step. `Tracer.whole` adds validation, sampling, replay, and the frozen encoders (a text encoder, a VAE) that are cached.
 
 Invariants.
 - Nothing is downloaded or read but configs and the list of examples.
@@ -40,7 +40,9 @@ from nbmem.run_plan import Plan
 from nbmem.settings import Trait
 from nbmem.training.build import build_frozen_as_asked, cached_encoders
 from nbmem.training.encoding import LoadedEncoder
+from nbmem.training.general_set import has_general_inputs
 from nbmem.training.loader import Collator, for_encoder, size_of, split
+from nbmem.training.replay import ReplaySchedule
 from nbmem.training.trainer import Trainer
 from nbmem.units import CATEGORIES, Breakdown, total_bytes
 
@@ -61,6 +63,9 @@ class Trace:
     moved_bytes: int  # What is copied between the GPU and where it is kept.
     quadratic_attention: bool  # Whether attention fell back to the kernel that holds tokens x tokens scores.
     engine_host_bytes: int = 0  # What DeepSpeed keeps in host RAM.
+    # Only in a whole run's trace: an update of replay's, and one pass of the base as it writes general inputs.
+    replay: "Trace | None" = None
+    writing: "Trace | None" = None
 
     @property
     def peak(self) -> Breakdown:
@@ -177,7 +182,39 @@ class Tracer:
                 peaks["validation"] = tracker.take_peak()
                 self.family.sampler.dry_sample(trainer, micro_batch)
                 peaks["sampling"] = tracker.take_peak()
-        return replace(trace, peaks=peaks)
+                del micro_batch
+            trace = replace(trace, peaks=peaks)
+            if has_general_inputs(self.family, recipe):
+                trace = self._with_general_inputs(trace, trainer, cached, device, tracker)
+        return trace
+
+    def _with_general_inputs(
+        self, trace: Trace, trainer: _TimedTrainer, cached: Sequence[bool], device: Device, tracker: DryTracker
+    ) -> Trace:
+        """Add the writing of general inputs, as a part of sampling, and replay's update, as a part of training."""
+        replay, recipe = self.family.replay, trainer.recipe
+        assert replay
+        rows = math.ceil(ReplaySchedule.of(recipe).rows / recipe.gpus) if recipe.replay else 1
+        with on_host():
+            largest = _UniformBatch(rows, replay.largest_recording(self.data.general))
+            batch = self._without_data(largest, recipe, cached if replay.reads == "file" else ())
+
+        tiers = trainer.engine.tiers
+        with trainer.evaluating():
+            micro_batch = trainer.on_device(split(batch, trainer.batch_size)[0])
+            write_a_token = replay.dry_writing(trainer, micro_batch)
+            tracker.seconds = 0.0
+            tiers.moved_bytes = 0
+            write_a_token()
+            writing = replace(trace, compute_s=tracker.seconds, moved_bytes=tiers.moved_bytes)
+            del micro_batch, write_a_token
+        peaks = trace.peaks | {"sampling": max(trace.peaks["sampling"], tracker.take_peak(), key=total_bytes)}
+        if not recipe.replay:
+            return replace(trace, peaks=peaks, writing=writing)
+
+        update = _trace_step(trainer, batch, device, tracker, trainer.replay_step)
+        peaks["training"] = max(peaks["training"], update.peak, key=total_bytes)
+        return replace(trace, peaks=peaks, writing=writing, replay=update)
 
     def _with_zero(self, recipe: Recipe, trace_plan: Callable[[Plan], Trace]) -> Trace:
         """Trace the activations without DeepSpeed, and add what its stage holds."""
@@ -242,19 +279,22 @@ class Tracer:
     def _large_batches(self, recipe: Recipe) -> list[tuple[int, Tensors]]:
         """Return the task's candidates for the worst batch, among the training and the validation examples."""
         batch_size = int(recipe.batch_size)
-        batches = list(self.family.task.worst_batches(self.data.training, batch_size))
+        training = self.data.training
+        if self.data.mixture:
+            training = self.data.mixture.with_repeats(training, batch_size)
+        batches = list(self.family.task.worst_batches(training, batch_size))
         if self.data.validation:
             batches += self.family.task.worst_batches(self.data.validation, batch_size)
         return batches
 
     def _without_data(self, batch: _UniformBatch, recipe: Recipe, cached: Sequence[bool]) -> Tensors:
-        """Make the batch on `meta`, with each encoder's outputs if those are cached, and its inputs if not."""
+        """Make the batch on `meta`, with each encoder's outputs if `cached` says so, and otherwise its inputs."""
         row = dict(batch.row)
-        for index, inputs in enumerate(self._largest_encoder_inputs):
-            if cached[index]:
+        for index, is_cached in enumerate(cached):
+            if is_cached:
                 row |= self.encoded(index, recipe).outputs
             else:
-                row |= for_encoder(index, inputs)
+                row |= for_encoder(index, self._largest_encoder_inputs[index])
         return {name: torch.empty(batch.rows, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
 
 
@@ -271,12 +311,14 @@ def _budgets(recipe: Recipe) -> Hashable:
 def _trace_worst_step(trainer: _TimedTrainer, batches: list[Tensors], device: Device, tracker: DryTracker) -> Trace:
     """Trace a step on each batch, with a trainer that has just loaded, and return the one with the highest peak."""
     loading_peak = tracker.take_peak()
-    traces = [_trace_step(trainer, batch, device, tracker) for batch in batches]
+    traces = [_trace_step(trainer, batch, device, tracker, trainer.train_step) for batch in batches]
     worst = max(traces, key=lambda trace: total_bytes(trace.peak))
     return replace(worst, peaks={"loading": loading_peak} | worst.peaks)
 
 
-def _trace_step(trainer: _TimedTrainer, batch: Tensors, device: Device, tracker: DryTracker) -> Trace:
+def _trace_step(
+    trainer: _TimedTrainer, batch: Tensors, device: Device, tracker: DryTracker, take_step: Callable[..., object]
+) -> Trace:
     """Trace one step on this batch.
 
     Two micro-batches show all the memory that more would: one that starts the gradients, and one that adds to them.
@@ -293,7 +335,7 @@ def _trace_step(trainer: _TimedTrainer, batch: Tensors, device: Device, tracker:
     tracker.seconds = 0.0
     tracker.timeline = []
 
-    trainer.train_step(1, traced_batch, lr=1e-5)
+    take_step(1, traced_batch, lr=1e-5)
 
     timeline = tracker.timeline
     tracker.timeline = None

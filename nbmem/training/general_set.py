@@ -23,6 +23,7 @@ from nbmem.models.family import Family
 from nbmem.models.model import Tensors
 from nbmem.models.replay import Recording, Replay
 from nbmem.recipe import Recipe
+from nbmem.runs.base_pin import ABSENT
 from nbmem.runs.folder import RunFolder
 from nbmem.techniques.encoder_cache import EncoderCache
 from nbmem.training.encoding import Progress
@@ -206,7 +207,8 @@ def _record(base: Trainer, examples: Sequence[Example], progress: Progress) -> l
 def _open_cache(base: Trainer) -> EncoderCache | None:
     """Return the cache of this base's recordings, or None if there is nowhere to keep one."""
     replay, recipe, pin = _replay_of(base.family), base.recipe, base.family.pin()
-    identity = sorted(pin.commits.items()), sorted(pin.local_files.items())
+    local_files = {name: digest for name, digest in pin.local_files.items() if digest != ABSENT}
+    identity = sorted(pin.commits.items()), sorted(local_files.items())
     if not any(identity):
         return None
     numerics = recipe.precision, recipe.frozen_precision, recipe.fp32_layers

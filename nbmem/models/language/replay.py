@@ -35,7 +35,7 @@ SHOWN_TOKENS = 24
 # The size of a written chat. A forecast may have no tokenizer, so it assumes a template with a short system prompt.
 BEFORE_PROMPT_TOKENS = 32
 AFTER_PROMPT_TOKENS = 8
-LONGEST_CHAT_TOKENS = writing.PROMPT_TOKENS + AFTER_PROMPT_TOKENS + max(writing.ANSWER_TOKENS)
+LONGEST_CHAT_TOKENS = max(writing.PROMPT_TOKENS) + AFTER_PROMPT_TOKENS + max(writing.ANSWER_TOKENS)
 USUAL_CHAT_TOKENS = 28
 USUAL_BYTES_PER_TOKEN = 4
 # `auto` replays this many tokens for each that the task trains on, unless that is outside these shares of the rows.
@@ -147,7 +147,7 @@ class TextReplay(Replay):
         if not template.own_source or is_end_of_turn_untrained:
             return None
         frame = Frame.of(processor)
-        longest_prompt = len(processor.sequencer.pieces.encode(frame.before)) + writing.PROMPT_TOKENS
+        longest_prompt = len(processor.sequencer.pieces.encode(frame.before)) + max(writing.PROMPT_TOKENS)
         has_room = longest_prompt + len(frame.after_ids) + SHOWN_TOKENS <= (processor.context_tokens or math.inf)
         return frame if has_room else None
 

@@ -37,11 +37,11 @@ TEXT_OPENINGS = (
     *("The", "In", "A", "When", "I", "This", "It is", "Q:", "We", "There are", "If you", "On", "def", "She", "One of"),
     *("The first", "How", "Scientists", "After", "To", "Most", "What", "He", "For", "1.", "La", "Today", "An", "Die"),
 )
-PROMPT_TOKENS = 16
 FEWEST_PROMPT_TOKENS = 3
 TEXT_TOKENS = 24
 # Chats take these values in turn. An urge multiplies the probability of a token that ends the prompt's sentence.
 ANSWER_TOKENS = (8, 12, 24, 8, 12)
+PROMPT_TOKENS = (8, 12, 16)
 URGES_TO_END = (1000, 100, 10)
 ANSWER_TEMPERATURE = 0.7
 # A model that has forgotten how to chat goes wrong at the answer's first token, and cannot recover from that.
@@ -120,6 +120,7 @@ class Draft:
             opening = PROMPT_OPENINGS[number % len(PROMPT_OPENINGS)]
             self.ids = self._pieces.encode(frame.before + opening).tolist()
             self._prompt_start = len(self._pieces.encode(frame.before))
+            self._prompt_tokens = PROMPT_TOKENS[number % len(PROMPT_TOKENS)]
             self._urge = URGES_TO_END[number % len(URGES_TO_END)]
             self._answer_tokens = ANSWER_TOKENS[number % len(ANSWER_TOKENS)]
         else:
@@ -155,7 +156,7 @@ class Draft:
         is_over = token in self._control_ids or "\n" in texts[token]
         if not is_over:
             self.ids.append(token)
-        if is_over or token in ends or length + 1 >= PROMPT_TOKENS:
+        if is_over or token in ends or length + 1 >= self._prompt_tokens:
             self.ids += self._frame.after_ids
             self._answer_start = len(self.ids)
 
