@@ -74,6 +74,8 @@ class Dataset:
         listing = joined(sets)
         if given and not is_legacy:
             listing = without_leaks(listing, given)
+        for side in filter(None, (listing, given)):
+            side.examples = migrations.without_rows_skipped_then(side.examples, data_rules)
         skipped = list(listing.skipped)
         notices = list(listing.notices)
         if given:

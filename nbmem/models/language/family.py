@@ -8,6 +8,7 @@ from nbmem.models.family import Family
 from nbmem.models.language.exporter import LanguageExporter
 from nbmem.models.language.model import CausalModel
 from nbmem.models.language.processor import TextProcessor
+from nbmem.models.language.replay import TextReplay
 from nbmem.models.language.sampler import TextSampler
 from nbmem.models.language.tasks import TaskForData
 from nbmem.models.language.vision import family as vision
@@ -18,8 +19,8 @@ from nbmem.models.task import Task
 def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -> Family:
     """Build the family. Nothing is read or downloaded until a part needs it."""
     build = vision.build_parts if "image_size" in options else _build_parts
-    model, _processor, task, sampler, exporter = build(source, options)
-    return Family(spec, source, options, model, cast(Task[Any], task), sampler, exporter)
+    model, processor, task, sampler, exporter = build(source, options)
+    return Family(spec, source, options, model, cast(Task[Any], task), sampler, exporter, TextReplay(model, processor))
 
 
 def _build_parts(
