@@ -65,6 +65,7 @@ class Trainer(ExitStack):
         self.device = device.place
         self.batch_size = plan.recipe.micro_batch_size
         self.ranks = device.ranks
+        self.next_batch: Callable[[], Tensors | None] = lambda: None  # Gives it, if it has been loaded by now.
         self._device = device
 
         read = reader(family.model.network(), model, self.recipe, device, saved)
@@ -149,11 +150,18 @@ class Trainer(ExitStack):
             updater.backward(
                 loss_sum / guessed_count, last=index == passes - 1, correction=guessed_count / totals[1].clamp(min=1)
             )
+        self._upload_next_batch()  # The host is ahead of the GPU here, so the copy runs beside the backward pass.
         updater.step()
         self.engine.store.settle()
         for buffer in self._norm_statistics:
             ranks.broadcast_tensor(buffer)
         return totals[0] / totals[1].clamp(min=1)
+
+    def _upload_next_batch(self) -> None:
+        """Start copying the next step's first micro-batch. Real ranks pad theirs anew, so it would not be found."""
+        batch = self.next_batch()
+        if batch and not self.ranks.are_real:
+            self._device.upload_early(split(batch, self.batch_size)[0].values())
 
     def _seed_dropout(self, seed: int) -> None:
         rank = self.ranks.index

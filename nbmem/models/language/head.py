@@ -23,6 +23,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from nbmem.memory.layer_ops import PLAIN, LayerOps
+
 CHUNK_ELEMENTS = 2**23  # About the most elements in one chunk of the logits, or of the weight.
 CHUNK_MULTIPLE = 64  # Tensor cores are fastest on sizes that are multiples of this.
 
@@ -35,7 +37,9 @@ class Squash:
     cap: float | None = None
 
     def apply_(self, logits: Tensor) -> Tensor:
-        """Squash the logits in place, and return them."""
+        """Return the squashed logits. If that changes them they are in fp32, and fp32 ones are changed in place."""
+        if self.scale != 1 or self.cap:
+            logits = logits.float()
         if self.scale != 1:
             logits.mul_(self.scale)
         if self.cap:
@@ -47,6 +51,7 @@ class Head(nn.Linear):
     """The output layer. It returns logits or, if it is given `labels`, the cross-entropy at each position."""
 
     squash = Squash()
+    layer_ops = PLAIN
     # The tokens whose rows train in a LoRA run. LoRA then adds the parameter `lora_rows`, which holds their changes.
     adapted_rows: Sequence[int] = ()
 
@@ -75,18 +80,20 @@ class Head(nn.Linear):
             added = None if row_changes is None else F.linear(hidden, row_changes.to(hidden.dtype)).float()
             if labels is not None:
                 matrix = labels if labels.dim() == 2 else labels[:, None]
-                losses = _CrossEntropy.apply(hidden, weight, self.bias, added, self.adapted_rows, matrix, self.squash)
+                losses = _CrossEntropy.apply(
+                    hidden, weight, self.bias, added, self.adapted_rows, matrix, self.squash, self.layer_ops
+                )
                 return losses.view(labels.shape)
             # Logits are made in chunks too, because a CPU makes an fp32 copy of the weight that it multiplies.
             # They are not squashed here, as transformers' model does that to the head's output.
             chunks = _chunks(hidden, weight, self.bias, added, self.adapted_rows)
-            return torch.cat([logits for _, _, logits in chunks], dim=-1)
+            return torch.cat([logits.float() for _, _, logits in chunks], dim=-1)
 
 
 def _chunks(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, added: Tensor | None, added_tokens: Sequence[int]
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Yield each chunk of the vocabulary: its slice of token ids, its rows of the weight, and its fp32 logits.
+    """Yield each chunk of the vocabulary: its slice of token ids, its rows of the weight, and its logits.
 
     `added` has a column for each of `added_tokens`, which is added to that token's logits.
     """
@@ -95,8 +102,9 @@ def _chunks(
     for start in range(0, len(weight), size):
         tokens = slice(start, min(start + size, len(weight)))
         rows = weight[tokens].to(hidden.dtype)
-        logits = F.linear(hidden, rows, None if bias is None else bias[tokens].to(hidden.dtype)).float()
+        logits = F.linear(hidden, rows, None if bias is None else bias[tokens].to(hidden.dtype))
         if added is not None:
+            logits = logits.float()
             for column, column_in_chunk in _columns_in_chunk(added_tokens, tokens):
                 logits[..., column_in_chunk] += added[..., column]
         yield tokens, rows, logits
@@ -105,13 +113,6 @@ def _chunks(
 def _columns_in_chunk(some_tokens: Sequence[int], chunk: slice) -> list[tuple[int, int]]:
     """Return (index in `some_tokens`, index in the chunk) for each of `some_tokens` that lies in the chunk."""
     return [(at, token - chunk.start) for at, token in enumerate(some_tokens) if chunk.start <= token < chunk.stop]
-
-
-def _find_labels(labels: Tensor, chunk: slice) -> tuple[Tensor, Tensor]:
-    """Return each label's index in the chunk, clamped to be valid, and whether it is in the chunk."""
-    places = labels - chunk.start
-    inside = places.clamp(0, chunk.stop - chunk.start - 1)
-    return inside, inside == places
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -127,20 +128,17 @@ class _CrossEntropy(torch.autograd.Function):
         added_tokens: Sequence[int],
         labels: Tensor,
         squash: Squash,
+        ops: LayerOps,
     ) -> Tensor:
         label_logit = hidden.new_zeros(labels.shape, dtype=torch.float32)
         chunk_log_sums = []
         for tokens, _, logits in _chunks(hidden, weight, bias, added, added_tokens):
-            squash.apply_(logits)
-            places, is_here = _find_labels(labels, tokens)
-            label_logit += logits.gather(1, places) * is_here
-            # logsumexp, written out so that it works in place.
-            largest = logits.amax(1, keepdim=True)
-            chunk_log_sums.append(logits.sub_(largest).exp_().sum(1, keepdim=True).log_().add_(largest))
+            chunk_log_sums.append(ops.score_logits(squash.apply_(logits), labels - tokens.start, label_logit))
         log_sum = torch.cat(chunk_log_sums, 1).logsumexp(1, keepdim=True)
         ctx.save_for_backward(hidden, weight, bias, added, labels, log_sum)
         ctx.added_tokens = added_tokens
         ctx.squash = squash
+        ctx.ops = ops
         return log_sum - label_logit
 
     @staticmethod
@@ -148,22 +146,19 @@ class _CrossEntropy(torch.autograd.Function):
         hidden, weight, bias, added, labels, log_sum = ctx.saved_tensors
         squash = ctx.squash
         label_grad = loss_grad * squash.scale
-        row_grad = label_grad.sum(1, keepdim=True)
         hidden_grad = torch.zeros_like(hidden, dtype=torch.float32)
         weight_grad = torch.empty_like(weight) if ctx.needs_input_grad[1] else None
         bias_grad = torch.empty_like(bias) if ctx.needs_input_grad[2] else None
         added_grad = torch.empty_like(added) if ctx.needs_input_grad[3] else None
         for tokens, rows, logits in _chunks(hidden, weight, bias, added, ctx.added_tokens):
-            squash.apply_(logits)
+            logits = squash.apply_(logits)
             # The slope of s = cap * tanh(z / cap) is 1 - (s / cap)^2. It must be taken before s is overwritten.
             cap_slope = logits.div(squash.cap).square_().neg_().add_(1) if squash.cap else None
-            places, is_here = _find_labels(labels, tokens)
-            softmax = logits.sub_(log_sum).exp_()
-            logit_grad = softmax.mul_(row_grad).scatter_add_(1, places, -label_grad * is_here)
+            logit_grad = ctx.ops.logit_gradients(logits, labels - tokens.start, log_sum, label_grad)
             if cap_slope is not None:
                 logit_grad.mul_(cap_slope)
             if bias_grad is not None:
-                bias_grad[tokens] = logit_grad.sum(0)
+                bias_grad[tokens] = logit_grad.sum(0, dtype=torch.float32)
             if added_grad is not None:
                 for column, column_in_chunk in _columns_in_chunk(ctx.added_tokens, tokens):
                     added_grad[:, column] = logit_grad[:, column_in_chunk]
@@ -171,4 +166,4 @@ class _CrossEntropy(torch.autograd.Function):
             hidden_grad += logit_grad @ rows
             if weight_grad is not None:
                 weight_grad[tokens] = logit_grad.T @ hidden
-        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, added_grad, None, None, None
+        return hidden_grad.to(hidden.dtype), weight_grad, bias_grad, added_grad, None, None, None, None
