@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from nbmem.data_sets import without_folders
 from nbmem.models import catalog
 from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.runs.base_pin import BasePin
@@ -162,7 +163,7 @@ def _without_paths(recipe: Recipe) -> Recipe:
     path_settings = settings_with(Trait.PATH, SETTINGS | catalog.all_options())
 
     def shortened(values: Mapping[str, Any]) -> dict[str, Any]:
-        return {name: Path(value).name if name in path_settings and value else value for name, value in values.items()}
+        return {name: without_folders(one) if name in path_settings and one else one for name, one in values.items()}
 
     # Where the backup is says nothing about the model, and may name a private repository.
     return recipe.replace(**shortened(recipe.to_dict()) | {"options": shortened(recipe.options), "backup": None})
