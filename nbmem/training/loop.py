@@ -6,9 +6,10 @@ followed it.
 """
 
 import contextlib
+import functools
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import torch
@@ -166,8 +167,7 @@ class Loop:
         self._checkpoints = CheckpointWriter(
             engine, self._average, open_base, self.family.pin(), self.plan.storage, reporter, self._resumed_from
         )
-        for notice in engine.notices:
-            reporter.notify(notice)
+        self._tell_engine_notices()
         reporter.log("memory", phase="loading", **reporter.measure())
         if self.ranks.is_main:
             note_use(self.folder, [*self.data.files(), *self._trainer.collator.cache_folders()])
@@ -249,6 +249,7 @@ class Loop:
                     self._reporter.progress("Training")
                     batch, is_filler = (next_batch or loader.submit(self._load, step)).result()
                     next_batch = loader.submit(self._load, step + 1) if step < self._recipe.steps else None
+                    self._trainer.next_batch = functools.partial(_batch_if_loaded, next_batch)
                     loss = self._take_step(step, batch, is_filler, started_s)
                     self._after_step(loss)
             except Stopped:
@@ -275,7 +276,13 @@ class Loop:
         if self._average:
             self._average.follow(step, self._recipe.steps)
         self._clock.note_step(time.monotonic() - started_s)
+        self._tell_engine_notices()  # Fused layers are checked as they are first used.
         return loss
+
+    def _tell_engine_notices(self) -> None:
+        notices = self._trainer.engine.notices
+        while notices:
+            self._reporter.notify(notices.pop(0))
 
     def _after_step(self, loss: float) -> None:
         self._fit_to_max_hours()
@@ -410,3 +417,10 @@ class Loop:
             notice = f"`patience={self._recipe.patience}` ended the run at step {self._step:,}. {notice}"
         self._reporter.notify(notice)
         return best
+
+
+def _batch_if_loaded(loading: Future | None) -> Tensors | None:
+    """Return the batch that the loader's thread has finished, without waiting for it. Its errors are left for later."""
+    if loading is None or not loading.done() or loading.exception():
+        return None
+    return loading.result()[0]

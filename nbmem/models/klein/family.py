@@ -13,7 +13,7 @@ from nbmem.models.catalog import FamilySpec
 from nbmem.models.diffusion.flow_transformer import FlowTransformer, TransformerExporter
 from nbmem.models.diffusion.options import SampleOptions, TrainOptions
 from nbmem.models.diffusion.original_names import qwen_at
-from nbmem.models.diffusion.overflow import guard, widen_outputs, widened
+from nbmem.models.diffusion.overflow import WideSwiGLU, guard, widen_outputs, widened
 from nbmem.models.diffusion.pipeline import Pipeline
 from nbmem.models.diffusion.text_encoders import Lengths, Qwen
 from nbmem.models.diffusion.vae import Vae
@@ -103,10 +103,10 @@ class KleinModel(FlowTransformer):
             guard(block.attn.to_out[0])
             guard(block.attn.to_add_out)
             for feed_forward in (block.ff, block.ff_context):
-                widen_outputs(feed_forward.act_fn.gate_fn)
+                feed_forward.act_fn = WideSwiGLU()
                 guard(feed_forward.linear_out)
         for block in network.single_transformer_blocks:
-            widen_outputs(block.attn.mlp_act_fn.gate_fn)
+            block.attn.mlp_act_fn = WideSwiGLU()
             guard(block.attn.to_out)
 
     def latents_per_patch(self) -> int:

@@ -26,6 +26,7 @@ from nbmem.models.family import Family
 from nbmem.models.model import Tensors
 from nbmem.models.source import Source
 from nbmem.models.task import Encoder
+from nbmem.models.wan.attention import use_own_attention
 from nbmem.models.wan.spec import FPS, FRAMES_PER_LATENT, LAYOUT, MOST_TEXT_TOKENS
 
 
@@ -95,6 +96,11 @@ class WanModel(FlowTransformer):
         super().__init__(source)
         if "transformer_2" in self.pipeline.components or self.pipeline.index.get("expand_timesteps"):
             raise InputError(f"{source.name} is a Wan 2.2, which nbmem cannot train. Use a Wan 2.1 for text to video.")
+
+    def build(self) -> nn.Module:
+        network = super().build()
+        use_own_attention(network)
+        return network
 
     def guard(self, network: Any) -> None:
         """Keep the stream in fp32, as Wan's authors do. diffusers' blocks keep the dtype that it starts in."""
