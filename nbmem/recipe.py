@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, overload
 
-from nbmem import migrations, recipe_file, recipe_rules
+from nbmem import data_sets, migrations, recipe_file, recipe_rules
 from nbmem import settings as parse
 from nbmem.errors import InputError, suggest
 from nbmem.hardware import Hardware
@@ -44,7 +44,8 @@ def _setting(
     default: Any, help: str, parser: Any = None, choices: tuple[str, ...] = (), *, traits: Trait, **more: Any
 ) -> Any:
     """Declare a field of `Recipe`. `traits` has no default, so that a new setting cannot forget them."""
-    return field(default=default, metadata={"setting": Setting(default, help, parser, choices, traits=traits, **more)})
+    setting = Setting(default, help, parser, choices, traits=traits, **more)
+    return field(default=default, hash=parser is not data_sets.parse, metadata={"setting": setting})
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -59,10 +60,10 @@ class Recipe:
         hint="A hub id, a folder or a file",
     )
     # The data is not frozen, because it may move. A resumed run checks that it holds the same examples.
-    data: str | None = _setting(
+    data: data_sets.DataSets | None = _setting(
         None,
-        "A folder, a zip, a list file or the name of a dataset on the Hub.",
-        parse.text,
+        "A folder, a zip, a list file or a dataset on the Hub. Several are a list, or a mapping to their weights.",
+        data_sets.parse,
         traits=Trait.DATA | Trait.PATH,
     )
     validation_data: str | None = _setting(

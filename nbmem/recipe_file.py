@@ -5,6 +5,7 @@ file. Its absolute paths follow the project: if the file has moved, each is firs
 to the file.
 """
 
+import functools
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping
@@ -13,6 +14,7 @@ from typing import Any
 
 import yaml
 
+from nbmem import data_sets
 from nbmem.errors import InputError
 
 # Version 1 has no `saved_in`, and its relative paths may be relative to the working directory.
@@ -80,7 +82,9 @@ def with_paths(values: dict[str, Any], names: Collection[str], change: Callable[
     """Return the values with `change(name, path)` in place of each setting and option that may be a path."""
     changed = dict(values)
     for name in names:
-        if isinstance(changed.get(name), str) and changed[name].strip():
+        if name == "data" and changed.get(name):
+            changed[name] = data_sets.with_paths(changed[name], functools.partial(change, name))
+        elif isinstance(changed.get(name), str) and changed[name].strip():
             changed[name] = change(name, changed[name])
     if isinstance(changed.get("options"), dict):
         changed["options"] = with_paths(changed["options"], PATH_OPTIONS, change)

@@ -72,7 +72,7 @@ def _explain_steps(asked: Recipe, recipe: Recipe, costs: CostModel) -> str:
     steps = f"`steps={recipe.steps}`"
     epochs = _count_epochs(recipe, costs)
     if epochs:
-        amount = f"{epochs:.3g} epochs over {len(costs.data.training):,} examples"
+        amount = f"{epochs:.3g} epochs over {len(costs.data.first_epoch):,} examples"
     else:
         amount = "a guess, for there is no data to count epochs over"
     if asked.max_hours:
@@ -94,6 +94,6 @@ def _count_epochs(recipe: Recipe, costs: CostModel) -> float:
         return 0
     epoch_steps = costs.tracer.remember(
         ("steps per epoch", recipe.batch_size),
-        lambda: steps_per_epoch(costs.family, costs.data.training, int(recipe.batch_size)),
+        lambda: steps_per_epoch(costs.family, costs.data.first_epoch, int(recipe.batch_size)),
     )
     return int(recipe.steps) / epoch_steps

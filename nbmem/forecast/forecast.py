@@ -16,6 +16,7 @@ from nbmem.errors import InputError
 from nbmem.forecast import advice, explanations, planner
 from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.disk import DiskModel, Need
+from nbmem.forecast.replay import recording_s, replay_s_per_step, with_replay
 from nbmem.forecast.trace import Tracer
 from nbmem.forecast.training_defaults import with_training_defaults
 from nbmem.forecast.wording import quote_settings
@@ -74,7 +75,11 @@ class Forecast:
 
     @functools.cached_property
     def _defaults_and_reasons(self) -> tuple[Recipe, list[str]]:
-        return with_training_defaults(with_deepspeed_config(self.asked), self.costs.family, self.costs.data.training)
+        costs = self.costs
+        asked = with_deepspeed_config(self.asked)
+        recipe, reasons = with_training_defaults(asked, costs.family, costs.data.first_epoch)
+        recipe, reasons_for_replay = with_replay(recipe, costs)
+        return recipe, reasons + reasons_for_replay
 
     def _with_storage_and_times(self, plan: Plan) -> Plan:
         trace = self.tracer.whole(plan)
@@ -83,7 +88,7 @@ class Forecast:
         plan = replace(
             plan,
             storage=self.disk.storage_plan(plan, trace),
-            seconds_per_step=step_s,
+            seconds_per_step=step_s + replay_s_per_step(plan, trace, self.costs),
             validation_s=validation_batches * FORWARD_SHARE * step_s,
         )
         save_s, closing_s = self.disk.seconds(plan)  # These depend on the storage plan.
@@ -104,17 +109,18 @@ class Forecast:
         return min(recipe.steps, encoded_steps)
 
     def _opening_s(self, plan: Plan) -> float:
-        """Return the time before the first step: the download, loading, the encoders' cache and a validation."""
+        """Return the time before the first step: the download, loading, the caches and a validation."""
         download_s = self.disk.download_bytes / DOWNLOAD_BYTES_PER_S
         loading_s = self.costs.footprint(plan.recipe).weight_bytes / self.hardware.disk_bytes_per_s
         _, encoding_s = self.costs.cache_size(plan.recipe, plan.most_steps)
-        return download_s + loading_s + encoding_s + plan.validation_s
+        general_s = recording_s(plan, self.tracer.whole(plan), self.costs)
+        return download_s + loading_s + encoding_s + general_s + plan.validation_s
 
     def _reference_s(self, plan: Plan) -> float:
         """Return the time of the base's one pass over the examples, if the task's loss compares with the base."""
         if not self.costs.family.task.reference:
             return 0.0
-        epoch_steps = len(self.costs.data.training) / plan.recipe.batch_size or plan.recipe.steps
+        epoch_steps = len(self.costs.data.first_epoch) / plan.recipe.batch_size or plan.recipe.steps
         steps = min(plan.most_steps or plan.recipe.steps, epoch_steps)
         return steps * FORWARD_SHARE * plan.seconds_per_step + plan.validation_s
 

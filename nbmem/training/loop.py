@@ -36,6 +36,7 @@ from nbmem.training.evaluation import EvaluationSettings, Evaluator
 from nbmem.training.loader import Collator, Schedule
 from nbmem.training.pacing import STEP_DEPENDENT_SETTINGS, Clock, Durations
 from nbmem.training.references import ReferencePass
+from nbmem.training.replay import Replayer
 from nbmem.training.reporter import Reporter, Stopped
 from nbmem.training.result import export_result, fall_back_to_best
 from nbmem.training.trainer import Trainer
@@ -107,13 +108,16 @@ class Loop:
         self._recipe = plan.recipe  # With `max_hours`, its length changes as the speed is measured.
         self._device = Device(budget.hardware, limit_bytes=budget.enforced_bytes, ranks=ranks)
         self._reporter = Reporter(folder, self._device, budget, should_stop)
-        self._schedule = Schedule(family, data.training, self._recipe)
+        self._schedule = Schedule(family, data.training, self._recipe, data.mixture)
         self._resumed_from = resuming.find_checkpoint(self._reporter)
         self._step = self._resumed_from.step if self._resumed_from else 0  # The last step that was taken.
         self._first_step = self._step + 1  # Of this start.
         self._is_out_of_patience = False
         self._requests = family.sampler.requests([], data.to_sample_from)
         self._probe_examples = family.task.probe_examples(data.training)
+        self._replayer = Replayer(family, data, self._recipe, plan.most_steps or self._recipe.steps, self._reporter)
+        if self._resumed_from:
+            self._replayer.resume()
 
     def run(self) -> str:
         """Train, and return the status: `finished` or `stopped`.
@@ -125,6 +129,7 @@ class Loop:
             *self._schedule.examples_used(self.plan.most_steps),
             *self.data.validation,
             *self._probe_examples,
+            *self._replayer.examples_to_encode(),
             *with_variants(self.family, self._requests),
         ]
         reporter.log("from", step=self._step)
@@ -149,6 +154,7 @@ class Loop:
                 self._train()
                 self._pause_unless_time_for(lambda takes: takes.validation_s + takes.closing_s - self.plan.closing_s)
                 result = self._conclude()
+                self._replayer.report(trainer, result.step if result else self._step)
         except Stopped:
             return "stopped"
         export_result(self.family, self._recipe, self.plan.storage, result, self._checkpoints.step, reporter)
@@ -173,6 +179,7 @@ class Loop:
             note_use(self.folder, [*self.data.files(), *self._trainer.collator.cache_folders()])
         if self._step == 0:
             self._probe_base()
+            self._replayer.record_base(self._trainer)
 
         self._start_clock()
         self._evaluator = self._make_evaluator()
@@ -268,6 +275,7 @@ class Loop:
         """Update the weights on one batch, log the step, and return its loss."""
         lr = self._schedule.lr(step)
         loss = self._trainer.train_step(step, batch, lr, is_filler=is_filler).item()
+        self._replayer.follow_step(self._trainer, step, lr)
         self._step = step
         seconds = time.monotonic() - started_s
         skipped_steps = self._trainer.engine.updater.overflows.skipped_steps
