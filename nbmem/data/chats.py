@@ -127,6 +127,7 @@ def add_rows(listing: Listing, text_table: TextTable, reading: Reading) -> None:
     groups: dict[str, str] = {}  # By the id of a conversation that spans several rows.
     count_before = len(listing.examples)
     marked_bad = 0
+    example: TextExample | None
     for record in table.records():
         if not record.problem and match.splits.leaves_out(record):
             continue

@@ -19,6 +19,7 @@ from typing import Any
 
 from nbmem.data import tool_calls
 from nbmem.data.cells import BadRow, unpacked
+from nbmem.data.choices import choices_text, read_choices
 from nbmem.data.conversations import ASSISTANT, SYSTEM, TOOL, TOOLS, USER, Turn
 from nbmem.data.layouts import Layout, plain
 from nbmem.data.messages import (
@@ -34,12 +35,10 @@ from nbmem.data.messages import (
     as_flag,
     as_messages,
     as_text,
-    choices_text,
     context_text,
     is_answered,
     is_switch,
     names,
-    read_choices,
     read_turns,
     tools_of,
     with_reasoning,

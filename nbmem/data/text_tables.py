@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from nbmem import migrations
 from nbmem.data import layouts, metadata
 from nbmem.data.cells import BadRow
+from nbmem.data.choices import read_choices
 from nbmem.data.conversations import Turn
 from nbmem.data.examples import UnusableError
 from nbmem.data.layouts import IGNORE, Match, name_a_few, plain
@@ -27,7 +28,6 @@ from nbmem.data.messages import (
     as_flag,
     as_messages,
     names,
-    read_choices,
     read_turns,
 )
 from nbmem.data.preferences import chosen_turns

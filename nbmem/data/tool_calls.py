@@ -89,7 +89,7 @@ def _read_call(call: Any) -> ToolCall:
         raise BadRow("has a tool call without a name")
     name = " ".join(clean(name).split())
     unknown = [key for key, value in function.items() if key not in _CALL_KEYS and not is_empty(value)]
-    written = next((function[key] for key in _ARGUMENT_KEYS if not is_empty(function.get(key))), {})
+    written: Any = next((function[key] for key in _ARGUMENT_KEYS if not is_empty(function.get(key))), {})
     arguments = unpacked(written)
     if not isinstance(arguments, dict):
         raise BadRow(f"calls {name} with arguments that are no JSON object: {str(written)[:40]!r}")

@@ -13,7 +13,7 @@ from nbmem import InputError
 from nbmem.call_scores import right_arguments, right_calls, right_functions
 from nbmem.data.conversations import Conversation, ToolCall, Turn
 from nbmem.models.language.answer_reading import AnswerReader
-from tests.models.test_language_tokens import REFUSES_SYSTEM, TRIMS, make_tokenizer, tokenize
+from tests.models.test_language_tokens import REFUSES_SYSTEM, TRIMS, chat, make_tokenizer, shown, tokenize
 
 PROPERTIES = {"city": "string", "zip": "string", "days": "integer", "wet": "boolean", "tags": "array", "at": "object"}
 SCHEMA = {"type": "object", "properties": {key: {"type": kind, "description": key} for key, kind in PROPERTIES.items()}}
@@ -98,6 +98,19 @@ def test_a_template_that_drops_calls_is_refused(name):
     assert (raised.value.setting, list(raised.value.choices)) == ("tool_format", ["hermes"])
 
 
+@pytest.mark.parametrize(
+    ("name", "ending"), [("glm4moe", "</tool_call><|observation|>"), ("olmo3_instruct", "</function_calls><|im_end|>")]
+)
+def test_calls_in_an_unknown_syntax_train_and_are_right_if_they_are_the_labels(name, ending):
+    example = conversation(CALL)
+    template, _ = tokenize(tokenizer_with(name), example, max_tokens=20_000)
+    written = template.calls.write("", (CALL,))
+    assert written.endswith(ending)
+    answer = written.removesuffix(template.calls.end_of_calls)
+    read = [AnswerReader(template).shown(one, (), example.turns[3]) for one in (answer, answer.replace("3", "4"))]
+    assert [right_calls(example.turns[3].shown, one) for one in read] == [(1, 1), (0, 1)]
+
+
 def test_a_tokenizer_may_have_a_template_of_its_own_for_tools():
     tokenizer = tokenizer_with("qwen3")
     tokenizer.chat_template = {"default": tokenizer_with("smollm2").chat_template, "tool_use": tokenizer.chat_template}
@@ -151,6 +164,17 @@ def test_reasoning_trains_in_the_templates_own_marks(name, expected):
     assert right_calls(example.turns[3].shown, read_back) == (1, 1) and "Why?\n</think>" in read_back
 
 
+def test_a_template_may_take_reasoning_as_a_part_of_the_content():
+    in_parts = (
+        "{% for m in messages %}[{{ m.role }}]{% if m.content is string %}{{ m.content }}{% else %}"
+        "<|think|>{{ m.content[0].thinking }}<|say|>{{ m.content[1].text }}{% endif %}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+    assert shown(in_parts, chat("a", "<think>x</think>b", "c", "d")) == [
+        "[user]a<|end|>[assistant]⟦<|think|>x<|say|>b<|end|>⟧[user]c<|end|>[assistant]⟦d<|end|>⟧"
+    ]
+
+
 def test_tools_that_training_never_had_are_not_dropped_from_a_prompt():
     template, _ = tokenize(make_tokenizer(TRIMS), Conversation.of([Turn("user", "a"), Turn("assistant", "b", True)]))
     with pytest.raises(ValueError, match="has tools, which the model's chat template leaves out"):
@@ -176,8 +200,8 @@ F, G = '{"name": "f", "arguments": {"b": true, "a": 2.0}}', '{"name": "g", "argu
 )
 def test_calls_are_scored_by_their_names_and_arguments(output, expected):
     template, _ = tokenize(make_tokenizer(None), conversation(CALL))
-    shown = AnswerReader(template).shown(output, ())
-    assert [score(LABEL, shown) for score in (right_calls, right_functions, right_arguments)] == expected
+    read = AnswerReader(template).shown(output, ())
+    assert [score(LABEL, read) for score in (right_calls, right_functions, right_arguments)] == expected
 
 
 def test_where_the_label_calls_nothing_an_answer_must_not_either():

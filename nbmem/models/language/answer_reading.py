@@ -25,7 +25,8 @@ class AnswerReader:
     def shown(self, answer: str, turns: Sequence[Turn], label: Turn | None = None) -> str:
         """Return the answer to these turns as `Turn.shown` would write it. One without calls stays as it is.
 
-        Calls in a syntax that nbmem cannot parse are still recognised if they are letter for letter the `label`'s.
+        Calls that cannot be parsed are still recognised if they are letter for letter the `label`'s. The syntax may be
+        unknown, or the template may leave a quote in a string unescaped.
         """
         answer = self._with_think_tags(answer)
         if not self._writer:
@@ -41,7 +42,7 @@ class AnswerReader:
                 text, calls = said, []
             if calls:
                 return reasoning + Turn(ASSISTANT, _unless_it_looks_like_calls(text), calls=tuple(calls)).shown
-        elif label and label.calls and self._written(label._replace(text="")) in said:
+        if label and label.calls and said.strip() == self._written(label._replace(text="")):
             return reasoning + Turn(ASSISTANT, "", calls=label.calls).shown
         return _unless_it_looks_like_calls(answer)
 

@@ -86,9 +86,10 @@ class CallWriter:
     """Writes the part of an answer that has its text and its calls, as one template does."""
 
     def __init__(
-        self, render: Callable[[Sequence[Turn]], str], end_of_turn: str, added_tokens: Collection[str]
+        self, render: Callable[[Sequence[Turn]], str], end_of_turn: str, eos: str, added_tokens: Collection[str]
     ) -> None:
-        """`render` applies the template to a finished conversation."""
+        """`render` applies the template to a finished conversation. `added_tokens` are those in its `ROUND_TRIP`."""
+        self._eos = eos  # Some templates end the last turn with it, and the others with another token.
         self._render = render
         before_text = render([*_OPENING, Turn(ASSISTANT, PLACEHOLDER)]).partition(PLACEHOLDER)[0]
         calling = render([*_OPENING, Turn(ASSISTANT, "", calls=(PROBE_CALL,))])
@@ -98,10 +99,22 @@ class CallWriter:
         if not calling.startswith(self._before_calls):
             require_whole_round_trip("")  # It writes calls somewhere else than in the answer.
 
-        # Gemma 4 ends its calls with the token that opens a result, and goes on with the same turn after that.
         written = calling.removeprefix(self._before_calls).rstrip()
-        last_tokens = [token for token in added_tokens if written.endswith(token) and token not in self._two_calls()]
-        self.end_of_calls = end_of_turn if end_of_turn in written else max(last_tokens, key=len, default=end_of_turn)
+        self.end_of_calls = (
+            end_of_turn if end_of_turn in written else self._other_end(written, added_tokens, end_of_turn)
+        )
+
+    def _other_end(self, written: str, added_tokens: Collection[str], end_of_turn: str) -> str:
+        """Return the token at which to stop after calls, where the template has `written` them with no end of turn.
+
+        It is the token that leads on to the result. Gemma 4 writes that even while there is no result yet.
+        """
+        between_calls = self._two_calls()
+        ends = [token for token in added_tokens if written.endswith(token) and token not in between_calls]
+        if not ends:
+            up_to_result = self._render(ROUND_TRIP).partition(written.removesuffix(self._eos))[2].lstrip()
+            ends = [token for token in added_tokens if up_to_result.startswith(token)]
+        return max(ends, key=len, default=end_of_turn)
 
     def write(self, text: str, calls: tuple[ToolCall, ...]) -> str:
         """Return the text and the calls in the template's order, with the token that ends them."""
@@ -109,7 +122,7 @@ class CallWriter:
             rendered = self._render([*_OPENING, Turn(ASSISTANT, PLACEHOLDER if text else "", calls=calls)])
         except TEMPLATE_FAILURES as error:
             raise RefusedByTemplate(f"is refused by the model's chat template ({error})") from None
-        written = rendered.removeprefix(self._before_calls).partition(self.end_of_calls)[0]
+        written = rendered.removeprefix(self._before_calls).partition(self.end_of_calls)[0].partition(self._eos)[0]
         if text and PLACEHOLDER not in written:
             raise RefusedByTemplate("has a text beside a tool call, which the model's chat template leaves out")
         names = [call.name for call in calls]

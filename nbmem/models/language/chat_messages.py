@@ -2,13 +2,15 @@
 
 import json
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from nbmem.data.conversations import ASSISTANT, TOOL, TOOLS, ToolCall, Turn, has_reasoning
 from nbmem.seeds import seed_for
 
 THINK, END_THINK = "<think>", "</think>"
 SHORT_ID_LENGTH = 9  # Mistral's older templates take no other.
+# Where a template takes an answer's reasoning: in its text, under the key `reasoning_content`, or as a part of it.
+ReasoningPlace = Literal["text", "key", "part"]
 
 
 def offered_tools(turns: Sequence[Turn]) -> list[dict[str, Any]] | None:
@@ -19,22 +21,28 @@ def offered_tools(turns: Sequence[Turn]) -> list[dict[str, Any]] | None:
 
 
 def template_messages(
-    turns: Sequence[Turn], content: Callable[[Turn], Any], *, short_ids: bool = False, reasoning_apart: bool = False
+    turns: Sequence[Turn],
+    content: Callable[[Turn], Any],
+    *,
+    short_ids: bool = False,
+    reasoning: ReasoningPlace = "text",
 ) -> list[dict[str, Any]]:
     """Return a message for each turn but the tools on offer.
 
-    `short_ids` replaces the ids of calls. `reasoning_apart` moves an answer's reasoning to `reasoning_content`.
+    `content` makes a message's content of its turn. `short_ids` replaces the ids of calls.
     """
     messages = []
     awaited: list[tuple[ToolCall, str]] = []  # The latest calls that have no result yet, each with its id.
     for turn in turns:
         if turn.role == TOOLS:
             continue
-        message: dict[str, Any] = {"role": turn.role}
-        if reasoning_apart and turn.role == ASSISTANT and has_reasoning(turn.text):
-            message["reasoning_content"], text = split_reasoning(turn.text)
-            turn = turn._replace(text=text)
-        message["content"] = content(turn)
+        message: dict[str, Any] = {"role": turn.role, "content": content(turn)}
+        if reasoning != "text" and turn.role == ASSISTANT and has_reasoning(turn.text):
+            thought, said = split_reasoning(turn.text)
+            if reasoning == "key":
+                message |= {"reasoning_content": thought, "content": content(turn._replace(text=said))}
+            else:
+                message["content"] = [{"type": "thinking", "thinking": thought}, {"type": "text", "text": said}]
         if turn.calls:
             awaited = [(call, _id_of(call, index, short_ids)) for index, call in enumerate(turn.calls)]
             message["tool_calls"] = [

@@ -22,6 +22,7 @@ import functools
 import json
 import re
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +39,15 @@ from nbmem.models.language.call_writing import (
     RefusedByTemplate,
     require_whole_round_trip,
 )
-from nbmem.models.language.chat_messages import END_THINK, THINK, offered_tools, split_reasoning, template_messages
+from nbmem.models.language.chat_messages import (
+    END_THINK,
+    THINK,
+    ReasoningPlace,
+    offered_tools,
+    split_reasoning,
+    template_messages,
+)
+from nbmem.models.language.pretemplated import PretemplatedPrompts
 from nbmem.models.language.tokens import ESCAPE_MARK, Escaper, leading_ids
 
 # The template for a model that has no chat template. Each answer begins a line, because a space before it would
@@ -60,7 +69,6 @@ SYSTEM_INTO_FIRST_PROMPT = (
 _QUESTION = Turn(USER, "a")
 _TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _JSON_STRING = re.compile(r'"(?:[^"\\]++|\\.)*+"')
-_THINK_TAGS_AT_END = r"(?:</?think>\s*)*\Z"
 # A tab, or two or more blanks. One space only separates an answer from its prompt.
 _TRAILING_INDENTATION = re.compile(r"(?:^|\n)(\t[ \t]*| [ \t]+)\Z")
 
@@ -108,7 +116,7 @@ class ChatTemplate:
         self.own_source: str = tokenizer.get_chat_template() if tokenizer.chat_template else ""
         self.changes: list[str] = []  # Sentences for the user on how `source` differs from `own_source`.
         self._needs_short_ids = False
-        self._takes_reasoning_apart = False
+        self._reasoning_place: ReasoningPlace = "text"
         self.source = self._adapted_source(traits)
         self._dated_source = self._dated(self.source)
 
@@ -149,15 +157,14 @@ class ChatTemplate:
         self.calls: CallWriter | None = None
         if traits.has_tools:
             tool_tokens = _control_tokens_in(self._render(ROUND_TRIP, to_answer=True), tokenizer)
-            self.calls = CallWriter(self._render, self.end_of_turn, tool_tokens)
+            self.calls = CallWriter(self._render, self.end_of_turn, self._tokenizer.eos_token, tool_tokens)
         self._prompt_escaper = Escaper((structural | special | tool_tokens) - {THINK, END_THINK})
 
         self.reasoning_marks = self._probe_reasoning_marks() if traits.thinks else None
-        self._takes_reasoning_apart = self.reasoning_marks is not None
         self.control_tokens |= tool_tokens | _control_tokens_in("".join(self.reasoning_marks or ()), tokenizer)
 
         before_later_prompt = between_turns.lstrip().removeprefix(self.end_of_turn)
-        self._pretemplated = _PretemplatedPrompts(
+        self._pretemplated = PretemplatedPrompts(
             [before_prompt, before_later_prompt, before_system], after_prompt, self._bos, self.end_of_turn
         )
         self._answer_wrapper = functools.lru_cache(maxsize=64)(self._probe_answer_wrapper)
@@ -222,21 +229,31 @@ class ChatTemplate:
         return ("" if is_open else opening) + reasoning + closing, said
 
     def _probe_reasoning_marks(self) -> tuple[str, str] | None:
-        """Return what the template writes before and after reasoning, if not <think> tags. Gemma 4 has a channel."""
+        """Return what the template writes before and after reasoning, if not <think> tags, and note where it takes it.
+
+        Gemma 4 has a channel for it, and Ministral 3 [THINK] and [/THINK].
+        """
         if THINK in self.source:
             return None
-        answer = Turn(ASSISTANT, THINK + PLACEHOLDER + END_THINK + PLACEHOLDER)
-        parts = self._render([_QUESTION, answer], reasoning_apart=True).split(PLACEHOLDER)
-        if len(parts) != 3 or not parts[0].startswith(self._probe_prompt):
-            return None
-        return parts[0].removeprefix(self._probe_prompt), parts[1]
+        exchange = [_QUESTION, Turn(ASSISTANT, THINK + PLACEHOLDER + END_THINK + PLACEHOLDER)]
+        places: list[ReasoningPlace] = ["key", "part"]
+        for place in places:
+            self._reasoning_place = place
+            with suppress(*TEMPLATE_FAILURES):
+                parts = self._render(exchange).split(PLACEHOLDER)
+                marks = parts[0].removeprefix(self._probe_prompt), "".join(parts[1:-1])
+                follows_prompt = len(parts) == 3 and parts[0].startswith(self._probe_prompt)
+                if follows_prompt and all(_control_tokens_in(mark, self._tokenizer) for mark in marks):
+                    return marks
+        self._reasoning_place = "text"
+        return None
 
     def _late_call_writer(self) -> CallWriter:
         """Return the writer for tools that only turn up in validation data or in a prompt."""
         try:
             require_whole_round_trip(self._probe_round_trip(self.source))
             tool_tokens = _control_tokens_in(self._render(ROUND_TRIP, to_answer=True), self._tokenizer)
-            return CallWriter(self._render, self.end_of_turn, tool_tokens)
+            return CallWriter(self._render, self.end_of_turn, self._tokenizer.eos_token, tool_tokens)
         except InputError:
             raise RefusedByTemplate("has tools, which the model's chat template leaves out") from None
 
@@ -372,17 +389,9 @@ class ChatTemplate:
         except TEMPLATE_FAILURES:
             return ""
 
-    def _render(
-        self,
-        turns: Sequence[Turn],
-        *,
-        to_answer: bool = False,
-        source: str | None = None,
-        reasoning_apart: bool = False,
-    ) -> str:
-        reasoning_apart = reasoning_apart or self._takes_reasoning_apart
+    def _render(self, turns: Sequence[Turn], *, to_answer: bool = False, source: str | None = None) -> str:
         rendered = self._tokenizer.apply_chat_template(
-            template_messages(turns, self.content, short_ids=self._needs_short_ids, reasoning_apart=reasoning_apart),
+            template_messages(turns, self.content, short_ids=self._needs_short_ids, reasoning=self._reasoning_place),
             tools=offered_tools(turns),
             chat_template=source or self._dated_source,
             tokenize=False,
@@ -391,51 +400,6 @@ class ChatTemplate:
         if any(turn.calls for turn in turns):  # A template that prints a list as Python does spells the mark out.
             rendered = rendered.replace(ascii(ESCAPE_MARK).strip("'"), ESCAPE_MARK)
         return rendered
-
-
-class _PretemplatedPrompts:
-    """Recognises a prompt that the data holds already written in the template, which must not be wrapped again.
-
-    Such a prompt both begins and ends as the template's do. One that only mentions a control token does neither.
-    """
-
-    def __init__(self, openings: Sequence[str], ending: str, bos: str, end_of_turn: str) -> None:
-        """`openings` are what the template writes before a message, and `ending` what follows the last one."""
-        self._bos = bos
-        self._has_bos = bool(bos) and openings[0].startswith(bos)
-        # Only the first line, because a default system prompt or a date may follow.
-        first_lines = (opening.removeprefix(bos).strip().partition("\n")[0] for opening in openings)
-        self._openings = tuple(line for line in (*first_lines, bos) if line)
-        self._ending = ending.lstrip()
-        markers = re.sub(_THINK_TAGS_AT_END, "", self._ending)
-        self._answer_header = markers.removeprefix(end_of_turn).lstrip()
-        pattern = r"\s*".join(re.escape(word) for word in self._answer_header.split())
-        if markers.startswith(end_of_turn):  # Some data cuts its rows before the assistant's header.
-            pattern = rf"{re.escape(end_of_turn)}\s*(?:{pattern})?"
-        self._ending_pattern = re.compile(rf"{pattern}\s*{_THINK_TAGS_AT_END}") if pattern else None
-
-    def normalised(self, text: str) -> str | None:
-        """Return the prompt with one BOS and the template's exact ending, or None if it is not in the template."""
-        if not self._ending_pattern or not text.lstrip().startswith(self._openings):
-            return None
-        ending = self._ending_pattern.search(text)
-        if not ending:
-            return None
-        prompt = text[: ending.start()] + self._ending
-        if not self._has_bos:
-            return prompt
-        while prompt.lstrip().startswith(self._bos):
-            prompt = prompt.lstrip().removeprefix(self._bos)
-        return self._bos + prompt
-
-    def without_answer_header(self, answer: str) -> str:
-        """Return an answer without the assistant's header at its start, if that header contains a newline.
-
-        A header on one line, such as `[/INST]` or `Assistant:`, may as well be how the answer itself begins.
-        """
-        if "\n" in self._answer_header:
-            return answer.removeprefix(self._answer_header)
-        return answer
 
 
 def _control_tokens_in(text: str, tokenizer: Any) -> set[str]:
