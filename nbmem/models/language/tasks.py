@@ -10,7 +10,7 @@ import importlib
 import random
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import nbmem.models.language
 from nbmem import migrations
@@ -33,6 +33,8 @@ DEFAULT_TASK = "supervised"
 
 class LanguageTask(Task[Any]):
     """A task on a language model. The model and the processor are set up before the task's own `setup` is called."""
+
+    objective: ClassVar[str] = "sft"  # What the setting of that name calls it.
 
     def __init__(self, model: CausalModel, processor: TextProcessor, options: Mapping[str, Any]) -> None:
         self.model = model
