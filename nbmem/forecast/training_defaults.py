@@ -40,7 +40,7 @@ def with_training_defaults(recipe: Recipe, family: Family, examples: Sequence[Ex
         chosen |= {"steps": steps, "epochs": None}
 
     if recipe.lr == "auto":
-        methods = ["DPO"] if family.task.objective == "dpo" else []
+        methods = ["DPO"] if family.task.reference else []
         if recipe.lora:
             methods.append("LoRA")
         chosen["lr"], why = _choose_lr(family.default_lr(recipe), overtraining, " with ".join(methods))
