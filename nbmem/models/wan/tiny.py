@@ -15,7 +15,7 @@ _TRANSFORMER = {"num_layers": 3, "num_attention_heads": 2, "attention_head_dim":
 def write_tiny(folder: Path) -> Recipe:
     shrunk: dict[str, dict] = {
         "transformer": _TRANSFORMER,
-        "vae": {"base_dim": 4, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1},
+        "vae": {"base_dim": 8, "dim_mult": [1, 1, 1, 1], "num_res_blocks": 1},
         "text_encoder": tiny.TINY_T5 | {"num_layers": 2},
     }
     model = tiny.write_pipeline(folder / "model", SPEC.models[0], shrunk, shards={"text_encoder": 2})
