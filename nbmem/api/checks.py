@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nbmem import migrations
 from nbmem.data.examples import Example
+from nbmem.data_sets import paths_of
 from nbmem.deepspeed_config import with_deepspeed_config
 from nbmem.errors import InputError
 from nbmem.hardware import Hardware
@@ -182,7 +183,7 @@ def read_for_run(recipe: Recipe, folder: RunFolder) -> list[Example]:
 def check_data_of_finished(asked: Recipe, folder: RunFolder) -> bool:
     """Raise if a finished run's data has changed. Return True if it is the same, or False if the worker must check."""
     records = records_of(folder)
-    if not Path(asked.data or "").exists():  # A trained model must not need its data.
+    if not all(Path(path).exists() for path in paths_of(asked.data)):  # A trained model must not need its data.
         return True
     if records.examples.exists():
         read_for_run(asked, folder)
