@@ -1,18 +1,17 @@
-"""Takes the README's two pictures, in a real browser and of a real run: python -m docs.pictures"""
+"""Takes the docs' pictures, in a real browser and of a real run: python -m docs.pictures"""
 
 import re
 import tempfile
 from pathlib import Path
 
-import nbformat
 from PIL import Image
 
-from tests.ui.lab import expect, open_notebook
+from tests.ui.lab import expect, open_notebook, write_notebook
 
 CELL = """\
 import nbmem.tutorials
 data = nbmem.tutorials.real_data("digits")
-panel = nbmem.panel(nbmem.Recipe("whisper-large-v3", data=data, max_hours=2, options={"language": "en"}))"""
+panel = nbmem.panel(nbmem.Recipe("whisper-large-v3", data=data, options={"language": "en"}))"""
 
 
 def save(part, name: str) -> None:
@@ -21,10 +20,8 @@ def save(part, name: str) -> None:
 
 
 with tempfile.TemporaryDirectory() as folder:
-    cells = [nbformat.v4.new_code_cell(CELL, metadata={"tags": ["panel"]})]
-    kernel = {"kernelspec": {"name": "python3", "display_name": "Python 3"}}
-    nbformat.write(nbformat.v4.new_notebook(cells=cells, metadata=kernel), path := Path(folder, "panel.ipynb"))
-    with open_notebook(path, height=1700) as notebook:
+    path = write_notebook(Path(folder, "panel.ipynb"), {"panel": CELL})
+    with open_notebook(path, height=2000) as notebook:
         cell = notebook.run_cell("panel")
         notebook.part("hardware").locator("select").select_option(label="a free Colab T4")
         expect(notebook.part("verdict")).to_contain_text("It fits a free Colab T4")
@@ -32,11 +29,14 @@ with tempfile.TemporaryDirectory() as folder:
         save(cell.locator(".nbmem.widget-box"), "panel.png")
 
         notebook.choose("model", "whisper-tiny")
-        notebook.press("More settings")
-        for name, value in {"steps": 40, "batch_size": 2, "lr": 3e-5}.items():
+        notebook.choose("train", "only its decoder")
+        for name, value in {"steps": 40, "batch_size": 4, "lr": 1e-4}.items():
             notebook.type(name, value)
-        expect(notebook.part("code")).to_contain_text("lr=3e-05")
+        expect(notebook.code()).to_contain_text("lr=0.0001")
         notebook.press("Start")
-        expect(notebook.part("progress")).to_contain_text(re.compile(r"step 3\d of"))
-        notebook.page.add_style_tag(content=".nbmem-samples, .nbmem-progress .nbmem-stack > * + * { display: none }")
-        save(notebook.part("progress").locator(".."), "live.png")
+        expect(notebook.part("progress")).to_contain_text(re.compile(r"step [34]\d of"))
+        hiding = notebook.page.add_style_tag(content=".widget-html.nbmem-outputs { display: none }")
+        save(notebook.part("on-screen"), "live.png")
+        hiding.evaluate("one => one.remove()")
+        expect(notebook.part("export")).to_be_visible()
+        save(notebook.part("on-screen"), "result.png")

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from IPython.display import display
-from ipywidgets import HTML, Button, HBox, VBox, Widget
+from ipywidgets import Widget
 
 from nbmem.errors import InputError, RunError
 from nbmem.files import printable
 from nbmem.places import on_colab
 from nbmem.ui.elements import div, note, page, plain, quiet
+from nbmem.ui.lean import HTML, Button, HBox, VBox, change_layout
 from nbmem.ui.redrawing import Latest
 from nbmem.ui.script import SCRIPT_HTML
 from nbmem.ui.style import PAGE_STYLE, ROOT_CLASSES, WIDGET_STYLE
@@ -51,7 +52,7 @@ def card(*children: Widget, **layout: str) -> VBox:
 
 def set_visible(widget: Any, is_visible: object) -> None:
     """Show or hide a widget."""
-    widget.layout.display = None if is_visible else "none"
+    change_layout(widget, display=None if is_visible else "none")
 
 
 def is_visible(widget: Any) -> bool:
@@ -102,9 +103,6 @@ def _close(widget: Any) -> None:
     for child in getattr(widget, "children", ()):
         _close(child)
     widget.close()
-    for name in ("layout", "style"):
-        if hasattr(widget, name):
-            getattr(widget, name).close()
 
 
 @contextlib.contextmanager

@@ -7,12 +7,11 @@ UTF-8.
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from ipywidgets import HTML, Select, VBox
-
 from nbmem.data.files import visible
 from nbmem.files import printable, writing_to
 from nbmem.ui.controls import button, is_visible, named, row, set_visible
 from nbmem.ui.elements import plain
+from nbmem.ui.lean import HTML, Select, VBox
 from nbmem.ui.paths import first_free, nearby
 from nbmem.ui.uploader import UPLOADS, Uploader
 

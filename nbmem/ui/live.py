@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator, Sequence
 
 from IPython.display import display
-from ipywidgets import HTML, VBox
+from ipywidgets import Widget
 
 from nbmem.runs.estimate import Estimate
 from nbmem.runs.folder import RunFolder
@@ -13,6 +13,7 @@ from nbmem.runs.record import RunRecord
 from nbmem.ui import summary
 from nbmem.ui.controls import OneAtATime, Still, card, named, root, show
 from nbmem.ui.elements import bar, div, note, page, plain, quiet, title
+from nbmem.ui.lean import HTML, VBox
 from nbmem.ui.paths import nearby
 from nbmem.ui.redrawing import Throttle
 from nbmem.ui.run_charts import MemoryCharts, RunCharts
@@ -63,17 +64,26 @@ class LiveView:
     summary, which is saved with the notebook.
     """
 
-    def __init__(self, run: RunRecord, sample: Sampler, chat: Chatter, still: Still, in_panel: bool = False) -> None:
+    def __init__(
+        self,
+        run: RunRecord,
+        sample: Sampler,
+        chat: Chatter,
+        still: Still,
+        in_panel: bool = False,
+        above_trial: Sequence[Widget] = (),
+    ) -> None:
         self.jobs = OneAtATime()  # Each loads the model, and there may be no room for it twice.
         self.has_ended = False
         self._run = run
         self._files = RunFolder(run.folder)
         self._still = still
         self._in_panel = in_panel
+        self._above_trial = above_trial
         self._sample = sample
         self._chat = chat
         self._trial: Trial | None = None
-        self._parts = {name: named(HTML(), name) for name in ("progress", "metrics", "plots", "examples")}
+        self._parts = {name: named(HTML(), name) for name in ("progress", "metrics", "plots", "outputs")}
         self.widget = VBox(list(self._parts.values()))
         self._charts: RunCharts | None = None
         self._text_throttle = Throttle(TEXT_CORE_SHARE)
@@ -108,7 +118,7 @@ class LiveView:
         children = [named(HTML(html), "result")]
         if self._run.history.saved_step:
             self._trial = Trial(self._run, self._sample, self._chat, self.jobs)
-            children.append(self._trial.widget)
+            children += [*self._above_trial, self._trial.widget]
         self.widget.children = children
         self._still.show(div("card", html))
         for part in self._parts.values():
@@ -133,7 +143,7 @@ class LiveView:
             self._parts["plots"].value = self._charts.html(history, forecast) + summary.peak_html(self._run)
 
     def _draw_samples(self) -> None:
-        self._parts["examples"].value = summary.examples_html(self._run)
+        self._parts["outputs"].value = summary.examples_html(self._run)
 
 
 def _progress_html(name: str, is_stopping: bool, history: History, forecast: Estimate | None) -> str:

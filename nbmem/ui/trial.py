@@ -4,17 +4,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ipywidgets import HTML, Checkbox, Text, VBox
-
 from nbmem.data import suffixes
+from nbmem.data.conversations import Conversation
 from nbmem.errors import InputError
 from nbmem.models import catalog
+from nbmem.models.reading import read_data
+from nbmem.recipe import Recipe
 from nbmem.runs.folder import RunFolder, Sample
 from nbmem.runs.record import RunRecord
 from nbmem.ui import media
 from nbmem.ui.controls import OneAtATime, button, named, read_from, row, set_visible, write_into
 from nbmem.ui.elements import div, heading, plain, quiet, table
 from nbmem.ui.file_browser import InputPicker
+from nbmem.ui.lean import HTML, Checkbox, Text, VBox
 from nbmem.ui.markup import samples_table
 from nbmem.ui.paths import nearby
 
@@ -24,6 +26,7 @@ Sampler = Callable[[Sequence[str], Callable[[str], None]], Sequence[Sample]]
 # Returns the next answer in a conversation. An empty conversation frees the model's memory.
 Chatter = Callable[[list[Message]], str]
 
+LOOKED_AT_EXAMPLES = 1000
 _SPEAKERS = {"user": "You", "assistant": "The model"}
 
 
@@ -31,6 +34,7 @@ class Trial:
     """A text box, its buttons and the model's answers, for a run that has a checkpoint."""
 
     def __init__(self, run: RunRecord, sample: Sampler, chat: Chatter, jobs: OneAtATime) -> None:
+        self._run = run
         self._sample = sample
         self._chat = chat
         self._jobs = jobs
@@ -40,16 +44,14 @@ class Trial:
         self._messages: list[Message] = []
         self._picture = ""  # It goes with the next message.
         self._is_loaded = False
+        self._has_chatted = False
 
         self._asked = named(Text(placeholder=tried_on, continuous_update=False, layout={"flex": "1"}), "trial")
         self._conversation = named(HTML(), "chat")
         self._attached = named(HTML(), "attached")
         self._answer = named(HTML(), "answer")
         self._button = button("Try the model", lambda: jobs.do(self._try, self._answer))
-        # A model that was trained on single questions has never seen a second one follow its answer.
-        self._remembers = Checkbox(
-            plan.get("has_long_chats", False), description="The model sees the earlier turns", indent=False
-        )
+        self._remembers = Checkbox(description="The model sees the earlier turns", indent=False)
         self._chat_buttons = row(
             button("New chat", lambda: self._show([])),
             button("Unload the model", lambda: jobs.do(self._unload, self._answer), tooltip="Frees its memory"),
@@ -59,11 +61,13 @@ class Trial:
 
         children = [HTML(heading(f"Try {nearby(run.folder)}")), self._conversation, self._attached]
         children.append(named(row(self._asked, self._button), "enters"))
-        if self._file_suffixes:
-            children.append(_picker(run, lambda path: write_into(self._asked, path), self._file_suffixes))
-        elif plan.get("from_data", {}).get("task") == "picture":
+        if plan.get("from_data", {}).get("task") == "picture":
             self._asked.placeholder = "A question about the picture, or nothing for the one that it was trained on"
             children.append(_picker(run, self._attach, suffixes.IMAGES))
+        elif self._chats:
+            self._asked.placeholder = "A message. Enter sends it."
+        elif self._file_suffixes:
+            children.append(_picker(run, lambda path: write_into(self._asked, path), self._file_suffixes))
         self.widget = named(VBox([*children, self._chat_buttons, self._answer]), "trying")
 
     def close(self) -> None:
@@ -95,6 +99,9 @@ class Trial:
             self._answer.value = quiet("Type a message first.")
             return
         self._show_progress("Answering" if self._is_loaded else "Loading the model")
+        if not self._has_chatted:
+            self._remembers.value = _has_long_chats(self._run.recipe)
+            self._has_chatted = True
         message = {"role": "user", "content": _content(text, self._picture)}
         answer = self._chat([*self._messages, message] if self._remembers.value else [message])
         self._is_loaded = True
@@ -123,6 +130,16 @@ def _tried_on(run: RunRecord) -> tuple[str, tuple[str, ...]]:
     except InputError:  # The base model is missing. “Try the model” reports that.
         return "", ()
     return spec.tried_on, spec.tried_on_files
+
+
+def _has_long_chats(recipe: Recipe) -> bool:
+    """Return whether the data goes on after an answer. If not, the model has never seen a second question."""
+    try:
+        listing, _ = read_data(recipe)
+    except InputError:  # A trained model must not need its data.
+        return False
+    chats = (one for one in listing.examples[:LOOKED_AT_EXAMPLES] if isinstance(one, Conversation))
+    return any(sum(turn.role == "user" for turn in chat.turns) > 1 for chat in chats)
 
 
 def _picker(run: RunRecord, choose: Callable[[str], None], endings: Sequence[str]) -> VBox:

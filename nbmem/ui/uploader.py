@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-from ipywidgets import HTML, Text, VBox, Widget
+from ipywidgets import Widget
 from traitlets import Unicode
 
 from nbmem import places
@@ -20,6 +20,7 @@ from nbmem.errors import InputError
 from nbmem.files import PARTIAL, printable, remove, writing_to
 from nbmem.ui.controls import named, row
 from nbmem.ui.elements import bar, div, heading, note, plain
+from nbmem.ui.lean import HTML, Text, VBox
 from nbmem.ui.wording import in_panel_words
 from nbmem.units import format_bytes
 

@@ -3,14 +3,13 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from ipywidgets import HTML, SelectMultiple, VBox
-
 from nbmem import places
 from nbmem.data import suffixes
 from nbmem.errors import InputError
 from nbmem.ui.controls import button, named, reporting, row, set_visible
 from nbmem.ui.elements import heading, note, quiet
 from nbmem.ui.file_browser import FileBrowser
+from nbmem.ui.lean import HTML, SelectMultiple, VBox
 from nbmem.ui.paths import nearby
 from nbmem.ui.uploader import Uploader
 from nbmem.units import counted, format_bytes

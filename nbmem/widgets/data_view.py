@@ -4,8 +4,6 @@ import threading
 import uuid
 from typing import Any, NamedTuple
 
-from ipywidgets import HTML, VBox
-
 from nbmem.api import launch
 from nbmem.errors import InputError, RunError
 from nbmem.models import catalog
@@ -15,6 +13,7 @@ from nbmem.recipe import Recipe
 from nbmem.settings import Trait
 from nbmem.ui.controls import Choices, Setter, named
 from nbmem.ui.elements import note, quiet
+from nbmem.ui.lean import HTML, VBox
 from nbmem.ui.preview import preview_html
 from nbmem.ui.redrawing import Latest
 from nbmem.ui.wording import in_panel_words

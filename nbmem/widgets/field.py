@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from ipywidgets import HTML, Dropdown, Text, Textarea, VBox
-
 from nbmem import settings
 from nbmem.settings import Setting
 from nbmem.ui.controls import named, read_from, set_visible, write_into
 from nbmem.ui.elements import div, explanation, plain, quiet
+from nbmem.ui.lean import HTML, Dropdown, Text, Textarea, VBox
 from nbmem.ui.wording import in_panel_words
 from nbmem.widgets import plain_words
 

@@ -11,8 +11,6 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ipywidgets import HTML, Dropdown, HBox, VBox
-
 from nbmem import hardware
 from nbmem.api import checks, client, launch
 from nbmem.errors import InputError, RunError
@@ -21,6 +19,7 @@ from nbmem.recipe import SETTINGS, Recipe
 from nbmem.runs.estimate import Estimate
 from nbmem.ui.controls import button, card, named, replace_children, row, set_visible
 from nbmem.ui.elements import div, explanation, gauge, note, plain, quiet, title
+from nbmem.ui.lean import HTML, Dropdown, HBox, VBox
 from nbmem.ui.markup import costs_html, peak_html, step_html, verdict_html
 from nbmem.ui.redrawing import Latest
 from nbmem.ui.wording import in_panel_words

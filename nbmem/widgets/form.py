@@ -5,8 +5,6 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from ipywidgets import HTML, Checkbox, HBox, ToggleButtons, VBox
-
 from nbmem.data.kinds import Kind
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
@@ -15,6 +13,7 @@ from nbmem.recipe import SETTINGS, Recipe, settings_with
 from nbmem.settings import Trait
 from nbmem.ui.controls import fold, named, replace_children, row
 from nbmem.ui.elements import explanation
+from nbmem.ui.lean import HTML, Checkbox, HBox, ToggleButtons, VBox
 from nbmem.widgets import model_list, plain_words
 from nbmem.widgets.field import Field, as_text
 
@@ -141,13 +140,21 @@ class Form:
         self._about.value = model_list.about_html(family, source)
         if family is self._family:
             return
+        is_variant = self._family is not None and self._family.name == family.name  # Such as one that reads pictures.
+        kept = {name: field.text for name, field in self._options.items()} if is_variant else {}
+        train = self.text_of("train")
         self._family = family
         self._show_subject(family.learns_from)
         self._options = {name: Field(name, option, self._edited) for name, option in family.options.items()}
+        for name, field in self._options.items():
+            field.text = kept.get(name, "")
         parts = ["all", *family.splits, "last:2", "last:4"]
         self._fields["train"].offer({part: plain_words.choice("train", part) for part in parts})
-        for name in FAMILY_SPECIFIC:
-            self._fields[name].text = ""
+        if is_variant:
+            self._fields["train"].text = train
+        else:
+            for name in FAMILY_SPECIFIC:
+                self._fields[name].text = ""
         for topic in self._topic_rows:
             self._fill_topic(topic)
 

@@ -17,9 +17,9 @@ def starter(kind: Kind) -> str:
 def models_for(kind: Kind) -> dict[str, str]:
     """Return the names and labels of the models for this kind of data. The starter's family comes first."""
     first, _ = catalog.models()[starter(kind)]
-    families = [family for family in catalog.families().values() if family.learns_from is kind]
-    families.sort(key=lambda family: family is not first)
-    return {model.name: _label(family, model) for family in families for model in family.models}
+    suited = [(family, model) for family, model in catalog.models().values() if family.learns_from is kind]
+    suited.sort(key=lambda one: one[0].name != first.name)
+    return {model.name: _label(family, model) for family, model in suited}
 
 
 def _label(family: FamilySpec, model: ModelSpec) -> str:

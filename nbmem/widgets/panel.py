@@ -8,7 +8,7 @@ import contextlib
 from pathlib import Path
 
 from IPython import get_ipython
-from ipywidgets import HTML, VBox, Widget
+from ipywidgets import Widget
 
 from nbmem.api import launch
 from nbmem.errors import InputError
@@ -16,6 +16,7 @@ from nbmem.places import in_notebook
 from nbmem.recipe import Recipe
 from nbmem.ui.controls import Still, card, root, row, show
 from nbmem.ui.elements import title
+from nbmem.ui.lean import HTML, VBox, change_layout
 from nbmem.ui.redrawing import every
 from nbmem.widgets.data_picker import DataPicker
 from nbmem.widgets.data_view import DataView
@@ -78,7 +79,7 @@ class Panel:
         runs = all_runs()
         if not runs:
             return
-        self._runs.widget.layout.order = ABOVE_THE_FORM
+        change_layout(self._runs.widget, order=ABOVE_THE_FORM)
         candidates = [folder for folder, state in runs if state.status == "running"]
         with contextlib.suppress(InputError):
             candidates.append(Path(self.out).absolute() if has_recipe else runs[0][0])
@@ -88,7 +89,7 @@ class Panel:
 
     def _show_run(self, folder: Path) -> None:
         """Show the form's run right under the button that was just pressed."""
-        self._runs.widget.layout.order = None
+        change_layout(self._runs.widget, order=None)
         self._runs.open(folder)
         self._start.show_intent()
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from ipywidgets import HTML, Dropdown, Text
 
 from nbmem.errors import InputError
 from nbmem.files import write_text_atomically, writing_to
@@ -17,6 +16,7 @@ from nbmem.recipe import Recipe
 from nbmem.runs.folder import RunFolder
 from nbmem.ui.controls import button, fold, named, reporting, row
 from nbmem.ui.elements import note, plain
+from nbmem.ui.lean import HTML, Dropdown, Text
 from nbmem.ui.paths import first_free
 
 

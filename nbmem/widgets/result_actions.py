@@ -3,8 +3,6 @@
 import functools
 from pathlib import Path
 
-from ipywidgets import HTML, Dropdown, FloatSlider, HBox, Text, VBox
-
 from nbmem.api.run import Run
 from nbmem.data import suffixes
 from nbmem.errors import InputError
@@ -14,6 +12,7 @@ from nbmem.training.formats import default_file_name
 from nbmem.ui.controls import OneAtATime, button, named, read_from, row, set_visible, write_into
 from nbmem.ui.elements import explanation, heading, note, plain, quiet
 from nbmem.ui.file_browser import InputPicker
+from nbmem.ui.lean import HTML, Dropdown, FloatSlider, HBox, Text, VBox
 from nbmem.ui.paths import nearby
 from nbmem.ui.terminal import scores_text
 from nbmem.widgets.data_picker import DATA_FILES
@@ -22,21 +21,51 @@ _OTHER_DATA_HELP = (
     "“Evaluate” scores the base model and the result on data that has the expected answers, laid out like the training "
     "data. “Predict” writes the result's answer for each row of a table, or each file of a folder, into a new file."
 )
-_STRENGTH_HELP = "How much of what it learned goes into the export. At 1 it is the result; lower is nearer to the base."
+_STRENGTH_HELP = (
+    "How much of what it learned is used by “Try the model”, “Predict” and “Export”. "
+    "At 1 it is the result. Lower is nearer to the base model, and forgets less."
+)
+
+
+class Strength:
+    """The slider for `strength`, with the run's scores at the nearest strength that it measured."""
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._slider = named(FloatSlider(1.0, min=0.05, max=1.0, step=0.05, description="Strength"), "strength")
+        self._slider.observe(lambda _: self.show(), "value")
+        self._measured = named(HTML(layout={"flex": "1"}), "at-strength")
+        self.widget = row(self._slider, self._measured)
+
+    @property
+    def value(self) -> float:
+        """The strength that is chosen, without the rounding error of the slider's steps."""
+        return round(self._slider.value, 2)
+
+    def show(self) -> None:
+        """Write what the slider does, and what is known of its value."""
+        html = explanation(_STRENGTH_HELP)
+        strengths = self._run.strengths
+        if strengths:
+            nearest = min(strengths, key=lambda row: abs(row["strength"] - self.value))
+            html += plain(f"Measured at {nearest['strength']:g}: {scores_text(nearest['scores'])}")
+        self._measured.value = html
 
 
 class ResultActions:
     """The widgets under a run's summary. They belong to that run for good, whatever the form says later."""
 
-    def __init__(self, run: Run, jobs: OneAtATime) -> None:
-        self.widget = VBox([_OtherData(run, jobs).widget, _Export(run, jobs).widget])
+    def __init__(self, run: Run, jobs: OneAtATime, strength: Strength) -> None:
+        strength.show()
+        self.widget = VBox([_OtherData(run, jobs, strength).widget, _Export(run, jobs, strength).widget])
 
 
 class _OtherData:
     """A box for a path, with “Evaluate” and “Predict”."""
 
-    def __init__(self, run: Run, jobs: OneAtATime) -> None:
+    def __init__(self, run: Run, jobs: OneAtATime, strength: Strength) -> None:
         self._run = run
+        self._strength = strength
         placeholder = "A file or a folder. Empty evaluates on the examples that were kept out of training."
         self._path = named(Text(placeholder=placeholder, continuous_update=False, layout={"flex": "1"}), "other-data")
         self._outcome = named(HTML(), "applied")
@@ -63,22 +92,20 @@ class _OtherData:
         if not path:
             raise InputError("There is nothing to predict. Upload or choose a table or a folder first.")
         self._show_progress("Loading the model")
-        predictions = self._run.predict(path, on_progress=self._show_progress)
-        self._outcome.value = heading(f"{nearby(self._run.folder)} on {path}") + predictions._repr_html_()
+        strength = self._strength.value
+        predictions = self._run.predict(path, strength=strength, on_progress=self._show_progress)
+        remark = "" if strength == 1 else f", at a strength of {strength:g}"
+        self._outcome.value = heading(f"{nearby(self._run.folder)} on {path}{remark}") + predictions._repr_html_()
 
 
 class _Export:
-    """The slider for `strength`, and a button for each format that this run can be written in."""
+    """A button for each format that this run can be written in."""
 
-    def __init__(self, run: Run, jobs: OneAtATime) -> None:
+    def __init__(self, run: Run, jobs: OneAtATime, strength: Strength) -> None:
         self._run = run
+        self._strength = strength
         self._jobs = jobs
         self._outcome = named(HTML(), "exported")
-        self._strength = named(FloatSlider(1.0, min=0.05, max=1.0, step=0.05, description="Strength"), "strength")
-        self._measured = named(HTML(layout={"flex": "1"}), "at-strength")
-        self._strength.observe(lambda _: self._show_measured(), "value")
-        self._show_measured()
-
         self._steps = _steps_to_export(run)
         labels = {"result": "from the result", "best": "from the best checkpoint", "last": "from the last checkpoint"}
         options = [(f"{labels[save]}, of step {step:,}", save) for save, step in self._steps.items()]
@@ -86,9 +113,7 @@ class _Export:
         set_visible(self._save, len(options) > 1)
         formats = [self._format_row(name, help) for name, help in run.formats.items()]
         top = HTML(heading(f"Export {nearby(run.folder)}"))
-        self.widget = named(
-            VBox([top, row(self._strength, self._measured, self._save), *formats, self._outcome]), "export"
-        )
+        self.widget = named(VBox([top, self._save, *formats, self._outcome]), "export")
 
     def _format_row(self, name: str, help: str) -> HBox:
         export = functools.partial(self._export, name)
@@ -97,19 +122,10 @@ class _Export:
         )
         return row(pressed, HTML(plain(help), layout={"flex": "1"}))
 
-    def _show_measured(self) -> None:
-        """Show beside the slider how the run scored at the nearest strength that it measured."""
-        html = explanation(_STRENGTH_HELP)
-        strengths = self._run.strengths
-        if strengths:
-            nearest = min(strengths, key=lambda row: abs(row["strength"] - self._strength.value))
-            html += plain(f"Measured at {nearest['strength']:g}: {scores_text(nearest['scores'])}")
-        self._measured.value = html
-
     def _export(self, format: str) -> None:
         run = self._run
         save = self._save.value
-        strength = round(self._strength.value, 2)
+        strength = self._strength.value
         to = None
         if save != "result":  # It goes beside the result. Its name says what it is, so it is never written twice.
             to = run.folder / f"step-{self._steps[save]}-{default_file_name(format, strength)}"

@@ -8,8 +8,6 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from ipywidgets import HTML, Dropdown, Select, VBox
-
 from nbmem import places
 from nbmem.api import launch
 from nbmem.api.run import Run, compare
@@ -17,10 +15,11 @@ from nbmem.errors import error_from
 from nbmem.files import printable
 from nbmem.ui.controls import Choices, Setter, Still, button, card, named, replace_children, reporting, row, set_visible
 from nbmem.ui.elements import div, note, quiet, title
+from nbmem.ui.lean import HTML, Dropdown, Select, VBox
 from nbmem.ui.live import LiveView
 from nbmem.ui.paths import nearby
 from nbmem.ui.redrawing import Latest
-from nbmem.widgets.result_actions import ResultActions
+from nbmem.widgets.result_actions import ResultActions, Strength
 from nbmem.widgets.run_folders import State, all_runs, state_of, training_here
 
 REFRESH_EVERY_S = 0.2
@@ -43,6 +42,7 @@ class RunsView:
         self._listed: dict[Path, str] = {}
         self._run: Run | None = None  # The one on screen.
         self._view: LiveView | None = None
+        self._strength: Strength
         self._shown_state: State | None = None  # What it was when its summary was drawn.
 
         self._list = named(Select(layout={"width": "100%"}), "runs")
@@ -72,7 +72,15 @@ class RunsView:
             run = Run(folder)
             if self._view:
                 self._view.close()
-            view = LiveView(run, run._sample, run._chat, self._still, in_panel=True)
+            strength = self._strength = Strength(run)
+            view = LiveView(
+                run,
+                lambda inputs, on_progress: run._sample(inputs, on_progress, strength.value),
+                lambda messages: run._chat(messages, strength.value),
+                self._still,
+                in_panel=True,
+                above_trial=[strength.widget],
+            )
             self._run = run
             self._view = view
             self._shown_state = None
@@ -177,7 +185,7 @@ class RunsView:
             return
         self._shown_state = state_of(run.folder)
         if run.history.saved_step:
-            self._screen.children = [view.widget, ResultActions(run, view.jobs).widget]
+            self._screen.children = [view.widget, ResultActions(run, view.jobs, self._strength).widget]
         if run.status == "failed" and "error" in run.history.status:
             self._choices.offer(error_from(run.history.status))
         self._list_runs()

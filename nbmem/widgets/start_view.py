@@ -4,8 +4,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
-from ipywidgets import HTML, Text, VBox
-
 from nbmem.api import checks, launch
 from nbmem.errors import InputError
 from nbmem.files import printable
@@ -14,6 +12,7 @@ from nbmem.recipe import Recipe
 from nbmem.runs.folder import RunFolder
 from nbmem.ui.controls import Choices, button, fold, named, read_from, reporting, row, write_into
 from nbmem.ui.elements import note, quiet
+from nbmem.ui.lean import HTML, Text, VBox
 from nbmem.ui.paths import nearby
 from nbmem.ui.wording import in_panel_words
 from nbmem.widgets.form import Form

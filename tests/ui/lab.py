@@ -44,6 +44,15 @@ def write_notebook(path, sources):
 
 
 @contextlib.contextmanager
+def open_browser():
+    with (
+        sync_playwright() as playwright,
+        playwright.chromium.launch(executable_path=CHROMIUM, chromium_sandbox=os.geteuid() != 0) as browser,
+    ):
+        yield browser
+
+
+@contextlib.contextmanager
 def open_notebook(notebook, packages=None, kernel_environment=None, theme="JupyterLab Light", height=800):
     """`packages` is a folder of packages that the kernel takes before those of this environment."""
     home = notebook.parent / ".jupyter"
@@ -58,11 +67,7 @@ def open_notebook(notebook, packages=None, kernel_environment=None, theme="Jupyt
     for name, values in (SETTINGS | {"apputils-extension/themes": {"theme": theme}}).items():
         _write_json(home / f"config/lab/user-settings/@jupyterlab/{name}.jupyterlab-settings", values)
     data = [home / "data", *([Path(packages, "share/jupyter")] if packages else [])]
-    with (
-        _server(notebook.parent, home, os.pathsep.join(map(str, data))) as (url, token),
-        sync_playwright() as playwright,
-        playwright.chromium.launch(executable_path=CHROMIUM, chromium_sandbox=os.geteuid() != 0) as browser,
-    ):
+    with _server(notebook.parent, home, os.pathsep.join(map(str, data))) as (url, token), open_browser() as browser:
         page = browser.new_page(viewport={"width": 1400, "height": height})
         page.set_default_timeout(PATIENCE_MS)
         expect.set_options(timeout=PATIENCE_MS)

@@ -102,6 +102,12 @@ def test_a_chat_sends_earlier_turns_only_if_asked_and_starts_anew_without_unload
     screen.press("Unload the model")
     assert sent[-1] == []
 
+    turns = [{"role": role, "content": "Hello"} for role in ("user", "assistant", "user", "assistant")]
+    (chats := tmp_path / "chats.jsonl").write_text(json.dumps({"messages": turns}))
+    run.recipe = run.recipe.replace(data=chats)
+    screen = Screen(Trial(run, None, lambda messages: sent.append(messages) or "Yes", at_once).widget)
+    assert (say("One"), say("Two")) == (["One"], ["One", "Yes", "Two"])
+
 
 def test_a_metric_that_is_yet_to_come_is_not_called_infinite():
     table = metrics_table({"Before": {"loss": None, "wer": 0.5}, "Now": {"loss": 2.0}})

@@ -65,7 +65,9 @@ def test_each_model_shows_its_licence_its_options_and_a_figure_at_once(open_pane
 
 
 @pytest.mark.usefixtures("before_any_answer")
-def test_the_first_screen_asks_in_order_and_in_plain_words(open_panel):
+def test_the_first_screen_asks_in_order_and_in_plain_words(open_panel, monkeypatch):
+    opened, open_widget = [], ipywidgets.Widget.open
+    monkeypatch.setattr(ipywidgets.Widget, "open", lambda widget: (opened.append(widget), open_widget(widget)))
     panel, screen = open_panel()
     shown = screen.text()
     order = [
@@ -79,7 +81,7 @@ def test_the_first_screen_asks_in_order_and_in_plain_words(open_panel):
     ]
     assert sorted(order, key=shown.index) == order and "the forecast is for a free Colab T4" in shown
     assert not any(term in shown for term in ("glob", "last:N", "fp16-true", "int12", "a share", "→", "Device"))
-    assert sum(1 for _ in walk(screen.root)) < 150  # Each one slows a reload of the page.
+    assert len(opened) < 170  # Each one slows a reload of the page.
     screen.part("subject").value = Kind.TEXT
     screen.part("method").value = True
     screen.set("max_hours", "4 min")
