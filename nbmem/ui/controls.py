@@ -160,6 +160,12 @@ class Choices:
         return row(button("Choose", lambda: self._set_value(setting, value)), text)
 
 
+class _Root(VBox):
+    def __repr__(self) -> str:
+        """This is what a notebook shows where it does not show widgets, such as one that is not trusted."""
+        return "Run this cell again to bring back its controls."
+
+
 def root(*children: Widget, in_place_of: "Still") -> VBox:
     """Return the outermost box of an output, which carries the style sheet and the script.
 
@@ -167,7 +173,7 @@ def root(*children: Widget, in_place_of: "Still") -> VBox:
     """
     hiding = f"<style>.nbmem-{in_place_of.name} {{ display: none; }}</style>"
     unseen = named(HTML(PAGE_STYLE + WIDGET_STYLE + hiding + SCRIPT_HTML), "unseen")
-    box = VBox([unseen, named(HTML(note(ORPHANED, "warning")), "orphaned"), *children])
+    box = _Root([unseen, named(HTML(note(ORPHANED, "warning")), "orphaned"), *children])
     for name in ROOT_CLASSES.split():
         box.add_class(name)
     return box

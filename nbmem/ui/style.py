@@ -81,6 +81,8 @@ WIDGET_STYLE = """<style>
   box-shadow: none; outline: none; background: none; text-decoration: underline; }
 .nbmem .widget-box.nbmem-field { gap: 2px; }
 .nbmem .widget-box.nbmem-topics { padding-left: 14px; }
+.nbmem .nbmem-step + .nbmem-step, .nbmem :is(.nbmem-trying, .nbmem-applying, .nbmem-export) {
+  border-top: 1px solid var(--line); margin-top: 4px; padding-top: 10px; }
 .nbmem-stale { opacity: .35; }
 /* The buttons for uploads work only where the page runs nbmem's script. Elsewhere a sentence takes their place. */
 .nbmem .nbmem-with-script, .nbmem-scripted .nbmem .nbmem-without-script { display: none; }

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from nbmem import places
 from nbmem.data import suffixes
+from nbmem.data_sets import paths_of
 from nbmem.errors import InputError
 from nbmem.ui.controls import button, named, reporting, row, set_visible
 from nbmem.ui.elements import heading, note, quiet
@@ -13,7 +14,7 @@ from nbmem.ui.lean import HTML, SelectMultiple, VBox
 from nbmem.ui.paths import nearby
 from nbmem.ui.uploader import Uploader
 from nbmem.units import counted, format_bytes
-from nbmem.widgets.run_folders import all_runs, data_paths
+from nbmem.widgets.run_folders import all_runs
 from nbmem.widgets.uploads import UploadFolder
 
 DATA_FILES = (".zip", *suffixes.TABLES, ".txt", ".list", ".scp")
@@ -71,7 +72,9 @@ class DataPicker:
             return f"Only {Path(self._data).name} is used."
         if len(names) > 1 and any(map(_is_zip, names)):
             return "A zip is used only on its own. To use one, remove the other files."
-        return "All are used. To replace one, upload it again under the same name."
+        if len(names) > 1:
+            return "They are used together. To replace one, upload it again under the same name."
+        return "To replace a file, upload it again under the same name."
 
     def _keep(self, arrived: Path, names: list[str]) -> None:
         """Add an upload to those before it, so that a table can follow its clips, and make that the data."""
@@ -116,7 +119,7 @@ def _is_zip(name: str) -> bool:
 def _require_unused(uploads: UploadFolder) -> None:
     """Raise if a run is reading these uploads at this moment."""
     for folder, state in all_runs():
-        is_read = any(Path(path).absolute().is_relative_to(uploads.path) for path in data_paths(state.recipe))
+        is_read = any(Path(path).absolute().is_relative_to(uploads.path) for path in paths_of(state.recipe.data))
         if state.status == "running" and is_read:
             raise InputError(
                 f"{nearby(folder)} is training on these uploads, so they were not changed. Stop it first, or empty "

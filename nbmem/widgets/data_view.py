@@ -56,9 +56,7 @@ class DataView:
         if request == self._wanted:
             return
         self._wanted = request
-        self._page.value = quiet(
-            "Reading the data…" if recipe.data else f"What the data should be, for this model: {family.data_help}"
-        )
+        self._page.value = quiet("Reading the data…" if recipe.data else family.data_help)
         self._choices.offer(None)
         if recipe.data:
             self._background.do(lambda: self._draw(recipe, family, request))

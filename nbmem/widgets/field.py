@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from nbmem import settings
+from nbmem import data_sets, settings
 from nbmem.settings import Setting
 from nbmem.ui.controls import named, read_from, set_visible, write_into
 from nbmem.ui.elements import div, explanation, plain, quiet
@@ -21,6 +21,8 @@ def as_text(value: Any, setting: Setting | None = None) -> str:
         return ""
     if isinstance(value, bool):
         return "true" if value else "false"
+    if setting and setting.parse is data_sets.parse:
+        return data_sets.as_text(value)
     if isinstance(value, list | tuple):
         return "\n".join(map(str, value))
     if setting and setting.parse is settings.hours:

@@ -14,7 +14,7 @@ from nbmem.api import launch
 from nbmem.errors import InputError
 from nbmem.places import in_notebook
 from nbmem.recipe import Recipe
-from nbmem.ui.controls import Still, card, root, row, show
+from nbmem.ui.controls import Still, card, named, root, row, show
 from nbmem.ui.elements import title
 from nbmem.ui.lean import HTML, VBox, change_layout
 from nbmem.ui.redrawing import every
@@ -124,7 +124,7 @@ class Panel:
 
 
 def _step(question: str, *children: Widget) -> VBox:
-    return VBox([HTML(title(question)), *children])
+    return named(VBox([HTML(title(question)), *children]), "step")
 
 
 def panel(recipe: Recipe | None = None) -> Panel:

@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from nbmem import data_sets
 from nbmem.errors import InputError
 from nbmem.files import write_text_atomically, writing_to
 from nbmem.places import mount_for
@@ -30,6 +31,8 @@ def as_command(recipe: Recipe, out: str) -> str:
     """Return a shell command that trains the recipe."""
     stated = _stated(recipe)
     options = stated.pop("options", {})
+    if recipe.data:
+        stated["data"] = data_sets.as_text(recipe.data)
     words = ["nbmem", "train"]
     for name, value in (stated | options | {"out": out}).items():
         words += _flag_words(name.replace("_", "-"), value)

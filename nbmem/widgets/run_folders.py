@@ -12,6 +12,7 @@ from nbmem import places
 from nbmem.api import checks
 from nbmem.api.run import Run, workers
 from nbmem.data import suffixes
+from nbmem.data_sets import paths_of, with_paths
 from nbmem.errors import InputError
 from nbmem.models import catalog
 from nbmem.models.catalog import FamilySpec
@@ -127,26 +128,19 @@ def _has_same_data(folder: Path, changed_at_ns: tuple[int, ...]) -> bool:
     return True
 
 
-def data_paths(recipe: Recipe) -> list[str]:
-    """Return whatever names the recipe's training data."""
-    return [recipe.data] if recipe.data else []
-
-
 def data_changed_at_ns(recipe: Recipe) -> tuple[int, ...]:
     """Return when the data last changed. A folder's time changes when a file comes or goes, not when one is edited.
 
     So the times of the tables in it count too.
     """
     times_ns = []
-    for name in [*data_paths(recipe), recipe.validation_data]:
+    for name in [*paths_of(recipe.data), *paths_of(recipe.validation_data)]:
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is missing, or is no valid path.
             times_ns += [path.stat().st_mtime_ns for path in _with_its_tables(name)]
     return tuple(times_ns)
 
 
-def _with_its_tables(name: str | None) -> Iterable[Path]:
-    if not name:
-        return []
+def _with_its_tables(name: str) -> Iterable[Path]:
     path = Path(name).expanduser()
     if not path.is_dir():
         return [path]
@@ -169,5 +163,9 @@ def _fixed_values(recipe: Recipe, family: FamilySpec) -> dict[str, Any]:
     values = values_having(Trait.FROZEN, recipe, family) | values_having(Trait.DATA, recipe, family)
     for name in values_having(Trait.PATH, recipe, family):
         if values.get(name):
-            values[name] = Path(values[name]).expanduser().resolve()
+            values[name] = with_paths(values[name], _resolved) if name == "data" else _resolved(values[name])
     return values
+
+
+def _resolved(path: str) -> str:
+    return str(Path(path).expanduser().resolve())

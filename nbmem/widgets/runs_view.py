@@ -49,7 +49,9 @@ class RunsView:
         self._list.observe(lambda _: self._open_chosen(), "index")
         self._other = named(Dropdown(layout={"width": "auto"}), "compared")
         self._other.observe(lambda _: self._compare(), "index")
-        self._stop_button = named(button("Stop", self._stop, tooltip="Finish the step, and write a checkpoint"), "stop")
+        self._stop_button = named(
+            button("Stop", self._stop, button_style="danger", tooltip="Finish the step, and write a checkpoint"), "stop"
+        )
         self._resume_button = button("Resume this run", self._resume, button_style="primary")
         settings = button("Use its settings", self._use_settings, tooltip="Put this run's settings into the form")
         self._controls = row(self._stop_button, self._resume_button, settings, self._other)
@@ -92,31 +94,30 @@ class RunsView:
             if not (view.has_ended or places.on_colab()):
                 Latest().do(lambda: self._follow(view))
 
-    def look(self) -> bool:
-        """Look whether another cell or another notebook has changed a run. Return whether one has changed."""
+    def look(self) -> None:
+        """Look whether another cell or another notebook has changed a run."""
         with self._lock:
-            has_changed = self._list_runs()
+            state = state_of(self._run.folder) if self._run else None
+            if self._run and not state:  # Its folder is gone.
+                self._clear()
+            self._list_runs()
             if self._run and self._view:
-                state = state_of(self._run.folder)
-                if not state:  # Its folder is gone.
-                    self._clear()
-                elif self._view.has_ended and state != self._shown_state:
+                if self._view.has_ended and state != self._shown_state:
                     self.open(self._run.folder)
                 elif places.on_colab():
                     self._refresh(self._view)
-            return has_changed
 
     # The list.
 
-    def _list_runs(self, anew: bool = False) -> bool:
-        """Bring the list up to date, and return whether it has changed. `anew` also ends any comparison."""
+    def _list_runs(self, anew: bool = False) -> None:
+        """Bring the list up to date. `anew` also ends any comparison."""
         runs = dict(all_runs())
         state = state_of(self._run.folder) if self._run else None
         if self._run and state:  # It may be in a place where runs are not looked for.
             runs.setdefault(self._run.folder, state)
         listed = {folder: _described(folder, state) for folder, state in runs.items()}
         if listed == self._listed and self._title.value and not anew:
-            return False
+            return
         shown = self._run.folder if self._run else None
         compared = None if anew else self._other.value
         others = [folder for folder in listed if folder != shown]
@@ -135,7 +136,6 @@ class RunsView:
         set_visible(self._other, others)
         set_visible(self.widget, listed or places.on_colab())
         self._show_comparison()
-        return True
 
     def _open_chosen(self) -> None:
         with self._lock:
@@ -196,6 +196,7 @@ class RunsView:
         replace_children(self._screen, ())
         set_visible(self._controls, False)
         self._still.show("")
+        self._list_runs(anew=True)
 
     def _stop(self) -> None:
         if self._run:

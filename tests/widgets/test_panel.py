@@ -139,6 +139,13 @@ def test_save_overwrites_only_what_the_panel_saved_or_loaded(open_panel, theirs)
     assert "Nothing can be written" in screen.text("filed")
 
 
+@pytest.mark.usefixtures("before_any_answer")
+def test_several_data_sets_survive_the_widgets(open_panel):
+    for data in (("a.csv", "b, c.csv"), {"a.csv": 3, "b.csv": 1}):
+        panel, screen = open_panel(recipe := Recipe("smollm2-135m", data=data))
+        assert (panel.recipe, panel.out) == (recipe, "runs/smollm2-135m") and "Working out" in screen.text("verdict")
+
+
 def test_the_python_and_the_command_give_the_same_run(monkeypatch):
     calls = []
     monkeypatch.setattr(nbmem, "train", lambda recipe, out: calls.append((recipe, out)))
