@@ -22,7 +22,7 @@ from nbmem.models.language.gguf_export.layouts import Conversion, Layout, layout
 from nbmem.models.language.processor import TextProcessor
 
 _BLOCK_WEIGHTS, _BLOCK_BYTES = gguf.GGML_QUANT_SIZES[Type.Q8_0]
-_QUANTIZED_AT_ONCE = 2**21  # In weights. It bounds the temporary copies.
+_QUANTIZED_AT_ONCE = 2**19  # In weights. It bounds the temporary copies.
 
 
 class _Entry(NamedTuple):
@@ -114,4 +114,5 @@ def _encoded(entry: _Entry) -> Iterator[np.ndarray]:
     for rows in entry.slices():
         for part in rows.reshape(-1).split(_QUANTIZED_AT_ONCE):
             values = part.float().numpy()
-            yield gguf.quantize(values.reshape(-1, _BLOCK_WEIGHTS), Type.Q8_0) if entry.type == Type.Q8_0 else values
+            # As one row, because the package makes a call to NumPy for every 16 rows.
+            yield gguf.quantize(values[None], Type.Q8_0) if entry.type == Type.Q8_0 else values
