@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import nbmem
-from nbmem import hardware, settings
+from nbmem import data_sets, hardware, settings
 from nbmem.api import client, launch
 from nbmem.api.checks import require_data
 from nbmem.api.run import Run
@@ -207,7 +207,7 @@ def _add_flags(group: Any, declared: Mapping[str, Setting]) -> None:
             group.add_argument(_flag(f"no_{name}"), action="store_false", **common)
             continue
         values = [*setting.choices, "VALUE"] if setting.parse else setting.choices
-        may_repeat = setting.parse in (settings.texts, settings.patterns, settings.pairs)
+        may_repeat = setting.parse in (settings.texts, settings.patterns, settings.pairs, data_sets.parse)
         action = "append" if may_repeat else "store"
         group.add_argument(_flag(name), action=action, metavar="|".join(values), help=help, **common)
 

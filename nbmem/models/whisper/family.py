@@ -9,6 +9,7 @@ from nbmem.models.source import Source
 from nbmem.models.whisper.exporter import WhisperExporter
 from nbmem.models.whisper.files import WhisperFiles
 from nbmem.models.whisper.model import WhisperModel
+from nbmem.models.whisper.replay import SpeechReplay
 from nbmem.models.whisper.sampler import WhisperSampler
 from nbmem.models.whisper.task import WhisperTask
 
@@ -23,6 +24,5 @@ def build_family(spec: FamilySpec, source: Source, options: Mapping[str, Any]) -
         pack=options["pack"],
         spec_augment=options["spec_augment"],
     )
-    return Family(
-        spec, source, options, WhisperModel(files), task, WhisperSampler(task, files), WhisperExporter(files, task)
-    )
+    model, sampler, exporter = WhisperModel(files), WhisperSampler(task, files), WhisperExporter(files, task)
+    return Family(spec, source, options, model, task, sampler, exporter, SpeechReplay(files, task))
