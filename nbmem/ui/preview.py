@@ -6,8 +6,9 @@ from nbmem.data.clips import Clip
 from nbmem.data.conversations import Preview
 from nbmem.data.examples import Example, Listing
 from nbmem.data.illustrated import IllustratedPreview
-from nbmem.data.pictures import Picture
+from nbmem.data.pictures import Edit, Picture
 from nbmem.data.split import hold_out
+from nbmem.places import cache_home
 from nbmem.ui.elements import div, folded, heading, plain, quiet, table
 from nbmem.ui.media import example_html, input_html
 from nbmem.ui.terminal import shown_indices, tokens_text
@@ -50,10 +51,17 @@ def _listing_html(listing: Listing, noun: str, shows_examples: bool = True) -> s
 
 def _example_html(example: Example) -> str:
     if isinstance(example, Clip | Picture):
-        return f"<div>{example_html(example)}{plain(example.text)} {quiet(_short(example.file))}</div>"
+        return f"<div>{_media_html(example)}{plain(example.text)} {quiet(_short(example.file))}</div>"
     if isinstance(example, Preview):
         return _tokenized_html(example)
     return f"<div>{quiet(_short(example.place))}<pre>{plain(example.text)}</pre></div>"
+
+
+def _media_html(example: Clip | Picture) -> str:
+    """Return a clip or a picture. An edit follows the pictures that it is made from, and a mask its picture."""
+    before = example.control_pictures if isinstance(example, Edit) else []
+    mask = input_html(example.mask) if isinstance(example, Picture) and example.mask else ""
+    return "".join(map(example_html, [*before, example])) + mask
 
 
 def _tokenized_html(example: Preview) -> str:
@@ -84,4 +92,7 @@ def _skipped_html(listing: Listing) -> str:
 
 def _short(file: str) -> str:
     """Return a file's name with its folder's, because files in different folders often share a name."""
-    return str(Path(*Path(file).parts[-2:]))
+    path = Path(file)
+    if path.parent.parent == cache_home() / "data":  # A zip's top folder, whose name is the cache's own.
+        return path.name
+    return str(Path(*path.parts[-2:]))
