@@ -6,7 +6,7 @@ the conversations that it gives.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -80,6 +80,18 @@ class PictureTable:
                 listing.examples.append(self._with_pictures(example))
             except BadRow as reason:
                 listing.skipped.append(Skipped(example.place, str(reason)))
+
+    @property
+    def columns(self) -> list[str]:
+        """Return the names of the columns that hold or name pictures."""
+        return [*self._columns, *self._candidates]
+
+    def turns_of(self, record: Record, read: Callable[[Record], Sequence[Turn]]) -> list[Turn]:
+        """Return the turns that `read` makes of one row's texts, with that row's pictures in their places."""
+        sources = [source for name in self._columns for source in sources_in(record.cells.get(name))]
+        listed = [file_of(source, self._marks.finder) for source in sources]
+        marked = replace(record, cells={name: self._marks.in_cell(cell) for name, cell in record.cells.items()})
+        return self._marks.resolve(read(marked), listed)
 
     # Which columns hold the pictures.
 

@@ -21,13 +21,16 @@ class VisionSampler(TextSampler):
     """Takes a picture's file, or a conversation in JSON with picture parts, wherever a prompt is taken."""
 
     _processor: VisionProcessor
-    picture_suffixes = PICTURE_SUFFIXES
 
     def __init__(
         self, model: VisionModel, processor: VisionProcessor, prompts: Sequence[str], answer_tokens: int
     ) -> None:
         super().__init__(processor, prompts, answer_tokens)
         self._model = model
+
+    @property
+    def picture_suffixes(self) -> tuple[str, ...]:
+        return PICTURE_SUFFIXES if self._model.reads_pictures else ()
 
     def dry_sample(self, trainer: LoadedModel, batch: Tensors) -> None:
         """Read the largest pictures for as many prompts as are answered at once, with room for their answers."""
