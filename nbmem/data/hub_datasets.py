@@ -186,7 +186,7 @@ def _write(dataset: Any, folder: Path, source: DataSource, needs: Kind) -> None:
         raise InputError(f"The dataset {source} has more than the limit of {MOST_FILES:,} rows.")
     _check_features(dataset.features, source, needs)
     if needs is Kind.TEXT:
-        dataset.to_parquet(folder / "rows.parquet")
+        _write_table(dataset, folder / "rows.parquet")
         return
     media = _media_columns(dataset.features)
     with (folder / "metadata.jsonl").open("w") as lines:
@@ -201,6 +201,19 @@ def _write(dataset: Any, folder: Path, source: DataSource, needs: Kind) -> None:
                 if plain(name) not in _FILE_NAMES and not is_dropped:  # A path there is of the uploader's disk.
                     cells[name] = value
             print(json.dumps(cells, default=lambda value: None), file=lines)
+
+
+def _write_table(dataset: Any, file: Path) -> None:
+    """Write the rows as Parquet, with any pictures inside. A dataset may only name files, which go with its cache."""
+    if "Image" not in str(dataset.features):  # At any depth: in a list, or in the parts of a message.
+        dataset.to_parquet(file)
+        return
+    import pyarrow.parquet
+    from datasets.table import embed_table_storage
+
+    with pyarrow.parquet.ParquetWriter(file, dataset.features.arrow_schema) as writer:
+        for batch in dataset.with_format("arrow").iter(16):
+            writer.write_table(embed_table_storage(batch))
 
 
 def _write_file(media: Mapping[str, Any], stem: Path, kind: Kind) -> str:
