@@ -86,6 +86,11 @@ class PictureTable:
         """Return the names of the columns that hold or name pictures."""
         return [*self._columns, *self._candidates]
 
+    @property
+    def has_questions(self) -> bool:
+        """Return whether the rows say what to ask, as opposed to holding only answers."""
+        return self._has_questions([name for name in self._table.columns if name not in self.columns])
+
     def turns_of(self, record: Record, read: Callable[[Record], Sequence[Turn]]) -> list[Turn]:
         """Return the turns that `read` makes of one row's texts, with that row's pictures in their places."""
         sources = [source for name in self._columns for source in sources_in(record.cells.get(name))]

@@ -141,6 +141,14 @@ def test_a_table_without_questions_is_asked_the_prompt(folder, name, table):
     assert any("Set `prompt`" in notice for notice in listing.notices)
 
 
+def test_a_saved_dataset_gives_its_pictures(folder, tmp_path):
+    datasets = pytest.importorskip("datasets")
+    rows = {"images": [[str(folder / f"images/{one}.png")] for one in COLOURS], "answer": COLOURS}
+    dataset = datasets.Dataset.from_dict(rows).cast_column("images", datasets.List(datasets.Image()))
+    dataset.save_to_disk(tmp_path / "saved")
+    assert said(read(tmp_path / "saved", prompt="?")) == [[("<image>?", one), (one,)] for one in COLOURS]
+
+
 def test_an_object_beside_a_picture_is_its_answer_in_json(folder):
     write_rows(folder, [{"image": f"images/{one}.png", "fields": {"type": "image", "name": one}} for one in COLOURS])
     assert said(read(folder))[0][1] == ('{"type": "image", "name": "red"}',)

@@ -141,12 +141,12 @@ def _text_of(conversation: Illustrated) -> Conversation:
 
 
 def _commonest_prompt(examples: Sequence[Example]) -> list[list[str]]:
-    """Return the roles and the texts of the commonest opening that shows one picture, or [] if none does."""
+    """Return the roles and the texts of the commonest opening that ends in pictures, or [] if none does."""
     openings = (split_example(example, 0)[0].turns for example in examples if isinstance(example, Illustrated))
     counts = Counter(
         tuple((turn.role, turn.text) for turn in turns)
         for turns in openings
-        if len(turns[-1].pictures) == 1 and not any(turn.pictures or turn.calls for turn in turns[:-1])
+        if turns[-1].pictures and not any(turn.pictures or turn.calls for turn in turns[:-1])
     )
     return [list(turn) for prompt, _ in counts.most_common(1) for turn in prompt]
 

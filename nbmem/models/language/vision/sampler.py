@@ -42,7 +42,7 @@ class VisionSampler(TextSampler):
 
     def _request(self, prompt: str, answer_tokens: int) -> Request:
         if _names_picture(prompt):
-            turns = self.asking_about(str(Path(prompt.strip()).expanduser().absolute()))
+            turns = self._asking_about([str(Path(prompt.strip()).expanduser().absolute())])
         else:
             try:
                 turns = read_picture_turns(prompt)
@@ -50,16 +50,21 @@ class VisionSampler(TextSampler):
                 raise InputError(f"This conversation {reason}.") from None
         if not pictures_of(turns):
             return super()._request(prompt, answer_tokens)
-        if turns[-1].text.strip() == PICTURE_MARK and len(turns) == 1:
-            turns = self.asking_about(turns[0].pictures[0])
+        if len(turns) == 1 and not turns[0].text.replace(PICTURE_MARK, "").strip():
+            turns = self._asking_about(turns[0].pictures)
         for file in pictures_of(turns):
             inspect_picture(file)  # It raises now, before the model is loaded.
-        return Request("", turns[-1].shown, turns=tuple(turns), answer_tokens=answer_tokens)
+        return Request(
+            "", turns[-1].shown, turns=self._processor.with_usual_tools(tuple(turns)), answer_tokens=answer_tokens
+        )
 
-    def asking_about(self, file: str) -> list[Turn]:
-        """Return the turns in which the training data usually asks about a picture."""
+    def _asking_about(self, files: Sequence[str]) -> list[Turn]:
+        """Return the turns in which the training data usually asks about pictures."""
         *earlier, question = (Turn(role, text) for role, text in self._processor.usual_prompt)
-        return [*earlier, question._replace(pictures=(file,))]
+        text = question.text
+        if text.count(PICTURE_MARK) != len(files):
+            text = PICTURE_MARK * len(files) + text.replace(PICTURE_MARK, "")
+        return [*earlier, question._replace(text=text, pictures=tuple(files))]
 
 
 def _names_picture(prompt: str) -> bool:
