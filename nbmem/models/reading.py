@@ -17,7 +17,11 @@ from nbmem.recipe import Recipe
 # For each kind of data, models to begin with, and what each learns from it.
 SUITED_MODELS = {
     Kind.SPEECH: {"whisper-small": "to transcribe it", "f5tts-v1-base": "to speak in its voice"},
-    Kind.PICTURES: {"sd-1.5": "to draw small pictures like them", "sdxl": "to draw large ones"},
+    Kind.PICTURES: {
+        "sd-1.5": "to draw small pictures like them",
+        "sdxl": "to draw large ones",
+        "qwen3-vl-2b": "to read them",
+    },
     Kind.VIDEOS: {"wan2.1-1.3b": "to make such videos from a text", "svd-xt": "to make them from a picture"},
     Kind.TEXT: {"smollm2-360m": "a small language model", "qwen3-1.7b": "a larger one"},
 }
