@@ -55,6 +55,14 @@ def read_general(recipe: Recipe) -> Listing:
         hint = " For `replay_data`, rename the columns instead." if error.setting == "columns" else ""
         raise InputError(f"`replay_data` cannot be used. {error}{hint}", setting="replay_data") from None
 
+    with_pictures = next((example for example in listing.examples if len(example.files) > 1), None)
+    if with_pictures:
+        raise InputError(
+            f"Replay is on text alone, and `replay_data` has pictures, as in {with_pictures.place}. Give text there, "
+            "or mix these rows into `data`.",
+            setting="replay_data",
+        )
+
     notices = []
     if listing.skipped:
         first = listing.skipped[0]

@@ -152,7 +152,7 @@ class TextReplay(Replay):
         return frame if has_room else None
 
     def settings(self) -> tuple[Any, ...]:
-        return self._frame(), self._processor.stop_ids(), len(self._processor.tokenizer)
+        return self._frame(), self._processor.stop_ids(), sorted(self._model.new_rows.items())
 
     # Running the model.
 
