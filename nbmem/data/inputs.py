@@ -4,9 +4,11 @@ Unlike training data, inputs have no labels, and none is left out: a row that ca
 reason. Each keeps its own cells too, for the predictions to be written beside.
 """
 
+import functools
+import json
 import math
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -15,30 +17,33 @@ from nbmem.data import archives, layouts, list_columns, media_layouts, suffixes
 from nbmem.data.cells import BadRow
 from nbmem.data.channels import ChannelNames
 from nbmem.data.clips import Clip
-from nbmem.data.conversations import Turn
+from nbmem.data.conversations import USER, Turn
 from nbmem.data.cutting import during
 from nbmem.data.decoding import TextFile
 from nbmem.data.examples import UnusableError
 from nbmem.data.files import walk
 from nbmem.data.finder import Finder
+from nbmem.data.illustrated import pictures_of
 from nbmem.data.layouts import EVERY_OTHER, Match, name_a_few
+from nbmem.data.picture_cells import with_pictures_as_files
+from nbmem.data.picture_tables import PictureTable
 from nbmem.data.prompt_tables import PromptReader
 from nbmem.data.rows import Row, make_row
 from nbmem.data.sound import audio_example, count_channels
 from nbmem.data.source import Reading
 from nbmem.data.tables import Record, Table, expanded, is_empty, read_table
 from nbmem.data.text_layouts import LAYOUTS
-from nbmem.data.text_tables import TextTable
+from nbmem.data.text_tables import NamedColumns, TextTable
 from nbmem.errors import InputError
 
 LINES_SUFFIXES = (".txt", ".text", ".list")  # Such a file has a prompt, or a file's name, on each line.
 DOCUMENT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")  # In a folder, each such file is one prompt.
-_ROLES_OF_A_FILE = ("file", "start", "end", "duration", "times", "channel", "language", "task")
+_ROLES_BESIDE_A_FILE = ("start", "end", "duration", "times", "channel", "language", "task")
 
 
 @dataclass(frozen=True, slots=True)
 class Input:
-    """One thing to run the model on: a file, a typed prompt, or turns. A picture may come with turns about it."""
+    """One thing to run the model on: a file, a typed prompt, or turns."""
 
     cells: dict[str, Any]  # Its own columns.
     place: str  # Where the user finds it.
@@ -73,6 +78,9 @@ class InputReader:
     file_suffixes: tuple[str, ...]  # Of the files that the model is run on, if any.
     takes_prompts: bool
     reading: Reading = field(default_factory=Reading)
+    # The roles that the run's settings gave to columns. They hold for a table that has those columns.
+    usual_roles: Mapping[str, str] = field(default_factory=dict)
+    image_column: str | None = None  # The run's option.
 
     def names_inputs(self, asked: str) -> bool:
         """Return whether a text that could be a prompt is the path of a file of prompts. One word is, even mistyped."""
@@ -133,11 +141,21 @@ class InputReader:
                 raise InputError(f"{root} holds several tables: {names}. Name the one to run the model on.")
             self.reading.note(tables[0], "the only table of its folder, and the only file that is read.")
             return self._from_table(tables[0], trained_on)
+        if self.takes_prompts and len(tables) == 1 and self._asks_about_pictures(tables[0]):
+            self.reading.note(tables[0], "its rows are read, since they say what to ask about each picture.")
+            return self._from_table(tables[0], trained_on)
         self._require_no_columns(root)
         if media or not self.takes_prompts:
             return [Input({"file": file.relative_to(root).as_posix()}, str(file), file=str(file)) for file in media]
         documents = [file for file in files if file.suffix.lower() in DOCUMENT_SUFFIXES]
         return [self._document(file, file.relative_to(root).as_posix()) for file in documents]
+
+    def _asks_about_pictures(self, file: Path) -> bool:
+        try:
+            pictures = self._picture_table(with_pictures_as_files(file))
+        except UnusableError:
+            return False
+        return pictures.has_pictures and self._asks_questions(pictures, self.usual_roles)
 
     def _document(self, file: Path, name: str) -> Input:
         try:
@@ -158,10 +176,13 @@ class InputReader:
     # Tables.
 
     def _from_table(self, file: Path, trained_on: TextTable | None) -> list[Input]:
+        if self.takes_prompts and self.file_suffixes:
+            file = with_pictures_as_files(file)
         finder = Finder(file.parent, self.file_suffixes, self.reading)
-        named = [*self.reading.columns, *(trained_on.table.columns if trained_on else ())]
+        named = [*self.reading.columns, *self.usual_roles, *(trained_on.table.columns if trained_on else ())]
         if self.takes_prompts:
-            clues = layouts.clues_for((*LAYOUTS, *media_layouts.CAPTIONED_PICTURES), named)
+            is_file = finder.has if self.file_suffixes else None
+            clues = layouts.clues_for((*LAYOUTS, *media_layouts.CAPTIONED_PICTURES), named, is_file)
         else:
             clues = layouts.clues_for(media_layouts.SPEECH, named, finder.has, media_layouts.spell)
         table = read_table(file, self.reading, clues)
@@ -177,16 +198,55 @@ class InputReader:
         if not records:
             return []
         self._require_named_columns(columns)
-        files = self._match_files(columns, finder) if self.file_suffixes else None
-        prompts = None
         if self.takes_prompts:
-            prompts = PromptReader.of(columns, self.reading, trained_on, beside=files.roles if files else ())
+            read = self._reader_of_prompts(columns, trained_on)
+        else:
+            read = functools.partial(_from_listed_file, self._match_files(columns, finder), finder)
         inputs = []
         for record in records:
             cells = dict.fromkeys(table.columns if table.separator else (), "") | record.cells
             one = Input(cells, f"{file}, row {record.number}")
-            inputs.append(_from_record(one, flat(record), files, prompts, finder))
+            try:
+                if record.problem:
+                    raise BadRow(record.problem)
+                inputs.append(read(one, flat(record)))
+            except BadRow as reason:
+                inputs.append(replace(one, problem=f"{one.place} {reason}."))
         return _with_channel_numbers(inputs)
+
+    def _reader_of_prompts(self, table: Table, trained_on: TextTable | None) -> Callable[[Input, Record], Input]:
+        """Return what gives an input the turns of its row. For a model that reads pictures, those may be all it has."""
+        pictures = self._picture_table(table.file) if self.file_suffixes else None
+        prompts = None
+        if not pictures or self._asks_questions(pictures, table.columns):
+            beside = pictures.columns if pictures else ()
+            prompts = PromptReader.of(table, self._reading_of_texts(), trained_on, self.usual_roles, beside)
+
+        def read(one: Input, record: Record) -> Input:
+            if prompts:
+                turns = pictures.turns_of(record, prompts.turns) if pictures else prompts.turns(record)
+                return replace(one, turns=tuple(turns))
+            assert pictures
+            files = pictures_of(pictures.turns_of(record, lambda _: [Turn(USER, "")]))
+            if not files:
+                raise BadRow("has neither a picture nor a question")
+            parts = [{"type": "image", "image": file} for file in files]
+            return replace(one, prompt=json.dumps([{"role": USER, "content": parts}]))
+
+        return read
+
+    def _picture_table(self, file: Path) -> PictureTable:
+        named = ",".join(name for name, role in self.reading.columns.items() if role == "file")
+        return PictureTable(file, self._reading_of_texts(), NamedColumns(), named or self.image_column, None)
+
+    def _reading_of_texts(self) -> Reading:
+        columns = {name: role for name, role in self.reading.columns.items() if role != "file"}
+        return replace(self.reading, columns=columns)
+
+    def _asks_questions(self, pictures: PictureTable, columns: Collection[str]) -> bool:
+        """Return whether a table of pictures says what to ask. A `text` beside a picture is its answer."""
+        usual = [role for name, role in self.usual_roles.items() if name in columns]
+        return pictures.has_questions or bool({"prompt", "messages"} & {*usual, *self.reading.columns.values()})
 
     def _with_whole_lines(self, table: Table) -> list[Record]:
         """Return a table's records. In one with a single column, an unquoted separator is a part of the text."""
@@ -206,20 +266,15 @@ class InputReader:
                 reason = f"has no column {name} for `columns`: it has {name_a_few(list(table.columns))}"
                 raise UnusableError(table.file, reason, setting="columns")
 
-    def _match_files(self, table: Table, finder: Finder) -> Match | None:
-        """Return the columns that say which file a row is about. A model that takes prompts can do without."""
+    def _match_files(self, table: Table, finder: Finder) -> Match:
+        """Return the columns that say which file a row is about, and which part of it."""
         layout = media_layouts.SPEECH[0]
-        if self.takes_prompts:
-            stated = {name: role for name, role in self.reading.columns.items() if role == "file"}
-            stated = {str(layouts.find_column(table, name)): role for name, role in stated.items()}
-        else:
-            stated = layouts.stated_roles(table, [layout], self.reading)
+        usual = {name: role for name, role in self.usual_roles.items() if name in table.columns}
+        stated = usual | layouts.stated_roles(table, [layout], self.reading)
         roles = layouts.assign_roles(table, layout, stated, media_layouts.spell)
         column = Match(layout, roles).column("file")
         if column is None or (column not in stated and not list_columns.names_files(table.columns[column], finder.has)):
             column = list_columns.find_file_column(list(table.columns.values()), finder.has)
-        if self.takes_prompts:
-            return Match(layout, {column: "file"}) if column else None
         if column is None:
             raise InputError(
                 f"No column of {table.file} names files: it has {name_a_few(list(table.columns))}. "
@@ -227,7 +282,7 @@ class InputReader:
                 setting="columns",
                 choices={layouts.with_roles(self.reading, {name: "file"}): name for name in table.columns},
             )
-        kept = {name: role for name, role in roles.items() if role in _ROLES_OF_A_FILE[1:] and name != column}
+        kept = {name: role for name, role in roles.items() if role in _ROLES_BESIDE_A_FILE and name != column}
         return Match(layout, kept | {column: "file"})
 
 
@@ -235,22 +290,11 @@ def _typed(text: str, place: str) -> Input:
     return Input({"prompt": text}, place, prompt=text, problem="" if text.strip() else f"{place} is empty.")
 
 
-def _from_record(
-    one: Input, record: Record, files: Match | None, prompts: PromptReader | None, finder: Finder
-) -> Input:
-    if record.problem:
-        return replace(one, problem=f"{one.place} {record.problem}.")
-    if prompts:
-        try:
-            one = replace(one, turns=prompts.turns(record))
-        except BadRow as reason:
-            return replace(one, problem=f"{one.place} {reason}.")
-    if files is None:
-        return one
-    cells = files.cells(record)
+def _from_listed_file(match: Match, finder: Finder, one: Input, record: Record) -> Input:
+    cells = match.cells(record)
     if is_empty(cells["file"]):
-        return one if prompts else replace(one, problem=f"{one.place} names no file.")
-    return _with_file(one, make_row(cells, {role: name for name, role in files.roles.items()}), finder)
+        raise BadRow("names no file")
+    return _with_file(one, make_row(cells, {role: name for name, role in match.roles.items()}), finder)
 
 
 def _with_file(one: Input, row: Row, finder: Finder) -> Input:

@@ -47,10 +47,20 @@ class PromptReader:
     rows: RowReader
 
     @classmethod
-    def of(cls, table: Table, reading: Reading, trained_on: TextTable | None, beside: Collection[str]) -> Self | None:
-        """Find the columns' roles, and note them. With a column of files `beside` them, a table needs no prompts."""
-        own_reading = replace(reading, columns={name: role for name, role in reading.columns.items() if role != "file"})
-        stated = layouts.stated_roles(table, LAYOUTS, own_reading) | dict.fromkeys(beside, IGNORE)
+    def of(
+        cls,
+        table: Table,
+        reading: Reading,
+        trained_on: TextTable | None,
+        usual_roles: Mapping[str, str],
+        beside: Collection[str],
+    ) -> Self | None:
+        """Find the columns' roles, and note them. With columns of pictures `beside` them, a table needs no prompts."""
+        stated = layouts.stated_roles(table, LAYOUTS, reading) | dict.fromkeys(beside, IGNORE)
+        for name, role in usual_roles.items():
+            own_name = layouts.find_column(table, name)
+            if own_name and (role in (IGNORE, *_SEVERAL) or role not in stated.values()):
+                stated.setdefault(own_name, role)
         stated = {name: role if role in (*_MAIN_ROLES, *_FURTHER_ROLES) else IGNORE for name, role in stated.items()}
         roles = _as_in_training(table, trained_on, stated, reading) if trained_on else {}
         roles = roles or _by_name(table, stated)

@@ -192,7 +192,7 @@ def _requests(trained: TrainedRun, asked: list[str]) -> list[Example]:
     """Return the requests for the user's files or prompts, with those that a file of prompts holds in its place."""
     sampler, examples = trained.family.sampler, trained.data.to_sample_from
     predictor = sampler.predictor(examples)
-    reader = input_reader(trained.family, predictor, Reading())
+    reader = input_reader(trained, predictor, Reading())
     if not any(map(reader.names_inputs, asked)):
         return sampler.requests(asked, examples)
     requests = []

@@ -20,7 +20,6 @@ from nbmem.errors import InputError
 from nbmem.files import free_name, writing_to
 from nbmem.hardware import Hardware
 from nbmem.memory.out_of_memory import is_out_of_memory
-from nbmem.models.family import Family
 from nbmem.models.predictor import Prediction, Predictor
 from nbmem.questions import Asker
 from nbmem.runs import predictions
@@ -57,10 +56,13 @@ class _Job:
             yield Speech(clip.start_s, clip.start_s + clip.duration_s, output.text)
 
 
-def input_reader(family: Family, predictor: Predictor, reading: Reading) -> InputReader:
-    """Return the reader of what this family's models are run on."""
-    only_files = family.spec.tried_on_files
-    return InputReader(predictor.file_suffixes or only_files, not only_files, reading)
+def input_reader(trained: TrainedRun, predictor: Predictor, reading: Reading) -> InputReader:
+    """Return the reader of what this run's model is run on."""
+    only_files, options = trained.family.spec.tried_on_files, trained.family.options
+    roles = {name: role.lower() for name, role in settings.as_mapping(trained.recipe.columns).items()}
+    roles |= {options[f"{role}_column"]: role for role in ("prompt", "answer") if options.get(f"{role}_column")}
+    suffixes = predictor.file_suffixes or only_files
+    return InputReader(suffixes, not only_files, reading, roles, options.get("image_column"))
 
 
 def predict(
@@ -82,7 +84,7 @@ def predict(
     target = Path(to) if to else _default_destination(files)
     predictions.check_destination(target)
 
-    reader = input_reader(trained.family, predictor, Reading(encoding, settings.as_mapping(columns)))
+    reader = input_reader(trained, predictor, Reading(encoding, settings.as_mapping(columns)))
     found = reader.from_list(inputs) if isinstance(inputs, list) else trained.read_inputs(reader, Path(inputs))
     if predictions.is_for_subtitles(target):
         _check_subtitles(target, predictor, found)

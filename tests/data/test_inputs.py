@@ -6,11 +6,14 @@ import json
 import numpy as np
 import pytest
 import soundfile
+from PIL import Image
 
 from nbmem import InputError
 from nbmem.data.chats import read_chats
+from nbmem.data.conversations import Turn
 from nbmem.data.inputs import InputReader
 from nbmem.data.pauses import cut_at_pauses
+from nbmem.data.picture_tables import read_picture_turns
 from nbmem.data.sound import audio_example
 from nbmem.data.source import Reading
 from nbmem.data.subtitles import find_cues
@@ -87,6 +90,10 @@ def test_a_table_of_unknown_columns_is_a_question(tmp_path):
         prompts_in(tmp_path / "a.csv")
     assert "inhalt=prompt" in raised.value.choices
     assert prompts_in(tmp_path / "a.csv", betreff="prompt", inhalt="context")[1] == ["Danke\n\nEs geht."]
+    (_, second) = InputReader((), True, usual_roles={"inhalt": "prompt", "gone": "context"}).from_path(
+        tmp_path / "a.csv"
+    )
+    assert second.turns[0].text == "Es geht."
     with pytest.raises(InputError, match="has no column inhalte"):
         prompts_in(tmp_path / "a.csv", inhalte="prompt")
 
@@ -99,6 +106,27 @@ def test_a_table_of_recordings_may_name_stretches_and_channels(tmp_path):
     assert gone.problem == "gone.wav was not found."
     with pytest.raises(InputError, match=r"lasts 3\.00 s"):
         late.clip()
+
+
+def test_a_row_may_ask_about_pictures(tmp_path):
+    for name in "ab":
+        Image.new("RGB", (8, 8)).save(tmp_path / f"{name}.png")
+    files = tuple(str(tmp_path / f"{name}.png") for name in "ab")
+    reader = InputReader((".png",), True)
+    rows = [{"images": ["a.png", "b.png"], "question": "Alike?"}, {"images": ["gone.png"], "question": "What?"}]
+    both, gone = reader.from_path(jsonl(tmp_path / "a.jsonl", rows))
+    assert [(turn.text, turn.pictures) for turn in both.turns] == [("<image><image>Alike?", files)]
+    assert "gone.png, which was not found" in gone.problem
+    parts = [{"type": "text", "text": "See "}, {"type": "image", "image": "b.png"}]
+    (chat,) = reader.from_path(jsonl(tmp_path / "a.jsonl", [{"messages": [{"role": "user", "content": parts}]}]))
+    assert [(turn.text, turn.pictures) for turn in chat.turns] == [("See <image>", files[1:])]
+    assert len(reader.from_path(tmp_path)) == 1  # The folder's table asks, so it is read.
+    (tmp_path / "a.jsonl").unlink()
+    (tmp_path / "a.csv").write_text("file_name,text\na.png,A label\nb.png,Another\n")
+    assert [read_picture_turns(one.prompt)[0].shown for one in reader.from_path(tmp_path / "a.csv")] == [
+        Turn("user", "<image>", pictures=(file,)).shown for file in files
+    ]
+    assert tuple(one.file for one in reader.from_path(tmp_path)) == files
 
 
 def test_a_long_recording_is_cut_at_its_pauses_and_loses_only_silence(tmp_path):

@@ -16,6 +16,7 @@ from nbmem.api import client
 from nbmem.data.audio import audio_example, load_audio
 from nbmem.data.subtitles import find_cues
 from nbmem.models.language import generation, sampler
+from nbmem.models.language.vision import tiny as vision_tiny
 from nbmem.questions import Asker
 from nbmem.worker import jobs, predicting
 
@@ -173,6 +174,17 @@ def test_the_other_families_predict(family, tiny, train_here, tmp_path):
         assert [row["prediction"] for row in predicted[:-1]] == [one.text for one in run.sample(*asked)]
     else:
         assert all((tmp_path / row["prediction"]).stat().st_size for row in predicted[:-1])
+
+
+@pytest.mark.slow
+def test_a_model_that_reads_pictures_takes_files_or_a_table(train_here, tmp_path):
+    recipe = vision_tiny.write_tiny(tmp_path).replace(steps=1, sample_share=0)
+    run = train_here(recipe)
+    by_file = run.predict(sorted(Path(recipe.data).glob("*.png")))
+    by_table = run.predict(recipe.data)
+    assert (len(by_file), len(by_table), by_file.failed, by_table.failed) == (12, 12, [], [])
+    sampled = run.sample(Path(recipe.data, "0-0.png"))[0].text.removesuffix(generation.CUT_OFF)
+    assert by_file[0]["prediction"] == by_table[0]["prediction"] == sampled
 
 
 @pytest.mark.gpu

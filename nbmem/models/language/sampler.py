@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nbmem.data.cells import BadRow, clean
-from nbmem.data.conversations import PICTURE_MARK, USER, Conversation, Turn
+from nbmem.data.conversations import USER, Conversation, Turn
 from nbmem.data.examples import Example
 from nbmem.data.illustrated import pictures_of
 from nbmem.data.inputs import Input
@@ -33,8 +33,6 @@ TOKENS_PER_PASS = 16  # Generating about this many tokens takes as long as one e
 class TextSampler(Sampler):
     """Answers greedily, with the prompt that training used."""
 
-    picture_suffixes: tuple[str, ...] = ()  # Of the files that a model which reads pictures takes as a prompt.
-
     def __init__(self, processor: TextProcessor, prompts: Sequence[str], answer_tokens: int) -> None:
         self._processor = processor
         self._prompts = prompts
@@ -44,6 +42,11 @@ class TextSampler(Sampler):
     @property
     def chats(self) -> bool:
         return self._processor.traits.chats
+
+    @property
+    def picture_suffixes(self) -> tuple[str, ...]:
+        """The endings of the files that a model which reads pictures takes in place of a prompt."""
+        return ()
 
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Request]:
         if asked:
@@ -104,13 +107,8 @@ class TextPredictor(Predictor):
         if not one.turns:
             (request,) = super().requests(one)
             return [replace(request, answer_tokens=self._answer_tokens)]
-        turns = list(one.turns)
-        if one.file:
-            first = next(at for at, turn in enumerate(turns) if turn.role == USER)
-            text = turns[first].text if PICTURE_MARK in turns[first].text else PICTURE_MARK + turns[first].text
-            turns[first] = turns[first]._replace(text=text, pictures=(one.file,))
-        asked = self._processor.with_usual_tools(tuple(turns)) if self._processor.traits.chats else ()
-        return [Request("", turns[-1].shown, turns=asked, answer_tokens=self._answer_tokens)]
+        asked = self._processor.with_usual_tools(one.turns) if self._processor.traits.chats else ()
+        return [Request("", one.turns[-1].shown, turns=asked, answer_tokens=self._answer_tokens)]
 
     def predict(self, trainer: LoadedModel, requests: Sequence[Request], stem: Path) -> list[Prediction]:
         batch_tokens = trainer.batch_size * PREDICTED_ROW_TOKENS
