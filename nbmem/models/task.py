@@ -64,8 +64,6 @@ class Task(ABC, Generic[E]):
     has_one_right_output: ClassVar[bool] = False
     # What `setup` derived from the examples, as JSON. A run stores it, and restores it before `setup` on a resume.
     from_data: Any = None
-    # What the setting `objective` calls it.
-    objective: ClassVar[str] = "sft"
     # The share of the model's default learning rate that suits it.
     lr_share: ClassVar[float] = 1.0
     # Whether the model's dropout is on in training.
@@ -77,7 +75,7 @@ class Task(ABC, Generic[E]):
 
     def configure(self, recipe: Recipe) -> None:
         """Read the settings that bear on which task this is, as soon as the family is built."""
-        if recipe.objective not in ("auto", self.objective):
+        if recipe.objective not in ("auto", "sft"):
             raise InputError(
                 f"`objective={recipe.objective}` is for language models, and {recipe.model} is none. Remove it.",
                 setting="objective",
