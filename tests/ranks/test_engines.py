@@ -174,3 +174,12 @@ def test_a_checkpoint_resumes_on_other_ranks_and_engines(tiny, on_ranks, tmp_pat
             assert losses(folder) == pytest.approx(losses(undisturbed), rel=1e-4)
             states = [load_file(run / "saves/step-000004/optimizer.safetensors") for run in (folder, undisturbed)]
             torch.testing.assert_close(*states, rtol=1e-3, atol=1e-5)
+
+
+@pytest.mark.slow
+def test_a_rank_without_pictures_keeps_in_step(on_ranks, tmp_path):
+    """With micro-batches of one, a rank meets a row of text while the other runs the vision tower."""
+    from nbmem.models.language.vision.tiny import write_tiny
+
+    recipe = write_tiny(tmp_path, "qwen3_vl").replace(batch_size=8)
+    compare(on_ranks, [(recipe, {"micro_batch_size": 1, "step_in_backward": True}), (recipe, {"engine": "fsdp"})])
