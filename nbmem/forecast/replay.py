@@ -9,7 +9,7 @@ from nbmem.models.general_data import check_replay
 from nbmem.recipe import Recipe
 from nbmem.run_plan import Plan
 from nbmem.training.general_set import has_general_inputs
-from nbmem.training.replay import ReplaySchedule, rows_to_record
+from nbmem.training.replay import ReplaySchedule, rows_to_record, steps_to_record_for
 
 FORWARD_SHARE = 1 / 3  # Of an update's time.
 
@@ -50,7 +50,7 @@ def recording_s(plan: Plan, trace: Trace, costs: CostModel) -> float:
     replay, recipe = costs.family.replay, plan.recipe
     if replay is None or trace.writing is None:
         return 0.0
-    count = rows_to_record(recipe, plan.most_steps or recipe.steps)
+    count = rows_to_record(recipe, steps_to_record_for(plan))
     alone = replace(plan, recipe=recipe.replace(gpus=1).decided()) if recipe.engine == "ddp" else plan
     seconds = replay.writing_passes(costs.data.general, count) * costs.step_s(alone, trace.writing)
     if recipe.replay_data and trace.replay:  # The base also reads each of the user's rows.

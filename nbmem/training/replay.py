@@ -22,10 +22,12 @@ from nbmem.files import remove
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import Family
 from nbmem.recipe import Decided
+from nbmem.run_plan import Plan
 from nbmem.seeds import seed_for
 from nbmem.training.general_set import GeneralSet, has_general_inputs, require_same_general_data
 from nbmem.training.reporter import Reporter
 from nbmem.training.trainer import Trainer
+from nbmem.units import HOUR_S
 
 STEPS_BETWEEN_UPDATES = 4  # Fewer would cost more updates. After many more, the model would have moved too far.
 # Writing a text costs about as much as replaying it once, so each is replayed twice, or in a long run more often.
@@ -75,6 +77,14 @@ class ReplaySchedule:
         return indices
 
 
+def steps_to_record_for(plan: Plan) -> int:
+    """Return about the most steps that a run will take. With `max_hours`, its length is not settled at the start."""
+    steps = plan.most_steps or plan.recipe.steps
+    if plan.recipe.max_hours and plan.seconds_per_step:
+        return min(steps, math.ceil(HOUR_S * plan.recipe.max_hours / plan.seconds_per_step))
+    return steps
+
+
 def rows_to_record(recipe: Decided, steps: int) -> int:
     """Return how many general rows a run of so many steps records for replay."""
     return ReplaySchedule.of(recipe).set_size(steps, bool(recipe.replay_data)) if recipe.replay else 0
@@ -84,7 +94,7 @@ class Replayer:
     """Does the loop's work on general inputs. For a run that has none, every method does nothing."""
 
     def __init__(self, family: Family, data: Dataset, recipe: Decided, steps: int, reporter: Reporter) -> None:
-        """`steps` is the most that the run may take."""
+        """`steps` is from `steps_to_record_for`."""
         self._family = family
         self._data = data
         self._recipe = recipe
@@ -145,7 +155,12 @@ class Replayer:
         if not self.general:
             return
         self._reporter.begin("Measuring what was forgotten")
-        if trainer.runs_unshared_work:
+        if not trainer.runs_unshared_work:
+            return
+        try:
             drift = self.general.drift(trainer)
             answers = self.general.answers(trainer) if self._recipe.sample_share else []
-            self._reporter.log("forgetting", step=step, drift=drift, answers=answers)
+        except Exception as error:  # The trained model is worth more than this measure of it.
+            self._reporter.notify(f"Measuring what was forgotten failed, and the run goes on. {error}")
+            return
+        self._reporter.log("forgetting", step=step, drift=drift, answers=answers)

@@ -140,6 +140,28 @@ def test_an_update_has_the_loss_and_gradients_of_plain_pytorch(chat, changes):
         assert drift <= F.kl_div(own, of_base, log_target=True, reduction="batchmean")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "changes"),
+    [
+        ("gemma4", {"optimizer": "adafactor", "step_in_backward": True}),
+        ("qwen3_5", {"precision": "fp16-true", "checkpointing": "blocks"}),
+        ("llama", {"lora": 4, "frozen_precision": "nf4"}),
+        ("llama", {"precision": "int12", "optimizer": "adafactor", "step_in_backward": True, "offload": "disk"}),
+    ],
+)
+def test_replay_pulls_a_model_back_under_other_techniques(chat, tmp_path, kind, changes):
+    data, base = loaded(chat.replace(model=tiny_types.write_tiny_model(tmp_path, kind)), **changes)
+    with base as trainer:
+        general = GeneralSet.record(trainer, data, 4, answers=False)
+        for step in range(1, 9):
+            trainer.train_step(step, trainer.collator.for_training(data.training[:2], step), 2e-3)
+        drift = general.drift(trainer)
+        for step in range(1, 25):
+            trainer.replay_step(step, trainer.collator.for_replay(general.replayed), 2e-3 * (1 - step / 25))
+        assert general.drift(trainer) < 0.8 * drift
+
+
 @pytest.mark.parametrize(("share", "batch_size"), [(0.25, 8), (0.125, 8), (0.4, 5), (1, 3), (0.05, 2)])
 def test_the_schedule_replays_its_share_and_every_row_alike(share, batch_size):
     schedule = ReplaySchedule.of(Recipe(replay=share, batch_size=batch_size).decided())
