@@ -25,9 +25,9 @@ PLAIN = {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "
 
 
 def restaurants(**settings) -> nbmem.Recipe:
-    """Return a short run of SmolLM2 on E2E's descriptions of restaurants."""
+    """Return a short run of SmolLM2 on E2E's descriptions of restaurants, without replay, as a peer would train."""
     defaults = {"data": harness.shared("data/text/e2e/train.csv"), "batch_size": 4, "steps": 20, "warmup_steps": 2}
-    return nbmem.Recipe("smollm2-135m", **defaults | {"lr": RATES[0], "sample_share": 0} | settings)
+    return nbmem.Recipe("smollm2-135m", **defaults | {"lr": RATES[0], "sample_share": 0, "replay": 0} | settings)
 
 
 def trl(recipe: nbmem.Recipe, folder: Path) -> dict:
