@@ -36,7 +36,7 @@ from nbmem.training.evaluation import EvaluationSettings, Evaluator
 from nbmem.training.loader import Collator, Schedule
 from nbmem.training.pacing import STEP_DEPENDENT_SETTINGS, Clock, Durations
 from nbmem.training.references import ReferencePass
-from nbmem.training.replay import Replayer
+from nbmem.training.replay import Replayer, steps_to_record_for
 from nbmem.training.reporter import Reporter, Stopped
 from nbmem.training.result import export_result, fall_back_to_best
 from nbmem.training.trainer import Trainer
@@ -115,7 +115,7 @@ class Loop:
         self._is_out_of_patience = False
         self._requests = family.sampler.requests([], data.to_sample_from)
         self._probe_examples = family.task.probe_examples(data.training)
-        self._replayer = Replayer(family, data, self._recipe, plan.most_steps or self._recipe.steps, self._reporter)
+        self._replayer = Replayer(family, data, self._recipe, steps_to_record_for(plan), self._reporter)
         if self._resumed_from:
             self._replayer.resume()
 
