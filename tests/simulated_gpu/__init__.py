@@ -238,7 +238,6 @@ def _give_the_cpu_cudas_kernels(torch):
         "_use_miopen_ctc_loss.Tensor",
     ):
         aten.impl(name, lambda *_: False, "CUDA")
-    aten.impl("record_stream", lambda *_: None, "CUDA")
     aten.impl("_ctc_loss_backward", lambda _, log_probs, *rest: log_probs.new_empty(log_probs.shape), "Meta")
 
 
@@ -295,6 +294,7 @@ def _replace_torch_cuda(torch):
     }
     for module in (torch.cuda, torch.cuda.random):
         vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
+    torch.Tensor.record_stream = lambda *_: None  # It would refuse the stand-in, and no memory is reused here.
     torch.cuda.default_generators = (torch.Generator("cuda"),)
     set_capacity()
 
