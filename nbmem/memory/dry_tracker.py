@@ -28,6 +28,7 @@ from nbmem.memory.tracker import MemoryTracker, tensors_in
 aten: Any = torch.ops.aten
 META = torch.device("meta")
 CUDA_BLOCK_BYTES = 512  # CUDA's allocator rounds every tensor up to a multiple of this.
+_OUTPUT_ARGUMENTS = "out", "grad_input"  # The keywords by which an operation is given the tensor for its result.
 
 
 class _Shape(NamedTuple):
@@ -118,8 +119,9 @@ class DryTracker(MemoryTracker):
         if known is None:
             return self._run_and_remember(key, operation, args, kwargs)
         self.seconds += known.seconds
-        if "out" in kwargs:
-            return kwargs["out"]
+        for name in _OUTPUT_ARGUMENTS:
+            if name in kwargs:
+                return kwargs[name]
         if allocates(operation) or known.result is None:
             return _tensors_from(known.result)
         return args[0]  # It works in place.
@@ -136,9 +138,8 @@ class DryTracker(MemoryTracker):
         is_on_host = not any(tensor.is_meta for tensor in outputs or inputs)
         if is_on_host:
             return result
-        out = kwargs.get("out")
-        if out is not None:
-            read = {name: value for name, value in kwargs.items() if name != "out"}
+        read = {name: value for name, value in kwargs.items() if name not in _OUTPUT_ARGUMENTS}
+        if len(read) < len(kwargs):
             seconds = kernel_seconds(self.hardware, operation, args, read, result)
             self.seconds += seconds
             if key[2] == _signature(tuple(kwargs.items())):  # Otherwise the operation has resized it.
@@ -223,6 +224,11 @@ def _rms_norm_gradients(
     return rows.new_empty(rows.shape), weight.new_empty(weight.shape) if wanted[1] else None
 
 
+def _attention_gradients(_operation: Any, _grad: Tensor, *arguments: Any, **_: Any) -> tuple[Tensor | None, ...]:
+    """Return those of the queries, the keys, the values and no bias. torch's own answer has a wrong signature."""
+    return *(torch.empty_like(tensor) for tensor in arguments[:3]), None
+
+
 _ANSWERS: dict[Any, Callable[..., Any]] = {
     aten._local_scalar_dense: _item,
     aten.equal: lambda *args: True,
@@ -231,6 +237,7 @@ _ANSWERS: dict[Any, Callable[..., Any]] = {
     aten._fused_adamw_: lambda *args, **kwargs: None,
     aten._fused_adam_: lambda *args, **kwargs: None,
     aten._fused_rms_norm_backward: _rms_norm_gradients,
+    aten._efficient_attention_backward: _attention_gradients,
     aten._ctc_loss: _ctc_loss,
     aten._ctc_loss_backward: lambda operation, gradient, log_probs, *args: log_probs.new_empty(log_probs.shape),
 }

@@ -1,5 +1,8 @@
 """A packed row, with shared starts computed once, gives what the padded batch gives."""
 
+import json
+import random
+
 import numpy as np
 import pytest
 import torch
@@ -7,7 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from nbmem.models.language import packing
+from nbmem import hardware
+from nbmem.data.conversations import Conversation
+from nbmem.forecast.trace import Tracer
+from nbmem.models.dataset import Dataset
+from nbmem.models.family import load_family
+from nbmem.models.language import batches, packing
+from nbmem.models.language.sequences import Tokenized
+from nbmem.worker.doctor import plain_plan
 
 SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
 SIZES |= {"vocab_size": 50, "bos_token_id": None, "eos_token_id": 1, "pad_token_id": 0, "initializer_range": 0.2}
@@ -72,3 +82,33 @@ def test_a_dry_run_packs_the_rows_that_it_is_told_of():
     batch = {name: torch.empty(4, *tensor.shape, device="meta") for name, tensor in row.items()}
     plan = packing.plan_packing(packing._needed_rows(batch, torch.empty(0)), torch.device("meta"))
     assert plan.sequences.query_counts == [30, 5, 2, 30]
+
+
+@pytest.mark.parametrize(("gpu", "precision"), [("t4", "fp16-mixed"), ("a100", "bf16-true")])
+def test_a_system_prompt_is_forecast_once_for_a_batch_and_with_no_mask(tiny, tmp_path, gpu, precision):
+    said = [
+        {"system": "Add them. " * 20, "user": f"{number} + 1", "assistant": "2" * number} for number in range(1, 21)
+    ]
+    rows = [{"messages": [{"role": role, "content": text} for role, text in turns.items()]} for turns in said]
+    (tmp_path / "train.jsonl").write_text("\n".join(map(json.dumps, rows)))
+
+    def trace(pack):
+        recipe = tiny("language").replace(data=tmp_path / "train.jsonl", batch_size=8, replay=0, options={"pack": pack})
+        plan = plain_plan(recipe, precision=precision)
+        return Tracer(load_family(plan.recipe), Dataset.read(plan.recipe), hardware.find(gpu)).step(plan)
+
+    packed, padded = trace("auto"), trace(False)
+    assert not packed.quadratic_attention
+    assert sum(packed.block_bytes) < 0.5 * sum(padded.block_bytes)
+
+
+def test_the_sequences_of_one_conversation_share_a_batch_and_every_sequence_is_met():
+    def sequence(source, part):
+        return Tokenized("", tokens=part, source=source, part=part, spans=(), ids=None, tokenizer=None)
+
+    sources = [Conversation("", str(number)) for number in range(9)]
+    examples = [sequence(source, part) for source in sources for part in (1, 3)]
+    epoch = batches.batches_by_conversation(examples, 4, random.Random(0))
+    assert [len({one.source for one in batch}) for batch in epoch] == [2] * 5
+    assert {one for batch in epoch for one in batch} == set(examples)
+    assert batches.batches_by_conversation(examples[::2], 4, random.Random(0)) is None

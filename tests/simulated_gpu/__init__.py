@@ -238,6 +238,11 @@ def _give_the_cpu_cudas_kernels(torch):
         "_use_miopen_ctc_loss.Tensor",
     ):
         aten.impl(name, lambda *_: False, "CUDA")
+
+    def packed_shapes(_, *given, **__):  # torch's own function for this lacks an argument.
+        return *map(torch.empty_like, given[:3]), None
+
+    aten.impl("_efficient_attention_backward", packed_shapes, "Meta", allow_override=True)
     aten.impl("_ctc_loss_backward", lambda _, log_probs, *rest: log_probs.new_empty(log_probs.shape), "Meta")
 
 
