@@ -22,7 +22,6 @@ from nbmem.verdict import judge
 
 PAIRS = 1000
 SIZES = 3, 6, 12, 50
-TEST_EXAMPLES = 12
 
 
 def draw_models(metric: str, rng: np.random.Generator, count: int, gain: float = 0) -> list[list[Tally]]:
@@ -66,9 +65,9 @@ def language(folder: Path) -> None:
             csv.writer(file).writerows([["prompt", "answer"], *rows])
         return rows
 
-    some_rows("train.csv", 40)
-    rows = some_rows("test.csv", TEST_EXAMPLES)
-    recipe = nbmem.Recipe("smollm2-135m", data=folder / "train.csv", steps=8, batch_size=4, replay=0, sample_share=0)
+    some_rows("train.csv", 30)
+    rows = some_rows("test.csv", 8)
+    recipe = nbmem.Recipe("smollm2-135m", data=folder / "train.csv", steps=6, batch_size=4, replay=0, sample_share=0)
     run = nbmem.train(recipe, folder / "language")
     evaluation = run.evaluate(folder / "test.csv")
     print(run_text(run), evaluation, sep="\n\n")
@@ -99,7 +98,7 @@ def speech(folder: Path) -> None:
         return rows
 
     some_clips("train", 40)
-    rows = some_clips("test", TEST_EXAMPLES)
+    rows = some_clips("test", 12)
     recipe = nbmem.Recipe("whisper-tiny", data=folder / "train-clips.csv", steps=4, batch_size=2, sample_share=0)
     run = nbmem.train(recipe, folder / "speech")
     evaluation = run.evaluate(folder / "test-clips.csv")

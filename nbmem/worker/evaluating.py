@@ -21,6 +21,7 @@ from nbmem.questions import Asker
 from nbmem.runs.folder import RunFolder
 from nbmem.runs.ownership import records_of
 from nbmem.runs.stored_plan import StoredPlan
+from nbmem.training.general_set import GeneralSet, has_general_inputs
 from nbmem.training.loop import with_variants
 from nbmem.training.trainer import Trainer
 from nbmem.training.validation import validate
@@ -49,7 +50,11 @@ def evaluate(
     task, sampler = trained.family.task, trained.family.sampler
     listing = _given_examples(trained, data) if data else _own_examples(trained, files)
     examples = listing.examples
-    names = _metrics_for(task, examples, metrics, needs_outputs)
+    measures_drift = "drift" in metrics
+    if measures_drift and not has_general_inputs(trained.family, trained.recipe):
+        raise InputError("Only a pretrained language model, or Whisper with `replay_data`, has a drift to measure.")
+    general = GeneralSet.read(records_of(files), trained.data) if measures_drift else None
+    names = _metrics_for(task, examples, [name for name in metrics if name != "drift"], needs_outputs)
     requests = [] if any(map(task.label, examples)) else sampler.requests([], examples)
     positions = {example: position for position, example in enumerate(examples)}
     started = time.strftime("%Y%m%d-%H%M%S")
@@ -75,13 +80,21 @@ def evaluate(
         }
 
     needed = [*examples, *with_variants(trained.family, requests)]
+    if general:
+        needed += [recording.example for recording in general.held_out if recording.example]
+    recipe = trained.recipe_for_many_inputs if data else None
     asker.tell("Loading the base model")
-    with trained.loaded([], needed, hardware) as trainer:
+    with trained.loaded([], needed, hardware, recipe) as trainer:
         before = measure(trainer, "before", "The base model")
+        if measures_drift:
+            general = general or GeneralSet.record(trainer, trained.data, answers=False)  # An older run has none.
+            before["drift"] = 0.0
     del trainer  # Or the base model would still be in memory beside the result.
     asker.tell("Loading the result")
-    with trained.loaded(checkpoint.result_files, needed, hardware) as trainer:
+    with trained.loaded(checkpoint.result_files, needed, hardware, recipe) as trainer:
         after = measure(trainer, "after", "The result")
+        if general:
+            after["drift"] = general.drift(trainer)
     return {"metrics": names, "before": before, "after": after, "notices": listing.notices}
 
 

@@ -16,6 +16,7 @@ from nbmem.api.model_card import model_card
 from nbmem.errors import InputError
 from nbmem.files import sha256
 from nbmem.questions import Asker
+from nbmem.runs.folder import RunFolder
 from nbmem.training import evaluation
 from nbmem.ui.terminal import run_text
 from nbmem.worker import jobs
@@ -111,6 +112,17 @@ def test_a_slow_model_answers_only_as_many_as_time_allows(labels, start, tmp_pat
     run = start(labels.replace(steps=1), tmp_path / "run")
     assert (run.judgement.metric, run.judgement.examples) == (metric, count) and list(run.before) == list(run.after)
     assert "Writing answers is slow" in str(run.history.notices)
+
+
+@pytest.mark.slow
+def test_drift_is_measured_again_also_for_a_run_that_recorded_no_general_text(labels, start, tmp_path):
+    run = start(labels.replace(steps=3), tmp_path / "run")
+    assert "nats a token" in run_text(run) and "nats a token" in model_card(run, "name")
+    found = run.evaluate(metrics="drift")
+    assert found.before["drift"] == 0 < run.after["drift"] == pytest.approx(found.after["drift"], rel=1e-3)
+    assert found.verdict == run.verdict
+    RunFolder(run.folder).general.unlink()
+    assert run.evaluate(metrics=["loss", "drift"]).after["drift"] == pytest.approx(run.after["drift"], rel=1e-3)
 
 
 @pytest.mark.slow
