@@ -174,12 +174,12 @@ class Copier:
     def _send_best(self, is_last: bool) -> None:
         """Send the best checkpoint. Ignore an error that came from training replacing or deleting it meanwhile."""
         saves = self._run.saves
-        loss = checkpoints.best_loss(saves)
+        before = _identities(saves / checkpoints.BEST)
         try:
             self._remote.send_best(self._run, self._state, is_last)
         except OSError:
-            is_unchanged = checkpoints.best_loss(saves) == loss and checkpoints.verified(saves / checkpoints.BEST)
-            if is_last or is_unchanged:
+            is_unchanged = _identities(saves / checkpoints.BEST) == before
+            if is_last or (is_unchanged and checkpoints.verified(saves / checkpoints.BEST)):
                 raise
 
     def _send_records_and_export(self) -> str:
@@ -213,6 +213,14 @@ class Copier:
     def _log(self, kind: str, **fields: Any) -> None:
         with contextlib.suppress(OSError):  # The run's own disk may be the one that is full.
             self._run.log(kind, **fields)
+
+
+def _identities(checkpoint: Path) -> list[int]:
+    """Return numbers that change when any file of a checkpoint is replaced. Training replaces them one at a time."""
+    try:
+        return [(checkpoint / name).stat().st_mtime_ns for name in (checkpoints.MANIFEST, checkpoints.WEIGHTS)]
+    except OSError:
+        return []
 
 
 def _describe(error: BaseException) -> str:

@@ -9,7 +9,8 @@ import pytest
 
 import nbmem
 from nbmem import InputError, places
-from nbmem.runs import checkpoints
+from nbmem.runs import backup, checkpoints, hub_backup
+from nbmem.runs.folder import RunFolder
 from nbmem.ui.terminal import run_text
 from tests.runs.conftest import wait_until
 from tests.services import FULL_QUOTA, TOKEN, Repository, is_large, sha256
@@ -218,3 +219,22 @@ def test_training_may_prune_the_checkpoint_that_is_being_uploaded(recipe, hub, s
     run = start(recipe.replace(save_every=1, eval_every=4), out, stop_after=3, meanwhile=meanwhile)
     assert not problems(run) and run.backup["confirmed_step"] == 3
     assert '"step": 1, "confirmed_step": 1' in (out / "events.jsonl").read_text()
+
+
+def test_a_best_checkpoint_that_is_half_replaced_is_no_problem_of_the_backup(recipe, hub, start, tmp_path, monkeypatch):
+    """Training replaces the manifest and then the weights. Here the copy is staged between the two."""
+    run = RunFolder(start(recipe.replace(backup=None), stop_after=2, out=tmp_path / "run").folder)
+    weights = run.saves / "best/weights.safetensors"
+    new_weights = weights.rename(tmp_path / "new")
+    weights.write_bytes(b"the weights before")
+    stage = hub_backup._stage
+
+    def stage_while_replacing(files, staged):
+        try:
+            stage(files, staged)
+        finally:
+            new_weights.replace(weights)
+
+    monkeypatch.setattr(hub_backup, "_stage", stage_while_replacing)
+    backup.Copier(run, backup.remote_at(recipe.backup))._send_best(is_last=False)
+    assert not new_weights.exists()
