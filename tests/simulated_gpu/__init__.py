@@ -299,7 +299,7 @@ def _replace_torch_cuda(torch):
     }
     for module in (torch.cuda, torch.cuda.random):
         vars(module).update({name: value for name, value in replacements.items() if hasattr(module, name)})
-    torch.Tensor.record_stream = lambda *_: None  # It would refuse the stand-in, and no memory is reused here.
+    torch.Tensor.record_stream = lambda tensor, stream: _ask("record", tensor.untyped_storage()._cdata, stream.number)
     torch.cuda.default_generators = (torch.Generator("cuda"),)
     set_capacity()
 

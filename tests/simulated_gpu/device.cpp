@@ -66,6 +66,7 @@ struct Block {
   bool mapped;
   int home;
   int64_t read[STREAMS], wrote[STREAMS];
+  bool recorded[STREAMS] = {};  // By `record_stream`, after which the allocator itself waits for that stream.
 };
 
 // `capacity` is what the GPU has beside the context. `limit` is the cap that a program may put on the allocator.
@@ -80,7 +81,8 @@ static void release(void* context) {
   allocated -= block->size;
   history.insert(history.end(), {block->serial, -block->size});
   for (int t = 0; t < STREAMS; t++)
-    if (t != block->home && std::max(block->read[t], block->wrote[t]) > std::max(done[t], awaited[block->home][t]))
+    if (t != block->home && !block->recorded[t] &&
+        std::max(block->read[t], block->wrote[t]) > std::max(done[t], awaited[block->home][t]))
       fault("memory was freed while another stream may use it");
   if (block->mapped)
     munmap(block->data, block->size);
@@ -296,7 +298,9 @@ static Tensor& copy_kernel(Tensor& to, const Tensor& from, bool non_blocking) {
   // What is pinned in place goes back and forth on one stream, which keeps its copies in order with no wait.
   if (name != "copy_" && non_blocking) {
     LOCK;
-    if (registered.count((const char*)(to.is_cuda() ? from : to).const_data_ptr()))
+    auto address = (const char*)(to.is_cuda() ? from : to).const_data_ptr();
+    auto next = registered.upper_bound(address);  // The address may lie anywhere in such a range.
+    if (next != registered.begin() && address < *std::prev(next) + pinned[(char*)*std::prev(next)])
       for (auto& one : std::exchange(pending[stream], {})) one();
   }
   bool is_late = name != "copy_" && non_blocking && is_pinned((to.is_cuda() ? from : to).const_data_ptr());
@@ -581,6 +585,7 @@ int64_t sim_ask(const char* question, int64_t a, int64_t b, int64_t c) {
   if (q == "reset peak") return peak = allocated;
   if (q == "set stream") return std::exchange(stream, a);
   if (q == "wait") return awaited[a][b] = std::max(awaited[a][b], c);
+  if (q == "record") return ((c10::StorageImpl*)a)->data_ptr().cast_context<Block>(release)->recorded[b] = true;
   if (q == "register") return pinned[(char*)a] = b, registered.insert((char*)a), 0;
   if (q == "unregister") return pinned.erase((char*)a), registered.erase((char*)a), 0;
   if (q == "clear trace") return history.clear(), 0;
