@@ -35,7 +35,7 @@ class Layout:
     absent: Sequence[nn.Module] = ()  # Submodules that never run, and so get no weights.
     host_tables: Sequence[nn.Embedding] = ()  # Large embeddings that are only looked up, and stay in host RAM.
     may_group_heads: Sequence[nn.Module] = ()  # Modules of unknown code, whose attention may have grouped queries.
-    fuses_layers: bool = False  # Whether a GPU runs its norms, rotary embeddings and gates in fused kernels.
+    fuses_layers: bool = False  # Whether its norms, rotary embeddings and gates are replaced by fused ones.
 
     def precision(self, recipe: Recipe) -> Precision:
         return Precision(recipe.compute_precision, self.model, self.fp32_layers, self.fp32_streams, self.host_tables)
@@ -126,7 +126,7 @@ def apply(
 
     notices: list[str] = []
     if layout.fuses_layers:
-        fuse_layers(layout.model, device, notices, undo)
+        fuse_layers(layout.model, precision.dtype, device, notices, undo)
     quantized = {
         layer.weight: Quantized(layer, recipe.frozen_precision, precision.of(layer.weight), undo)
         for layer in layout.quantized_layers(recipe)

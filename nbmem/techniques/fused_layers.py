@@ -26,6 +26,7 @@ from nbmem.memory.out_of_memory import is_out_of_memory
 from nbmem.memory.packed_attention import Scoring, Sequences
 from nbmem.memory.torch_compat import on_host
 from nbmem.techniques import fused_ops, library_layers
+from nbmem.techniques.cpu_layers import CpuOps
 from nbmem.techniques.fused import TRITON_ALIGNMENT
 
 # How far a result or a gradient may be from the plain one in fp32, relative to its norm, by the narrowest dtype used.
@@ -36,11 +37,15 @@ TRIAL_LOGITS = fused_ops.WIDEST_TILE + TRITON_ALIGNMENT  # More than a tile's co
 TRIAL_QUERIES, TRIAL_KEYS = [70, 3, 66], [70, 3, 133]
 
 
-def fuse_layers(model: nn.Module, device: Device, notices: list[str], undo: ExitStack) -> None:
-    """On a GPU, make the model use fused kernels until `undo` closes. A kernel that fails is told of in `notices`."""
-    if not device.hardware.is_gpu:
+def fuse_layers(model: nn.Module, dtype: torch.dtype, device: Device, notices: list[str], undo: ExitStack) -> None:
+    """Make a model that computes in `dtype` use fused layers, until `undo` closes. Failures are put in `notices`."""
+    ops: LayerOps
+    if device.hardware.is_gpu:
+        ops = FusedOps(device, notices)
+    elif dtype == torch.float32:
+        ops = CpuOps()
+    else:  # A CPU computes in 16 bits only to stand in for a GPU.
         return
-    ops = FusedOps(device, notices)
     for module in model.modules():
         if hasattr(module, "layer_ops"):
             undo.callback(setattr, module, "layer_ops", module.layer_ops)

@@ -10,8 +10,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from nbmem import hardware
 from nbmem.memory.device import Device
-from nbmem.memory.layer_ops import LayerOps
 from nbmem.techniques import fused, fused_layers, library_layers
+from nbmem.techniques.cpu_layers import CpuOps
 from nbmem.techniques.fused_layers import FusedOps
 from nbmem.worker.doctor import plain_plan, take_steps
 from tests.techniques.test_fused import compile_launch, in_own_process, needs_triton
@@ -28,8 +28,8 @@ ARCHITECTURES = {
 }
 
 
-class NotingOps(LayerOps):
-    """The plain operations, which note that they were called."""
+class NotingOps(CpuOps):
+    """A CPU's operations, which note that they were called."""
 
     def __init__(self):
         self.called = set()
