@@ -74,6 +74,31 @@ def test_validation_is_not_packed_and_a_resume_is_exact(short, train_here, tmp_p
     assert train_here(recipe, out).losses == packed.losses
 
 
+def test_by_default_short_clips_are_packed_unless_the_batch_is_set_or_the_encoder_is_frozen():
+    def batch_and_steps(seconds, stored=None, **settings):
+        task = load_family(Recipe("whisper-tiny", **settings)).task
+        task.from_data = stored
+        clips = [Clip(str(at), "a", duration_s=seconds) for at in range(240)]
+        batch_size = task.default_batch_size(clips, 8)
+        return batch_size, len(task.batches(clips, batch_size, random.Random(0)))
+
+    padded = 8, 30
+    assert batch_and_steps(0.5) == (1, 40) and batch_and_steps(7.2) == (1, 80)
+    assert batch_and_steps(12) == batch_and_steps(0.5, batch_size=8) == batch_and_steps(0.5, train="decoder") == padded
+    # A run from before `auto` goes on as it began: padded, or with as many clips in a window as fit.
+    assert batch_and_steps(0.5, stored={}) == padded and batch_and_steps(0.5, stored={}, **PACKED) == (1, 8)
+
+
+def test_a_default_run_packs_as_it_was_forecast_to_and_resumes_so(short, train_here, forecast_here, tmp_path):
+    recipe = short.replace(batch_size="auto", steps=2)
+    assert forecast_here(short).estimate.recipe.batch_size == short.batch_size
+    batch_size = forecast_here(recipe).estimate.recipe.batch_size
+    out = tmp_path / "run"
+    train_here(recipe, out, should_stop=lambda: b'"step": 1' in (out / "events.jsonl").read_bytes())
+    assert batch_size < 4
+    assert train_here(recipe, out).losses == train_here(recipe.replace(batch_size=batch_size, **PACKED)).losses
+
+
 def test_the_forecast_suggests_it_for_short_clips_only(short, tiny, forecast_here):
     assert "With `pack`, about 4 of them" in str(forecast_here(short).advised().advice)
     assert (

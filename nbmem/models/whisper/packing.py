@@ -2,15 +2,30 @@
 
 import math
 import random
+import statistics
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from nbmem.data.clips import Clip
-from nbmem.models.whisper.windows import Window, join_clips, total_seconds
+from nbmem.models.whisper.windows import GAP_S, Window, join_clips, total_seconds
 
 # The share of windows that hold one clip. Trained only on full windows, a model expects speech after any clip.
 SHARE_ALONE = 0.25
 OPEN_WINDOWS = 4  # A clip starts a new window if it fits none of this many latest ones.
+# The most clips in a window, which is Whisper's default batch. With more, single words would get too few steps.
+MOST_CLIPS = 8
+SHORT_SHARE = 1 / 4  # Clips are short if on average they fill no more of a window than this.
+
+
+def clips_per_window(clips: Sequence[Clip], window_s: float) -> float | None:
+    """Return about how many of these clips would share a window, or None unless most are short and without times."""
+    untimed_s = [clip.duration_s for clip in clips if not clip.segments]
+    if len(untimed_s) <= len(clips) / 2:
+        return None
+    mean_s = statistics.fmean(untimed_s)
+    if mean_s > SHORT_SHARE * window_s:
+        return None
+    return min(MOST_CLIPS, window_s / (mean_s + GAP_S))
 
 
 @dataclass(frozen=True)
@@ -21,6 +36,7 @@ class Packer:
     most_tokens: int  # Of all the transcripts of a window.
     count_tokens: Callable[[str], int]
     prompt_of: Callable[[Clip], Hashable]  # Only clips with equal prompts share a window.
+    most_clips: int | None = MOST_CLIPS
 
     def batches(self, clips: Sequence[Clip], batch_size: int, rng: random.Random) -> list[list[Clip]]:
         """Return batches that hold each clip once in a shared window, and some clips again alone.
@@ -59,6 +75,6 @@ class Packer:
         return [join_clips(group) if len(group) > 1 else group[0] for group in groups]
 
     def _fit_together(self, clips: Sequence[Clip]) -> bool:
-        if total_seconds(clips) > self.window_s:
+        if total_seconds(clips) > self.window_s or len(clips) > (self.most_clips or math.inf):
             return False
         return sum(self.count_tokens(clip.text) for clip in clips) <= self.most_tokens

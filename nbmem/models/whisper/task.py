@@ -7,13 +7,14 @@ A run records its choices in `from_data`, so that a resume, the other ranks, the
     listens       Whether the default language comes from the base model's language detection, in `probe`.
     has_listened  Whether that detection has run. Until then, the default language is only a placeholder.
     spec_augment  Whether training masks the features.
+    packs         Whether short clips share windows.
+    most_clips    How many may share one, or None for as many as fit.
     decoding      What the export's generation config changes in the base model's.
 """
 
 import functools
 import itertools
 import random
-import statistics
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, cast
@@ -32,10 +33,11 @@ from nbmem.models.task import Encoder
 from nbmem.models.whisper import decoding, generation, hearing
 from nbmem.models.whisper.files import WhisperFiles
 from nbmem.models.whisper.languages import describe_language, main_scripts
-from nbmem.models.whisper.packing import Packer
+from nbmem.models.whisper.packing import MOST_CLIPS, Packer, clips_per_window
 from nbmem.models.whisper.prompts import Prompts, default_prompts, prompt_of_base, require_clear_tasks
 from nbmem.models.whisper.tokens import UNFINISHED, Tokens, can_be_timed
-from nbmem.models.whisper.windows import GAP_S, ROUNDING_S, log_mel_features, with_masks
+from nbmem.models.whisper.windows import ROUNDING_S, log_mel_features, with_masks
+from nbmem.recipe import Recipe
 
 IGNORED = -100  # The label that cross-entropy skips.
 DECODED_AT_ONCE = 4  # So few, because each clip caches keys and values for 1,500 frames in every layer.
@@ -50,11 +52,14 @@ class WhisperTask(RecognitionTask):
     padding: ClassVar = {"labels": IGNORED}
     generation: dict[str, Any]  # The export's generation config, which validation follows too. Known after `setup`.
 
-    def __init__(self, files: WhisperFiles, *, language: str, task: str, pack: bool, spec_augment: bool | str) -> None:
+    def __init__(
+        self, files: WhisperFiles, *, language: str, task: str, pack: bool | str, spec_augment: bool | str
+    ) -> None:
         self._files = files
         self._language_option = language
         self._task_option = task
-        self._pack = pack
+        self._pack_option = pack
+        self._auto_may_pack = False
         self._spec_augment_option = spec_augment
         self._is_new_run = False
         self._clips: Sequence[Clip] = [NAMELESS_CLIP]
@@ -70,6 +75,13 @@ class WhisperTask(RecognitionTask):
         return self._files.config.max_target_positions
 
     # Getting ready.
+
+    def configure(self, recipe: Recipe) -> None:
+        super().configure(recipe)
+        self._auto_may_pack = _suits_packing(recipe)
+
+    def is_configured_for(self, recipe: Recipe) -> bool:
+        return self._pack_option != "auto" or self._auto_may_pack == _suits_packing(recipe)
 
     def setup(self, examples: Sequence[Clip]) -> None:
         self._files.download()
@@ -104,6 +116,8 @@ class WhisperTask(RecognitionTask):
             "listens": is_language_open and self.tokens.is_multilingual and bool(hearing.clips_to_hear(clips)),
             "has_listened": False,
             "spec_augment": self._augments,
+            "packs": self._packs(clips),
+            "most_clips": MOST_CLIPS,
         }
 
     def _base_prompt(self) -> tuple[str, str]:
@@ -132,6 +146,14 @@ class WhisperTask(RecognitionTask):
         if self._spec_augment_option == "auto":
             return self._files.config.apply_spec_augment
         return bool(self._spec_augment_option)
+
+    def _packs(self, clips: Sequence[Clip]) -> bool:
+        """Return whether a run on these training clips packs them. A stored run does as it began."""
+        if self._pack_option != "auto":
+            return bool(self._pack_option)
+        if self.from_data is not None:
+            return self.from_data.get("packs", False)
+        return self._auto_may_pack and clips_per_window(clips, self._files.window_s) is not None
 
     def preprocess(self, listing: Listing) -> Listing:
         clips = cast(list[Clip], listing.examples)
@@ -183,7 +205,7 @@ class WhisperTask(RecognitionTask):
         config = self._files.config
         shape = config.num_mel_bins, 2 * config.max_source_positions  # The encoder's second convolution has stride 2.
         never_cached = ""
-        if self._pack:
+        if self._packs([]):
             never_cached = "`pack` draws its windows afresh in each epoch"
         elif self._augments:
             never_cached = "`spec_augment` masks the sound afresh at each step"
@@ -198,17 +220,14 @@ class WhisperTask(RecognitionTask):
         return [encoder]
 
     def advice(self, examples: Sequence[Clip]) -> list[str]:
-        """Suggest `pack` if most clips have no timestamps, and fill under a quarter of a window."""
+        """Suggest `pack` for short clips, if a batch size of the user's is what keeps `auto` from packing them."""
         window_s = self._files.window_s
-        untimed_s = [clip.duration_s for clip in examples if not clip.segments]
-        if self._pack or len(untimed_s) <= len(examples) / 2:
-            return []
-        mean_s = statistics.fmean(untimed_s)
-        if mean_s > window_s / 4:
+        sharing = clips_per_window(examples, window_s)
+        if sharing is None or self._pack_option != "auto" or self._packs(examples):
             return []
         return [
-            f"The clips average {mean_s:.1f} s, and Whisper pads each to {window_s} s. With `pack`, about "
-            f"{window_s / (mean_s + GAP_S):.0f} of them share a window, and an epoch is far quicker."
+            f"Whisper pads each of these short clips to {window_s} s. With `pack`, about {sharing:.0f} of them share "
+            "a window, and an epoch is far quicker. `batch_size` then counts windows."
         ]
 
     def probe_examples(self, training: Sequence[Clip]) -> list[Clip]:
@@ -268,11 +287,19 @@ class WhisperTask(RecognitionTask):
             return with_masks(variant, rng.getrandbits(32))
         return variant
 
+    def default_batch_size(self, examples: Sequence[Clip], family_default: int) -> int:
+        """Return so many windows that a step has no more clips than without packing, and a run no fewer steps."""
+        sharing = clips_per_window(examples, self._files.window_s)
+        if sharing is None or not self._packs(examples):
+            return family_default
+        return max(1, int(family_default / sharing))
+
     def batches(self, examples: Sequence[Clip], batch_size: int, rng: random.Random) -> list[list[Clip]]:
-        if not self._pack:
+        if not self._packs(examples):
             return super().batches(examples, batch_size, rng)
         most_text_tokens = self._most_tokens - self.tokens.prompt_length - 1  # One is the end token.
-        packer = Packer(self._files.window_s, most_text_tokens, self.tokens.count, self._packing_key)
+        most_clips = MOST_CLIPS if self.from_data is None else self.from_data.get("most_clips")
+        packer = Packer(self._files.window_s, most_text_tokens, self.tokens.count, self._packing_key, most_clips)
         return packer.batches(examples, batch_size, rng)
 
     def _packing_key(self, clip: Clip) -> Hashable:
@@ -294,7 +321,7 @@ class WhisperTask(RecognitionTask):
 
     def largest_inputs(self, examples: Sequence[Clip]) -> Tensors:
         length = self._most_tokens
-        if examples and not self._pack:
+        if examples and not self._packs(examples):
             length = min(length, max(map(self.tokens.longest, examples)))
         return {"labels": torch.empty(length, dtype=torch.long)}
 
@@ -346,3 +373,13 @@ def _require_latin_script(clips: Sequence[Clip]) -> None:
             setting="language",
             choices={"en": "Train the English-only model on these transcripts."},
         )
+
+
+def _suits_packing(recipe: Recipe) -> bool:
+    """Return whether `pack=auto` may pack.
+
+    A batch size of the user's was meant in clips, and would become one of windows. And a frozen encoder is better
+    cached, which packing would prevent.
+    """
+    has_default_batch = recipe.batch_size == "auto" and recipe.micro_batch_size == "auto"
+    return has_default_batch and recipe.train in ("all", "encoder", "attention") and recipe.encoders != "cache"
