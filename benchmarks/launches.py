@@ -6,6 +6,7 @@ With `colab:` before its name, a model steps with the plan that it gets on a fre
 """
 
 import collections
+import contextlib
 import dataclasses
 import sys
 from unittest import mock
@@ -17,7 +18,7 @@ from benchmarks import harness
 from nbmem import Recipe, hardware
 from nbmem.memory.device import Device
 from nbmem.run_plan import Plan
-from nbmem.techniques import fused
+from nbmem.techniques import fused, fused_layers
 from nbmem.techniques.steppers import FusedStepper, PlainStepper
 from nbmem.techniques.updater import Updater
 from nbmem.training import trainer as training
@@ -33,6 +34,7 @@ LEAN = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": 
 BATCH_SIZES = {"whisper-large-v3": 8, "qwen3-8b": 2, "flux.1-dev": 1}
 PLANNED = "flux.1-dev", "flux.2-klein-4b", "z-image", "wan2.1-1.3b"
 T4 = hardware.find("t4")
+OTHER_KERNELS = "unpack", "rotate", "gate", "gate_gradients", "score_logits", "logit_gradients"  # Not the update's.
 COLUMNS = "model", "launches in updates, plain", "fused", "in all, plain", "fused", "bytes a parameter", "waits", "peak"
 
 
@@ -58,8 +60,8 @@ def reader_without_values(_, model, *__):
     return read
 
 
-def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
-    """Take one step on the worst batch. Without `caps`, the GPU's memory is no limit."""
+def measure_step(plan: Plan, *, is_fused: bool, caps: bool, watch=None) -> Figures:
+    """Take one step on the worst batch, inside the context `watch`. Without `caps`, the GPU's memory is no limit."""
     recipe = plan.recipe
     tracer = forecast(recipe, T4).tracer
     model = build_frozen_as_asked(tracer.family, recipe)
@@ -84,7 +86,7 @@ def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
         return mock.patch.object(owner, name, counted_update)
 
     def counted_launch(kernel, grid, **arguments):
-        if kernel != "unpack":
+        if kernel not in OTHER_KERNELS:
             for role, crossings in {"read": 1, "filled": 1, "edited": 2}.items():
                 tensors = [*arguments.get(role, ()), *arguments.get(f"{role}_by_address", ())]
                 figures.update_bytes += crossings * sum(tensor.nbytes for tensor in tensors)
@@ -93,6 +95,7 @@ def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
     with (
         mock.patch.object(training, "reader", reader_without_values),
         mock.patch.object(whole, "fused_problem", lambda *_: None),  # It has no values to compare.
+        mock.patch.object(fused_layers, "_problem_in_trial", lambda *_: None),
         counting_launches(Updater, "_update_each"),  # With step in backward.
         counting_launches(FusedStepper, "update_all"),  # Without it.
         counting_launches(PlainStepper, "update_all"),
@@ -100,7 +103,8 @@ def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
         training.Trainer(tracer.family, model, plan, device, Collator(tracer.family, [None] * len(cached))) as trainer,
     ):
         simulated_gpu.counts()
-        trainer.train_step(1, batch, 1e-5).item()
+        with watch or contextlib.nullcontext():
+            trainer.train_step(1, batch, 1e-5).item()
         counts.update(simulated_gpu.counts())
         figures.waits = sum(count for name, count in counts.items() if name.startswith("sync:"))
         figures.all_launches = counts.total() - figures.waits
@@ -110,7 +114,7 @@ def measure_step(plan: Plan, *, is_fused: bool, caps: bool) -> Figures:
 
 
 def planned_row(model: str) -> list:
-    answer = forecast(Recipe(model), T4)
+    answer = forecast(Recipe(model, replay=0), T4)
     plan = answer.plan
     forecast_bytes = total_bytes(answer.tracer.step(plan).peak)
     settings = f"{plan.recipe.precision}, {plan.recipe.optimizer}, offload={plan.recipe.offload}"
@@ -122,7 +126,7 @@ def planned_row(model: str) -> list:
 
 def lean_row(model: str) -> list:
     encoders = "cache" if "flux" in model else "resident"
-    plan = Plan(Recipe(model, batch_size=BATCH_SIZES[model], encoders=encoders, **LEAN).decided())
+    plan = Plan(Recipe(model, batch_size=BATCH_SIZES[model], encoders=encoders, replay=0, **LEAN).decided())
     simulated_gpu.set_capacity(2**50)  # Without offload they need a larger GPU.
     plain = measure_step(plan, is_fused=False, caps=False)
     ours = measure_step(plan, is_fused=True, caps=False)

@@ -1,9 +1,15 @@
-"""whisper-tiny with `pack`, beside transformers' Trainer, on clips of 1 to 8 s: python -m benchmarks.pack [SEED ...]
+"""whisper-tiny at nbmem's defaults beside transformers' Trainer at its own, on clips of 1 to 8 s.
 
-The clips are recordings of the Free Spoken Digit Dataset, strung together by speaker. One judge scores both sides, on
-held-out clips that are never packed. A time is that of the steps, with their audio loading and features.
+python -m benchmarks.pack [--seeds 0 1 2] [--clips 160] [--choosing] [--sides Trainer nbmem padded]
+
+The clips are recordings of the Free Spoken Digit Dataset, strung together by speaker. Every side takes 3 epochs at
+5e-5. One judge scores them all, on clips that are never packed. A time is that of the steps, with their audio loading
+and features. `padded` is nbmem with `pack=false`.
+
+Settings are chosen with --choosing, which scores on recordings that are neither trained on nor ever reported.
 """
 
+import argparse
 import csv
 import random
 import sys
@@ -24,20 +30,21 @@ from nbmem.models.recognition import error_rates
 
 HUB_ID = "openai/whisper-tiny"
 RATE = 16000
-LR = 5e-5
-TRAINER = {"batch_size": 4, "steps": 20}
-PACKED = {"batch_size": 1, "steps": 26}, {"batch_size": 2, "steps": 16}
-CLIPS = {"train": 400, "test": 48}
+SCORED_CLIPS = 96
+# The data set's folder, and the takes in it, that each set of clips is made from.
+RECORDINGS = {"train": ("train", range(10, 25)), "choosing": ("train", range(5, 10)), "test": ("test", range(5))}
 
 
-def write_strings(split: str, folder: Path) -> Path:
+def write_strings(split: str, count: int, folder: Path) -> Path:
     """Write clips of 1 to 8 s, each a string of digits by one speaker, and return their folder."""
     rng = random.Random(0)
-    digits = read_audio(str(harness.shared(f"data/fsdd/{split}")), min_s=0.1, max_s=30).examples
+    source, takes = RECORDINGS[split]
+    recorded = read_audio(str(harness.shared(f"data/fsdd/{source}")), min_s=0.1, max_s=30).examples
+    digits = [one for one in recorded if int(Path(one.file).stem.split("_")[2]) in takes]
     folder = folder / split
     folder.mkdir()
     rows = [("file_name", "transcription")]
-    while len(rows) <= CLIPS[split]:
+    while len(rows) <= count:
         speaker = Path(rng.choice(digits).file).stem.split("_")[1]
         said = rng.sample([one for one in digits if speaker in one.file], rng.randint(2, 14))
         sound = np.concatenate([np.pad(load_audio(one, RATE), (0, RATE // 10)) for one in said])
@@ -83,10 +90,6 @@ def with_trainer(processor: WhisperProcessor, data: Path, seed: int) -> tuple[Wh
     watch = Stopwatch()
     arguments = TrainingArguments(
         data.parent / "trainer",
-        per_device_train_batch_size=TRAINER["batch_size"],
-        max_steps=TRAINER["steps"],
-        warmup_steps=TRAINER["steps"] // 10,
-        learning_rate=LR,
         seed=seed,
         save_strategy="no",
         report_to="none",
@@ -99,29 +102,34 @@ def with_trainer(processor: WhisperProcessor, data: Path, seed: int) -> tuple[Wh
     return model, watch.seconds
 
 
-def with_pack(data: Path, out: Path, **settings) -> tuple[WhisperForConditionalGeneration, float]:
+def with_nbmem(data: Path, out: Path, **settings) -> tuple[WhisperForConditionalGeneration, float]:
     """Train with nbmem, and return what `with_trainer` does. It validates on two clips, as the judge comes later."""
-    few = data.parent / "few.csv"
-    few.write_text("file_name,transcription\ntest/1.wav,one\ntest/2.wav,two\n")
-    recipe = nbmem.Recipe("whisper-tiny", data=data, validation_data=few, options={"pack": True}, lr=LR, **settings)
+    few = write_strings("choosing", 2, Path(tempfile.mkdtemp(dir=out.parent)))
+    recipe = nbmem.Recipe("whisper-tiny", data=data, validation_data=few, **settings)
     run = nbmem.train(recipe.replace(sample_share=0, eval_every=1000), out)
+    print(f"{run.recipe.steps} steps of {run.recipe.batch_size} at {run.recipe.lr:g}", file=sys.stderr)
     return WhisperForConditionalGeneration.from_pretrained(run.model), sum(one["seconds"] for one in run.history.steps)
 
 
-def rows(seeds: list[int], folder: Path) -> Iterator[list]:
-    def row(title: str, length: dict, model: WhisperForConditionalGeneration, seconds: float) -> list:
-        steps = "{steps} x {batch_size}".format(**length)
-        return [title, steps, seed, f"{seconds:.0f}", f"{word_error_rate(model, processor, test):.1%}"]
-
-    data, test = (write_strings(split, folder) for split in CLIPS)
+def rows(asked: argparse.Namespace, folder: Path) -> Iterator[list]:
+    data = write_strings("train", asked.clips, folder)
+    scored = write_strings("choosing" if asked.choosing else "test", SCORED_CLIPS, folder)
     processor = WhisperProcessor.from_pretrained(HUB_ID, language="en", task="transcribe")
-    for seed in seeds:
-        yield row("Trainer", TRAINER, *with_trainer(processor, data, seed))
-        for index, length in enumerate(PACKED):
-            yield row("pack", length, *with_pack(data, folder / f"run-{seed}-{index}", seed=seed, **length))
+    for seed in asked.seeds:
+        for side in asked.sides:
+            if side == "Trainer":
+                model, seconds = with_trainer(processor, data, seed)
+            else:
+                options = {"pack": False} if side == "padded" else {}
+                model, seconds = with_nbmem(data, folder / f"{side}-{seed}", seed=seed, options=options)
+            yield [side, seed, f"{seconds:.0f}", f"{word_error_rate(model, processor, scored):.1%}"]
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--clips", type=int, default=160, help="How many clips to train on.")
+    parser.add_argument("--choosing", action="store_true")
+    parser.add_argument("--sides", nargs="+", default=["Trainer", "nbmem"], choices=["Trainer", "nbmem", "padded"])
     with tempfile.TemporaryDirectory() as name:
-        columns = "", "steps x batch", "seed", "seconds", "WER"
-        harness.print_table(columns, rows(list(map(int, sys.argv[1:] or (0, 1, 2))), Path(name)))
+        harness.print_table(("", "seed", "seconds", "WER"), rows(parser.parse_args(), Path(name)))

@@ -82,6 +82,7 @@ def _nearest_recipe(row: Row, tiny_llama: str) -> Recipe:
     return Recipe(
         model,
         random_weights=True,
+        replay=0,
         options=options,
         precision="fp32" if row["precision"] == "fp32" else "fp16-mixed",
         frozen_precision=row["quantized"] or "auto",

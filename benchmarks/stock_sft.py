@@ -1,6 +1,6 @@
 """TRL's SFTTrainer, in fp32 with AdamW, on the batches that nbmem would train on. It prints its figures as JSON.
 
-python -m benchmarks.stock_sft RECIPE.yaml OUT
+python -m benchmarks.stock_sft RECIPE.yaml OUT [padding-free] [shuffled]
 
 TRL makes the tokens and their mask itself. It gets the prompt already templated, because from a conversation it would
 also train the newline that follows the end of the turn.
@@ -33,25 +33,27 @@ class Clock(TrainerCallback):
         self.ends_s.append(time.monotonic())
 
 
-def main(recipe: nbmem.Recipe, out: str) -> None:
+def main(recipe: nbmem.Recipe, out: str, how: list[str]) -> None:
     family = load_family(recipe)
     schedule = Schedule(family, Dataset.read(recipe).preprocessed(family).training, recipe)
     steps = [schedule.examples(step) for step in range(1, recipe.steps + 1)]
     tokenizer = AutoTokenizer.from_pretrained(family.source.hub_id)
     rows = []
     for example in itertools.chain.from_iterable(steps):
-        question, answer = example.source.turns
-        asked = [{"role": "user", "content": question.text}]
+        *before, answer = example.source.turns
+        asked = [{"role": turn.role, "content": turn.text} for turn in before]
         prompt = tokenizer.apply_chat_template(asked, tokenize=False, add_generation_prompt=True)
         rows.append({"prompt": prompt, "completion": answer.text})
     arguments = SFTConfig(
         out,
         per_device_train_batch_size=recipe.batch_size,
-        train_sampling_strategy="sequential",
+        train_sampling_strategy="random" if "shuffled" in how else "sequential",
         max_steps=recipe.steps,
         learning_rate=recipe.lr,
         warmup_steps=recipe.warmup_steps,
         gradient_checkpointing=False,
+        padding_free="padding-free" in how,
+        max_length=None,
         bf16=False,
         logging_steps=1,
         save_strategy="no",
@@ -74,4 +76,4 @@ def main(recipe: nbmem.Recipe, out: str) -> None:
 
 
 if __name__ == "__main__":
-    main(nbmem.Recipe.load(sys.argv[1]), sys.argv[2])
+    main(nbmem.Recipe.load(sys.argv[1]), sys.argv[2], sys.argv[3:])

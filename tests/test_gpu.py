@@ -89,7 +89,9 @@ def test_a_planned_run_follows_its_forecast_and_samples_afterwards(tiny, train_h
     assert run.status == "finished" and run.recipe.precision.endswith("mixed")
     if simulated_gpu.is_installed():  # A real GPU's workspaces dwarf a tiny model. doctor's is large enough.
         forecast_bytes = max(size for phase, size in run.forecast.phases.items() if phase != "sampling")
-        assert run.peak_bytes - held_bytes == pytest.approx(forecast_bytes, rel=0.03)
+        # A forecast counts on the start that all examples share, and those of one batch may share a longer one.
+        least_share = 0.92 if family == "language" else 0.97
+        assert least_share <= (run.peak_bytes - held_bytes) / forecast_bytes <= 1.03
     assert jobs.sample(run.folder, [], hardware.find("here"))
 
 

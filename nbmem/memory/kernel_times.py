@@ -27,13 +27,8 @@ def kernel_seconds(hardware: Hardware, operation: Any, args: tuple, kwargs: dict
     name = operation.overloadpacket.__name__
     if "empty" in name:  # It only allocates.
         return 0.0
-    inputs = list(tensors_in([args, list(kwargs.values())]))
-    outputs = list(tensors_in(result))
-    # Trailing arguments that have their default values are left out of `args`.
-    parameters = (parameter.name for parameter in operation._schema.arguments)
-    arguments = dict(zip(parameters, args, strict=False)) | kwargs
-
-    is_16_bit = (inputs + outputs)[0].itemsize == 2
+    arguments = _by_name(operation, args, kwargs)
+    is_16_bit = next(tensors_in([args, list(kwargs.values()), result])).itemsize == 2
     matrix_rate = hardware.flops_16_per_s if is_16_bit else hardware.flops_32_per_s
     if name.startswith(("_scaled_dot_product", "_efficient_attention", "_flash_attention")):
         arithmetic_s = _attention_seconds(hardware, name, arguments) * hardware.flops_16_per_s / matrix_rate
@@ -44,7 +39,16 @@ def kernel_seconds(hardware: Hardware, operation: Any, args: tuple, kwargs: dict
         arithmetic_s = count_flops(*args, **kwargs, out_val=result) / matrix_rate
     else:
         arithmetic_s = 0.0
+    moving_s = kernel_bytes(hardware, operation, args, kwargs, result) / hardware.memory_bytes_per_s
+    return max(arithmetic_s + moving_s, LAUNCH_S)
 
+
+def kernel_bytes(hardware: Hardware, operation: Any, args: tuple, kwargs: dict, result: Any) -> int:
+    """Return the bytes that one call of an aten operation reads and writes."""
+    name = operation.overloadpacket.__name__
+    arguments = _by_name(operation, args, kwargs)
+    inputs = list(tensors_in([args, list(kwargs.values())]))
+    outputs = list(tensors_in(result))
     moved_bytes = _held_bytes(inputs + outputs)
     if name == "launch":  # One of nbmem's fused kernels. It reads what it edits, and then writes it back.
         moved_bytes += _held_bytes(arguments["edited"] + arguments["edited_by_address"])
@@ -53,12 +57,18 @@ def kernel_seconds(hardware: Hardware, operation: Any, args: tuple, kwargs: dict
     elif name == "_fused_rms_norm_backward" and arguments["output_mask"][1]:  # A second kernel, for the weight.
         moved_bytes += _held_bytes([arguments["grad_out"], arguments["input"]])
     elif name in ("convolution", "convolution_backward") and hardware.is_gpu:
-        if is_16_bit:
+        if inputs[0].itemsize == 2:
             # Tensor cores convolve with the channels last, so cuDNN also reads and writes each tensor to reorder it.
             moved_bytes *= 3
         if arguments.get("bias") is not None:  # torch adds it in a pass of its own.
             moved_bytes += 2 * _held_bytes(outputs)
-    return max(arithmetic_s + moved_bytes / hardware.memory_bytes_per_s, LAUNCH_S)
+    return moved_bytes
+
+
+def _by_name(operation: Any, args: tuple, kwargs: dict) -> dict[str, Any]:
+    """Return a call's arguments by their names. Trailing ones that have their default values are left out."""
+    parameters = (parameter.name for parameter in operation._schema.arguments)
+    return dict(zip(parameters, args, strict=False)) | kwargs
 
 
 def attention_flops(query_shape: torch.Size, keys: int, *, backward: bool) -> int:
