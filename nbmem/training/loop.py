@@ -39,6 +39,7 @@ from nbmem.training.references import ReferencePass
 from nbmem.training.replay import Replayer, steps_to_record_for
 from nbmem.training.reporter import Reporter, Stopped
 from nbmem.training.result import export_result, fall_back_to_best
+from nbmem.training.strength_trials import try_strengths
 from nbmem.training.trainer import Trainer
 from nbmem.units import format_seconds
 
@@ -155,6 +156,8 @@ class Loop:
                 self._pause_unless_time_for(lambda takes: takes.validation_s + takes.closing_s - self.plan.closing_s)
                 result = self._conclude()
                 self._replayer.report(trainer, result.step if result else self._step)
+                if not self.plan.storage.deletes_download:
+                    try_strengths(trainer, self._evaluator, self._replayer.general, result, reporter)
         except Stopped:
             return "stopped"
         export_result(self.family, self._recipe, self.plan.storage, result, self._checkpoints.step, reporter)
