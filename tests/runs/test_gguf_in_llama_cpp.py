@@ -9,6 +9,7 @@ import socket
 import subprocess
 import time
 import urllib.request
+from pathlib import Path
 
 import gguf
 import numpy as np
@@ -18,12 +19,17 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
-from nbmem import Recipe
+from nbmem import Recipe, hardware
 from nbmem.models.family import load_family
 from nbmem.models.language import tiny_types
 from nbmem.models.language.gguf_export import layouts, vocabulary, writer
+from nbmem.models.language.vision import tiny as vision_tiny
+from nbmem.questions import Asker
+from nbmem.runs.folder import RunFolder
 from nbmem.training.export import export
 from nbmem.training.weights import stored_tensors
+from nbmem.worker import jobs
+from nbmem.worker.trained import TrainedRun, find_checkpoint
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("llama-debug"), reason="needs llama.cpp")]
 
@@ -41,7 +47,9 @@ MINISTRAL_ROPE |= {
     "llama_4_scaling_beta": 0.1,
 }
 MINISTRAL = tiny_types.CONFIGS["mistral3"]["text_config"] | {"max_position_embeddings": 256}
+ONLY_WITH_A_PROCESSOR = ("idefics3", "qwen3_vl")
 CASES = {name: (name, config) for name, config in tiny_types.CONFIGS.items()} | {
+    **{name: (name, vision_tiny.CONFIGS[name]) for name in ONLY_WITH_A_PROCESSOR},
     "qwen2": ("qwen2", tiny_types.CONFIGS["llama"]),
     "llama 3": ("llama", tiny_types.CONFIGS["llama"] | {"rope_parameters": LLAMA_3_ROPE}),
     "ministral past its first context": (
@@ -90,8 +98,11 @@ def with_telling_weights(model_type, config):
 
 
 def gguf_of(model, tokenizer, folder):
+    if model.config.model_type in ONLY_WITH_A_PROCESSOR:
+        vision_tiny.write_tiny_model(folder / "base", model.config.model_type)
     model.save_pretrained(folder / "base")
-    tokenizer.save_pretrained(folder / "base")
+    if model.config.model_type not in ONLY_WITH_A_PROCESSOR:
+        tokenizer.save_pretrained(folder / "base")
     save_file({name: tensor.data for name, tensor in stored_tensors(model).items()}, folder / "trained.safetensors")
     recipe = Recipe(folder / "base")
     family = load_family(recipe)
@@ -102,7 +113,7 @@ def gguf_of(model, tokenizer, folder):
 def logit_error(model, tokenizer, folder):
     """Return the distance of llama.cpp's logits from transformers', as a share of their size."""
     ids, logits = logits_of(gguf_of(model, tokenizer, folder), PROMPT)
-    assert ids == tokenizer(PROMPT).input_ids
+    assert ids == transformers.AutoTokenizer.from_pretrained(folder / "base")(PROMPT).input_ids
     with torch.no_grad():
         expected = model(input_ids=torch.tensor([ids])).logits[0, -1]
     return float((logits - expected).norm() / expected.norm())
@@ -172,6 +183,36 @@ def test_each_kind_of_tokenizer_gives_its_own_tokens(rule, tmp_path):
         text = text.replace("नमस्ते", "")
     forced_bos = 1 if rule == "gemma4" else 0
     assert tokens_of(file, text)[forced_bos:] == tokenizer(text).input_ids
+
+
+@pytest.mark.parametrize(("model_type", "lora"), [("llama", 2), ("gemma4", None)])
+def test_a_run_with_new_tokens_is_the_same_model_at_a_strength(model_type, lora, tiny, train_here, tmp_path):
+    """Its GGUF, its export and the model that `predict` loads. Gemma 4 keeps a table on the host."""
+    base = tiny_types.write_tiny_model(tmp_path / "base", model_type)
+    recipe = tiny("language").replace(model=base, lora=lora, steps=2, lr=1e-2, sample_share=0, replay=0)
+    run = train_here(recipe.replace(options={"new_tokens": ["zero and"]}))
+    folder = jobs.export(run.folder, None, "last", "model", strength=0.5)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    ids, logits = logits_of(Path(jobs.export(run.folder, None, "last", "gguf", strength=0.5)), "Say zero and one")
+    assert ids == tokenizer("Say zero and one").input_ids and tokenizer.convert_tokens_to_ids("zero and") in ids
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    files = RunFolder(run.folder)
+    saved = find_checkpoint(files, "last").result_files
+    with TrainedRun(files).loaded(saved, [], hardware.find("cpu"), strength=0.5) as trainer, trainer.evaluating():
+        expected = model(input_ids=torch.tensor([ids])).logits[0, -1]
+        torch.testing.assert_close(
+            trainer.model(input_ids=torch.tensor([ids])).logits[0, -1], expected, atol=1e-4, rtol=0
+        )
+    assert (logits - expected).norm() < 0.05 * expected.norm()
+
+
+def test_a_run_on_pictures_exports_its_text_model_and_says_so(train_here, tmp_path):
+    run = train_here(vision_tiny.write_tiny(tmp_path, "qwen3_vl").replace(steps=1, sample_share=0))
+    notices = []
+    file = Path(jobs.export(run.folder, None, "last", "gguf", asker=Asker(notices.append)))
+    assert "--mmproj" in notices[0] and "TEMPLATE" in file.with_name("Modelfile").read_text()
+    assert logits_of(file, PROMPT)[1].isfinite().all()
 
 
 # Released weights.

@@ -18,6 +18,7 @@ from nbmem.data.subtitles import find_cues
 from nbmem.models.language import generation, sampler
 from nbmem.models.language.vision import tiny as vision_tiny
 from nbmem.questions import Asker
+from nbmem.runs.folder import RunFolder
 from nbmem.worker import jobs, predicting
 
 ANSWER_TOKENS = 16  # The tiny recipe's `sample_tokens`.
@@ -188,9 +189,21 @@ def test_a_model_that_reads_pictures_takes_files_or_a_table(train_here, tmp_path
 
 
 @pytest.mark.gpu
-def test_it_predicts_at_a_strength_on_a_gpu(tiny, train_here, tmp_path):
-    recipe = tiny("whisper").replace(train="decoder", encoders="cache", steps=1, sample_share=0)
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["whisper", "language"])
+def test_it_predicts_at_a_strength_on_a_gpu_that_training_filled(family, tiny, train_here, tmp_path):
+    """Whisper's encoder was cached in training. It now stays in the model, so as much again is offloaded."""
+    recipe = tiny(family).replace(steps=1, sample_share=0, replay=0)
+    inputs = PROMPTS[:2]
+    if family == "whisper":
+        recipe = recipe.replace(train="decoder", encoders="cache")
+        inputs = [str(file) for file in sorted(Path(recipe.data).glob("*.wav"))[:2]]
     run = train_here(recipe)
-    clips = [str(file) for file in sorted(Path(recipe.data).glob("*.wav"))[:2]]
-    predicted = predicting.predict(run.folder, clips, str(tmp_path / "out.csv"), hardware.find("here"), strength=0.5)
-    assert len(predicted["rows"]) == 2 and predicted["failed"] == []
+
+    def predicted(name):
+        return predicting.predict(run.folder, inputs, str(tmp_path / name), hardware.find("here"), strength=0.5)
+
+    with_room = predicted("a.csv")
+    files = RunFolder(run.folder)
+    files.update_plan(estimate=files.read_plan()["estimate"] | {"peak_bytes": 2**50})
+    assert predicted("b.csv")["rows"] == with_room["rows"] and with_room["failed"] == []

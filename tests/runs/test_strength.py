@@ -10,6 +10,7 @@ from nbmem.files import sha256
 from nbmem.memory import tensor_files
 from nbmem.models.family import load_family
 from nbmem.runs.folder import RunFolder
+from nbmem.training import strength_trials
 from nbmem.training.export import export
 from nbmem.training.formats import STRENGTH, formats_for
 from nbmem.worker import jobs
@@ -96,3 +97,16 @@ def test_a_model_from_random_weights_has_no_strength(tiny, exporter):
     recipe = tiny("language").replace(random_weights=True)
     with pytest.raises(InputError, match="no base to go back towards"):
         exporter(weights_in(recipe.model), "model", 0.5, recipe)
+
+
+@pytest.mark.slow
+def test_a_run_that_learned_and_drifted_is_scored_at_other_strengths(tiny, train_here, tmp_path, monkeypatch):
+    monkeypatch.setattr(strength_trials, "LITTLE_DRIFT", 0.001)  # A random model has little to forget.
+    (tmp_path / "data.csv").write_text("prompt,answer\n" + "".join(f"Is {number} whole?,y\n" for number in range(100)))
+    run = train_here(tiny("language").replace(data=tmp_path / "data.csv", steps=12, lr=3e-3, replay=0))
+    assert [row["strength"] for row in run.strengths] == [1, 0.75, 0.5]
+    assert run.strengths[0]["scores"] == {name: run.after[name] for name in ("exact", "drift")}
+    drifts = [row["scores"]["drift"] for row in run.strengths]
+    assert drifts[0] > drifts[1] > drifts[2] > 0
+    last = load_file(find_checkpoint(RunFolder(run.folder), "result").weights_file)
+    torch.testing.assert_close(weights_in(run.model), last, atol=0, rtol=0)
