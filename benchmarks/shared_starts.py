@@ -1,6 +1,6 @@
 """SmolLM2-135M at nbmem's defaults but `replay=0`, beside TRL's SFTTrainer, in examples a second.
 
-python -m benchmarks.shared_starts [e2e] [system] [--steps 6]
+python -m benchmarks.shared_starts [e2e] [system] [--steps 6] [--ways 4]
 
 `e2e` is E2E as it is, for which the model's template writes its own short system prompt. `system` gives every row one
 of 200 tokens. TRL runs in fp32 without gradient checkpointing, in each of the ways in `WAYS`. In each row of the table
@@ -60,13 +60,13 @@ def examples_per_s(result: dict, recipe: nbmem.Recipe) -> float:
     return recipe.batch_size * len(steps_s) / (sum(steps_s) / 2)  # Each side had the machine for half of that time.
 
 
-def rows(name: str, steps: int, folder: Path) -> Iterator[list[str]]:
+def rows(name: str, steps: int, ways: int, folder: Path) -> Iterator[list[str]]:
     data = with_system_prompt(folder) if name == "system" else harness.shared("data/text/e2e/train.csv")
     held_out = folder / "held.csv"  # Validation is not timed, so it is kept short.
     held_out.write_text("mr,ref\nname[Aromi],Aromi is a restaurant.\n")
     asked = nbmem.Recipe(MODEL, data=data, validation_data=held_out, replay=0, steps=steps, sample_share=0)
     decided = nbmem.estimate(asked, hardware="here").recipe
-    for way, (arguments, environment) in WAYS.items():
+    for way, (arguments, environment) in list(WAYS.items())[:ways]:
         trl = partial(harness.train_with_peer, "stock_sft", decided, folder, folder / "trl", *arguments)
         with mock.patch.dict(os.environ, environment):
             theirs, ours = in_turns(trl, partial(harness.train, asked))
@@ -80,7 +80,10 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=["e2e", "system"])
     parser.add_argument("--steps", type=int, default=6)
+    parser.add_argument("--ways", type=int, default=len(WAYS), help="How many of the ways to run, from the first.")
     given = parser.parse_args()
     columns = "data", "TRL with", "TRL", "nbmem", "times as fast", "losses differ by at most"
     with tempfile.TemporaryDirectory() as name:
-        harness.print_table(columns, (row for one in given.names for row in rows(one, given.steps, Path(name))))
+        harness.print_table(
+            columns, (row for one in given.names for row in rows(one, given.steps, given.ways, Path(name)))
+        )

@@ -53,6 +53,22 @@ def fuse_layers(model: nn.Module, dtype: torch.dtype, device: Device, notices: l
     library_layers.route(model, ops, undo)
 
 
+def typical_problems(device: Device) -> list[str]:
+    """Try the kernels that a typical language model needs in fp16, and return the notices of those that fail."""
+    notices: list[str] = []
+    ops = FusedOps(device, notices)
+    draw = _Draw(device)
+    heads = draw(1, 2, 1, 128, dtype=torch.float16)
+    rows = heads.view(2, -1)
+    bounds = draw.integers([0, 1, 2], torch.int32)
+    ops.rms_norm(rows, rows[0], 1e-6)
+    ops.rotate(heads, rows[None], rows[None], interleaved=False)
+    ops.gate(rows, rows, "silu")
+    ops.score_logits(rows, draw.integers([[0], [1]]), draw(2, 1))
+    ops.attend_packed(heads, heads, heads, Sequences([1, 1], [1, 1], bounds, bounds, None), Scoring())
+    return notices
+
+
 class _Draw:
     """Makes a trial's inputs on the device, from a generator of its own."""
 

@@ -29,7 +29,7 @@ from nbmem.models.family import Family, load_family, write_tiny
 from nbmem.models.model import Tensors
 from nbmem.recipe import Recipe, examples_per_rank
 from nbmem.run_plan import Plan
-from nbmem.techniques import fused
+from nbmem.techniques import fused, fused_layers
 from nbmem.techniques.fused_check import fused_problem
 from nbmem.techniques.grouped_attention import RepeatGroupedHeads
 from nbmem.techniques.optimizers import BETAS
@@ -43,6 +43,7 @@ FORECAST_TOLERANCE = 0.03
 EVERYTHING_BYTES = 2**50  # As a plan's size: all that there is.
 ATTENTION_CHECK = "attention kernel"
 FUSED_CHECK = "fused update"
+LAYERS_CHECK = "fused layers"
 
 
 class Tolerance(NamedTuple):
@@ -111,6 +112,8 @@ def examine(hardware: Hardware, check: str | None, folder: Path) -> dict[str, An
         return _verdict(_attention_faults(hardware))
     if check == FUSED_CHECK:
         return _verdict(_fused_update_faults(hardware))
+    if check == LAYERS_CHECK:
+        return _verdict(fused_layers.typical_problems(Device(hardware)))
     size = LARGE if hardware.is_fast_gpu else SMALL
     return _check_technique(_write_model(folder, size), hardware, CHECKS[check])
 
@@ -120,6 +123,8 @@ def checks_for(hardware: Hardware) -> list[str]:
     names = [ATTENTION_CHECK]
     if hardware.has_triton:
         names.append(FUSED_CHECK)
+    if hardware.is_gpu:
+        names.append(LAYERS_CHECK)
     return names + [name for name in CHECKS if hardware.has_bf16 or "bf16" not in name]
 
 

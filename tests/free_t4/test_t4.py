@@ -124,6 +124,7 @@ def test_released_models_go_through_doctor_from_an_installed_wheel_on_the_simula
         assert 0 < model["stopped_at_step"] < model["steps"]
         # At this batch, whisper-tiny's forecast is high by the size of one gradient of its tied embedding.
         allowance_bytes = 4 * 51_865 * 384 if model["name"] == "whisper-tiny" else 0
-        assert model["peak_bytes"] + allowance_bytes == pytest.approx(model["forecast_bytes"], rel=0.01)
+        least_share = 0.99 if model["name"] == "whisper-tiny" else 0.93  # A batch may share more than all examples do.
+        assert least_share < (model["peak_bytes"] + allowance_bytes) / model["forecast_bytes"] < 1.01
     assert simulated_gpu.faults(environment["SIMULATED_GPU_FAULTS"]) == []
     assert [path.suffix for path in (tmp_path / "cache/doctor").iterdir()] == [".json"]

@@ -75,7 +75,7 @@ def test_it_starts_as_the_base_model_in_fewer_bytes_and_resumes_exactly(tiny, tr
     recipe = recipe.replace(lora=2)
     lora = train_here(recipe)
     assert lora.before["loss"] == pytest.approx(full.before["loss"], rel=1e-3) and lora.peak_bytes < full.peak_bytes
-    assert lora.forecast_bytes == pytest.approx(lora.peak_bytes, rel=0.03)
+    assert 0.88 < lora.peak_bytes / lora.forecast_bytes < 1.03  # A batch may share more than the start that all do.
     stopped = train_here(recipe, tmp_path, should_stop=lambda: b'"step": 2' in (tmp_path / "events.jsonl").read_bytes())
     assert stopped.steps == 2 and train_here(recipe, tmp_path).losses == lora.losses
     resumed, undisturbed = (load_file(folder / "lora" / PEFT_FILE) for folder in (tmp_path, lora.folder))

@@ -143,6 +143,16 @@ def test_a_kernel_that_fails_its_trial_is_left_out_with_one_notice(monkeypatch):
 
 
 @pytest.mark.gpu
+def test_doctor_names_the_layer_whose_kernel_is_wrong(monkeypatch):
+    device = Device(hardware.find("here"))
+    assert fused_layers.typical_problems(device) == []
+    monkeypatch.setattr("nbmem.techniques.fused_ops.with_heads", lambda tensor, _: tensor.flip(1))
+    if not device.hardware.has_bf16:  # Flash attention repeats no heads.
+        (problem,) = fused_layers.typical_problems(device)
+        assert "fused attention does not work" in problem
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("precision", ["fp16-mixed", pytest.param("fp16-true", marks=pytest.mark.slow)])
 @pytest.mark.parametrize(
     "family", ["language", *(pytest.param(name, marks=pytest.mark.slow) for name in ("zimage", "wan", "flux", "klein"))]
