@@ -1,13 +1,11 @@
-"""Language models: SmolLM2 beside TRL, Qwen3-4B at full size, and llama.cpp.
+"""Language models: SmolLM2 beside TRL, and Qwen3-4B at full size.
 
-python -m benchmarks.language [quality|speed|full-size|gguf]
+python -m benchmarks.language [quality|speed|full-size]
 
-`quality` and `speed` need `pip install trl`. `gguf` needs llama.cpp's convert_hf_to_gguf.py and llama-completion on
-the PATH.
+`quality` and `speed` need `pip install trl`.
 """
 
 import csv
-import subprocess
 import sys
 import tempfile
 from functools import partial
@@ -99,18 +97,8 @@ def full_size(folder: Path) -> None:
     print(f"\nThe process took {result['host_peak_bytes'] / weights_bytes:.3f} of the weights. {result['losses']}")
 
 
-def gguf(folder: Path) -> None:
-    """Convert an export to GGUF, and print llama.cpp's answer beside nbmem's."""
-    run = nbmem.train(restaurants(lr=RATES[1], steps=10, **LEANEST), folder / "run")
-    prompt = "name[The Punter], eatType[pub], food[English], area[riverside]"
-    subprocess.run(["convert_hf_to_gguf.py", run.model, "--outfile", folder / "model.gguf"], check=True)
-    command = ["llama-completion", "-m", folder / "model.gguf", "--jinja", "--single-turn", "--temp", "0", "-p", prompt]
-    said = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=True).stdout
-    print(f"\nnbmem: {run.sample(prompt)[0].text}\nllama.cpp: {said}")
-
-
 if __name__ == "__main__":
-    benchmarks = {"quality": quality, "speed": speed, "full-size": full_size, "gguf": gguf}
+    benchmarks = {"quality": quality, "speed": speed, "full-size": full_size}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as folder:
             benchmarks[name](Path(folder))
