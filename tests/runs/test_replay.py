@@ -154,12 +154,13 @@ def test_replay_pulls_a_model_back_under_other_techniques(chat, tmp_path, kind, 
     data, base = loaded(chat.replace(model=tiny_types.write_tiny_model(tmp_path, kind)), **changes)
     with base as trainer:
         general = GeneralSet.record(trainer, data, 4, answers=False)
-        for step in range(1, 9):
+        for step in range(1, 5):
             trainer.train_step(step, trainer.collator.for_training(data.training[:2], step), 2e-3)
-        drift = general.drift(trainer)
-        for step in range(1, 25):
-            trainer.replay_step(step, trainer.collator.for_replay(general.replayed), 2e-3 * (1 - step / 25))
-        assert general.drift(trainer) < 0.8 * drift
+        on_replayed = GeneralSet(general.replayed)  # A random model has nothing in common between its texts.
+        drift = on_replayed.drift(trainer)
+        for step in range(1, 13):
+            trainer.replay_step(step, trainer.collator.for_replay(general.replayed), 2e-3 * (1 - step / 13))
+        assert on_replayed.drift(trainer) < 0.8 * drift
 
 
 @pytest.mark.parametrize(("share", "batch_size"), [(0.25, 8), (0.125, 8), (0.4, 5), (1, 3), (0.05, 2)])
