@@ -188,7 +188,7 @@ def whisper(folder: Path, seeds: Sequence[int], sides: Sequence[str], steps: int
             for side in (side for side in sides if not side.startswith("trl")):
                 general = folder / "general" if side == "default" else None
                 recipe = nbmem.Recipe("whisper-tiny", data=digits / "train", replay_data=general, sample_share=0)
-                run = nbmem.train(recipe.replace(seed=seed, steps=steps), folder / f"{side}-{seed}")
+                run = nbmem.train(recipe.replace(seed=seed, steps=steps, eval_every=steps), folder / f"{side}-{seed}")
                 yield ["with replay_data" if general else "without", seed, *rates(run.model)]
 
     harness.print_table(["whisper-tiny", "seed", "WER on digits", "WER on other sentences"], table_rows())
