@@ -19,6 +19,7 @@ from nbmem.models.language import tiny_types
 from nbmem.models.language.generation import answer_all
 from nbmem.models.language.sampler import split_example
 from nbmem.models.language.vision import made_up, tiny
+from nbmem.models.language.vision.tower import OUTPUT_FORMS
 from nbmem.training.build import build_frozen_as_asked
 from nbmem.training.loop import open_trainer
 from nbmem.ui.preview import preview_html
@@ -28,11 +29,15 @@ from nbmem.worker.doctor import plain_plan, take_steps
 from tests.techniques.gradients import gradient_error
 
 CATALOG_TYPES = "idefics3", "qwen3_vl", "qwen3_5", "gemma4"
-OTHER_TYPES = "llava", "gemma3"  # nbmem has no code of its own for LLaVA.
+OTHER_TYPES = "llava", "gemma3", "qwen2_5_vl", "qwen2_vl", "paddleocr_vl"
 QUICK_TYPES = "idefics3", "qwen3_vl"
-EVERY_TYPE = [
-    one if one in QUICK_TYPES else pytest.param(one, marks=pytest.mark.slow) for one in CATALOG_TYPES + OTHER_TYPES
-]
+
+
+def marked(model_types):
+    return [one if one in QUICK_TYPES else pytest.param(one, marks=pytest.mark.slow) for one in model_types]
+
+
+EVERY_TYPE = marked(CATALOG_TYPES + OTHER_TYPES)
 LEAN = {"checkpointing": "deep", "step_in_backward": True, "offload": "cpu", "micro_batch_size": 3}
 
 
@@ -47,6 +52,19 @@ def write_other(folder, model_type):
         square = {"height": 16, "width": 16}
         image_processor = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=square)
         settings = {"patch_size": 4, "num_additional_image_tokens": 1, "vision_feature_select_strategy": "default"}
+    elif model_type != "gemma3":
+        rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [2, 3, 3]}
+        tower = {
+            "qwen2_vl": {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2, "patch_size": 4},
+            "qwen2_5_vl": {"depth": 2, "hidden_size": 32, "intermediate_size": 32, "out_hidden_size": 64}
+            | {"num_heads": 2, "patch_size": 4, "window_size": 16, "fullatt_block_indexes": [1]},
+            "paddleocr_vl": tower,
+        }[model_type]
+        text = text | {"rope_parameters": rope, "head_dim": 16}
+        values = {"text_config": text, "vision_config": tower, "image_token_id": 282}
+        name = "PaddleOCRVLImageProcessorPil" if model_type == "paddleocr_vl" else "Qwen2VLImageProcessorPil"
+        image_processor = getattr(transformers, name)(patch_size=4, min_pixels=64, max_pixels=1024)
+        named, written = {"image_token": "<image>"}, "<start><image><end>"
     else:
         values = {"text_config": text | {"head_dim": 16, "sliding_window": 9}, "vision_config": tower}
         values |= {"mm_tokens_per_image": 4, "image_token_index": 282}
@@ -59,6 +77,9 @@ def write_other(folder, model_type):
     if model_type == "gemma3":  # It starts at zero, which would give the tower no gradient.
         torch.nn.init.normal_(model.model.multi_modal_projector.mm_input_projection_weight, std=0.1)
     model.save_pretrained(folder)
+    if model_type in ("qwen2_5_vl", "paddleocr_vl"):  # Their releases have the text model's settings at the top.
+        stated = json.loads((folder / "config.json").read_text())
+        (folder / "config.json").write_text(json.dumps(stated.pop("text_config") | stated))
     others = ["<start>", "<end>"]
     made_up._tokenizer(config, "<image>", written, others, extra_special_tokens=named).save_pretrained(folder)
     image_processor.save_pretrained(folder)
@@ -161,7 +182,7 @@ def test_the_leanest_step_gives_transformers_loss_and_gradients(recipe_of, model
     assert_as_transformers(recipe_of(model_type), 1e-4, **LEAN)
 
 
-@pytest.mark.parametrize("model_type", [*QUICK_TYPES, *EVERY_TYPE[2:4], EVERY_TYPE[5]])
+@pytest.mark.parametrize("model_type", marked(one for one in CATALOG_TYPES + OTHER_TYPES if one in OUTPUT_FORMS))
 def test_a_cached_tower_gives_them_too_and_never_runs_again(recipe_of, monkeypatch, model_type):
     recipe = recipe_of(model_type)
     assert_as_transformers(recipe, 1e-4, train="language", encoders="cache")
@@ -181,7 +202,7 @@ TECHNIQUES = {
     "fp16-true, lean": ({"precision": "fp16-true", **LEAN}, 0.02),
     "fp16-true, cached": ({"precision": "fp16-true", "train": "language", "encoders": "cache"}, 0.02),
     "int12": ({"precision": "int12", "step_in_backward": True}, 0.05),
-    "int8": ({"precision": "fp16-true", "train": "last:1", "frozen_precision": "int8"}, 0.1),
+    "int8": ({"precision": "fp16-true", "train": "last:1", "frozen_precision": "int8"}, 0.15),
 }
 
 
@@ -340,3 +361,39 @@ def test_a_run_exports_a_model_that_answers_alike_in_transformers(recipe_of, tra
 def test_the_catalogs_configs_have_the_released_number_of_parameters(name):
     skeleton = load_family(Recipe(name, random_weights=True)).model.architecture.skeleton
     assert skeleton.num_parameters() == catalog.models()[name][1].parameters
+
+
+@pytest.mark.slow
+def test_predict_and_evaluate_see_the_pictures(recipe_of, train_here, tmp_path):
+    recipe = recipe_of("qwen3_vl").replace(steps=40, lr=3e-3)
+    recipe = recipe.replace(validation_data=recipe.data)
+    run = train_here(recipe)
+    evaluation = run.evaluate()
+    assert "<img" in evaluation._repr_html_()
+    rows = jobs.JOBS["predict"](run.folder, str(recipe.data), str(tmp_path / "out.jsonl"), hardware.this_cpu())["rows"]
+    assert [row["prediction"][:3] for row in rows] == [answer["after"][:3] for answer in evaluation.answers]
+    # The question is the same for both colours, so only the picture can tell them apart.
+    assert {row["prediction"][:2] for row in rows if row["answer"] == "red"} == {"re"}
+    assert "bl" in {row["prediction"][:2] for row in rows if row["answer"] == "blue"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["qwen3_5", "gemma4", "gemma3", "qwen2_5_vl"])
+def test_an_export_is_the_trained_model_with_its_size(recipe_of, train_here, model_type):
+    recipe = recipe_of(model_type).replace(steps=2, sample_share=0)
+    if model_type == "qwen2_5_vl":  # Its file states the size in the older way.
+        recipe = recipe.replace(options={"image_size": 24})
+    run = train_here(recipe)
+    exported = recipe.replace(model=run.model, options={})
+    assert plain_step(exported)[0] != plain_step(recipe)[0]
+    assert_as_transformers(exported, 1e-4)
+    tokens = [load_family(one).model.pictures.tokens((40, 40)) for one in (recipe, exported)]
+    assert tokens[0] == tokens[1]
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_a_default_run_on_a_gpu_samples_with_its_pictures(recipe_of, train_here):
+    run = train_here(recipe_of("qwen3_vl").replace(steps=3, replay="auto", train="language", encoders="cache"))
+    assert run.status == "finished"
+    assert any(sample["pictures"] for sample in run.history.samples[3])

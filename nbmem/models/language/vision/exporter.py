@@ -15,14 +15,16 @@ class VisionExporter(LanguageExporter):
 
     def export_beside_adapter(self, folder: Path) -> None:
         super().export_beside_adapter(folder)
+        # A processor takes the template from a file of its own, and not from the tokenizer's config.
+        has_own = self._model.architecture.has_towers and self.source.local("chat_template.json")
+        if self._processor.reads_pictures or has_own:
+            (folder / "chat_template.jinja").write_text(self._processor.template.source, encoding="utf-8")
         if not self._processor.reads_pictures:
             return
         pictures = self._processor.pictures
         if pictures.is_made_up:
             pictures.processor.image_processor.save_pretrained(folder)
             (folder / "processor_config.json").write_text(json.dumps(pictures.parts.settings))
-        # A processor takes the template from a file of its own, and not from the tokenizer's config.
-        (folder / "chat_template.jinja").write_text(self._processor.template.source, encoding="utf-8")
         # The image processor's config is a file of its own in older releases, and a part of the processor's in newer.
         for name, part in (("preprocessor_config.json", None), ("processor_config.json", "image_processor")):
             file = folder / name

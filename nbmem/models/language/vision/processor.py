@@ -41,6 +41,8 @@ class VisionProcessor(TextProcessor):
 
     def setup(self, traits: DataTraits) -> None:
         super().setup(traits)
+        if self._model.architecture.has_towers:
+            self._source.fetch("chat_template.json")
         if self.reads_pictures:
             self.pictures.download()
 
@@ -51,12 +53,11 @@ class VisionProcessor(TextProcessor):
         return min(MAX_TOKENS_WITH_PICTURES, self.context_tokens or MAX_TOKENS_WITH_PICTURES)
 
     def _load_tokenizer(self) -> Any:
-        if not self.reads_pictures:
-            return super()._load_tokenizer()
-        if not self.tokenizer_folder():
+        if self.reads_pictures and not self.tokenizer_folder():
             return self.pictures.parts.tokenizer
         tokenizer = super()._load_tokenizer()  # Not the processor's own, which the thread that loads batches uses.
-        tokenizer.chat_template = loading.chat_template(self._source) or tokenizer.chat_template
+        if self._model.architecture.has_towers:
+            tokenizer.chat_template = loading.chat_template(self._source) or tokenizer.chat_template
         return tokenizer
 
     @functools.cached_property
@@ -89,7 +90,7 @@ class VisionProcessor(TextProcessor):
             yield {}
             return
         joined = rows.join_pictures([self.pictures.inputs(file) for file in files])
-        inputs = {name: tensor.to(trainer.device) for name, tensor in joined.items()}
+        inputs = rows.for_model({name: tensor.to(trainer.device) for name, tensor in joined.items()})
         inputs[PIXELS] = inputs[PIXELS].to(trainer.dtype)
         with self._model.showing(trainer, inputs):
             yield inputs | self.pictures.token_types(ids)

@@ -7,14 +7,35 @@ row holds each input of its pictures flattened, beside their shapes, and `joined
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from nbmem.models.model import Tensors
 
 VALUES, SHAPES = "picture values of ", "picture shapes of "
+
+
+class _Grid(Tensor):
+    """The sizes of pictures in patches. Qwen's models take their `prod`, a kernel that CUDA compiles at its first use.
+
+    That fails where two versions of CUDA are installed. So this one method runs on the host.
+    """
+
+    __torch_function__ = nn.Parameter.__torch_function__  # type: ignore[assignment]  # Results are plain tensors.
+
+    def prod(self, *args: Any, **kwargs: Any) -> Tensor:
+        return self.cpu().prod(*args, **kwargs).to(self.device)
+
+
+def for_model(inputs: Tensors) -> Tensors:
+    """Return the inputs of a batch's pictures as the model is to get them, once they are on its device."""
+    return {
+        name: one.as_subclass(_Grid) if name.endswith("grid_thw") and one.is_cuda else one
+        for name, one in inputs.items()
+    }
 
 
 def as_row(pictures: Sequence[Tensors], like: Tensors) -> Tensors:
@@ -50,7 +71,7 @@ def joined(batch: Tensors) -> Tensors:
                 tensors += [batch[key].new_ones((), dtype=torch.float16).expand(shape) for shape in shapes]
         if tensors:
             inputs[name] = _padded_and_joined(tensors)
-    return inputs
+    return for_model(inputs)
 
 
 def join_pictures(pictures: Sequence[Tensors]) -> Tensors:

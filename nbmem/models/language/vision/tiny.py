@@ -53,7 +53,11 @@ def write_tiny_model(folder: Path, model_type: str) -> Path:
     config = AutoConfig.for_model(model_type, **copy.deepcopy(CONFIGS[model_type]))
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+        model = AutoModelForImageTextToText.from_config(config)
+    for name, tensor in model.state_dict().items():
+        if model_type == "gemma4" and name.endswith("k_norm.weight"):
+            tensor.mul_(0.125)  # Gemma 4 does not scale its scores. At 1, a softmax would magnify every rounding.
+    model.save_pretrained(folder)
     parts = MADE_UP[model_type](config)
     parts.tokenizer.save_pretrained(folder)
     parts.image_processor.save_pretrained(folder)
