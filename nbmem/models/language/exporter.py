@@ -61,7 +61,9 @@ class LanguageExporter(Exporter):
         for name in architecture.config.sub_configs:
             if config.get(name):
                 config[name] = config[name] | dtypes
-        config["text_config"] = config.get("text_config", {}) | {"use_cache": True}
+        if "text_config" not in config:  # The text model's settings stand at the top, as in Qwen2.5-VL's.
+            return config | {"use_cache": True}
+        config["text_config"] = config["text_config"] | {"use_cache": True}
         return config
 
     def _dtype_to_load_in(self, weights: ExportedWeights) -> torch.dtype:

@@ -28,7 +28,7 @@ def _recognises(source: Source) -> bool:
     if config.get("model_type") in (None, "whisper"):
         return False
     classes = config.get("architectures")
-    has_towers = "text_config" in config and "vision_config" in config
+    has_towers = "vision_config" in config  # Qwen2.5-VL and PaddleOCR-VL have no `text_config` beside it.
     if not classes:
         return "vocab_size" in config or has_towers
     if has_towers and str(classes[0]).endswith("ForConditionalGeneration"):
