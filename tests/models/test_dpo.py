@@ -181,6 +181,7 @@ def test_settings_that_would_do_nothing_are_refused(recipe, tiny):
         trained_parts(recipe.replace(objective="sft", options={"beta": 0.5}))
     with pytest.raises(InputError, match="`objective=dpo` is for language models"):
         load_family(nbmem.Recipe("whisper-tiny", objective="dpo"))
+    assert load_family(nbmem.Recipe("sd-1.5", objective="sft"))
 
 
 def test_the_default_learning_rate_is_a_tenth(recipe, forecast_here):
