@@ -82,8 +82,9 @@ class Edit(Picture):
     def of(cls, after: Picture, controls: list[Picture]) -> "Edit":
         """Return the edit that makes `after` from these pictures."""
         fields = {name: value for name, value in after.to_dict().items() if name != "kind"}
-        files = tuple(control.file for control in controls)
-        return cls(**fields | {"controls": files, "control_sizes": tuple(control.size for control in controls)})
+        fields["controls"] = tuple(control.file for control in controls)
+        fields["control_sizes"] = tuple(control.size for control in controls)
+        return cls(**fields)
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
