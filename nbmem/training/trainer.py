@@ -216,8 +216,11 @@ class Trainer(ExitStack):
         return self.on_device(self.collator.for_validation(examples))
 
     @contextlib.contextmanager
-    def load_network(self, network: NetworkSpec) -> Iterator[nn.Module]:
-        """Hold another network, such as a VAE's decoder, on the device for as long as the context lasts."""
+    def load_network(self, network: NetworkSpec | str) -> Iterator[nn.Module]:
+        """Hold another network, such as a VAE's decoder, on the device for as long as the context lasts.
+
+        A name stands for that part of the trained network, with the base's weights: one that is otherwise not loaded.
+        """
         self.engine.store.settle()
         with frozen_network(self.family, network, self.recipe, self._device) as (module, engine), engine.forward_pass():
             yield module
