@@ -211,9 +211,9 @@ def _open_cache(base: Trainer) -> EncoderCache | None:
     identity = sorted(pin.commits.items()), sorted(local_files.items())
     if not any(identity):
         return None
-    numerics = recipe.precision, recipe.frozen_precision, recipe.fp32_layers
+    numerics: list[object] = [recipe.precision, recipe.frozen_precision, recipe.fp32_layers]
     if recipe.frozen_precision != "auto" or recipe.precision == "int12":  # These change only some of the layers.
-        numerics += recipe.train, recipe.lora
+        numerics += [recipe.train, recipe.lora]
     try:
         return EncoderCache(("general", RECORDING_VERSION, identity, numerics, replay.settings()), replay.reads)
     except (OSError, InputError):
