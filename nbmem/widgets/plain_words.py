@@ -15,7 +15,7 @@ SUBJECTS = {
 }
 
 HELP = {
-    "data": "Upload your files, choose them, or type their path or the name of a Hugging Face dataset.",
+    "data": "The examples to learn from. Upload or choose them, or type their path or a Hugging Face dataset's name.",
     "model": "It has been trained already, and goes on to learn from your data. Larger ones learn better, but slower.",
     "train": "Training only a part of the model takes less memory and time, and may learn less.",
     "precision": "How many bits each number takes: fewer need less memory.",

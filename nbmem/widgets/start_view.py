@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from nbmem import hardware
 from nbmem.api import checks, launch
 from nbmem.errors import InputError
 from nbmem.files import printable
@@ -19,6 +20,7 @@ from nbmem.widgets.form import Form
 from nbmem.widgets.run_folders import folder_for, holds, is_done, state_of, training_here
 
 ON_COLAB = "To train, run the next cell. Its stop button writes a checkpoint, and running it again resumes."
+ON_CPU = "With no GPU here, it trains on the CPU, which is far slower than a T4."
 SHOW = "Show the result"
 WATCH = "Watch"
 
@@ -43,6 +45,7 @@ class StartView:
         self._form = form
         self._show_run = show_run
         self._check = check
+        self._on_machine = "" if hardware.find("here").is_gpu else ON_CPU
         self._out = named(Text(continuous_update=False, layout={"flex": "1 1 120px"}), "out")
         self._out.observe(lambda _: changed(), "value")
         self._button = button("Start", self._press, button_style="primary")
@@ -95,7 +98,7 @@ class StartView:
         if busy:
             return _Intent("Start", quiet(f"{nearby(busy)} is training. Stop it, or wait for it."), is_possible=False)
         if not (state and state.saved_step):
-            return _Intent("Start", quiet(f"A new run, which is kept in {name}."))
+            return _Intent("Start", quiet(f"A new run, which is kept in {name}. {self._on_machine}"))
         conflict = "" if holds(folder, recipe) else _conflict(recipe, folder, state.recipe)
         if conflict:
             advice = f"{name} holds another run, {conflict}. Empty “Run folder”, or name another folder there."
