@@ -124,7 +124,7 @@ class OneAtATime:
 
     def do(self, job: Callable[[], None], message: HTML) -> None:
         """Have the job done. `message` shows its error, or that another job is in the way."""
-        if not self._busy.acquire(blocking=False):
+        if not self._busy.acquire(timeout=0.1):  # A job may have drawn its result, and be about to end.
             if message is not self._busy_at:  # Otherwise this is a double click.
                 message.value = note("The model is busy with something else. Press again when that has ended.")
             return

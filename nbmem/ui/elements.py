@@ -93,7 +93,7 @@ def table(rows_html: Sequence[Sequence[str]], scrolls: bool = False) -> str:
     if not rows_html:
         return ""
     rows = ("".join(f'<td align="left">{cell}</td>' for cell in row) for row in rows_html)
-    html = f"<table><tbody>{''.join(f'<tr>{row}</tr>' for row in rows)}</tbody></table>"
+    html = f"<table cellpadding=4><tbody>{''.join(f'<tr>{row}</tr>' for row in rows)}</tbody></table>"
     return div("scrolls", html) if scrolls else html
 
 

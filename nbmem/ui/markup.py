@@ -148,7 +148,7 @@ def _input_html(asked: str, files: Sequence[str] = ()) -> str:
 
 
 def _text_html(text: str) -> str:
-    return div("said", plain(shortened(text)))
+    return div("said", plain(shortened(text))) if text.strip() else quiet("(nothing)")
 
 
 def _sample_html(sample: Sample) -> str:

@@ -38,7 +38,7 @@ def summary_html(run: RunRecord, in_panel: bool = False) -> str:
         _forgetting_html(run.forgetting),
         _strengths_html(run.strengths),
         _files_html(run),
-        *(note(worded(notice)) for notice in history.notices),
+        _notices_html([worded(notice) for notice in history.notices]),
         backup_html(history),
     ]
     if history.steps:
@@ -77,8 +77,10 @@ def _warnings_html(run: RunRecord, worded: Callable[[object], str]) -> list[str]
 
 def scores_html(run: RunRecord) -> str:
     """Return the metrics of the base beside those of the result, or of the latest validation so far."""
-    if run.before and run.after:
-        return metrics_table({BASE: run.before, RESULT: run.after})
+    before, after, judgement = run.before, run.after, run.judgement
+    if before and after and judgement:
+        verdicts_metric_first = sorted(before.items(), key=lambda score: score[0] != judgement.metric)
+        return metrics_table({BASE: dict(verdicts_metric_first), RESULT: after})
     history = run.history
     steps = _first_and_last(history.scores, history)
     if not steps:
@@ -145,6 +147,10 @@ def _files_html(run: RunRecord) -> str:
         kind = "adapter" if run.recipe.lora else "delta"
         sentences.append(f"The {kind} is in {nearby(run.result)}.")
     return note(" ".join(sentences)) if sentences else ""
+
+
+def _notices_html(notices: Sequence[str]) -> str:
+    return "".join(f"<div>{quiet(notice)}</div>" for notice in notices)
 
 
 def backup_html(history: History) -> str:

@@ -35,7 +35,7 @@ class _Reading(NamedTuple):
     html: str
     name: str  # A fresh id for each reading, so that the forecaster knows when to reread. Empty if reading failed.
     error: InputError | None
-    count: int = 0  # Of the examples, with their repeats.
+    example_count: int = 0  # With their repeats.
 
 
 class DataView:
@@ -76,7 +76,7 @@ class DataView:
 
     def count(self, recipe: Recipe) -> int:
         """Return how many examples the data has, or 0 if it cannot be used."""
-        return self._read(recipe).count
+        return self._read(recipe).example_count
 
     def _draw(self, recipe: Recipe, family: FamilySpec, request: _Request) -> None:
         """Show the raw data, and then for text its tokens, which is slower. Stop if the form changes meanwhile."""

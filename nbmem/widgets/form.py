@@ -50,7 +50,9 @@ class Form:
         self._subject_help = HTML()
         self.method = named(ToggleButtons(options=[("Full fine-tuning", False), ("LoRA", True)]), "method")
         self.method.observe(lambda _: self._choose_method(), "value")
-        self.force = Checkbox(description="Start anyway, despite a warning", tooltip=_FORCE_HELP, indent=False, layout={"width": "auto"})
+        self.force = Checkbox(
+            description="Start anyway, despite a warning", tooltip=_FORCE_HELP, indent=False, layout={"width": "auto"}
+        )
         self.force.observe(lambda _: changed(), "value")
         self.fill(recipe)
 

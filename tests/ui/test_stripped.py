@@ -18,7 +18,7 @@ from nbmem.ui.summary import summary_html
 lab = pytest.importorskip("tests.ui.lab", reason="needs playwright")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not lab.CHROMIUM, reason="needs Chromium")]
 
-KEPT_ATTRIBUTES = {"src", "alt", "width", "height", "align", "href", "controls"}
+KEPT_ATTRIBUTES = {"src", "alt", "width", "height", "align", "cellpadding", "href", "controls"}
 SIZES = "all => all.map(one => [one.naturalWidth ? one.clientWidth : 0, one.clientHeight])"
 CELLS_OF_FIRST_ROWS = "all => all.map(table => [...table.rows[0].cells].map(cell => cell.offsetLeft))"
 
