@@ -19,7 +19,10 @@ from nbmem.verdict import Judgement, judge, main_metric, without_evidence, witho
 
 Event = dict[str, Any]
 
-OVERFIT_RATIO = 1.03  # The validation loss counts as rising once it is this many times its minimum.
+# A rise in the validation loss matters only if it is over both of these shares: of the loss before it, and of the base
+# model's. A model that has learned its task has a loss near 0, which may double and mean nothing.
+LEAST_RISE = 0.03
+LEAST_RISE_OF_BASE = 0.01
 STEPS_FOR_SPEED = 50  # How many of the latest steps `seconds_per_step` is the median of.
 _STEP_LINE = b'{"kind": "step"'
 
@@ -193,9 +196,14 @@ class History:
         return without_evidence(metric_named(name), before.get(name), after.get(name), self.scored_examples.get(0))
 
     def is_worse(self, later_step: int, than_step: int) -> bool:
-        """Return whether the validation loss can tell that the later step's weights are worse than the other's."""
+        """Return whether the validation loss has risen between the steps: by more than chance, and enough to matter."""
         judgement = self.compare(than_step, later_step, "loss")
-        return judgement is not None and judgement.outcome == "worse"
+        if judgement is None or judgement.outcome != "worse":
+            return False
+        if judgement.before is None or judgement.after is None:
+            return True
+        least_rise = max(LEAST_RISE * judgement.before, LEAST_RISE_OF_BASE * (self.base_loss or 0))
+        return judgement.after - judgement.before > least_rise
 
     @property
     def has_passed_its_best(self) -> bool:
@@ -211,8 +219,7 @@ class History:
             return None
         best = min(losses, key=losses.__getitem__)
         last = max(losses)
-        has_risen = losses[last] > OVERFIT_RATIO * losses[best] and self.is_worse(last, best)
-        if not (has_risen and self._training_loss_fell(best, last)):
+        if not (self.is_worse(last, best) and self._training_loss_fell(best, last)):
             return None
         sentences = [
             f"The model is overfitting: its validation loss was {losses[best]:.4g} at step {best:,} and is "

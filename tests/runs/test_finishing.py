@@ -84,6 +84,7 @@ def test_only_a_clear_rise_beside_a_falling_training_loss_is_called_overfitting(
     falling, rising = [3, 2, 1, 1], [3, 1, 1.5, 2]
     assert "was 1 at step 1 and is 2 at step 3" in warning(falling, rising)
     assert not warning([1, 2, 3, 3], rising) and not warning(falling, [3, 1, 1.01, 1.02])
+    assert not warning(falling, [3, 0.0004, 0.0005, 0.0008])
     assert not warning(falling, rising, examples=3) and not warning(falling, rising, last_noise=1.9)
 
 
