@@ -220,7 +220,9 @@ def _roles_by_elimination(table: Table, known: Mapping[str, str]) -> dict[str, s
     if len(missing) == len(others) == 1 and _spell(others[0]) not in _KNOWN_NAMES - set(names(DOCUMENTS)):
         return found | {others[0]: missing[0]}
     candidates = [*found, *others]
-    if len(candidates) == 1 and candidates[0] not in known:
+    # A `category` may only describe a text, but beside a lone one it may as well be what the model is to answer.
+    has_classes = any(_spell(column.name) in names(LABELS) and column.varies for column in free)
+    if len(candidates) == 1 and candidates[0] not in known and not has_classes:
         holds_texts = not any(isinstance(value, list | dict) for value in table.columns[candidates[0]].values)
         return {candidates[0]: "text"} if holds_texts else {}
     return {}
