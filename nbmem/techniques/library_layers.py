@@ -83,7 +83,7 @@ def _settings_of(module: nn.Module) -> Hashable:
 def _route_norm(norm: Any, ops: LayerOps, undo: ExitStack) -> None:
     epsilon = getattr(norm, "variance_epsilon", None) or getattr(norm, "eps", None)
     weight = getattr(norm, "weight", None)
-    has_only_a_vector = all(one is weight and one.ndim == 1 for one in norm.parameters())
+    has_only_a_vector = all(name == "weight" and one.ndim == 1 for name, one in norm.named_parameters())
     if not isinstance(epsilon, float) or not has_only_a_vector:
         return
     width = PROBE_WIDTH if weight is None else len(weight)

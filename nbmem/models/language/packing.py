@@ -82,9 +82,10 @@ def plan_packing(rows: Sequence[np.ndarray], device: torch.device) -> Packing | 
     packed_tokens = 0
     # Big-endian bytes sort as the lists of ids would.
     order = sorted(range(len(rows)), key=lambda index: rows[index].astype(">u4").tobytes())
-    for before, index in itertools.pairwise([None, *order]):
+    for turn, index in enumerate(order):
         length = len(rows[index])
-        shared = 0 if before is None else common_start(rows[before], rows[index])
+        before = order[turn - 1]
+        shared = common_start(rows[before], rows[index]) if turn else 0
         if shared < LEAST_SHARED * length:
             shared = 0
         if shared:
