@@ -84,6 +84,10 @@ class Task(ABC, Generic[E]):
     def expect(self, examples: Sequence[E]) -> None:
         """Look at the training examples before a forecast first asks for the network. It must download nothing."""
 
+    def is_configured_for(self, recipe: Recipe) -> bool:
+        """Return whether `configure` would change nothing, so that a forecast may keep this task's dry runs."""
+        return True
+
     def setup(self, examples: Sequence[E]) -> None:
         """Download the small files, such as a tokenizer, and derive what depends on the training examples."""
 
