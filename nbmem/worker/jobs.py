@@ -76,7 +76,7 @@ def forecast(recipe: Recipe, hardware: Hardware, listing: str = "", asker: Asker
         [recipe.model, recipe.random_weights, recipe.objective, recipe.options, hardware.title], default=str
     )
     tracer = _tracers.pop(key, None)
-    if tracer is None or tracer.data != data:
+    if tracer is None or tracer.data != data or not tracer.family.task.is_configured_for(recipe):
         family = load_family(recipe)
         if recipe.random_weights and data.training:
             family.task.setup(data.training)  # From scratch, the model's shape may follow from the data.
