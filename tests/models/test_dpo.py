@@ -16,6 +16,7 @@ from nbmem import InputError, hardware
 from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
+from nbmem.runs.folder import RunFolder
 from nbmem.training import references
 from nbmem.training.loop import open_trainer
 from nbmem.worker.doctor import plain_plan
@@ -101,6 +102,7 @@ def test_loss_and_gradients_are_those_of_plain_pytorch_with_a_second_model(recip
     torch.testing.assert_close(gradients, plain_gradients, rtol=1e-3, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_the_reference_is_the_base_as_it_is_quantized(recipe):
     two_steps(recipe, lora=4)  # Its cache must not serve the next.
     _, (first, second), _, _ = two_steps(recipe, lora=4, frozen_precision="nf4")
@@ -119,7 +121,7 @@ def losses_of(run):
 
 def test_a_run_learns_the_order_and_resumes_exactly_without_its_cache(recipe, train_here, tmp_path, scored_pairs):
     whole = train_here(recipe)
-    assert whole.before == pytest.approx({"loss": LN_2, "preferred": 0.5}, abs=1e-5)
+    assert (whole.before["loss"], whole.before["preferred"]) == pytest.approx((LN_2, 0.5), abs=1e-5)
     assert whole.after["preferred"] == 1 and losses_of(whole)[0] == pytest.approx(LN_2, abs=1e-5)
     assert len(scored_pairs) == len({pair.digest for pair in scored_pairs}) > 0
 
@@ -132,6 +134,27 @@ def test_a_run_learns_the_order_and_resumes_exactly_without_its_cache(recipe, tr
     assert not scored_pairs  # The first start found them in the cache, and the second in its folder.
     assert losses_of(resumed) == losses_of(whole)
     torch.testing.assert_close(*(load_file(run.folder / "model/model.safetensors") for run in (whole, resumed)))
+
+
+@pytest.mark.slow
+def test_a_backup_takes_the_reference_to_another_machine(recipe, tmp_path):
+    recipe = recipe.replace(backup=tmp_path / "drive", steps=2)
+    first = nbmem.train(recipe, tmp_path / "run")
+    scores = load_file(RunFolder(first.folder).reference)
+    for gone in ("run", "cache"):
+        shutil.rmtree(tmp_path / gone)
+    longer = nbmem.train(recipe.replace(steps=4), tmp_path / "run")
+    now = load_file(RunFolder(longer.folder).reference)
+    assert longer.steps == 4 and len(now["keys"]) > len(scores["keys"])
+    assert torch.equal(now["values"][: len(scores["keys"])], scores["values"])
+    assert longer.after["loss"] < 0.9 * LN_2
+
+
+@pytest.mark.slow
+def test_replay_can_be_asked_for_beside_it(recipe, train_here, tmp_path):
+    (tmp_path / "general.txt").write_text("The ferry leaves at nine, and is back by noon. " * 40)
+    run = train_here(recipe.replace(replay=0.25, replay_data=tmp_path / "general.txt"))
+    assert losses_of(run)[0] == pytest.approx(LN_2, abs=1e-3) and run.after["preferred"] == 1 and "drift" in run.after
 
 
 def test_pairs_that_a_checkpoint_has_not_met_are_scored_by_the_base(recipe, tmp_path):

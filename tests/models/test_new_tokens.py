@@ -25,7 +25,7 @@ def recipe(tiny, tmp_path):
     return tiny("language").replace(data=tmp_path / "moods.json", steps=2, replay=0, sample_share=0, options=options)
 
 
-@pytest.mark.parametrize("lora", [None, 2])
+@pytest.mark.parametrize("lora", [None, pytest.param(2, marks=pytest.mark.slow)])
 def test_the_export_has_the_tokens_and_their_trained_rows(recipe, train_here, lora):
     run = train_here(recipe.replace(lora=lora))
     folder = run.folder / ("lora" if lora else "model")
@@ -46,7 +46,9 @@ def test_the_export_has_the_tokens_and_their_trained_rows(recipe, train_here, lo
     assert 0 < (model.get_input_embeddings().weight[ids[1]] - start).abs().max() < 3 * recipe.lr
 
 
-@pytest.mark.parametrize(("kind", "count"), [("llama", 3), ("gemma4", 40), ("qwen3_5", 40)])
+@pytest.mark.parametrize(
+    ("kind", "count"), [("llama", 3), ("gemma4", 40), pytest.param("qwen3_5", 40, marks=pytest.mark.slow)]
+)
 def test_spare_rows_are_used_and_every_table_grows_past_them(recipe, tmp_path, kind, count):
     write_tiny_model(tmp_path / "base", kind)
     tokens = [f"<{n}>" for n in range(count - 1)] + ["<glad>"]
