@@ -113,9 +113,10 @@ SPEC = FamilySpec(
             traits=_CHANGES_THE_CLIPS | Trait.COMMON,
         ),
         "pack": Setting(
-            False,
-            "Short examples share one window or sequence, in place of padding.",
+            "auto",
+            "Short examples share one window or sequence, in place of padding. auto is on where that pays.",
             parse.boolean,
+            ("auto",),
             traits=Trait.FROZEN | Trait.COMMON,
         ),
         "keep_silent": Setting(
