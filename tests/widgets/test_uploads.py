@@ -50,6 +50,14 @@ def test_a_mended_file_replaces_its_namesake_and_either_of_two_can_go(open_for_t
     assert files_here() == ["uploads/1/mine.md"] and panel.recipe.data is None and not screen.text("uploads")
 
 
+def test_a_table_of_classes_with_an_unknown_name_is_asked_about(open_for_text):
+    panel, screen = open_for_text()
+    rows = [f"My order {row} is late,{('billing', 'shipping')[row % 2]}" for row in range(30)]
+    screen.upload({"tickets.csv": "\n".join(["Message,Category", *rows]).encode()})
+    screen.press("Choose")
+    assert panel.recipe.columns == "Message=prompt" and "Category as answer" in screen.text("data")
+
+
 def test_a_folder_keeps_its_layout_and_its_table_can_be_replaced_alone(open_for_text):
     _, screen = open_for_text()
     screen.upload({"mine/qa.csv": table(20), "mine/.DS_Store": b"clutter"})
