@@ -154,8 +154,10 @@ def test_replay_pulls_a_model_back_under_other_techniques(chat, tmp_path, kind, 
     data, base = loaded(chat.replace(model=tiny_types.write_tiny_model(tmp_path, kind)), **changes)
     with base as trainer:
         general = GeneralSet.record(trainer, data, 4, answers=False)
-        for step in range(1, 5):
-            trainer.train_step(step, trainer.collator.for_training(data.training[:2], step), 2e-3)
+        torch.manual_seed(0)
+        for weight in trainer.engine.trained().values():  # Steps on a task would also leave their momentum.
+            value = trainer.engine.get(weight)
+            trainer.engine.overwrite(weight, value + 0.03 * torch.randn_like(value))
         on_replayed = GeneralSet(general.replayed)  # A random model has nothing in common between its texts.
         drift = on_replayed.drift(trainer)
         for step in range(1, 13):
