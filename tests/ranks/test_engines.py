@@ -19,6 +19,7 @@ from nbmem.runs.history import History
 from nbmem.units import total_bytes
 from nbmem.worker.doctor import plain_plan
 from tests.models.language_types import lifelike_model, save
+from tests.models.test_dpo import write_pairs
 from tests.ranks import each_rank
 
 LEAN = {"step_in_backward": True, "checkpointing": "deep", "optimizer": "adafactor"}
@@ -183,3 +184,11 @@ def test_a_rank_without_pictures_keeps_in_step(on_ranks, tmp_path):
 
     recipe = write_tiny(tmp_path, "qwen3_vl").replace(batch_size=8)
     compare(on_ranks, [(recipe, {"micro_batch_size": 1, "step_in_backward": True}), (recipe, {"engine": "fsdp"})])
+
+
+@pytest.mark.slow
+def test_dpo_on_two_ranks(tiny, on_ranks, tmp_path, monkeypatch):
+    monkeypatch.setenv("NBMEM_CACHE", str(tmp_path / "cache"))
+    recipe = tiny("language").replace(data=write_pairs(tmp_path / "pairs.json"), batch_size=3, sample_share=0)
+    # Each has a reference of its own, so that the ranks compute both.
+    compare(on_ranks, [(recipe, {"engine": "ddp"}), (recipe, {"engine": "fsdp", "train": "last:2"})])
