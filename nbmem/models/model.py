@@ -97,8 +97,11 @@ class LoadedModel(Protocol):
     def batch(self, examples: Sequence[Example]) -> Tensors:
         """Return these examples as a batch on the device, encoded, and with the same noise at every call."""
 
-    def load_network(self, network: NetworkSpec) -> AbstractContextManager[nn.Module]:
-        """Hold another network, such as a VAE's decoder, on the device for as long as the context lasts."""
+    def load_network(self, network: NetworkSpec | str) -> AbstractContextManager[nn.Module]:
+        """Hold another network, such as a VAE's decoder, on the device for as long as the context lasts.
+
+        A name stands for that part of the trained network, with the base's weights: one that is otherwise not loaded.
+        """
 
 
 def find_blocks(model: nn.Module) -> list[nn.Module]:
