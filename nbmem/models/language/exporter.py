@@ -54,7 +54,8 @@ class LanguageExporter(Exporter):
         architecture = self._model.architecture
         dtype = str(self._dtype_to_load_in(weights)).removeprefix("torch.")
         dtypes = {"dtype": dtype, "torch_dtype": dtype}
-        config = architecture.stated | dtypes | {"architectures": [architecture.model_class.__name__]}
+        config: dict[str, Any] = architecture.stated | dtypes
+        config["architectures"] = [architecture.model_class.__name__]
         config.pop("auto_map", None)
         if not architecture.has_towers:
             return config | {"use_cache": True}
