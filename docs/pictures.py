@@ -25,16 +25,16 @@ with tempfile.TemporaryDirectory() as folder:
         cell = notebook.run_cell("panel")
         notebook.part("hardware").locator("select").select_option(label="a free Colab T4")
         expect(notebook.part("verdict")).to_contain_text("It fits a free Colab T4")
-        expect(notebook.part("verdict")).to_contain_text("Whisper pads")  # The advice comes last.
+        expect(notebook.part("costs")).to_contain_text(re.compile(r"LoRA\d"))
         save(cell.locator(".nbmem.widget-box"), "panel.png")
 
         notebook.choose("model", "whisper-tiny")
-        notebook.choose("train", "only its decoder")
-        for name, value in {"steps": 40, "batch_size": 4, "lr": 1e-4}.items():
+        notebook.choose("pack", "true")
+        for name, value in {"steps": 30, "batch_size": 1, "lr": 5e-5}.items():
             notebook.type(name, value)
-        expect(notebook.code()).to_contain_text("lr=0.0001")
+        expect(notebook.code()).to_contain_text("lr=5e-05")
         notebook.press("Start")
-        expect(notebook.part("progress")).to_contain_text(re.compile(r"step [34]\d of"))
+        expect(notebook.part("progress")).to_contain_text(re.compile(r"step [23]\d of"))
         hiding = notebook.page.add_style_tag(content=".widget-html.nbmem-outputs { display: none }")
         save(notebook.part("on-screen"), "live.png")
         hiding.evaluate("one => one.remove()")
