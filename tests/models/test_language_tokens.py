@@ -337,7 +337,8 @@ def test_a_text_in_pieces_has_the_tokens_of_the_whole(monkeypatch, kind):
 def test_the_released_tokenizer_gives_transformers_own_ids(shared):
     recipe = Recipe("smollm2-135m", data=shared / "data/text/e2e/test.csv")
     family = load_family(recipe)
-    sequences = Dataset.read(recipe).preprocessed(family).training
+    data = Dataset.read(recipe).preprocessed(family)
+    sequences = data.training + data.validation
     tokenizer = family.task.processor.tokenizer
     for sequence in sequences:
         messages = [{"role": turn.role, "content": turn.text} for turn in sequence.source.turns]
