@@ -181,6 +181,7 @@ class Notebook:
         self.button(label).click()
 
     def upload(self, *files, label="Upload files"):
+        expect(self.page.locator(".nbmem-uploader[data-sending]")).to_have_count(0)
         with self.page.expect_file_chooser() as choosing:
             self.page.locator(".nbmem-data-picker button", has_text=label).last.click()
         choosing.value.set_files(files)
