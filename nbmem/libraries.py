@@ -11,7 +11,7 @@ import re
 NEWEST_TESTED = {
     "torch": (2, 13),
     "transformers": (5, 27),
-    "diffusers": (0, 43),
+    "diffusers": (0, 44),
     "accelerate": (1, 16),
     "bitsandbytes": (0, 51),
     "huggingface-hub": (2, 8),

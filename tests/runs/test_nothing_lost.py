@@ -128,7 +128,7 @@ def test_divergence_midway_keeps_the_last_good_checkpoint(small, start, tmp_path
     run = start(small.replace(save_every=1), tmp_path)
     assert run.losses[-1] < 10  # The harm was not to be seen in any step's loss.
     assert [checkpoints.step_of(one) for one in checkpoints.kept(tmp_path / "saves")] == [1, 2]
-    with pytest.raises(RunError, match=r"diverged: by step 3 .* of step 2, is kept for `nbmem export`.$"):
+    with pytest.raises(RunError, match=r"diverged: by step 3 .* of step 2, is kept for `nbmem export`\."):
         run.watch()
 
 
