@@ -143,12 +143,15 @@ class Replayer:
         if not (self.general and self._recipe.replay):
             return
         replayed = self.general.replayed
-        rows = [replayed[index] for index in ReplaySchedule.of(self._recipe).indices(step, len(replayed))]
+        schedule = ReplaySchedule.of(self._recipe)
+        rows = [replayed[index] for index in schedule.indices(step, len(replayed))]
         if not rows:
             return
         own_rows = rows[trainer.ranks.index :: trainer.ranks.count]
         batch = trainer.collator.for_replay(own_rows or rows[:1])
-        trainer.replay_step(step, batch, lr, is_filler=not own_rows)
+        # One update stands for several steps. That counts where the gradient is too small to be clipped.
+        weight = min(schedule.every, STEPS_BETWEEN_UPDATES)
+        trainer.replay_step(step, batch, lr, weight=weight, is_filler=not own_rows)
 
     def report(self, trainer: Trainer, step: int) -> None:
         """Log how far the trainer's weights, which are those of `step`, have drifted."""

@@ -113,10 +113,16 @@ class Trainer(ExitStack):
         seed = seed_for(self.recipe.seed, "step", step)
         return self._update(batch, functools.partial(self.loss, seed=seed), seed, lr, is_filler)
 
-    def replay_step(self, step: int, batch: Tensors, lr: float, *, is_filler: bool = False) -> Tensor:
-        """Do the same for a batch of general rows, which follows the step, and return their mean KL from the base."""
-        assert self.family.replay
-        loss = functools.partial(self.family.replay.loss, self.model)
+    def replay_step(
+        self, step: int, batch: Tensors, lr: float, *, weight: float = 1, is_filler: bool = False
+    ) -> Tensor:
+        """Do the same for general rows that follow the step. Their loss is `weight` times their KL from the base."""
+
+        def loss(on_device: Tensors) -> tuple[Tensor, Tensor]:
+            assert self.family.replay
+            loss_sum, count = self.family.replay.loss(self.model, on_device)
+            return weight * loss_sum, count
+
         with self.engine.updater.replaying():
             return self._update(batch, loss, seed_for(self.recipe.seed, "replay", step), lr, is_filler)
 

@@ -176,7 +176,7 @@ def test_the_schedule_replays_its_share_and_every_row_alike(share, batch_size):
 
 
 def test_replay_is_the_default_and_lowers_the_drift(chat, start, tmp_path):
-    recipe = chat.replace(steps=6, sample_share=0.1)
+    recipe = chat.replace(steps=16, eval_every=16, sample_share=0.1)
     default, without = start(recipe, tmp_path / "default"), start(recipe.replace(replay=0), tmp_path / "without")
     assert default.recipe.replay > 0
     assert default.history.steps[0]["loss"] == without.history.steps[0]["loss"]
