@@ -183,11 +183,16 @@ def test_host_ram_counts_the_tokens_of_text_that_is_not_tokenized_yet(tiny, tmp_
     assert host_bytes(101_000) - host_bytes(1000) > 2 * 100_000
 
 
-def test_a_large_frozen_tensor_is_loaded_in_slices_and_a_trained_one_is_checkpointed_whole(monkeypatch):
+def test_a_large_weight_is_loaded_and_checkpointed_in_slices_and_its_adamw_state_whole(monkeypatch):
     monkeypatch.setattr(cost_model, "resident_bytes", lambda: 0)
     t4 = dataclasses.replace(hardware.find("t4"), runtime_bytes=1)
     full = Recipe("qwen3-0.6b", precision="fp16-true", optimizer="adafactor").decided()
     tracer = Tracer(load_family(full), Dataset(), t4)
-    for recipe, expected_bytes in ((full, 2 * 151_936 * 1024), (full.replace(lora=8).decided(), 4 * 32 * MIB)):
+    cases = [
+        (full, 4 * 32 * MIB),
+        (full.replace(lora=8).decided(), 4 * 32 * MIB),
+        (full.replace(optimizer="adamw").decided(), 4 * 151_936 * 1024),
+    ]
+    for recipe, expected_bytes in cases:
         costs = cost_model.CostModel(tracer, recipe, Budget.of(recipe, t4))
         assert costs._host_use_bytes(recipe, None) == expected_bytes + 1
