@@ -3,12 +3,13 @@ import contextlib
 import dataclasses
 import io
 import json
+import math
 import re
 import time
 from types import SimpleNamespace
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageColor
 
 import nbmem
 from nbmem import cli
@@ -175,7 +176,13 @@ def test_runs_stand_side_by_side_with_the_settings_that_differ(tiny, train_here,
     for shown in (" ".join(repr(comparison).split()), text_of(markup)):
         assert "<i>/run fast/run" in shown and "lr 0.001 0.003" in shown and "<b>$x$" in shown
         assert f"latest {slow.after['loss']:.4g} {fast.after['loss']:.4g}" in shown and "do not compare" not in shown
-    assert all(rank_colour(index) in markup[markup.index("<svg") : markup.index("</svg")] for index in range(2))
+    pictures = [Image.open(io.BytesIO(base64.b64decode(one))) for one in re.findall(r'png;base64,([^"]+)', markup)]
+    charts = [picture.convert("RGB") for picture in pictures if picture.height > 100]
+    assert len(charts) == 2  # Of the validation loss and of the training loss, each with both runs' colours.
+    for chart in charts:
+        colours = {colour for _, colour in chart.getcolors(chart.width * chart.height)}
+        for wanted in (ImageColor.getrgb(rank_colour(index)) for index in range(2)):
+            assert min(math.dist(wanted, colour) for colour in colours) < 20  # The picture has a small palette.
 
     with launch.begin(nbmem.Recipe(data="other"), RunFolder(tmp_path / "starting")):
         shown = text_of(nbmem.compare(slow, tmp_path / "starting")._repr_html_())
