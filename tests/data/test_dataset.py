@@ -14,7 +14,7 @@ from nbmem.models.dataset import Dataset
 def test_repeats_and_the_prior_are_for_training_alone(monkeypatch):
     pictures = [Example(f"/a/{index}.png", "zork", repeats=3) for index in range(8)]
     prior = [Example("/a/reg/0.png", "a dog", is_prior=True)]
-    monkeypatch.setattr(dataset, "read_data", lambda *_: (Listing(pictures, prior=prior), None))
+    monkeypatch.setattr(dataset, "read_sets", lambda *_: ([Listing(pictures, prior=prior)], None))
     data = Dataset.read(nbmem.Recipe("flux.1-dev"))
     assert len(data.validation) == 2
     assert data.training == [one for one in pictures if one not in data.validation for _ in range(3)] + prior
