@@ -120,6 +120,6 @@ def test_a_wrong_answer_is_the_worst_example_of_a_language_model(tiny, start, tm
     rows[7]["answer"] = "qzxjkw"
     (tmp_path / "held.jsonl").write_text("\n".join(map(json.dumps, rows)))
     data = {"data": tmp_path / "data.jsonl", "validation_data": tmp_path / "held.jsonl"}
-    run = start(tiny("language").replace(**data, steps=25, lr=1e-2, sample_share=1), tmp_path / "run")
+    run = start(tiny("language").replace(**data, steps=25, lr=1e-2, replay=0, sample_share=1), tmp_path / "run")
     assert [run.worst[0][key] for key in ("input", "label", "output")] == ["Say yes 27", "qzxjkw", "yes yes"]
     assert run.worst[0]["value"] > 3 * run.worst[1]["value"]
