@@ -120,7 +120,7 @@ class DryTracker(MemoryTracker):
             return self._run_and_remember(key, operation, args, kwargs)
         self.seconds += known.seconds
         for name in _OUTPUT_ARGUMENTS:
-            if name in kwargs:
+            if name in kwargs and operation._schema.returns:  # FSDP's operations fill `out`, and return nothing.
                 return kwargs[name]
         if allocates(operation) or known.result is None:
             return _tensors_from(known.result)
