@@ -15,8 +15,9 @@ from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.runs.folder import Extraction, read_record
+from nbmem.runs.own_files import ADAPTER_CONFIG
 from nbmem.training.adapter import round_stochastically
-from nbmem.training.adapter_files import COMFYUI_FILE, DIFFUSERS_FILE, KOHYA_FILE, PEFT_CONFIG, PEFT_FILE, read_adapter
+from nbmem.training.adapter_files import COMFYUI_FILE, DIFFUSERS_FILE, KOHYA_FILE, PEFT_FILE, read_adapter
 from nbmem.training.loop import open_trainer
 from nbmem.worker import jobs
 from nbmem.worker.doctor import plain_plan
@@ -266,9 +267,9 @@ def test_merge_takes_an_adapter_from_peft_and_refuses_what_it_would_get_wrong(ti
 
     refused("has no linear layer .*v_proj of the adapter's size", recipe=tiny("ddpm"))
     refused("Use `format=lora`", format="delta")
-    refused(f"needs the {PEFT_CONFIG}", path=shutil.copy(folder / PEFT_FILE, tmp_path))
+    refused(f"needs the {ADAPTER_CONFIG}", path=shutil.copy(folder / PEFT_FILE, tmp_path))
     refused(f"holds no {PEFT_FILE}", path=tmp_path / "merged")
-    (folder / PEFT_CONFIG).write_text(json.dumps({"r": 4, "alpha_pattern": {"v_proj": 8}}))
+    (folder / ADAPTER_CONFIG).write_text(json.dumps({"r": 4, "alpha_pattern": {"v_proj": 8}}))
     refused("settings of their own")
     save_file(load_file(folder / PEFT_FILE) | {"lm_head.weight": torch.ones(1)}, folder / PEFT_FILE)
     refused("holds lm_head.weight, so it is no plain LoRA")
