@@ -73,7 +73,8 @@ def test_the_report_has_it_all_and_nothing_personal_and_later_forecasts_use_it(q
     file = tmp_path / "doctor.json"
     assert cli.main(["doctor", "--report", str(file)]) == 0
     report, text = json.loads(file.read_text()), file.read_text() + capsys.readouterr().out
-    assert [check["name"] for check in report["checks"]] == ["attention kernel", "plain fp32", "8-bit AdamW"]
+    kernels = ["attention kernel", "fused layers"] if device == "gpu" else ["attention kernel"]
+    assert [check["name"] for check in report["checks"]] == [*kernels, "plain fp32", "8-bit AdamW"]
     assert report["ok"] and report["machine"]["torch"] == importlib.metadata.version("torch") and "TFLOP/s" in text
     assert not [word for word in (platform.node(), getpass.getuser(), str(tmp_path)) if word in text.split('"')]
     assert str(Path.home()) not in text and str(tmp_path) not in text
