@@ -17,6 +17,7 @@ from nbmem.recipe import Recipe
 from nbmem.tutorials.charts import curve as curve
 from nbmem.tutorials.charts import vanishing_updates as vanishing_updates
 from nbmem.tutorials.charts import waterfall as waterfall
+from nbmem.tutorials.derived_datasets import DERIVED
 from nbmem.ui.elements import page
 from nbmem.ui.preview import preview_html
 from nbmem.units import format_bytes
@@ -41,6 +42,14 @@ def real_data(name: str, folder: str = "data") -> str:
     home = write_once(Path(folder, name), lambda new: write_dataset(published, new, downloads))
     print(published.credit)
     return str(home)
+
+
+def derived_data(name: str, folder: str = "data") -> str:
+    """Make data from one of the public datasets once, print its credit and what was changed, and return its folder."""
+    derived = DERIVED[name]
+    source = Path(real_data(derived.source, folder))
+    print(derived.change)
+    return str(write_once(Path(folder, name), lambda new: derived.write(source, new)))
 
 
 def lasting_place(name: str) -> str | None:
@@ -72,8 +81,11 @@ def for_this_machine(recipe: Recipe, folder: str | Path = TINY_MODELS, **on_a_cp
     tiny = _tiny_recipe(recipe, Path(folder))
     print(
         f"There is no GPU here, so a tiny model with random weights stands in for {recipe.model}, on made-up data. "
-        "The code and the plots are the real ones. It could only make noise, so it makes no samples."
+        "The code and the plots are the real ones. It could only make noise, so it makes no samples, and its sizes "
+        "and its verdict say nothing about the real model."
     )
+    if "prompt" in catalog.find(recipe.model, recipe.random_weights)[0].options:
+        tiny = tiny.replace(options={**tiny.options, "prompt": "red"})  # Its tokenizers know only a few letters.
     return tiny.replace(gpus=recipe.gpus, engine=recipe.engine, steps=20, sample_share=0)
 
 

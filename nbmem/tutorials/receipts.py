@@ -65,10 +65,10 @@ def draw_receipt(rng: random.Random) -> tuple[Image.Image, dict[str, str]]:
         ("TOTAL", fields["total"]),
         ("Paid by", fields["paid_by"]),
     ]
-    return _draw(fields["shop"], lines, rng), fields
+    return draw_page(fields["shop"], lines, rng), fields
 
 
-def _draw(title: str, lines: list[tuple[str, str]], rng: random.Random) -> Image.Image:
+def draw_page(title: str, lines: list[tuple[str, str]], rng: random.Random) -> Image.Image:
     """Print the title in the middle, and each line's two texts at the edges, on slightly tilted and tinted paper."""
     font_pixels = rng.randint(19, 24)
     line_pixels = round(1.4 * font_pixels)

@@ -77,24 +77,25 @@ def shrink(notebook, model):
 def see_the_quickstart_through(notebook):
     for tag in ("panel", "train"):
         assert sum(WIDGET in one.get("data", {}) for one in tagged(notebook, tag).outputs) == 1
-    assert "<audio" in shown(tagged(notebook, "train")) and "'text'" in shown(tagged(notebook, "use"))
+    assert "<audio" in shown(tagged(notebook, "train")) and "prediction" in shown(tagged(notebook, "use"))
     assert "It fits a free Colab T4" in shown(tagged(notebook, "forecast"))
     assert "The result is in" in shown(tagged(notebook, "keep"))
+    assert "word error rate" in shown(tagged(notebook, "verdict"))
 
 
 def test_the_quickstart_survives_run_all(tiny, run_all):
     see_the_quickstart_through(run_all("quickstart", lambda notebook: shrink(notebook, tiny("whisper").model)))
 
 
+@pytest.mark.slow
 def test_the_memory_tutorial_survives_run_all(run_all):
     notebook = run_all("memory")
     forecasts = [float(size) for size in re.findall(r"<b>([\d.]+) GiB</b>", shown(tagged(notebook, "forecasts")))]
     assert len(forecasts) == 7 and forecasts == sorted(forecasts, reverse=True) and forecasts[-1] < 14 < forecasts[0]
-    assert shown(tagged(notebook, "measured")).count(">measured<") == 7 and "tiny model" in shown(
-        tagged(notebook, "measured")
-    )
+    assert shown(tagged(notebook, "measured")).count(">measured<") == 7
     assert "Out of memory" in shown(tagged(notebook, "hungry"))
-    assert "checkpointing=" in shown(tagged(notebook, "train")) and NO_NOISE in shown(tagged(notebook, "use"))
+    assert "is better than the base" in shown(tagged(notebook, "train"))
+    assert "checkpointing=" in shown(tagged(notebook, "reasons")) and "<audio" in shown(tagged(notebook, "use"))
 
 
 @pytest.mark.slow
@@ -102,10 +103,14 @@ def test_the_memory_tutorial_survives_run_all(run_all):
     ("name", "result"),
     [
         *((name, NO_NOISE) for name in ("wenet", "f5-tts", "two-gpus", "stable-video-diffusion")),
-        *((name, NO_NOISE) for name in ("hunyuandit", "flux", "pictures", "video")),
+        *((name, NO_NOISE) for name in ("hunyuandit", "flux", "video")),
+        ("pictures", "<img"),
         ("whisper", "<audio"),
         ("your-own-model", "After training: The Mill is a"),
-        ("language", "The Anchor"),
+        ("language", "name["),
+        ("documents", "prediction"),
+        ("tool-calls", "save_restaurant"),
+        ("preferences", "Describe this restaurant"),
     ],
 )
 def test_every_other_tutorial_survives_run_all(run_all, name, result):
