@@ -77,7 +77,7 @@ def learn(folder: Path, asked: argparse.Namespace) -> None:
 def trl(folder: Path, asked: argparse.Namespace) -> None:
     """Compare the losses, the speed and the memory of the same plain steps in nbmem and in TRL."""
     steps, batch_size = asked.steps or 6, asked.batch_size or 2
-    settings = {"steps": steps, "batch_size": batch_size, "lr": 1e-4, "warmup_steps": 0, "replay": 0}
+    settings = {"steps": steps, "batch_size": batch_size, "lr": 3e-5, "warmup_steps": 0, "replay": 0}
     recipe = receipts(folder, steps * batch_size, 1, **settings, **PLAIN)
     peer = partial(harness.train_with_peer, "stock_vision_sft", recipe, folder, folder / "trl")
     theirs, ours = in_turns(peer, partial(harness.train, recipe))

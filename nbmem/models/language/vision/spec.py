@@ -82,7 +82,8 @@ def _release(hub_id: str, parameters: int, config: dict[str, Any], *, lr: float)
 
 
 RELEASES = (
-    _release("HuggingFaceTB/SmolVLM-256M-Instruct", 256_484_928, _SMOLVLM, lr=1e-4),
+    # At the 1e-4 that suits its language model, the loss collapses within a few steps once the tower trains too.
+    _release("HuggingFaceTB/SmolVLM-256M-Instruct", 256_484_928, _SMOLVLM, lr=3e-5),
     _release("Qwen/Qwen3-VL-2B-Instruct", 2_127_532_032, _qwen3_vl(28, 2048, 6144, 16), lr=2e-5),
     _release("Qwen/Qwen3-VL-4B-Instruct", 4_437_815_808, _qwen3_vl(36, 2560, 9728, 32), lr=1e-5),
 )
