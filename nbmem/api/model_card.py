@@ -166,4 +166,6 @@ def _without_paths(recipe: Recipe) -> Recipe:
         return {name: without_folders(one) if name in path_settings and one else one for name, one in values.items()}
 
     # Where the backup is says nothing about the model, and may name a private repository.
-    return recipe.replace(**shortened(recipe.to_dict()) | {"options": shortened(recipe.options), "backup": None})
+    # Nor do the prompts of its samples, which may hold the paths of pictures.
+    options = {name: value for name, value in recipe.options.items() if name != "sample_prompts"}
+    return recipe.replace(**shortened(recipe.to_dict()) | {"options": shortened(options), "backup": None})

@@ -7,6 +7,7 @@ from nbmem import places
 from nbmem.data import suffixes
 from nbmem.data_sets import paths_of
 from nbmem.errors import InputError
+from nbmem.recipe_file import PATH_OPTIONS
 from nbmem.ui.controls import button, named, reporting, row, set_visible
 from nbmem.ui.elements import heading, note, quiet
 from nbmem.ui.file_browser import FileBrowser
@@ -119,7 +120,10 @@ def _is_zip(name: str) -> bool:
 def _require_unused(uploads: UploadFolder) -> None:
     """Raise if a run is reading these uploads at this moment."""
     for folder, state in all_runs():
-        is_read = any(Path(path).absolute().is_relative_to(uploads.path) for path in paths_of(state.recipe.data))
+        recipe = state.recipe
+        settings = [recipe.data, recipe.validation_data, recipe.replay_data, *map(recipe.options.get, PATH_OPTIONS)]
+        paths = [path for setting in settings for path in paths_of(setting)]
+        is_read = any(Path(path).absolute().is_relative_to(uploads.path) for path in paths)
         if state.status == "running" and is_read:
             raise InputError(
                 f"{nearby(folder)} is training on these uploads, so they were not changed. Stop it first, or empty "

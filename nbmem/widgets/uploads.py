@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 from pathlib import Path, PurePosixPath
 
 from nbmem.data.files import visible
+from nbmem.errors import InputError
 from nbmem.files import remove_files, write_text_atomically, writing_to
 from nbmem.ui.paths import first_free
 from nbmem.ui.uploader import UPLOADS
@@ -52,7 +54,10 @@ class UploadFolder:
         return places
 
     def add(self, arrived: Path, places: dict[str, str]) -> None:
-        """Move files from the folder in which they arrived to their places here."""
+        """Move files from the folder in which they arrived to their places here. Only uploads are replaced."""
+        for place in set(places.values()) - set(self.names()):
+            if os.path.lexists(self.path / place):
+                raise InputError(f"{self.path / place} is there already, and is no upload. Rename one of the two.")
         with writing_to(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
             self._record(list(dict.fromkeys(itertools.chain(self.names(), places.values()))))

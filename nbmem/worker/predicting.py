@@ -103,7 +103,7 @@ def predict(
             _run(trainer, predictor, jobs, output, asker)
         _require_some(jobs)
         with writing_to(target):
-            output.finish()
+            target = output.finish()
     finally:
         output.tidy()
     return {
@@ -249,13 +249,16 @@ class _Output:
             self._kept_at_s = time.monotonic()
             self._kept_count = done
 
-    def finish(self) -> None:
-        """Write every job to the destination."""
+    def finish(self) -> Path:
+        """Write every job to the destination, and return that. If a file has taken its name meanwhile, it stays."""
+        if self._target.suffix:
+            self._target = free_name(self._target)
         if predictions.is_for_subtitles(self._target):
             self._write_subtitles()
         else:
             predictions.write_table(self._target, [job.row(self._target.parent) for job in self._jobs])
         self._kept_count = 0
+        return self._target
 
     def tidy(self) -> None:
         """Remove the unfinished table, unless it holds work that the destination lacks, and a folder left empty."""

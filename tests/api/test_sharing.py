@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 import nbmem
 from nbmem import InputError, RunError, cli
-from nbmem.api.model_card import model_card
+from nbmem.api.model_card import _without_paths, model_card
 from nbmem.runs import checkpoints
 from nbmem.runs.base_pin import BasePin
 from nbmem.runs.folder import Export
@@ -192,3 +192,8 @@ def test_wandb_gets_the_run(tiny, train_here, tmp_path, monkeypatch):
     run = train_here(tiny("whisper").replace(tracker="wandb"), tmp_path)
     (record,) = tmp_path.glob("wandb/offline-run-*/*.wandb")
     assert str(run.losses[-1]).encode() in record.read_bytes() and "failed" not in str(run.history.notices)
+
+
+def test_a_card_names_no_picture_that_samples_were_made_from():
+    recipe = nbmem.Recipe("smolvlm-256m", options={"sample_prompts": "/scans/a.png", "image_size": 512})
+    assert _without_paths(recipe).options == {"image_size": 512}

@@ -109,6 +109,18 @@ def test_a_full_gpu_halves_the_batch_and_a_crash_keeps_what_is_done(language_run
     assert [row["prediction"] for row in kept] == answers_of(language_run.model, PROMPTS)
 
 
+def test_a_file_that_takes_the_name_meanwhile_is_kept(language_run, tmp_path, monkeypatch):
+    answer_batch = generation._answer_batch
+
+    def while_a_file_is_saved(*arguments):
+        (tmp_path / "out.csv").write_text("mine")
+        return answer_batch(*arguments)
+
+    monkeypatch.setattr(generation, "_answer_batch", while_a_file_is_saved)
+    assert language_run.predict(PROMPTS, tmp_path / "out.csv").path == tmp_path / "out-2.csv"
+    assert (tmp_path / "out.csv").read_text() == "mine"
+
+
 def test_sample_reads_a_file_of_prompts(language_run, tmp_path):
     (tmp_path / "prompts.txt").write_text("\n".join(PROMPTS[:2]))
     samples = language_run.sample(tmp_path / "prompts.txt", PROMPTS[3])

@@ -86,10 +86,21 @@ def test_an_upload_that_is_broken_off_or_too_large_changes_nothing(open_for_text
     ]
 
 
-def test_uploads_stay_as_they_are_while_a_run_reads_them(open_for_text):
+def test_an_upload_replaces_no_file_that_was_put_there_by_hand(open_for_text):
+    _, screen = open_for_text()
+    screen.upload({"qa.csv": table(20)})
+    Path("uploads/1/more.csv").write_text("mine")
+    assert "is no upload" in screen.upload({"more.csv": table(5)})
+    assert Path("uploads/1/more.csv").read_text() == "mine"
+
+
+@pytest.mark.parametrize("setting", ["data", "validation_data"])
+def test_uploads_stay_as_they_are_while_a_run_reads_them(open_for_text, setting):
     panel, screen = open_for_text()
     screen.upload({"qa.csv": table(20)})
-    with launch.begin(panel.recipe.replace(data=Path("uploads/1").absolute()), RunFolder("runs/busy")):
+    Path("other.csv").write_bytes(table(20, word="Other"))
+    paths = {"data": "other.csv", setting: Path("uploads/1").absolute()}
+    with launch.begin(panel.recipe.replace(**paths), RunFolder("runs/busy")):
         assert "runs/busy is training" in screen.upload({"qa.csv": table(30)})
         screen.press("Remove all")
         assert "runs/busy is training" in screen.text("picked")
