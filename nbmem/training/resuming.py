@@ -6,6 +6,7 @@ from pathlib import Path
 from nbmem.errors import InputError
 from nbmem.memory.tensor_files import TensorFile
 from nbmem.memory.torch_compat import on_host
+from nbmem.memory.weight_files import open_weights
 from nbmem.models.family import Family, load_family
 from nbmem.recipe import Recipe
 from nbmem.run_plan import StoragePlan
@@ -90,9 +91,7 @@ def load_best(engine: Engine, reporter: Reporter) -> Checkpoint | None:
 
 
 def load_weights(engine: Engine, files: Sequence[Path]) -> None:
-    """Overwrite the model's weights with those in a full checkpoint's files, one tensor at a time."""
-    for file in map(TensorFile, files):
-        for name in file.specs:
-            with on_host():
-                value = file.read(name)
-            engine.overwrite(engine.tensors[name], value)
+    """Overwrite the model's weights with those in a full checkpoint's files, a slice at a time."""
+    for file in files:
+        for name, stored in open_weights(file).items():
+            engine.overwrite_from(engine.tensors[name], stored)

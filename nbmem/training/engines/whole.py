@@ -125,7 +125,7 @@ class Engine:
 
     def overwrite_from(self, tensor: Tensor, stored: Stored) -> None:
         """Give one of `tensors` the value in a file, a slice at a time if that is possible."""
-        if not self._lies_in_place(tensor):
+        if not (self._lies_in_place(tensor) and tensor.is_contiguous()):
             _, read = stored
             with on_host():
                 value = read()
