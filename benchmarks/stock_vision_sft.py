@@ -29,7 +29,7 @@ def main(recipe: nbmem.Recipe, out: str) -> None:
     family = load_family(recipe)
     schedule = Schedule(family, Dataset.read(recipe).preprocessed(family).training, recipe)
     steps = [schedule.examples(step) for step in range(1, recipe.steps + 1)]
-    size = {"longest_edge": recipe.options["image_size"]}
+    size = {"longest_edge": family.options["image_size"]}
     processor = AutoProcessor.from_pretrained(family.source.hub_id, size=size)
     rows = []
     for example in itertools.chain.from_iterable(steps):
