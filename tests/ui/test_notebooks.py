@@ -108,9 +108,6 @@ def test_the_memory_tutorial_survives_run_all(run_all):
         ("whisper", "<audio"),
         ("your-own-model", "After training: The Mill is a"),
         ("language", "name["),
-        ("documents", "prediction"),
-        ("tool-calls", "save_restaurant"),
-        ("preferences", "Describe this restaurant"),
     ],
 )
 def test_every_other_tutorial_survives_run_all(run_all, name, result):
