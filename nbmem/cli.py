@@ -226,6 +226,8 @@ def _recipe(arguments: argparse.Namespace) -> Recipe:
     }
     changes = {name: value for name, value in given.items() if name in SETTINGS}
     options = {name: value for name, value in given.items() if name not in SETTINGS}
+    if "data" in changes:
+        changes["data"] = data_sets.from_flags(changes["data"])
     if "steps" in changes or "epochs" in changes:  # Either flag overrides the file's length, however that is stated.
         changes = {"steps": None, "epochs": None} | changes
     return recipe.replace(**changes, options={**recipe.options, **options})

@@ -16,7 +16,7 @@ _EXPECTED = "a path, a list of paths, or a mapping from paths to weights above 0
 
 
 def parse(value: Any) -> DataSets:
-    """Read a path, a list or a mapping. As text those are written as in YAML, and a list's items may be PATH=WEIGHT."""
+    """Read a path, a list or a mapping. As text those are written as in YAML."""
     if isinstance(value, str | os.PathLike):
         return _parse_text(os.fspath(value))
     if isinstance(value, list | tuple) and len(value) == 1 and isinstance(value[0], str | os.PathLike):
@@ -24,22 +24,26 @@ def parse(value: Any) -> DataSets:
     if not isinstance(value, Mapping | list | tuple) or not value:
         raise ValueError(_EXPECTED)
     try:
-        if isinstance(value, Mapping):
-            pairs: list[tuple[str, float | None]] = [(_path(one), settings.positive(value[one])) for one in value]
-        else:
-            pairs = [_with_weight(_path(one)) for one in value]
+        paths = tuple(map(_path, value))
+        weights = list(map(settings.positive, value.values())) if isinstance(value, Mapping) else []
     except ValueError:
         raise ValueError(_EXPECTED) from None
 
-    names = [name for name, _ in pairs]
-    weighted = {name: weight for name, weight in pairs if weight is not None}
-    if len(set(names)) < len(names):
+    if len(set(paths)) < len(paths):
         raise ValueError("each path once. A weight makes one count for more")
-    if weighted and len(weighted) < len(names):
-        raise ValueError("a weight for every path, or for none")
-    if len(names) == 1:
-        return names[0]
-    return weighted or tuple(names)
+    if len(paths) == 1:
+        return paths[0]
+    return dict(zip(paths, weights, strict=True)) if weights else paths
+
+
+def from_flags(flags: Sequence[str]) -> Sequence[str] | dict[str, str]:
+    """Return what `parse` takes, for the values of a repeated --data. Each is a PATH, or each a PATH=WEIGHT."""
+    weighted = dict(filter(None, map(_path_and_weight, flags)))
+    if len(flags) == 1 or not weighted:
+        return flags
+    if len(weighted) < len(flags):
+        raise InputError("Name each path in `data` once, with a weight for every one or for none.", setting="data")
+    return weighted
 
 
 def _parse_text(text: str) -> DataSets:
@@ -60,16 +64,14 @@ def _path(value: Any) -> str:
     return path
 
 
-def _with_weight(item: str) -> tuple[str, float | None]:
+def _path_and_weight(flag: str) -> tuple[str, str] | None:
     """Split PATH=WEIGHT. A path may itself end so, as a Parquet partition's does, and is then known by being there."""
-    path, _, weight = item.rpartition("=")
+    path, _, weight = flag.rpartition("=")
     try:
         float(weight)
     except ValueError:
-        return item, None
-    if not path or os.path.lexists(item):
-        return item, None
-    return path, settings.positive(weight)
+        return None
+    return (path, weight) if path and not os.path.lexists(flag) else None
 
 
 def paths_of(data: DataSets | os.PathLike | None) -> list[str]:

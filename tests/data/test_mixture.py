@@ -33,7 +33,7 @@ def set_of(example):
     [
         ([Path("a.csv"), "b"], ("a.csv", "b")),
         ({Path("a.csv"): 3, "b": "0.5"}, {"a.csv": 3.0, "b": 0.5}),
-        (["a.csv=3", "b=1"], {"a.csv": 3.0, "b": 1.0}),
+        (["year=2023", "year=2024"], ("year=2023", "year=2024")),
         ("{a.csv: 3, owner/b: 1}", {"a.csv": 3.0, "owner/b": 1.0}),
         ("[a.csv, 2024]", ("a.csv", "2024")),
         (["year=2024"], "year=2024"),
@@ -49,7 +49,7 @@ def test_every_form_is_read_and_written_again(given, read, tmp_path):
     assert hash(Recipe(**json.loads(json.dumps(recipe.to_dict())))) == hash(recipe)
 
 
-@pytest.mark.parametrize("given", [[], ["a", "a"], {"a": 1, "b": 0}, {"a": 1, "b": "much"}, ["a=2", "b"], ["a", 3], 7])
+@pytest.mark.parametrize("given", [[], ["a", "a"], {"a": 1, "b": 0}, {"a": 1, "b": "much"}, ["a", 3], 7])
 def test_a_wrong_value_is_refused(given):
     with pytest.raises(InputError, match="`data` cannot be"):
         Recipe(data=given)
@@ -64,6 +64,12 @@ def test_the_paths_follow_a_recipe_file_and_the_flag_repeats(tmp_path, capsys):
     flags = [word for path, weight in data.items() for word in ("--data", f"{path}={weight}")]
     assert cli._recipe(cli._parse(["data", *flags])).data == data
     assert data_sets.without_folders(data) == {"train.jsonl (1)": 2, "train.jsonl (2)": 1}
+
+
+@pytest.mark.parametrize("flags", [["a=2", "b"], ["a=2", "a=1"], ["a=2", "b=0"]])
+def test_wrong_weights_in_flags_are_refused(flags):
+    with pytest.raises(InputError, match="weight"):
+        cli._recipe(cli._parse(["data", *(f"--data={one}" for one in flags)]))
 
 
 def test_a_list_joins_its_sets_and_holds_out_some_of_each(tmp_path):
