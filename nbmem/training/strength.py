@@ -12,6 +12,7 @@ from torch import Tensor
 
 from nbmem.errors import InputError
 from nbmem.memory.torch_compat import on_host
+from nbmem.memory.weight_files import Stored
 from nbmem.recipe import Recipe
 from nbmem.seeds import seed_for
 from nbmem.training.adapter import Adapter, Factors, Rows, round_stochastically
@@ -48,16 +49,34 @@ class Blend:
                 rounded = round_stochastically(exact, after.dtype, seed_for(name, index))
             yield rounded
 
-    def read(self, name: str, into: Tensor | None = None) -> Tensor:
-        """Return a whole tensor, which is new or else `into`. Beside it, only one slice is in memory."""
+    def stored(self, name: str) -> Stored:
+        """Return a tensor as if it were in a file, from which it can be read whole or in slices."""
+        return self.trained.spec(name), _BlendReader(self, name)
+
+    def read(self, name: str) -> Tensor:
+        """Return a whole tensor. Beside it, only one slice is in memory."""
         dtype, shape = self.trained.spec(name)
         with on_host():
-            whole = torch.empty(tuple(shape), dtype=dtype) if into is None else into
+            whole = torch.empty(tuple(shape), dtype=dtype)
             start = 0
             for rows in self.slices(name):
                 whole.view(-1)[start : start + rows.numel()] = rows.reshape(-1)
                 start += rows.numel()
         return whole
+
+
+@dataclass(frozen=True)
+class _BlendReader:
+    """The `SlicedReader` of one tensor of a blend."""
+
+    blend: Blend
+    name: str
+
+    def __call__(self) -> Tensor:
+        return self.blend.read(self.name)
+
+    def slices(self) -> Iterator[Tensor]:
+        return self.blend.slices(self.name)
 
 
 def adapter_at(strength: float, adapter: Adapter, base: Weights | None) -> Adapter:

@@ -24,15 +24,12 @@ def load_strength(trainer: Trainer, saved: Sequence[Path], strength: float) -> N
     empty = build_frozen_as_asked(trainer.family, trainer.recipe)
     trained = Weights(network, empty, trainer.recipe, saved)
     blend = Blend(trained, Weights(network, empty, trainer.recipe), strength)
-    host_tables = {table.weight for table in trainer.family.model.host_tables(trainer.model)}
     for name in TensorFile(saved[0]).specs:
         tensor = trainer.engine.tensors[name]
-        if tensor in host_tables:  # Host RAM has no room for a second copy.
-            blend.read(name, into=tensor.data)
-        elif name.endswith(DOWN):  # An adapter's change is a product, of which only the other factor is scaled.
+        if name.endswith(DOWN):  # An adapter's change is a product, of which only the other factor is scaled.
             trainer.engine.overwrite(tensor, trained.read(name))
         else:
-            trainer.engine.overwrite(tensor, blend.read(name))
+            trainer.engine.overwrite_from(tensor, blend.stored(name))
 
 
 def try_strengths(
