@@ -21,7 +21,7 @@ from nbmem.memory.tensor_files import TensorFile, write_tensors
 from nbmem.memory.torch_compat import on_host
 from nbmem.models.family import Family
 from nbmem.models.reference import Reference
-from nbmem.places import cache_folder
+from nbmem.places import cache_home
 from nbmem.recipe import Decided
 from nbmem.seeds import seed_for
 from nbmem.training.encoding import Progress
@@ -71,11 +71,11 @@ class ReferencePass:
                 _add(reference, known)
                 computed += known
                 if time.monotonic() - cached_s > CACHED_EVERY_S:
-                    self.write(self._cache_file)
+                    self._write_to_cache()
                     cached_s = time.monotonic()
         for of_one_rank in ranks.gather(computed):
             _add(reference, of_one_rank)
-        self.write(self._cache_file)
+        self._write_to_cache()
 
     def read(self, file: Path) -> None:
         """Add the numbers in the main rank's file to those that are known. A missing or damaged file adds none."""
@@ -99,6 +99,11 @@ class ReferencePass:
             with atomic_write(file, shared=True) as partial:
                 write_tensors(partial, specs, tensors.__getitem__)
 
+    def _write_to_cache(self) -> None:
+        with contextlib.suppress(OSError):  # The cache only saves time.
+            self._cache_file.parent.mkdir(parents=True, exist_ok=True)
+            self.write(self._cache_file)
+
     @functools.cached_property
     def _cache_file(self) -> Path:
         """The file for this base, as this run computes with it. Quantized frozen layers make it another model."""
@@ -108,7 +113,7 @@ class ReferencePass:
         base = pin.name, sorted(pin.commits.items()), sorted(pin.local_files.items()), weights
         arithmetic = recipe.precision, recipe.fp32_layers, recipe.frozen_precision, recipe.train, bool(recipe.lora)
         name = seed_for(FORMAT_VERSION, base, arithmetic, self._reference and self._reference.settings)
-        return cache_folder(f"encoded/reference-{name:014x}") / "reference.safetensors"
+        return cache_home() / f"encoded/reference-{name:014x}/reference.safetensors"
 
 
 def _add(reference: Reference, known: Sequence[Sequence]) -> None:

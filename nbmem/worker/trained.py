@@ -112,7 +112,7 @@ def data_if_any(recipe: Recipe, data_rules: int = DATA_RULES) -> Dataset:
     try:
         return Dataset.read(recipe, data_rules=data_rules)
     except InputError:
-        return Dataset()
+        return data_if_any(recipe.replace(replay_data=None), data_rules) if recipe.replay_data else Dataset()
 
 
 def find_checkpoint(files: RunFolder, name: str) -> Checkpoint:

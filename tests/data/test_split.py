@@ -162,6 +162,15 @@ def test_a_run_that_held_out_a_twentieth_goes_on_with_that(tmp_path):
     assert [len(Dataset.read(recipe, data_rules=rules).validation) for rules in (2, 3)] == [5, 20]
 
 
+def test_a_run_that_skipped_tool_calls_goes_on_without_them(tmp_path):
+    call = {"role": "assistant", "tool_calls": [{"function": {"name": "open", "arguments": {}}}]}
+    calling = {"messages": [{"role": "user", "content": "Open it."}, call]}
+    rows = [calling, *(chat(f"Door {n}?", "Shut.") for n in range(20))]
+    recipe = Recipe("smollm2-135m", data=write_rows(tmp_path / "a.jsonl", rows))
+    read = [Dataset.read(recipe, data_rules=rules) for rules in (2, 3)]
+    assert [len(data.training + data.validation) for data in read] == [20, 21]
+
+
 def test_a_stored_run_keeps_the_split_that_it_began_with():
     training, validation = migrations.first_split(clips(900, speakers=3))
     assert (len(training), len(validation)) == (600, 64)

@@ -119,6 +119,12 @@ def losses_of(run):
     return [step["loss"] for step in run.history.steps]
 
 
+def test_a_cache_that_cannot_be_written_does_not_stop_the_run(recipe, train_here, tmp_path):
+    (tmp_path / "cache").mkdir()
+    (tmp_path / "cache/encoded").touch()
+    assert train_here(recipe.replace(steps=1)).status == "finished"
+
+
 def test_a_run_learns_the_order_and_resumes_exactly_without_its_cache(recipe, train_here, tmp_path, scored_pairs):
     whole = train_here(recipe)
     assert (whole.before["loss"], whole.before["preferred"]) == pytest.approx((LN_2, 0.5), abs=1e-5)

@@ -98,6 +98,13 @@ def test_a_verdict_leads_every_summary_and_evaluate_agrees_with_it(labels, start
         run.evaluate()
 
 
+def test_a_run_is_evaluated_after_its_replay_data_is_gone(labels, start, tmp_path):
+    general = write_rows(tmp_path / "general.jsonl", range(100, 108))
+    run = start(labels.replace(steps=1, replay="auto", replay_data=general), tmp_path / "run")
+    general.unlink()
+    assert run.evaluate(metrics="loss").after["loss"] == pytest.approx(run.after["loss"])
+
+
 def test_a_loss_that_falls_with_no_answer_right_is_no_gain(labels, start, tmp_path):
     data = write_rows(tmp_path / "json.jsonl", range(40), lambda one: json.dumps({"id": one * 7919}))
     run = start(labels.replace(data=data, steps=3), tmp_path / "run")
