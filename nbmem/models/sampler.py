@@ -20,6 +20,11 @@ class Sampler:
         """Whether `requests` takes a conversation so far, as JSON. Known once the task is set up."""
         return False
 
+    @property
+    def reads_pictures(self) -> bool:
+        """Whether a message may come with a picture. Known once the task is set up."""
+        return False
+
     def requests(self, asked: Sequence[str], validation: Sequence[Any]) -> list[Any]:
         """Turn the user's files or prompts into examples to sample from. If there are none, choose a few."""
         return []

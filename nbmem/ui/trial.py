@@ -61,8 +61,7 @@ class Trial:
 
         children = [HTML(heading(f"Try {nearby(run.folder)}")), self._conversation, self._attached]
         children.append(named(row(self._asked, self._button), "enters"))
-        from_data = plan.get("from_data")  # A task that derives nothing from its data stores None.
-        if isinstance(from_data, dict) and from_data.get("task") == "picture":
+        if plan.get("reads_pictures"):
             self._asked.placeholder = "A question about the picture, or nothing for the one that it was trained on"
             children.append(_picker(run, self._attach, suffixes.IMAGES))
         elif self._chats:

@@ -7,7 +7,9 @@ from nbmem import places
 from nbmem.data import suffixes
 from nbmem.data_sets import paths_of
 from nbmem.errors import InputError
+from nbmem.recipe import settings_with
 from nbmem.recipe_file import PATH_OPTIONS
+from nbmem.settings import Trait
 from nbmem.ui.controls import button, named, reporting, row, set_visible
 from nbmem.ui.elements import heading, note, quiet
 from nbmem.ui.file_browser import FileBrowser
@@ -121,7 +123,8 @@ def _require_unused(uploads: UploadFolder) -> None:
     """Raise if a run is reading these uploads at this moment."""
     for folder, state in all_runs():
         recipe = state.recipe
-        settings = [recipe.data, recipe.validation_data, recipe.replay_data, *map(recipe.options.get, PATH_OPTIONS)]
+        settings = [getattr(recipe, name) for name in settings_with(Trait.PATH)]
+        settings += map(recipe.options.get, PATH_OPTIONS)
         paths = [path for setting in settings for path in paths_of(setting)]
         is_read = any(Path(path).absolute().is_relative_to(uploads.path) for path in paths)
         if state.status == "running" and is_read:

@@ -104,6 +104,7 @@ def write_plan(forecast: Forecast, files: RunFolder) -> StoredPlan:
         "validation_examples": data.validation_fingerprint(),
         "from_data": family.task.from_data,
         "chats": family.sampler.chats,
+        "reads_pictures": family.sampler.reads_pictures,
     }
     write_text_atomically(files.plan, json.dumps(values))
     return StoredPlan(values)

@@ -80,7 +80,7 @@ def test_a_run_that_fails_before_its_plan_says_why(tmp_path):
 def test_a_chat_sends_earlier_turns_only_if_asked_and_starts_anew_without_unloading(tmp_path):
     folder, sent = RunFolder(tmp_path), []
     run = SimpleNamespace(folder=tmp_path, recipe=nbmem.Recipe("smollm2-135m"))
-    folder.plan.write_text(json.dumps({"chats": True, "from_data": {"task": "picture"}}))
+    folder.plan.write_text(json.dumps({"chats": True, "reads_pictures": True}))
     at_once = SimpleNamespace(do=lambda job, _: job())
     trial = Trial(run, None, lambda messages: sent.append(messages) or "<i>Yes", at_once)
     screen = Screen(trial.widget)

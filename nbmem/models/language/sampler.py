@@ -48,6 +48,10 @@ class TextSampler(Sampler):
         """The endings of the files that a model which reads pictures takes in place of a prompt."""
         return ()
 
+    @property
+    def reads_pictures(self) -> bool:
+        return bool(self.picture_suffixes)
+
     def requests(self, asked: Sequence[str], validation: Sequence[Example]) -> list[Request]:
         if asked:
             return [self._request(prompt, max(self._answer_tokens, ASKED_ANSWER_TOKENS)) for prompt in asked]
