@@ -62,6 +62,9 @@ class Plan:
     validation_s: float = 0.0
     save_s: float = 0.0
     closing_s: float = 0.0
+    # The forecast times in which a language model writes the answers that are scored: the base, and the result.
+    base_answering_s: float = 0.0
+    answering_s: float = 0.0
 
     # With `max_hours`: the settings that were left at auto, and so follow the measured speed.
     timed: Sequence[str] = ()

@@ -65,7 +65,7 @@ class Forecast:
         step_dependent = [name for name in pacing.STEP_DEPENDENT_SETTINGS if getattr(asked, name) == "auto"]
         if asked.max_hours and has_default_length:
             plan = replace(plan, timed=[*step_dependent, "steps"], most_steps=self._most_steps(plan))
-            training_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan) - self._reference_s(plan)
+            training_s = pacing.AIM * 3600 * asked.max_hours - self._opening_s(plan) - self._on_the_base_s(plan)
             decided = pacing.fit_into(training_s, plan, durations, plan.recipe)
         else:  # A length that the user gave is cut short only by a measured speed, and never by a forecast.
             if asked.max_hours:
@@ -92,7 +92,19 @@ class Forecast:
             validation_s=validation_batches * FORWARD_SHARE * step_s,
         )
         save_s, closing_s = self.disk.seconds(plan)  # These depend on the storage plan.
-        return replace(plan, save_s=save_s, closing_s=closing_s)
+        return self._with_answering(replace(plan, save_s=save_s, closing_s=closing_s))
+
+    def _with_answering(self, plan: Plan) -> Plan:
+        """Add the time of the answers that the verdict goes by. Where the base runs out of time, both give fewer."""
+        recipe, writing = plan.recipe, self.tracer.whole(plan).writing
+        passes = self.costs.family.task.answering_passes(self.costs.data.validation)
+        if writing is None or not any(passes):
+            return plan
+        # Reading the prompts takes about as long as a validation.
+        base_s, result_s = (plan.validation_s + count * self.costs.step_s(plan, writing) for count in passes)
+        limit_s = pacing.answering_limit_s(recipe.steps * plan.seconds_per_step, recipe.max_hours, recipe.session_hours)
+        answered_share = min(1.0, limit_s / base_s)
+        return replace(plan, base_answering_s=answered_share * base_s, answering_s=answered_share * result_s)
 
     def _most_steps(self, plan: Plan) -> int:
         """Return the most steps that a run with `max_hours` may take, given the plan with the default length.
@@ -116,6 +128,10 @@ class Forecast:
         general_s = recording_s(plan, self.tracer.whole(plan), self.costs)
         return download_s + loading_s + encoding_s + general_s + plan.validation_s
 
+    def _on_the_base_s(self, plan: Plan) -> float:
+        """Return the time that only the first session spends on the base model, because the run keeps the results."""
+        return self._reference_s(plan) + plan.base_answering_s
+
     def _reference_s(self, plan: Plan) -> float:
         """Return the time of the base's one pass over the examples, if the task's loss compares with the base."""
         if not self.costs.family.task.reference:
@@ -127,8 +143,7 @@ class Forecast:
     def _total_s_and_sessions(self, plan: Plan) -> tuple[float, int]:
         """Return the time of the whole run, and how many sessions `session_hours` cuts it into."""
         opening_s = self._opening_s(plan)
-        # The reference is kept with the run, so only the first session computes it.
-        remaining_s = self._reference_s(plan) + pacing.Durations.forecast_by(plan).remaining_s(plan.recipe, 0)
+        remaining_s = self._on_the_base_s(plan) + pacing.Durations.forecast_by(plan).remaining_s(plan.recipe, 0)
         if not plan.recipe.session_hours:
             return opening_s + remaining_s, 1
         # A hosted notebook's disk is empty in each session, so each one downloads and encodes again.

@@ -203,6 +203,13 @@ class Task(ABC, Generic[E]):
         """Return the model's output for each of these examples, which all have a `label`."""
         raise NotImplementedError
 
+    def answering_passes(self, examples: Sequence[E]) -> tuple[int, int]:
+        """Return about how many passes of one token `outputs` takes: for the base model, and for one that has learned.
+
+        It is for the forecast, and may be left at zero where outputs take little time beside training.
+        """
+        return 0, 0
+
     def origin(self, example: E) -> Hashable:
         """Return a value that is equal for examples that come from one, and so are one piece of evidence."""
         return example.identity

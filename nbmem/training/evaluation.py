@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 from nbmem.data.examples import Example
 from nbmem.metrics import METRICS, ratio
 from nbmem.recipe import Decided
-from nbmem.training.pacing import Clock, EvaluationTimes
+from nbmem.training.pacing import Clock, EvaluationTimes, answering_limit_s
 from nbmem.training.reporter import Reporter
 from nbmem.training.trainer import Trainer
 from nbmem.training.validation import Validation, scoring_order, validate
@@ -28,12 +28,7 @@ LAST_SAMPLES_S = 300  # The result's samples may always take this long, or a thi
 RESCORING_S = 60  # Scoring the result at other strengths may always take this long.
 FEWEST_SCORED = 8  # A metric of fewer examples is not worth its time.
 WORST_EXAMPLES = 5
-# A language model may write its answers for this share of the run's time, once before and once after. The run counts
-# as at least `SHORTEST_ANSWERED_RUN_S` long, unless it has a lower limit.
-ANSWERING_SHARE = 0.1
-SHORTEST_ANSWERED_RUN_S = 3000
-LEAST_ANSWERING_S = 20
-KEPT_ANSWERS = 50  # So many of those answers go into the run's events, to be shown.
+KEPT_ANSWERS = 50  # So many of the model's answers go into the run's events, to be shown.
 KEPT_CHARACTERS = 2000  # Of each of their texts.
 
 
@@ -260,10 +255,8 @@ class Evaluator:
         """The time that the base model may write its answers for. Transcripts are short, and so have no limit."""
         if not self._trainer.family.spec.has_tokens:
             return math.inf
-        run_s = max(self.settings.steps * self._clock.step_s, SHORTEST_ANSWERED_RUN_S)
-        for limit_hours in (self.settings.max_hours, self.settings.session_hours):
-            run_s = min(run_s, HOUR_S * (limit_hours or math.inf))
-        return max(ANSWERING_SHARE * run_s, LEAST_ANSWERING_S)
+        settings = self.settings
+        return answering_limit_s(settings.steps * self._clock.step_s, settings.max_hours, settings.session_hours)
 
     @property
     def _answerable_count(self) -> int:

@@ -40,6 +40,19 @@ EARLY = 0.88
 AIM = 0.93
 LATE = 0.97
 
+# A language model may write its answers for this share of the run's time, once before and once after. The run counts
+# as at least `SHORTEST_ANSWERED_RUN_S` long, unless it has a lower limit.
+ANSWERING_SHARE = 0.1
+SHORTEST_ANSWERED_RUN_S = 3000
+LEAST_ANSWERING_S = 20
+
+
+def answering_limit_s(training_s: float, max_hours: float | None, session_hours: float | None) -> float:
+    """Return how long a language model may write the answers that are scored, in a run whose steps take so long."""
+    limit_s = HOUR_S * min(max_hours or math.inf, session_hours or math.inf)
+    run_s = min(max(training_s, SHORTEST_ANSWERED_RUN_S), limit_s)
+    return max(ANSWERING_SHARE * run_s, LEAST_ANSWERING_S)
+
 
 class EvaluationTimes(NamedTuple):
     """How long the run's evaluation expects to take. The `Evaluator` works that out, and tells the `Clock`."""
@@ -64,7 +77,7 @@ class Durations:
     @classmethod
     def forecast_by(cls, plan: Plan) -> Self:
         """Return the durations that the plan's forecast expects."""
-        return cls(plan.seconds_per_step, plan.validation_s, plan.save_s, plan.closing_s)
+        return cls(plan.seconds_per_step, plan.validation_s, plan.save_s, plan.answering_s + plan.closing_s)
 
     def remaining_s(self, recipe: Decided, done: int) -> float:
         """Return the seconds from the end of step `done` to the end of the run."""

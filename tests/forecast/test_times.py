@@ -14,6 +14,7 @@ from nbmem.memory.device import Device
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.run_plan import Plan
+from nbmem.training import pacing
 
 T4 = hardware.find("t4")
 # With memory as good as free, a time is all arithmetic.
@@ -123,3 +124,16 @@ def test_gradient_accumulation_repeats_the_passes_and_not_the_update(tiny):
     assert abs(difference_s) > 0.01 * seconds("adamw", 2)
     assert seconds("adafactor", 16) - seconds("adamw", 16) == pytest.approx(difference_s, rel=0.05)
     assert 6 < seconds("adamw", 16) / seconds("adamw", 2) < 8
+
+
+def test_the_answers_for_the_verdict_are_in_the_time_up_to_their_limit(tiny, forecast_here, tmp_path, monkeypatch):
+    def plan_for(answer, **settings):
+        rows = [json.dumps({"prompt": f"Say {number}", "answer": answer}) for number in range(60)]
+        (tmp_path / "rows.jsonl").write_text("\n".join(rows))
+        return forecast_here(tiny("language").replace(data=tmp_path / "rows.jsonl", **settings), "t4").plan
+
+    short, long = plan_for("yes"), plan_for(20 * "yes ")
+    assert 0 < short.answering_s < long.answering_s < long.base_answering_s
+    monkeypatch.setattr(pacing, "answering_limit_s", lambda *_: long.base_answering_s / 2)
+    limited = plan_for(20 * "yes ")
+    assert (limited.base_answering_s, limited.answering_s) == roughly(long.base_answering_s / 2, long.answering_s / 2)

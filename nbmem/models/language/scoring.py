@@ -1,5 +1,7 @@
 """Scores a language model by the answers that it writes, with the metric that suits the data's own answers."""
 
+import math
+import statistics
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +11,7 @@ from nbmem.data.conversations import Conversation, has_reasoning
 from nbmem.data.examples import Example
 from nbmem.data.illustrated import pictures_of
 from nbmem.models.language.generation import Request, answer_all
+from nbmem.models.language.lengths import BYTES_PER_TOKEN, TOKENS_PER_TURN
 from nbmem.models.language.sampler import DEFAULT_PROMPT_TOKENS, SAMPLED_AT_ONCE, split_example
 from nbmem.models.language.tasks import LanguageTask
 from nbmem.models.model import LoadedModel
@@ -23,6 +26,7 @@ CLASS_CHARACTERS = 100  # The name of a class may be this long. It is told from 
 EXAMPLES_PER_CLASS = 3
 FEWEST_ANSWER_TOKENS = 16
 BATCH_TOKENS = 3 * DEFAULT_PROMPT_TOKENS  # About the KV cache that the forecast allows the default samples.
+SIZED_LABELS = 64  # The forecast takes the lengths of so many to stand for all.
 CONTINUED_TOKENS = 48  # Of a plain text that is among the worst examples.
 
 
@@ -56,6 +60,17 @@ class ScoredTask(LanguageTask):
         answers = answer_all(trainer, self.processor, requests, batch_tokens=BATCH_TOKENS)
         return [without_reasoning(answer.text) for answer in answers]
 
+    def answering_passes(self, examples: Sequence[Example]) -> tuple[int, int]:
+        """Take a batch to last as long as its longest answer, and the base model to write until it is cut off."""
+        labels = [label for label in map(self.label, examples[:SIZED_LABELS]) if label]
+        if not labels:
+            return 0, 0
+        prompt_tokens = max(len(label.input.encode()) for label in labels) // BYTES_PER_TOKEN + TOKENS_PER_TURN
+        label_tokens = statistics.median_high(len(label.text.encode()) for label in labels) // BYTES_PER_TOKEN + 1
+        most_tokens = _answer_limit(label_tokens)
+        batches = math.ceil(len(examples) / max(SAMPLED_AT_ONCE, BATCH_TOKENS // (prompt_tokens + most_tokens)))
+        return batches * most_tokens, batches * label_tokens
+
     def worst_examples(
         self, trainer: LoadedModel, losses: Sequence[tuple[Any, float]], outputs: Sequence[tuple[Any, str]], count: int
     ) -> list[WorstExample]:
@@ -73,13 +88,17 @@ class ScoredTask(LanguageTask):
         return found
 
     def _request(self, example: Example) -> Request:
-        """Return the example's prompt, with room for any answer that could be right, and a limit for one that loops."""
+        """Return the example's prompt, with a limit on its answer."""
         request, answer = split_example(example, CONTINUED_TOKENS)
         if not request.turns:
             return request
         label_tokens = len(self.processor.tokenizer.encode(answer, add_special_tokens=False))
-        most_tokens = min(8 * label_tokens, 2 * label_tokens + 32)
-        return replace(request, answer_tokens=max(most_tokens, FEWEST_ANSWER_TOKENS))
+        return replace(request, answer_tokens=_answer_limit(label_tokens))
+
+
+def _answer_limit(label_tokens: int) -> int:
+    """Return a number of tokens that has room for any answer that could be right, and ends one that loops."""
+    return max(min(8 * label_tokens, 2 * label_tokens + 32), FEWEST_ANSWER_TOKENS)
 
 
 def metric_for(labels: Sequence[str]) -> str:
