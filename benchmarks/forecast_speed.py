@@ -1,4 +1,4 @@
-"""How long a forecast of whisper-large-v3 takes, and how much RAM: `python -m benchmarks.forecast_speed`."""
+"""How long forecasts take, and how much RAM: `python -m benchmarks.forecast_speed [MODEL ...]`."""
 
 import subprocess
 import sys
@@ -12,15 +12,16 @@ from benchmarks import harness
 from nbmem.api import launch
 from nbmem.units import format_bytes
 
-MODEL = "whisper-large-v3"
-DECIDED = {"precision": "fp16-true", "optimizer": "adafactor", "step_in_backward": True, "checkpointing": "blocks"}
+MODELS = "whisper-small", "whisper-large-v3", "qwen3-0.6b", "qwen3-8b", "sdxl", "flux.1-dev"
+# Each but the first needs new dry runs, as the memory settings are planned again.
+CHANGES = {"steps": 100}, {"batch_size": 2}, {"train": "last:4"}, {"lora": 16}
 
 
-def from_cold(*arguments: str) -> list[str]:
-    """Run a command in a new process. Return it, its time, and the most RAM that it and its worker held."""
+def from_cold(model: str) -> list[str]:
+    """Plan in a new process. Return the time, and the most RAM that it and its worker held."""
     started_s = time.monotonic()
     peak_bytes = 0
-    command = [sys.executable, "-m", "nbmem", *arguments, "--model", MODEL, "--hardware", "t4"]
+    command = [sys.executable, "-m", "nbmem", "plan", "--model", model, "--hardware", "t4"]
     process = psutil.Popen(command, stdout=subprocess.DEVNULL)
     while process.poll() is None:
         try:
@@ -29,21 +30,20 @@ def from_cold(*arguments: str) -> list[str]:
             continue
         time.sleep(0.1)
     assert process.returncode == 0
-    return [f"nbmem {' '.join(arguments)}", f"{time.monotonic() - started_s:.1f}", format_bytes(peak_bytes)]
+    return [f"{time.monotonic() - started_s:.1f}", format_bytes(peak_bytes)]
 
 
-def rows() -> Iterator[list[str]]:
-    """Yield the table's rows: first the commands from cold, and then the panel's questions to a warm worker."""
-    yield from_cold("estimate")
-    yield from_cold("estimate", *(f"--{name.replace('_', '-')}={value}" for name, value in DECIDED.items()))
-    yield from_cold("plan")
-    recipe = nbmem.Recipe(MODEL)
+def after_changes(model: str) -> Iterator[str]:
+    """Yield the time that the panel waits for each change, once its first forecast is in."""
+    recipe = nbmem.Recipe(model)
     launch.ask_forecaster("estimate", recipe, "t4", advice="never")
-    for change in ({"batch_size": 4}, {"train": "decoder"}, {"optimizer": "adafactor"}, DECIDED, {}):
+    for change in CHANGES:
         started_s = time.monotonic()
         launch.ask_forecaster("estimate", recipe.replace(**change), "t4", advice="never")
-        yield [f"the panel's question, changed by {change or 'nothing'}", f"{time.monotonic() - started_s:.2f}", ""]
+        yield f"{time.monotonic() - started_s:.1f}"
 
 
 if __name__ == "__main__":
-    harness.print_table(["", "seconds", "RAM, both processes"], rows())
+    changed = [f"`{name}={value}`" for change in CHANGES for name, value in change.items()]
+    rows = ([model, *from_cold(model), *after_changes(model)] for model in sys.argv[1:] or MODELS)
+    harness.print_table(["model", "first plan, s", "RAM, both processes", *changed], rows)

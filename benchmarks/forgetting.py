@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 import nbmem
-from benchmarks import harness
+from benchmarks import harness, trl_runs
 from benchmarks.forgetting_data import QUESTIONS, Row, is_right, json_rows, label_rows
 from nbmem.data.sound import audio_example, load_audio
 from nbmem.models.dataset import Dataset
@@ -31,7 +31,7 @@ from nbmem.training.general_set import GeneralSet
 BASE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SIDES = "default", "replay=0", "trl", "trl-lora"
 TASKS = {"label": label_rows, "json": json_rows}
-TRAINING_ROWS, TEST_ROWS = 200, 100
+TRAINING_ROWS, VALIDATION_ROWS, TEST_ROWS = 160, 2, 100
 ANSWER_TOKENS = 28
 TIMED_STEPS = 300
 LORA_RANK, LORA_LR = 16, 2e-4
@@ -44,10 +44,12 @@ def cpu_s() -> float:
 
 
 def recipe_for(rows: Sequence[Row], folder: Path, **settings: Any) -> nbmem.Recipe:
-    """Return the default recipe for these rows. It writes no samples, which change no weight."""
+    """Return the default recipe for these rows, but with no samples and hardly any validation: a judge comes later."""
     lines = [json.dumps({"prompt": prompt, "answer": answer}) for prompt, answer in rows]
-    (folder / "train.jsonl").write_text("\n".join(lines))
-    return nbmem.Recipe(BASE, data=folder / "train.jsonl", sample_share=0, **settings)
+    data, held_out = folder / "train.jsonl", folder / "validation.jsonl"
+    data.write_text("\n".join(lines[VALIDATION_ROWS:]))
+    held_out.write_text("\n".join(lines[:VALIDATION_ROWS]))
+    return nbmem.Recipe(BASE, data=data, validation_data=held_out, sample_share=0, **settings)
 
 
 def answer(model: Any, prompts: Sequence[str], most_tokens: int = ANSWER_TOKENS) -> list[str]:
@@ -106,13 +108,8 @@ def train_with_trl(recipe: nbmem.Recipe, folder: Path, *, lora: bool) -> Any:
         learning_rate=LORA_LR if lora else planned.lr,
         warmup_steps=planned.warmup_steps,
         seed=recipe.seed,
-        gradient_checkpointing=False,
-        bf16=False,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
         logging_strategy="no",
-        use_cpu=True,
+        **trl_runs.ON_THE_CPU,
     )
     trainer = SFTTrainer(
         AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32),
@@ -126,7 +123,7 @@ def train_with_trl(recipe: nbmem.Recipe, folder: Path, *, lora: bool) -> Any:
 
 def language(task: str, folder: Path, seeds: Sequence[int], sides: Sequence[str]) -> None:
     """Score each side on the task, and on the general questions as a share of the base's score."""
-    rows = TASKS[task](TRAINING_ROWS + TEST_ROWS, 0)
+    rows = TASKS[task](TEST_ROWS + VALIDATION_ROWS + TRAINING_ROWS, 0)
     known_by_base = known(AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32))
 
     def table_row(side: str, seed: int) -> list[Any]:
@@ -150,11 +147,12 @@ def language(task: str, folder: Path, seeds: Sequence[int], sides: Sequence[str]
 
 def added_time(folder: Path) -> None:
     """Time whole runs on the label task, whose short rows make replay cost the most, each with an empty cache."""
+    rows = label_rows(VALIDATION_ROWS + TRAINING_ROWS, 0)
     seconds = {}
     for replay in (0, "auto"):
         os.environ["NBMEM_CACHE"] = str(folder / f"cache-{replay}")
         started_s = cpu_s()
-        harness.train(recipe_for(label_rows(TRAINING_ROWS, 0), folder, steps=TIMED_STEPS, replay=replay))
+        harness.train(recipe_for(rows, folder, steps=TIMED_STEPS, replay=replay))
         seconds[replay] = cpu_s() - started_s
     row = [f"{seconds[0]:.0f}", f"{seconds['auto']:.0f}", f"{seconds['auto'] / seconds[0] - 1:+.0%}"]
     harness.print_table([f"CPU-seconds of {TIMED_STEPS} steps, replay=0", "default", "added"], [row])

@@ -15,36 +15,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from trl import DPOConfig, DPOTrainer
 
 import nbmem
-from nbmem.memory.budget import peak_resident_bytes
-from nbmem.models.dataset import Dataset
+from benchmarks import trl_runs
 from nbmem.models.family import load_family
-from nbmem.training.loader import Schedule
 
 
 def main(recipe: nbmem.Recipe, out: str) -> None:
     family = load_family(recipe)
-    schedule = Schedule(family, Dataset.read(recipe).preprocessed(family).training, recipe)
+    schedule = trl_runs.schedule_of(recipe, family)
     rows = []
     for step in range(1, recipe.steps + 1):
         for pair in schedule.examples(step):
             *prompt, chosen = [{"role": turn.role, "content": turn.text} for turn in pair.source.turns]
             rejected = {"role": "assistant", "content": pair.source.rejected.turns[-1].text}
             rows.append({"prompt": prompt, "chosen": [chosen], "rejected": [rejected]})
-    arguments = DPOConfig(
-        out,
-        per_device_train_batch_size=recipe.batch_size,
-        train_sampling_strategy="sequential",
-        max_steps=recipe.steps,
-        learning_rate=recipe.lr,
-        precompute_ref_log_probs=True,
-        gradient_checkpointing=False,
-        bf16=False,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        disable_tqdm=True,
-        use_cpu=True,
-    )
+    arguments = DPOConfig(out, precompute_ref_log_probs=True, **trl_runs.settings_like(recipe))
     model = AutoModelForCausalLM.from_pretrained(family.source.hub_id, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), recipe.lr, weight_decay=recipe.weight_decay, fused=True)
     # transformers' warm-up begins at 0 and nbmem's one step later, so TRL is given nbmem's learning rates.
@@ -58,9 +42,7 @@ def main(recipe: nbmem.Recipe, out: str) -> None:
         processing_class=AutoTokenizer.from_pretrained(family.source.hub_id),
         optimizers=(optimizer, rates),
     )
-    trainer.train()
-    losses = [line["loss"] for line in trainer.state.log_history if "loss" in line]
-    print(json.dumps({"losses": losses, "host_peak_bytes": peak_resident_bytes()}))
+    print(json.dumps(trl_runs.train(trainer)))
 
 
 if __name__ == "__main__":
