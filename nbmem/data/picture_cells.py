@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from nbmem.data import suffixes
+from nbmem.data import parquet, suffixes
 from nbmem.data.archives import unpacked as unpacked_once
 from nbmem.data.cells import BadRow, unpacked
 from nbmem.data.conversations import PICTURE_MARK
@@ -142,19 +142,10 @@ def with_pictures_as_files(file: Path) -> Path:
         status = file.stat()
         name = f"{file.stem}.jsonl"
         identity = "pictures", str(file), status.st_size, status.st_mtime_ns
-        return (
-            unpacked_once(identity, lambda folder: _write_rows(_parquet_rows(file), file.parent, folder / name)) / name
-        )
+        rows = parquet.read_rows(file, PARQUET_PICTURE_ROWS)
+        return unpacked_once(identity, lambda folder: _write_rows(rows, file.parent, folder / name)) / name
     except (OSError, pyarrow.ArrowException) as error:
         raise UnusableError(file, f"cannot be read as Parquet ({error}): save it as CSV") from error
-
-
-def _parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
-
-    with file.open("rb") as stream:
-        for batch in pyarrow.parquet.ParquetFile(stream, buffer_size=2**20).iter_batches(PARQUET_PICTURE_ROWS):
-            yield from batch.to_pylist()
 
 
 def _write_rows(rows: Iterator[dict[str, Any]], home: Path, to: Path) -> None:

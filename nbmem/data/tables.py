@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from nbmem.data import delimited, json_rows, suffixes
+from nbmem.data import delimited, json_rows, parquet, suffixes
 from nbmem.data.decoding import TextFile
 from nbmem.data.delimited import Cells, Clues, filled_width
 from nbmem.data.examples import MOST_FILES, UnusableError
@@ -118,12 +118,10 @@ def read_table(file: Path, reading: Reading, clues: Clues, expand: Callable[[str
 
 
 def _parquet_rows(file: Path) -> Iterator[dict[str, Any]]:
-    import pyarrow.parquet
+    import pyarrow
 
     try:
-        with file.open("rb") as stream:
-            for batch in pyarrow.parquet.ParquetFile(stream, buffer_size=2**20).iter_batches(PARQUET_BATCH_ROWS):
-                yield from batch.to_pylist()
+        yield from parquet.read_rows(file, PARQUET_BATCH_ROWS)
     except (OSError, pyarrow.ArrowException) as error:
         raise UnusableError(file, f"cannot be read as Parquet ({error}): save it as CSV") from error
 

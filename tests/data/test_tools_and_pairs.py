@@ -277,3 +277,13 @@ def test_a_row_that_is_no_pair_is_named_and_the_others_stay(read, row, reason):
     listing = read([PAIR_FORMS["TRL without a prompt"], row])
     (skipped,) = listing.skipped
     assert len(listing.examples) == 1 and reason in skipped.reason
+
+
+@pytest.mark.skipif(not hasattr(pyarrow, "json_"), reason="this pyarrow has no type for JSON")
+def test_messages_that_parquet_holds_as_json_are_read_as_messages(read, tmp_path):
+    row = {"messages": [ASK, calling(CALL), RESULT, REPLY]}
+    texts = pyarrow.array([json.dumps(message) for message in row["messages"]], pyarrow.json_())
+    messages = pyarrow.ListArray.from_arrays([0, len(texts)], texts)
+    pyarrow.parquet.write_table(pyarrow.table({"messages": messages}), tmp_path / "calls.parquet")
+    (example,) = read_chats(str(tmp_path / "calls.parquet")).examples
+    assert example.turns == read([row]).examples[0].turns and example.has_tools
