@@ -26,6 +26,10 @@ def with_training_defaults(recipe: Recipe, family: Family, examples: Sequence[Ex
     if recipe.max_grad_norm == "auto" and recipe.clipping != "off":
         chosen["max_grad_norm"] = family.spec.max_grad_norm
     reasons = [f"{quote_settings(chosen)}: the default for this model."] if chosen else []
+    options = family.task.decided_options(examples)
+    if options:
+        chosen["options"] = {**recipe.options, **options}
+        reasons.append(f"{quote_settings(options)}: the default for such data.")
 
     overtraining = 1.0  # How many times the default number of epochs a run of the default length takes.
     if recipe.steps == "auto":

@@ -131,6 +131,10 @@ class Task(ABC, Generic[E]):
         """Choose the variant that one step uses."""
         return rng.choice(self.variants(example))
 
+    def decided_options(self, examples: Sequence[E]) -> dict[str, Any]:
+        """Return the options left at `auto` whose value a decided recipe must state, to train the same way again."""
+        return {}
+
     def default_batch_size(self, examples: Sequence[E], family_default: int) -> int:
         """Return the batch size for `auto`. A task may depart from its family's default to suit the data."""
         return family_default

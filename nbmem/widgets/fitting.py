@@ -50,7 +50,7 @@ def savings(
 
     The other memory settings are held where they are, or the planner would spend the freed memory on speed.
     """
-    held = {name: getattr(present.recipe, name) for name in MEMORY_SETTINGS}
+    held = {name: getattr(present.recipe, name) for name in (*MEMORY_SETTINGS, "options")}
     for technique in techniques:
         change = dict(technique["change"])
         label = technique["label"]

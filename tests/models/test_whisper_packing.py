@@ -8,12 +8,14 @@ import pytest
 import soundfile
 
 from nbmem import InputError, Recipe
+from nbmem.api import checks
 from nbmem.data.audio import load_audio
 from nbmem.data.clips import Clip
 from nbmem.data.keypad import write_keypad_clips
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.models.whisper.windows import GAP_S, Window, load_window
+from nbmem.runs.folder import RunFolder
 
 PACKED = {"options": {"pack": True}}
 
@@ -96,7 +98,10 @@ def test_a_default_run_packs_as_it_was_forecast_to_and_resumes_so(short, train_h
     out = tmp_path / "run"
     train_here(recipe, out, should_stop=lambda: b'"step": 1' in (out / "events.jsonl").read_bytes())
     assert batch_size < 4
-    assert train_here(recipe, out).losses == train_here(recipe.replace(batch_size=batch_size, **PACKED)).losses
+    losses = train_here(recipe, out).losses
+    assert losses == train_here(recipe.replace(batch_size=batch_size, **PACKED)).losses
+    assert losses == train_here(forecast_here(recipe).estimate.recipe).losses  # As `nbmem plan` prints it.
+    assert not checks.check_resumable(recipe, RunFolder(out))
 
 
 def test_the_forecast_suggests_it_for_short_clips_only(short, tiny, forecast_here):

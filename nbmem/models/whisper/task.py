@@ -287,6 +287,10 @@ class WhisperTask(RecognitionTask):
             return with_masks(variant, rng.getrandbits(32))
         return variant
 
+    def decided_options(self, examples: Sequence[Clip]) -> dict[str, Any]:
+        """State `pack`, because the batch size that is decided counts windows, and would turn `auto` off."""
+        return {"pack": True} if self._pack_option == "auto" and self._packs(examples) else {}
+
     def default_batch_size(self, examples: Sequence[Clip], family_default: int) -> int:
         """Return so many windows that a step has no more clips than without packing, and a run no fewer steps."""
         sharing = clips_per_window(examples, self._files.window_s)
