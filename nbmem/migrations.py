@@ -197,9 +197,12 @@ def held_out_count(data_rules: int, count: int) -> int | None:
     return min(64, max(math.ceil(0.05 * count), min(2, count // 4)))
 
 
-def without_rows_skipped_then(examples: Sequence[Any], data_rules: int) -> list[Any]:
-    """Return the examples without the conversations that have tool calls, if the run's rules skipped those."""
-    return [example for example in examples if data_rules > 2 or not getattr(example, "has_tools", False)]
+def as_read_then(examples: Sequence[Any], data_rules: int) -> list[Any]:
+    """Return the examples as a run's rules read them. The first two skipped rows with tools, and used no masks."""
+    if data_rules > 2:
+        return list(examples)
+    kept = [example for example in examples if not getattr(example, "has_tools", False)]
+    return [dataclasses.replace(example, mask="") if getattr(example, "mask", "") else example for example in kept]
 
 
 def _first_speakers(examples: Sequence[Any]) -> list[str]:

@@ -100,9 +100,9 @@ def check_resumable(asked: Recipe, folder: RunFolder) -> bool:
         )
     stored = StoredPlan.read(records)
     _require_same_base(asked, decided, stored, folder)
-    _require_same_frozen_settings(asked, decided, folder)
-
     before = asked_recipe(records, folder)
+    _require_same_frozen_settings(asked, before, decided, folder)
+
     if stored and migrations.has_other_validation_data(stored.values, before.validation_data, asked.validation_data):
         raise _cannot_change("validation_data", before.validation_data, asked.validation_data, folder)
     same_length = asks_same_length(asked, before, decided) and asked.patience == before.patience
@@ -133,19 +133,19 @@ def _canonical_name(model: str) -> str:
     return f"{listed[1].name}@{revision or ''}" if listed else model
 
 
-def _require_same_frozen_settings(asked: Recipe, decided: Recipe, folder: RunFolder) -> None:
+def _require_same_frozen_settings(asked: Recipe, before: Recipe, decided: Recipe, folder: RunFolder) -> None:
     now = with_frozen_settings(with_deepspeed_config(asked), decided)
     for name in FROZEN_SETTINGS:
         if name != "model" and getattr(now, name) != getattr(decided, name):
             raise _cannot_change(name, getattr(decided, name), getattr(now, name), folder)
 
     spec = _spec_of(asked)
-    options_then = spec.read_options(decided.options)
-    options_now = spec.read_options(asked.options)
+    options_now, asked_then, options_then = (spec.read_options(one.options) for one in (asked, before, decided))
     paths = settings_with(Trait.PATH, spec.options)
     for name in settings_with(Trait.FROZEN, spec.options):
         has_moved = name in paths and _has_moved(options_then[name], options_now[name])
-        if options_now[name] != options_then[name] and not has_moved:
+        is_still_auto = options_now[name] == asked_then[name] == "auto"
+        if options_now[name] != options_then[name] and not (has_moved or is_still_auto):
             raise _cannot_change(name, options_then[name], options_now[name], folder)
 
 
@@ -171,7 +171,7 @@ def read_for_run(recipe: Recipe, folder: RunFolder) -> list[Example]:
     is_legacy = stored is not None and stored.is_legacy
     listing, _ = read_data(recipe, is_legacy)
     if stored:
-        listing.examples = migrations.without_rows_skipped_then(listing.examples, stored.data_rules)
+        listing.examples = migrations.as_read_then(listing.examples, stored.data_rules)
     # An older release derived other labels from the same texts, so for those only the files' digests are compared.
     is_legacy_text = is_legacy and _spec_of(recipe).has_tokens
     change = digests.describe_change(records, listing.examples, compare_labels=not is_legacy_text)

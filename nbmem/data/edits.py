@@ -27,16 +27,19 @@ Controls = dict[Path, list[Path]]  # For each result, the pictures that it was m
 
 
 def with_controls(
-    rows: list[Row], data: Path, control: Path | None, reading: Reading, needs_captions: bool
+    rows: list[Row], data: Path, control: Path | None, reading: Reading, needs_captions: bool, *, prefers_own: bool
 ) -> list[Row]:
-    """Return the rows of the results, each with its control pictures. `control` is the folder that the user named."""
+    """Return the rows of the results, each with its control pictures.
+
+    `control` is the folder that the user named. With `prefers_own`, it serves only data that has no such pictures.
+    """
     if control and not data.is_relative_to(control):
         rows = [row for row in rows if not Path(row.file).is_relative_to(control)]
     sides = find_sides(rows, reading, needs_captions) if data.is_dir() else []
     rows = without_sides(rows, sides)
     controls = _controls_in_sides([side for side in sides if not is_ignored(side.name, reading)], control)
     has_own = bool(controls) or any(row.controls for row in rows)
-    if control and not (has_own and reading.is_for_validation):
+    if control and not (has_own and prefers_own):
         for result, files in _controls_in_folder(control, rows, data, reading).items():
             controls[result] = files + controls.get(result, [])
         prior = prior_folders(row.file for row in rows)

@@ -17,7 +17,7 @@ from nbmem.data.examples import Listing, UnusableError, usable
 from nbmem.data.kinds import Kind
 from nbmem.data.listings import list_media
 from nbmem.data.locating import locate
-from nbmem.data.masks import masked, with_masks
+from nbmem.data.masks import find_masks_beside, masked, with_masks
 from nbmem.data.picture_pairs import without_controls
 from nbmem.data.pictures import Picture
 from nbmem.data.pixels import image_example, load_image
@@ -54,21 +54,29 @@ def read_images_or_edits(source: DataSource, *, captions: bool, caption_lines: s
     source = replace(source, may_hold_edits=True)
     folder = None
     if control and Path(control).expanduser().exists():
-        folder = str(locate(DataSource(control), Kind.PICTURES))
+        folder = str(locate(DataSource(_own_control(source, control)), Kind.PICTURES))
     elif control:
         source = replace(source, columns={**source.columns, control: "control"})
-    listing = list_media(_list_edits, source, captions, caption_lines, folder, needs=Kind.PICTURES, suffixes=_SUFFIXES)
+    arguments = captions, caption_lines, folder, source.shares_options
+    listing = list_media(_list_edits, source, *arguments, needs=Kind.PICTURES, suffixes=_SUFFIXES)
     if control and not folder and control not in listing.named_columns:
         message = f"`control` is {control}, which is neither a folder nor a column of {source}. Check the path."
         raise InputError(message, setting="control")
     return usable(listing, source, _WANTED)
 
 
-def _list_edits(found: Path, reading: Reading, captions: bool, caption_lines: str, control: str | None) -> Listing:
+def _own_control(source: DataSource, control: str) -> str:
+    """Among several sets, prefer the folder of `control`'s name beside each: val/before for val/after."""
+    beside = Path(source.path).expanduser().absolute().with_name(Path(control).name)
+    return str(beside) if source.shares_options and beside.is_dir() else control
+
+
+def _list_edits(
+    found: Path, reading: Reading, captions: bool, caption_lines: str, control: str | None, prefers_own: bool
+) -> Listing:
     wanted = Wanted(_SUFFIXES, media_layouts.CAPTIONED_EDITS if captions else media_layouts.EDITS)
-    rows = with_controls(
-        find_rows(found, reading, wanted), found, Path(control) if control else None, reading, captions
-    )
+    rows = find_rows(found, reading, wanted)
+    rows = with_controls(rows, found, Path(control) if control else None, reading, captions, prefers_own=prefers_own)
     return list_captioned(_to_train(rows, found, reading), reading, captions, caption_lines, _pictures_in)
 
 
@@ -88,6 +96,8 @@ def _to_train(rows: list[Row], found: Path, reading: Reading) -> list[Row]:
     """Return the rows with their masks, and without what their list leaves out."""
     if found.is_dir():
         rows = with_masks(rows, reading)
+    elif not reading.is_legacy:
+        find_masks_beside(rows, reading)
     return [row for row in rows if row.problem != LEFT_OUT]
 
 

@@ -81,6 +81,7 @@ class InputReader:
     # The roles that the run's settings gave to columns. They hold for a table that has those columns.
     usual_roles: Mapping[str, str] = field(default_factory=dict)
     image_column: str | None = None  # The run's option.
+    edits: bool = False  # Whether its files are pictures to edit, of which each may come with an instruction.
 
     def names_inputs(self, asked: str) -> bool:
         """Return whether a text that could be a prompt is the path of a file of prompts. One word is, even mistyped."""
@@ -184,7 +185,8 @@ class InputReader:
             is_file = finder.has if self.file_suffixes else None
             clues = layouts.clues_for((*LAYOUTS, *media_layouts.CAPTIONED_PICTURES), named, is_file)
         else:
-            clues = layouts.clues_for(media_layouts.SPEECH, named, finder.has, media_layouts.spell)
+            known = [media_layouts.TO_EDIT] if self.edits else media_layouts.SPEECH
+            clues = layouts.clues_for(known, named, finder.has, media_layouts.spell)
         table = read_table(file, self.reading, clues)
 
         def is_spread(name: str) -> bool:
@@ -268,8 +270,10 @@ class InputReader:
 
     def _match_files(self, table: Table, finder: Finder) -> Match:
         """Return the columns that say which file a row is about, and which part of it."""
-        layout = media_layouts.SPEECH[0]
+        layout = media_layouts.TO_EDIT if self.edits else media_layouts.SPEECH[0]
         usual = {name: role for name, role in self.usual_roles.items() if name in table.columns}
+        if self.edits:  # In training, the file was the picture after the edit.
+            usual = {name: "file" if role == "control" else role for name, role in usual.items() if role != "file"}
         stated = usual | layouts.stated_roles(table, [layout], self.reading)
         roles = layouts.assign_roles(table, layout, stated, media_layouts.spell)
         column = Match(layout, roles).column("file")
@@ -282,7 +286,8 @@ class InputReader:
                 setting="columns",
                 choices={layouts.with_roles(self.reading, {name: "file"}): name for name in table.columns},
             )
-        kept = {name: role for name, role in roles.items() if role in _ROLES_BESIDE_A_FILE and name != column}
+        wanted = ("text",) if self.edits else _ROLES_BESIDE_A_FILE
+        kept = {name: role for name, role in roles.items() if role in wanted and name != column}
         return Match(layout, kept | {column: "file"})
 
 

@@ -40,11 +40,26 @@ def with_masks(rows: list[Row], reading: Reading) -> list[Row]:
         if not name or not path.is_file() or sidecars.has_caption(row):
             kept.append(row)
         elif pictures and _is_used_as_mask(name, reading):
-            _give_mask(pictures, path)
-            reading.note(path, "used as a mask. What is black in it does not count in the loss.")
+            _give_mask(pictures, path, reading)
         else:
             reading.note(path, "left out. It is a mask or a map of another picture, which trains whole.")
     return kept
+
+
+def find_masks_beside(rows: list[Row], reading: Reading) -> None:
+    """Give the rows of a list the masks that it does not name: beside their pictures, or in a folder of masks there."""
+    homes = {Path(row.file).parent for row in rows if not row.problem}
+    near = [path for home in homes | {home.parent for home in homes} for path in home.glob("*/")]
+    folders = homes | {folder for folder in near if re.fullmatch(_MASK, folder.name, re.IGNORECASE)}
+    reading.folders.update(map(str, folders))
+    rows_by_stem = defaultdict(list)
+    for row in rows:
+        rows_by_stem[Path(row.file).stem].append(row)
+    listed = {Path(file) for row in rows for file in (row.file, row.mask)}
+    for path in sorted({path for folder in folders for path in folder.iterdir()} - listed):
+        name, pictures = _as_overlay(path, rows_by_stem)
+        if pictures and path.name.lower().endswith(IMAGES) and _is_used_as_mask(name, reading):
+            _give_mask(pictures, path, reading)
 
 
 def _as_overlay(path: Path, rows_by_stem: dict[str, list[Row]]) -> tuple[str, list[Row]]:
@@ -72,7 +87,8 @@ def _is_used_as_mask(name: str, reading: Reading) -> bool:
     return not (is_ignored(name, reading) or is_ignored("mask", reading))
 
 
-def _give_mask(rows: list[Row], mask: Path) -> None:
+def _give_mask(rows: list[Row], mask: Path, reading: Reading) -> None:
+    reading.note(mask, "used as a mask. What is black in it does not count in the loss.")
     has_rivals = len({Path(row.file).parent for row in rows}) > 1
     for row in rows:
         if has_rivals:

@@ -228,6 +228,10 @@ def _pictures_or_edits(text: dict[str, str], pictures: Layout) -> tuple[Layout, 
 
 CAPTIONED_EDITS = _pictures_or_edits({"text": f"{_INSTRUCTION} {TEXT}"}, CAPTIONED_PICTURES[-1])
 EDITS = _pictures_or_edits({}, PICTURES[-1])
+# What an edit is to be run on: the picture before it, and what to change.
+TO_EDIT = Layout(
+    "pictures to edit", {"file": f"{_BEFORE} {_CONTROL} {FILE}"}, {"text": f"{_INSTRUCTION} {TEXT}"}, checks=_CHECKS
+)
 
 # One of the timed texts in a row's `pieces`.
 PIECE = Layout("a timed text", {"text": TEXT}, _TIMES | _VOICE | _FLAGS, FLAG_ROLES, checks=_CHECKS)

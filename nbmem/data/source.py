@@ -17,6 +17,7 @@ class DataSource:
     is_legacy: bool = False
     is_for_validation: bool = False  # A table with a column of splits then gives its validation rows.
     may_hold_edits: bool = False  # Whether the model can learn from pictures before and after an edit.
+    shares_options: bool = False  # Whether the run has another set, for which an option may be meant.
 
     @classmethod
     def of(cls, source: "DataSource | str") -> "DataSource":

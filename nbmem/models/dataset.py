@@ -75,7 +75,7 @@ class Dataset:
         if given and not is_legacy:
             listing = without_leaks(listing, given)
         for side in filter(None, (listing, given)):
-            side.examples = migrations.without_rows_skipped_then(side.examples, data_rules)
+            side.examples = migrations.as_read_then(side.examples, data_rules)
         skipped = list(listing.skipped)
         notices = list(listing.notices)
         if given:
@@ -128,6 +128,10 @@ class Dataset:
     def validation_fingerprint(self) -> str:
         """Return the same kind of digest of the validation examples."""
         return _fingerprint(self.validation)
+
+    def validation_source_fingerprint(self) -> str:
+        """Return a digest of the validation examples as they were read, which is the same for every tokenizer."""
+        return _fingerprint([getattr(example, "source", example) for example in self.validation])
 
     def general_fingerprint(self) -> str:
         """Return the same kind of digest of the examples in `replay_data`."""

@@ -1,5 +1,6 @@
 """Reads the data that a recipe names, with the reader of its model's family."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ SUITED_MODELS = {
     Kind.TEXT: {"smollm2-360m": "a small language model", "qwen3-1.7b": "a larger one"},
 }
 TRANSLATING_MODELS = {"whisper-small": "to translate speech into English", "whisper-large-v3": "a larger one"}
+# These describe the layout of one set. Another set, and the one for validation, is read without them if it must be.
+LAYOUT_OPTIONS = ("prompt", "prompt_column", "answer_column", "image_column")
 
 
 def read_data(recipe: Recipe, is_legacy: bool = False) -> tuple[Listing, Listing | None]:
@@ -56,11 +59,25 @@ def read_sets(recipe: Recipe, is_legacy: bool = False) -> tuple[list[Listing], L
     family, _ = catalog.find(recipe.model, recipe.random_weights)
     options = family.read_options(recipe.options)
     columns = settings.as_mapping(recipe.columns)
+    paths = paths_of(recipe.data)
+    refusals: dict[str, list[InputError]] = defaultdict(list)  # By option, from each set that has no use for it.
 
     def read(path: str, is_for_validation: bool = False) -> Listing:
-        return _read(family, DataSource(path, recipe.encoding, columns, is_legacy, is_for_validation), options)
+        shares_options = is_for_validation or len(paths) > 1
+        source = DataSource(path, recipe.encoding, columns, is_legacy, is_for_validation, shares_options=shares_options)
+        own_options = dict(options)
+        while True:
+            try:
+                return _read(family, source, own_options)
+            except InputError as error:
+                if not (shares_options and error.setting in LAYOUT_OPTIONS and own_options.get(error.setting)):
+                    raise
+                own_options[error.setting] = None
+                refusals[error.setting].append(error)
+                if not is_for_validation and len(refusals[error.setting]) == len(paths):
+                    raise refusals[error.setting][0] from None
 
-    listings = [read(path) for path in paths_of(recipe.data)]
+    listings = [read(path) for path in paths]
     held = read(recipe.validation_data, is_for_validation=True) if recipe.validation_data else None
     if recipe.data:
         _check_columns_were_found(columns, joined(listings), held)

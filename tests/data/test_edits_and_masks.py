@@ -13,6 +13,7 @@ from nbmem.data.images import read_captioned
 from nbmem.data.masks import load_weights
 from nbmem.data.source import DataSource
 from nbmem.data.split import hold_out
+from nbmem.models.dataset import Dataset
 from nbmem.models.reading import read_data
 
 STEMS = ("cat", "dog")
@@ -163,3 +164,44 @@ def test_a_mask_gives_the_same_weights_however_it_is_saved(tmp_path, mode, outsi
     mask.save(tmp_path / "mask.png")
     # The square in the middle is kept, of which the first quarter is inside.
     np.testing.assert_allclose(load_weights(str(tmp_path / "mask.png"), 4, 4), [[4, 0, 0, 0]] * 4, rtol=1e-6)
+
+
+def test_each_set_has_its_own_pictures_before_the_edit(tmp_path):
+    for name in ("train", "more", "val"):
+        write(tmp_path / name, ["after/{}.png", "before/{}.png"], ["after/{}.txt"], stems=["cat"])
+    sets = {"data": [tmp_path / "train/after", tmp_path / "more"], "validation_data": tmp_path / "val/after"}
+    listing, held = read_data(Recipe("flux.2-klein-4b", **sets, options={"control": tmp_path / "train/before"}))
+    found = [files for files, _ in pairs(listing, tmp_path) + pairs(held, tmp_path)]
+    assert found == [[f"{name}/after/cat.png", f"{name}/before/cat.png"] for name in ("train", "more", "val")]
+
+
+@pytest.mark.parametrize("mask", ["images/{}_mask.png", "masks/{}.png", "images/masks/{}.png"])
+def test_masks_are_found_when_the_data_is_the_path_of_a_list(tmp_path, mask):
+    write(tmp_path, ["images/{}.png", mask])
+    (tmp_path / "list.csv").write_text("file_name,text\nimages/cat.png,a cat\nimages/dog.png,a dog\n")
+    masks = [one.mask for one in read(tmp_path / "list.csv", "sd-1.5").examples]
+    assert masks == [str(tmp_path / mask.format(stem)) for stem in STEMS]
+
+
+def test_a_run_that_began_before_masks_were_used_goes_on_without_them(tmp_path):
+    write(tmp_path, ["{}.png", "{}_mask.png"], ["{}.txt"])
+    read_by = [Dataset.read(Recipe("sd-1.5", data=tmp_path), data_rules=rules) for rules in (2, 3)]
+    assert [len(data.files()) for data in read_by] == [2, 4]
+
+
+def test_a_prompt_is_for_the_sets_that_need_one(tmp_path):
+    write(tmp_path / "scans", ["{}.png"], ["{}.txt"])
+    chats = [tmp_path / "a.csv", tmp_path / "b.csv"]
+    for file in chats:
+        file.write_text(f"prompt,answer\nWho is {file.stem}?,Nobody\n")
+    recipe = Recipe("smolvlm-256m", data=[chats[0], tmp_path / "scans"], options={"prompt": "Read this."})
+    listing, held = read_data(recipe.replace(validation_data=chats[1]))
+    endings = [one.turns[0].text[-6:] for one in listing.examples + held.examples]
+    assert endings == [
+        " is a?",
+        " this.",
+        " this.",
+        " is b?",
+    ]
+    with pytest.raises(InputError, match=r"a\.csv has none"):
+        read_data(recipe.replace(data=chats))
