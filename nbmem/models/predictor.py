@@ -35,6 +35,7 @@ class Predictor:
     requests_at_once = 1  # How many `predict` is given. It batches them by `trainer.batch_size`.
     writes_files = True
     file_suffixes: tuple[str, ...] = ()  # Of the files that it takes, where its family's `tried_on_files` lacks any.
+    edits = False  # Its inputs are then pictures, each with an instruction.
     hears_speech = False  # Its requests are then clips, which can be written as subtitles.
 
     def __init__(self, sampler: _Sampler, examples: Sequence[Any] = ()) -> None:

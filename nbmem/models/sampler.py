@@ -22,7 +22,7 @@ class Sampler:
 
     @property
     def reads_pictures(self) -> bool:
-        """Whether a message may come with a picture. Known once the task is set up."""
+        """Whether a prompt may come with a picture. Known once the task is set up."""
         return False
 
     def requests(self, asked: Sequence[str], validation: Sequence[Any]) -> list[Any]:

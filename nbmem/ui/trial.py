@@ -62,7 +62,8 @@ class Trial:
         children = [HTML(heading(f"Try {nearby(run.folder)}")), self._conversation, self._attached]
         children.append(named(row(self._asked, self._button), "enters"))
         if plan.get("reads_pictures"):
-            self._asked.placeholder = "A question about the picture, or nothing for the one that it was trained on"
+            asked = "A question about the picture" if self._chats else "What to change in the picture"
+            self._asked.placeholder = f"{asked}, or nothing for the words that it was trained on"
             children.append(_picker(run, self._attach, suffixes.IMAGES))
         elif self._chats:
             self._asked.placeholder = "A message. Enter sends it."
@@ -83,7 +84,7 @@ class Trial:
         if self._file_suffixes and text and not Path(text).expanduser().exists():
             raise InputError(f"There is no file called {text}. Upload one, or press “Choose a file”.")
         self._show_progress("Loading the model")
-        samples = self._sample([text] if text else [], self._show_progress)
+        samples = self._sample(list(filter(None, [self._picture, text])), self._show_progress)
         self._answer.value = samples_table({"Result": samples})
 
     def _show_progress(self, doing: str) -> None:

@@ -62,7 +62,8 @@ def input_reader(trained: TrainedRun, predictor: Predictor, reading: Reading) ->
     roles = {name: role.lower() for name, role in settings.as_mapping(trained.recipe.columns).items()}
     roles |= {options[f"{role}_column"]: role for role in ("prompt", "answer") if options.get(f"{role}_column")}
     suffixes = predictor.file_suffixes or only_files
-    return InputReader(suffixes, not only_files, reading, roles, options.get("image_column"))
+    takes_prompts = not (only_files or predictor.edits)
+    return InputReader(suffixes, takes_prompts, reading, roles, options.get("image_column"), predictor.edits)
 
 
 def predict(

@@ -1,13 +1,19 @@
 """klein's edits against diffusers, and the masked loss of every picture model."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
 
 import nbmem
+from nbmem.data.source import Reading
 from nbmem.models.dataset import Dataset
 from nbmem.models.diffusion.tiny import gradient_picture
+from nbmem.runs.folder import RunFolder
+from nbmem.worker.predicting import input_reader
+from nbmem.worker.trained import TrainedRun
 from tests.models.pictures import assert_same_picture, call_of, captioned, opened, set_up, stock_pipeline, with_options
 
 
@@ -108,3 +114,20 @@ def test_what_is_masked_out_gives_no_gradient(tiny, tmp_path, name):
     assert not masked[..., half:, :].any()
     torch.testing.assert_close(masked[..., :half, :], 2 * plain[0, ..., :half, :])
     assert torch.equal(whole, plain[1])
+
+
+def test_predict_edits_each_rows_own_picture_by_its_own_instruction(tiny, train_here, tmp_path):
+    run = train_here(inversions(tiny("klein"), tmp_path).replace(steps=1, sample_share=0))
+    trained = TrainedRun(RunFolder(run.folder))
+    predictor = trained.family.sampler.predictor(trained.data.to_sample_from)
+
+    def asked(path):
+        inputs = input_reader(trained, predictor, Reading()).from_path(tmp_path / path)
+        return [(Path(edit.controls[0]).name, edit.text) for one in inputs for edit in predictor.requests(one)]
+
+    rows = ["edited_image,input_image,instruction", "after/0.png,before/1.png,red", "after/0.png,before/2.png,"]
+    (tmp_path / "edits.csv").write_text("\n".join(rows))
+    assert asked("edits.csv") == [("1.png", "red"), ("2.png", "invert")]
+    (tmp_path / "before/0.txt").write_text("blue")
+    assert asked("before")[:2] == [("0.png", "blue"), ("1.png", "invert")]
+    assert RunFolder(run.folder).read_plan()["reads_pictures"]

@@ -7,12 +7,17 @@ from pathlib import Path
 import numpy as np
 
 from nbmem.data.images import image_example
+from nbmem.data.inputs import Input
 from nbmem.data.pictures import Edit, Picture
 from nbmem.data.pixels import load_image
+from nbmem.data.rows import Row
+from nbmem.data.sidecars import Sidecars
+from nbmem.data.source import Reading
 from nbmem.data.suffixes import IMAGES
 from nbmem.errors import InputError
 from nbmem.models.diffusion.sampler import PromptSampler
 from nbmem.models.klein.task import EditTask
+from nbmem.models.predictor import Predictor
 
 
 class EditSampler(PromptSampler):
@@ -20,12 +25,19 @@ class EditSampler(PromptSampler):
 
     task: EditTask
 
+    @property
+    def reads_pictures(self) -> bool:
+        return bool((self.task.from_data or {}).get("edits"))
+
+    def predictor(self, examples: Sequence[Picture]) -> Predictor:
+        return EditPredictor(self, examples) if self.reads_pictures else super().predictor(examples)
+
     def requests(self, asked: Sequence[str], validation: Sequence[Picture]) -> list[Picture]:
         """Take each instruction with the pictures that come before it. One without any edits a held-out picture."""
         held_out = validation[0] if validation and isinstance(validation[0], Edit) else None
         requests: list[Picture] = []
         for files, text in _with_pictures(asked or self.options.prompts) or [([], "")]:
-            instruction = text or self.options.prompt
+            instruction = text or self.options.prompt or (_only_instruction(validation) if files else "")
             if files and not instruction:
                 raise InputError(f"There is no instruction for {files[-1]}. After the picture, say what to change.")
             prompts = super().requests([instruction] if instruction else [], validation)
@@ -59,6 +71,25 @@ class EditSampler(PromptSampler):
                 before.append(load_image(control, height, max(1, own_width)))
             frames = np.concatenate([*before, load_image(request, height, width), frames[0]], axis=1)[None]
         return super().write(stem, frames, request)
+
+
+class EditPredictor(Predictor):
+    """Edits each picture by its own instruction, from its row or a .txt file beside it, or else by the run's."""
+
+    file_suffixes = IMAGES
+    edits = True
+
+    def requests(self, one: Input) -> list[Picture]:
+        row = one.listed or Row(one.file)
+        if not row.text:
+            row, *_ = Sidecars(Reading()).read(replace(row, file=one.file))
+        return self._sampler.requests(list(filter(None, [one.file, row.text])), self._examples)[:1]
+
+
+def _only_instruction(examples: Sequence[Picture]) -> str:
+    """Return the instruction that several examples all have, or "" if there is none such."""
+    texts = {example.text for example in examples}
+    return texts.pop() if len(texts) == 1 < len(examples) else ""
 
 
 def _has_expected_result(request: Edit) -> bool:
