@@ -397,3 +397,21 @@ def test_a_default_run_on_a_gpu_samples_with_its_pictures(recipe_of, train_here)
     run = train_here(recipe_of("qwen3_vl").replace(steps=3, replay="auto", train="language", encoders="cache"))
     assert run.status == "finished"
     assert any(sample["pictures"] for sample in run.history.samples[3])
+
+
+def test_the_projector_alone_trains_through_a_batch_without_pictures(recipe_of, train_here):
+    recipe = recipe_of("idefics3").replace(train="projector", batch_size=1, steps="auto", epochs=1, sample_share=0)
+    assert not all(len(example.files) > 1 for example in Dataset.read(recipe).training)
+    assert train_here(recipe).status == "finished"
+
+
+def test_new_tokens_train_with_the_language_model_and_a_merge_keeps_the_size(recipe_of, train_here, tmp_path):
+    base = recipe_of("idefics3")
+    options = {**base.options, "new_tokens": ["<total>"], "image_size": 48}
+    run = train_here(base.replace(train="language", options=options, steps=1, sample_share=0))
+    trained = jobs.export(
+        run.folder, str(tmp_path / "t.safetensors"), "result", "trained", hardware=hardware.this_cpu()
+    )
+    merged = jobs.merge(Recipe(base.model), trained, str(tmp_path / "merged"), "model")
+    sizes = [transformers.AutoProcessor.from_pretrained(one).image_processor.size for one in (merged, run.model)]
+    assert sizes[0] == sizes[1] != transformers.AutoProcessor.from_pretrained(base.model).image_processor.size

@@ -35,6 +35,7 @@ class PictureTask(SupervisedTask):
 
     def __init__(self, model: CausalModel, processor: TextProcessor, options: Mapping[str, Any]) -> None:
         super().__init__(model, processor, {**options, "pack": False})
+        self._image_size = options.get("image_size")
         self._picture_estimates: dict[int, tuple[Sequence[Example], list[Sized]]] = {}
 
     @classmethod
@@ -45,6 +46,7 @@ class PictureTask(SupervisedTask):
         self.model.use_pictures()
 
     def setup(self, examples: Sequence[Example]) -> None:
+        self.model.pictures.keep_size(self.from_data.setdefault("image_size", self._image_size))
         super().setup(examples)
         self.model.pictures.probe  # noqa: B018  It refuses a processor that nbmem cannot follow.
         self.processor.check_against_processor()
@@ -74,7 +76,7 @@ class PictureTask(SupervisedTask):
             inputs=self._picture_inputs,
             largest_inputs=self._largest_picture_inputs,
             run=model.encode,
-            settings=(type(image_processor).__name__, image_processor.to_json_string(), dist.is_initialized()),
+            settings=(type(image_processor).__name__, image_processor.to_json_string(), self._never_skips_tower),
             never_cached="" if model.output_form else f"a {model_type} model's tower runs only inside the model",
         )
         return [tower]
@@ -94,11 +96,13 @@ class PictureTask(SupervisedTask):
         return rows.as_row([pictures.inputs(file) for file in example.pictures], pictures.probe.inputs)
 
     def _needs_blank(self, example: Pictured) -> bool:
-        """Return whether a row without pictures gets a blank one after its end, where no trained token sees it.
+        """Return whether a row without pictures gets a blank one after its end, where no trained token sees it."""
+        return not example.picture_count and self._never_skips_tower
 
-        Ranks must run the same layers in the same order, so none may skip the tower.
-        """
-        return not example.picture_count and dist.is_initialized()
+    @property
+    def _never_skips_tower(self) -> bool:
+        """Ranks must run the same layers in the same order, and a backward pass needs a weight that trains."""
+        return dist.is_initialized() or self.model.may_freeze_language
 
     # The forecast.
 

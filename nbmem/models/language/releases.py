@@ -39,6 +39,7 @@ _LFM2 = {
 
 def _qwen3_5(sizes: dict[str, Any], value_heads: int, vision: dict[str, int]) -> dict[str, Any]:
     text = sizes | {
+        "model_type": "qwen3_5_text",
         "vocab_size": 248_320,
         "max_position_embeddings": 262_144,
         "head_dim": 256,
@@ -69,6 +70,7 @@ def _gemma4(sizes: dict[str, Any], *, full_every: int, sharing_layers: int, doub
     """The last `sharing_layers` reuse earlier layers' keys and values. With `double_mlp` theirs is twice as wide."""
     period = ["sliding_attention"] * (full_every - 1) + ["full_attention"]
     text = sizes | {
+        "model_type": "gemma4_text",
         "vocab_size": 262_144,
         "layer_types": period * (sizes["num_hidden_layers"] // full_every),
         "num_kv_shared_layers": sharing_layers,

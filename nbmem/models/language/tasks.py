@@ -183,7 +183,8 @@ class TaskForData:
         if self._train == "all":
             return
         names = self._model.vocabulary_weight_names()
-        frozen = [name for name in names if not matches(name, split_patterns(self._train, SPEC.splits))]
+        trained = split_patterns(self._train, (SPEC.variant or SPEC).splits)
+        frozen = [name for name in names if not matches(name, trained)]
         if frozen:
             wider = ",".join([self._train, *frozen])
             raise InputError(

@@ -14,6 +14,7 @@ from nbmem.models.language.vision.sampler import VisionSampler
 from nbmem.models.language.vision.spec import USUALLY_FOR_TEXT
 from nbmem.models.source import Source
 from nbmem.recipe import Recipe
+from nbmem.settings import words
 
 PICTURE_TASK = "picture"
 
@@ -36,6 +37,7 @@ class _TaskForPictures(TaskForData):
 
     def configure(self, recipe: Recipe) -> None:
         super().configure(recipe)
+        self._model.may_freeze_language = not {"all", "language"} & set(words(recipe.train))
         is_for_pictures = self._model.pictures.config.model_type not in USUALLY_FOR_TEXT or self._has_image_size
         if not recipe.data and is_for_pictures and self._name is None:
             self._choose(PICTURE_TASK)

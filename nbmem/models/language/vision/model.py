@@ -26,6 +26,7 @@ class VisionModel(CausalModel):
     def __init__(self, source: Source, pictures: PictureProcessor, *, packs: bool | Literal["auto"]) -> None:
         super().__init__(source, packs=packs)
         self.pictures = pictures
+        self.may_freeze_language = False  # Whether `train` may leave only the tower or the projector to train.
         # The pictures that each row has in a dry run, whose batches hold no values that could tell.
         self.dry_sizes: Sequence[Size] = ()
 

@@ -64,6 +64,15 @@ class PictureProcessor:
     def download(self) -> None:
         """Download the processor's files, and forget whatever was worked out without them."""
         self._fetch()
+        self._forget()
+
+    def keep_size(self, image_size: int | str) -> None:
+        """Take the size that a run was trained at, unless another was asked for."""
+        if self._image_size == "auto" != image_size:
+            self._image_size = image_size
+            self._forget()
+
+    def _forget(self) -> None:
         self._tokens.clear()
         self._blank_inputs.clear()
         for name in ("config", "parts", "size_settings", "processor", "probe"):

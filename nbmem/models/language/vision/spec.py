@@ -52,6 +52,7 @@ def _qwen3_vl(layers: int, width: int, mlp: int, heads: int) -> dict[str, Any]:
     return {
         "model_type": "qwen3_vl",
         "text_config": {
+            "model_type": "qwen3_vl_text",
             "vocab_size": 151_936,
             "max_position_embeddings": 262_144,
             "num_hidden_layers": layers,
@@ -107,7 +108,7 @@ _OF_DATA = Trait.FROZEN | Trait.DATA
 _OPTIONS = {
     "image_size": Setting(
         "auto",
-        f"The longest side of a picture in pixels, which bounds its tokens. auto is at most {DEFAULT_IMAGE_SIZE}.",
+        f"Bounds a picture's tokens, by the side of a square in pixels. auto is at most {DEFAULT_IMAGE_SIZE}.",
         _parse_image_size,
         ("auto",),
         traits=_OF_DATA | Trait.COMMON,
