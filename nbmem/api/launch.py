@@ -98,7 +98,7 @@ def start(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run
     if places.is_on_hub(out):
         recipe, out = restoring.named_by_hub_backup(recipe, out)
     places.mount_for(out, recipe.backup, recipe.data, recipe.model)
-    recipe = _anchored(recipe)
+    recipe = anchored(recipe)
     folders = RunFolders.of(recipe, RunFolder(out))
     recipe = recipe.replace(backup=folders.backup_setting)
     folder = folders.work
@@ -188,7 +188,7 @@ def begin(recipe: Recipe, folder: RunFolder, examples: Sequence[Example] = ()) -
 
 def _attach(recipe: Recipe, folder: RunFolder, out: str | os.PathLike) -> Run:
     """Return the run that is training in `folder`, if it is the one that `recipe` asks for."""
-    if recipe != _anchored(Recipe.load(folder.recipe)) or launcher.launched_ranks():
+    if recipe != anchored(Recipe.load(folder.recipe)) or launcher.launched_ranks():
         raise InputError(f"Another run is training in {out}. Stop it first, or choose another folder.")
     return Run(folder.path)
 
@@ -224,7 +224,7 @@ def _clear_failed_attempt(folder: RunFolder) -> None:
     checkpoints.make_room(folder.deltas, keep_step=0)
 
 
-def _anchored(recipe: Recipe) -> Recipe:
+def anchored(recipe: Recipe) -> Recipe:
     """Return the recipe with absolute paths and parsed options, so that its run can be resumed from any directory."""
 
     def absolute(name: str, value: str) -> str:

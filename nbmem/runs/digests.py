@@ -13,6 +13,7 @@ from nbmem.list_digest import digest_of_list
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import Export, RunFolder
 from nbmem.runs.record import has_whole_model
+from nbmem.runs.remote import is_backup
 from nbmem.units import counted
 
 SAMPLE_BYTES = 2**14  # How much is hashed at each of a file's start, middle and end.
@@ -58,9 +59,10 @@ def offer_new_run(folder: RunFolder) -> str:
     """Return a sentence on how to start a new run from this one's weights."""
     export = Export.read(folder.model)
     is_outdated = export is not None and (export.step or 0) < checkpoints.last_step(folder.saves)
+    anew = "another folder and another `backup`" if is_backup(folder) else "another folder"
     if has_whole_model(folder) and not is_outdated:
-        return f"For a new run that starts from the trained model, choose another folder, with `model={folder.model}`."
-    return f"For a new run choose another folder; `nbmem export {folder.path}` gives a model for it to start from."
+        return f"For a new run that starts from the trained model, choose {anew}, with `model={folder.model}`."
+    return f"For a new run choose {anew}; `nbmem export {folder.path}` gives a model for it to start from."
 
 
 def _name_a_few(names: list[str], change: str) -> str:

@@ -87,7 +87,7 @@ class Comparison:
         first, other = runs = self._runs[0], self._runs[index]
         before, after = (run.history.tallies.get(run.history.result_step) for run in runs)
         are_finished = first.status == other.status == "finished"
-        if not (are_finished and before and after and _validation_digest(first) == _validation_digest(other)):
+        if not (are_finished and before and after and _have_same_validation(runs)):
             return None
         name = main_metric(before, after)
         # The loss is on a scale of its own for each model and each objective, and the base's loss shows that.
@@ -129,9 +129,9 @@ class Comparison:
 
     def _share_their_validation(self) -> bool:
         """Return whether all runs validate on the same data: by its digest if each has one, or else by settings."""
-        digests = [_validation_digest(run) for run in self._runs]
-        if all(digests):
-            return len(set(digests)) == 1
+        by_digest = _have_same_validation(self._runs)
+        if by_digest is not None:
+            return by_digest
         differing = self._differing_settings()
         if "validation_data" in differing:
             return False
@@ -146,8 +146,14 @@ class Comparison:
         return answers
 
 
-def _validation_digest(run: RunRecord) -> str | None:
-    return (RunFolder(run.folder).read_plan() or {}).get("validation_examples")
+def _have_same_validation(runs: Sequence[RunRecord]) -> bool | None:
+    """Return whether the runs' validation examples have one digest, or None if they have no kind of it in common."""
+    plans = [RunFolder(run.folder).read_plan() or {} for run in runs]
+    for kind in ("validation_sources", "validation_examples"):  # The second differs with the tokenizer.
+        digests = {plan.get(kind) for plan in plans}
+        if None not in digests:
+            return len(digests) == 1
+    return None
 
 
 def _latest_samples(run: RunRecord) -> list[Sample]:

@@ -28,7 +28,7 @@ from nbmem.widgets import fitting, method_costs
 from nbmem.widgets.data_view import DataView
 from nbmem.widgets.field import as_text
 from nbmem.widgets.form import Form
-from nbmem.widgets.run_folders import data_changed_at_ns, training_here
+from nbmem.widgets.run_folders import data_changed_at_ns, distrust_times, training_here
 
 PUT_OFF = "The forecast is put off while a run needs the RAM."
 RETRY_S = 2
@@ -154,6 +154,7 @@ class ForecastView:
             self._answers.clear()
         self._find_hardware.cache_clear()
         self._data.forget()
+        distrust_times()
         self.show()
 
     # Asking the forecaster, which is a process of its own.

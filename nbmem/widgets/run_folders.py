@@ -4,12 +4,13 @@ import contextlib
 import functools
 import itertools
 import os
+import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nbmem import places
-from nbmem.api import checks
+from nbmem.api import checks, launch
 from nbmem.api.run import Run, workers
 from nbmem.data import suffixes
 from nbmem.data_sets import paths_of, with_paths
@@ -26,6 +27,7 @@ from nbmem.settings import Trait
 from nbmem.widgets.form import values_having
 
 _EDITED_IN_PLACE = (*suffixes.TABLES, ".list", ".scp")
+_checked_again_at_ns = 0  # When the user last had the data read afresh. Any file may have changed by then.
 
 
 class State(NamedTuple):
@@ -111,7 +113,7 @@ def holds(folder: Path, recipe: Recipe) -> bool:
     if not state.saved_step:
         return True
     changed_at_ns = data_changed_at_ns(recipe)
-    if max(changed_at_ns, default=0) > 1e9 * state.began_at and not _has_same_data(folder.absolute(), changed_at_ns):
+    if max(changed_at_ns) > 1e9 * state.began_at and not _has_same_data(folder.absolute(), changed_at_ns):
         return False
     if recipe.steps == "auto":
         return True
@@ -133,11 +135,17 @@ def data_changed_at_ns(recipe: Recipe) -> tuple[int, ...]:
 
     So the times of the tables in it count too.
     """
-    times_ns = []
+    times_ns = [_checked_again_at_ns]
     for name in [*paths_of(recipe.data), *paths_of(recipe.validation_data)]:
         with contextlib.suppress(OSError, ValueError, RuntimeError):  # It is missing, or is no valid path.
             times_ns += [path.stat().st_mtime_ns for path in _with_its_tables(name)]
     return tuple(times_ns)
+
+
+def distrust_times() -> None:
+    """Take the data to have changed just now, as it may have where no time tells: in a subfolder, or a caption."""
+    global _checked_again_at_ns
+    _checked_again_at_ns = time.time_ns()
 
 
 def _with_its_tables(name: str) -> Iterable[Path]:
@@ -160,6 +168,7 @@ def _asked_in(folder: Path) -> Recipe:
 
 def _fixed_values(recipe: Recipe, family: FamilySpec) -> dict[str, Any]:
     """Return the settings that cannot change when a run is resumed, with every path resolved."""
+    recipe = launch.anchored(recipe)  # A run as the `model` stands for its result.
     values = values_having(Trait.FROZEN, recipe, family) | values_having(Trait.DATA, recipe, family)
     for name in values_having(Trait.PATH, recipe, family):
         if values.get(name):

@@ -102,6 +102,7 @@ def write_plan(forecast: Forecast, files: RunFolder) -> StoredPlan:
         "data_rules": data.data_rules,
         "examples": data.fingerprint(),
         "validation_examples": data.validation_fingerprint(),
+        "validation_sources": data.validation_source_fingerprint(),
         "from_data": family.task.from_data,
         "chats": family.sampler.chats,
         "reads_pictures": family.sampler.reads_pictures,

@@ -111,7 +111,7 @@ def test_a_recipe_reads_as_it_did(name):
     options, recipe = then.pop("options"), nbmem.Recipe.load(RELEASED / "recipes" / name)
     assert {key: getattr(recipe, key) for key in then} == then
     if options:
-        now = recipe.to_dict() | launch._anchored(recipe).options
+        now = recipe.to_dict() | launch.anchored(recipe).options
         assert (now["ema"], list(now["sample_prompts"])) == (True, options["sample_prompts"])
 
 

@@ -127,8 +127,21 @@ def test_changed_data_is_a_new_run_but_data_that_was_only_copied_is_not(open_pan
     table.write_text(table.read_text())
     recipe = recipe.replace(steps="auto")
     assert run_folders.folder_for(recipe) == Path("runs/model")
+    clip = next(Path(recipe.data).glob("*.wav"))
+    sound = clip.read_bytes()
+    clip.write_bytes(sound[:-2] + b"\x01\x7f")  # No time of a folder or a table tells of this.
+    run_folders.distrust_times()
+    assert run_folders.folder_for(recipe) == Path("runs/model-2")
+    clip.write_bytes(sound)
     table.write_text("".join(table.read_text().splitlines(True)[:11]))
     assert run_folders.folder_for(recipe) == Path("runs/model-2")
+
+
+def test_a_run_that_began_from_another_is_found_by_that_ones_folder(open_panel, tiny, train_here):
+    recipe = tiny("whisper").replace(steps=1, sample_share=0)
+    second = recipe.replace(model=train_here(recipe, Path("first")).folder)
+    with launch.begin(launch.anchored(second), RunFolder("runs/first")):
+        assert run_folders.folder_for(second) == Path("runs/first")
 
 
 def test_a_run_is_followed_to_its_end_and_a_double_click_exports_once(kaggle, tiny, train_here, tmp_path, monkeypatch):
