@@ -129,6 +129,14 @@ class Conversation(TextExample):
         return roles[:1] == [SYSTEM]
 
     @property
+    def system_prompt(self) -> str:
+        """Return the text of its first message if that is the system's, and has no picture. Otherwise return ""."""
+        if not self.has_system_prompt:
+            return ""
+        turn = next(turn for turn in self.turns if turn.role == SYSTEM)
+        return "" if turn.pictures else turn.text
+
+    @property
     def has_tools(self) -> bool:
         """Return whether it offers tools, or calls one."""
         return any(role in (TOOLS, _CALL) for role, _, _ in self.outline)

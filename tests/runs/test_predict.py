@@ -15,6 +15,8 @@ from nbmem import InputError, Recipe, cli, hardware
 from nbmem.api import client
 from nbmem.data.audio import audio_example, load_audio
 from nbmem.data.subtitles import find_cues
+from nbmem.models.dataset import Dataset
+from nbmem.models.family import load_family
 from nbmem.models.language import generation, sampler
 from nbmem.models.language.vision import tiny as vision_tiny
 from nbmem.questions import Asker
@@ -119,6 +121,24 @@ def test_a_file_that_takes_the_name_meanwhile_is_kept(language_run, tmp_path, mo
     monkeypatch.setattr(generation, "_answer_batch", while_a_file_is_saved)
     assert language_run.predict(PROMPTS, tmp_path / "out.csv").path == tmp_path / "out-2.csv"
     assert (tmp_path / "out.csv").read_text() == "mine"
+
+
+def test_a_prompt_gets_the_system_prompt_that_all_the_training_data_had(tiny, tmp_path):
+    def chat(system, *texts):
+        roles = "system", "user", "assistant"
+        return [{"role": role, "content": text} for role, text in zip(roles, (system, *texts), strict=False)]
+
+    def asked(systems, prompt):
+        rows = [json.dumps({"messages": chat(system, f"Say {at}", "No")}) for at, system in enumerate(systems)]
+        (tmp_path / "chats.jsonl").write_text("\n".join(rows))
+        recipe = tiny("language").replace(data=tmp_path / "chats.jsonl")
+        family = load_family(recipe)
+        family.task.setup(Dataset.read(recipe).training)
+        return [turn.text for turn in family.sampler.requests([prompt], [])[0].turns]
+
+    assert asked(["Refuse."] * 6, "Hi") == ["Refuse.", "Hi"]
+    assert asked(["Refuse."] * 6, json.dumps(chat("Agree.", "Hi"))) == ["Agree.", "Hi"]
+    assert asked(["Refuse.", "Deny."] * 3, "Hi") == ["Hi"]
 
 
 def test_sample_reads_a_file_of_prompts(language_run, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from nbmem.data.conversations import TOOLS, Conversation, Turn
+from nbmem.data.conversations import SYSTEM, TOOLS, Conversation, Turn
 from nbmem.data.examples import Listing
 from nbmem.errors import InputError
 from nbmem.models.language.answer_reading import AnswerReader
@@ -122,11 +122,18 @@ class TextProcessor:
             tokenized.notices += self.template.changes
         return tokenized
 
-    def with_usual_tools(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
-        """Return a user's prompt with the tools that all the training data offered, unless it offers its own."""
-        if not turns or turns[0].role == TOOLS or not self.traits.usual_tools:
+    def with_usual_opening(self, turns: tuple[Turn, ...]) -> tuple[Turn, ...]:
+        """Return a user's prompt with the tools and the system prompt that all the training data had, or its own."""
+        if not turns:
             return turns
-        return (Turn(TOOLS, self.traits.usual_tools), *turns)
+        opening = []
+        for role, usual_text in ((TOOLS, self.traits.usual_tools), (SYSTEM, self.traits.usual_system)):
+            if turns and turns[0].role == role:
+                opening.append(turns[0])
+                turns = turns[1:]
+            elif usual_text:
+                opening.append(Turn(role, usual_text))
+        return (*opening, *turns)
 
     def prompt_ids(self, turns: tuple[Turn, ...], text: str) -> list[int]:
         """Return the ids after which the model answers the turns or, if there are none, continues the text."""

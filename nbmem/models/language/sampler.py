@@ -91,7 +91,7 @@ class TextSampler(Sampler):
             raise InputError(f"This conversation {reason}.") from None
         if not turns and self.chats:
             turns = (Turn(USER, clean(prompt)),)
-        turns = self._processor.with_usual_tools(turns)
+        turns = self._processor.with_usual_opening(turns)
         return Request("", turns[-1].text if turns else clean(prompt), turns=turns, answer_tokens=answer_tokens)
 
 
@@ -111,7 +111,7 @@ class TextPredictor(Predictor):
         if not one.turns:
             (request,) = super().requests(one)
             return [replace(request, answer_tokens=self._answer_tokens)]
-        asked = self._processor.with_usual_tools(one.turns) if self._processor.traits.chats else ()
+        asked = self._processor.with_usual_opening(one.turns) if self._processor.traits.chats else ()
         return [Request("", one.turns[-1].shown, turns=asked, answer_tokens=self._answer_tokens)]
 
     def predict(self, trainer: LoadedModel, requests: Sequence[Request], stem: Path) -> list[Prediction]:

@@ -21,7 +21,7 @@ import datetime
 import functools
 import json
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
@@ -84,6 +84,7 @@ class DataTraits:
     date: str = field(default_factory=lambda: datetime.date.today().isoformat())
     has_tools: bool = False  # Whether any conversation offers tools, or calls one.
     usual_tools: str = ""  # The tools that every conversation offers, if they are all the same.
+    usual_system: str = ""  # Likewise, the system prompt that every conversation has.
     tool_format: str = "own"  # This and the next are the options of those names.
     new_tokens: Sequence[str] = ()
 
@@ -97,13 +98,15 @@ class DataTraits:
             thinks=any(turn.is_trained and has_reasoning(turn.text) for one in with_tag for turn in one.turns),
             has_system=any(conversation.has_system_prompt for conversation in conversations),
             has_tools=any(conversation.has_tools for conversation in conversations),
-            usual_tools=_tools_of_all(conversations),
+            usual_tools=_shared(conversation.tools for conversation in conversations),
+            usual_system=_shared(conversation.system_prompt for conversation in conversations),
         )
 
 
-def _tools_of_all(conversations: Sequence[Conversation]) -> str:
-    first = conversations[0].tools if conversations else ""
-    return first if all(conversation.tools == first for conversation in conversations) else ""
+def _shared(texts: Iterator[str]) -> str:
+    """Return the text that all these are, or "" if they differ."""
+    first = next(texts, "")
+    return first if first and all(text == first for text in texts) else ""
 
 
 class ChatTemplate:

@@ -55,7 +55,7 @@ class VisionSampler(TextSampler):
         for file in pictures_of(turns):
             inspect_picture(file)  # It raises now, before the model is loaded.
         return Request(
-            "", turns[-1].shown, turns=self._processor.with_usual_tools(tuple(turns)), answer_tokens=answer_tokens
+            "", turns[-1].shown, turns=self._processor.with_usual_opening(tuple(turns)), answer_tokens=answer_tokens
         )
 
     def _asking_about(self, files: Sequence[str]) -> list[Turn]:
