@@ -198,9 +198,11 @@ class Loop:
             default_lr=self.family.default_lr(self._recipe),
         )
 
-        validated_steps = reporter.recall(lambda history: list(history.scores))
-        if self._step and self._is_validation_due() and self._step not in validated_steps:
+        loss = reporter.recall(lambda history: history.scores.get(self._step, {}).get("loss"))
+        if self._step and loss is None and self._is_validation_due():
             self._validate()  # The run was stopped or killed between this step's checkpoint and its validation.
+        elif loss is not None and 0 < self._step < self._recipe.steps:
+            self._checkpoints.keep_if_best(loss, is_last=False)  # It had finished here, and is now made longer.
         self._check_patience()
         self._fit_to_max_hours()
 

@@ -58,6 +58,13 @@ def test_the_best_checkpoint_is_the_result_and_patience_ends_the_run_with_its_be
     assert checkpoints.sha256(Path(exported, "model.safetensors")) == weights_of(run)
 
 
+def test_a_finished_run_that_is_made_longer_and_worse_keeps_its_earlier_result(overfitting, start, tmp_path):
+    first = start(overfitting.replace(steps=3), tmp_path / "run")
+    weights = weights_of(first)
+    longer = start(overfitting.replace(eval_every=37), tmp_path / "run")
+    assert longer.steps == 40 and (longer.model_step, weights_of(longer)) == (3, weights)
+
+
 def test_the_last_weights_stay_where_their_loss_rose_and_their_outputs_got_better(
     overfitting, start, tmp_path, monkeypatch
 ):
