@@ -24,7 +24,7 @@ from nbmem.models.family import Family
 from nbmem.recipe import Decided
 from nbmem.run_plan import Plan
 from nbmem.seeds import seed_for
-from nbmem.training.general_set import GeneralSet, has_general_inputs, require_same_general_data
+from nbmem.training.general_set import GeneralSet, has_general_inputs
 from nbmem.training.reporter import Reporter
 from nbmem.training.trainer import Trainer
 from nbmem.units import HOUR_S
@@ -111,8 +111,6 @@ class Replayer:
             raise InputError(f"{folder.general} is missing, and `replay` needs it. Restore it, or use a new folder.")
         if not is_on_every_rank:
             self.general = None
-        if self.general:
-            require_same_general_data(self.general.fingerprint, self._data)
 
     def examples_to_encode(self) -> list[Example]:
         """Return the general clips, for the cache of a frozen encoder."""

@@ -25,6 +25,7 @@ from nbmem.runs import backup, checkpoints
 from nbmem.runs.digests import changed_data_error
 from nbmem.runs.folder import FORMAT_VERSION, RunFolder
 from nbmem.runs.stored_plan import DATA_RULES, StoredPlan
+from nbmem.training.general_set import GeneralSet, require_same_general_data
 from nbmem.units import MIB
 from nbmem.version import __version__
 
@@ -57,6 +58,9 @@ def plan_run(asked: Recipe, files: RunFolder, hardware: Hardware, force: bool) -
     if earlier:
         data = as_at_the_start(data, files, earlier.fingerprint)
         _require_same_examples(data, family, files, earlier)
+        general = GeneralSet.read(files, data)
+        if general:
+            require_same_general_data(general.fingerprint, data)
     else:
         _require_mostly_usable(as_read, data, asked.max_skipped)
     del as_read  # A large text would otherwise be in RAM both as read and as tokens.

@@ -212,8 +212,10 @@ def test_the_users_text_is_replayed_and_cannot_change_midway(chat, start, tmp_pa
     answers = {tokenizer.decode(row["ids"][row["places"][1:]]) for row, _ in replayed}
     assert answers == {"red", "green", "blue"}
 
-    general.write_text(general.read_text().replace("red", "pink"))
-    assert "`replay_data` no longer holds" in start(recipe, tmp_path / "run").error
+    other = tmp_path / "other.jsonl"
+    other.write_text(general.read_text().replace("red", "pink"))
+    assert "`replay_data` no longer holds" in start(recipe.replace(replay_data=other), tmp_path / "run").error
+    assert start(None, tmp_path / "run").status == "finished"
 
 
 def test_whisper_replays_audio_without_transcripts(tiny, start, tmp_path):
