@@ -80,7 +80,12 @@ def listings(recipe: Recipe, all_texts: bool = False) -> tuple[Listing, Listing 
 
 def train(recipe: Recipe, out: str | os.PathLike, *, force: bool = False) -> Run:
     """Train as `start` does, and show the run until it ends. An interrupt saves and stops it."""
-    return start(recipe, out, force=force).watch()
+    run = start(recipe, out, force=force).watch()
+    if not places.in_notebook():  # There the live view ends with this summary.
+        from nbmem.ui.terminal import run_text
+
+        print(run_text(run), file=sys.stderr)
+    return run
 
 
 def resume(folder: str | os.PathLike, *, force: bool = False) -> Run:
@@ -233,6 +238,12 @@ def anchored(recipe: Recipe) -> Recipe:
             return value
         path = Path(value).expanduser().absolute()
         if name == "model" and not catalog.look_up(value) and earlier_runs.is_run(path):
+            if recipe.random_weights:
+                raise InputError(
+                    f"`random_weights` would drop all that the run in {value} has learned. Remove it.",
+                    setting="random_weights",
+                    choices={"false": "Start from the run's weights"},
+                )
             path = earlier_runs.result_of(value, path)
         return os.path.normpath(path) if path.exists() else value  # What is not there may be a name on the Hub.
 

@@ -45,9 +45,10 @@ class Family:
 
     def default_lr(self, recipe: Recipe) -> float:
         """Return the learning rate for `auto`: the catalog model's own or else the family's, as the task scales it."""
-        lr = self.spec.lr
-        if self.source.entry and self.source.entry.lr:
-            lr = self.source.entry.lr
+        entry = self.source.entry
+        if not entry and self.source.folder:  # A model that nbmem trained takes the rate of the one it descends from.
+            _, entry = catalog.look_up(BasePin.of_export(self.source.folder).root or "") or (None, None)
+        lr = entry.lr if entry and entry.lr else self.spec.lr
         if recipe.lora:
             lr = min(max(LORA_LR_FACTOR * lr, LOWEST_LORA_LR), HIGHEST_LORA_LR)
         return float(f"{self.task.lr_share * lr:.3g}")

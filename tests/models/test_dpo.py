@@ -143,9 +143,10 @@ def test_a_run_learns_the_order_and_resumes_exactly_without_its_cache(recipe, tr
 
 
 @pytest.mark.slow
-def test_a_backup_takes_the_reference_to_another_machine(recipe, tmp_path):
+def test_a_backup_takes_the_reference_to_another_machine(recipe, capsys, tmp_path):
     recipe = recipe.replace(backup=tmp_path / "drive", steps=2)
     first = nbmem.train(recipe, tmp_path / "run")
+    assert first.verdict in " ".join(capsys.readouterr().err.split())  # A script is told it too.
     scores = load_file(RunFolder(first.folder).reference)
     for gone in ("run", "cache"):
         shutil.rmtree(tmp_path / gone)

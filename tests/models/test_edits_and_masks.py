@@ -89,9 +89,9 @@ def test_a_short_run_learns_to_invert_colours(tiny, train_here, tmp_path):
 @pytest.mark.slow
 def test_klein_edits_at_768_px_on_a_free_colab():
     recipe = nbmem.Recipe("flux.2-klein-4b", options={"resolution": 768})
-    edits = nbmem.estimate(with_options(recipe, control="before"), "colab-t4")
+    edits = nbmem.estimate(with_options(recipe, control="before"), "t4")
     assert edits.fits and edits.recipe.offload != "disk"
-    assert edits.step_seconds > 1.4 * nbmem.estimate(recipe, "colab-t4").step_seconds
+    assert edits.seconds_per_step > 1.4 * nbmem.estimate(recipe, "t4").seconds_per_step
 
 
 @pytest.mark.parametrize("name", ["ddpm", "sd", "wan"])

@@ -415,3 +415,10 @@ def test_new_tokens_train_with_the_language_model_and_a_merge_keeps_the_size(rec
     merged = jobs.merge(Recipe(base.model), trained, str(tmp_path / "merged"), "model")
     sizes = [transformers.AutoProcessor.from_pretrained(one).image_processor.size for one in (merged, run.model)]
     assert sizes[0] == sizes[1] != transformers.AutoProcessor.from_pretrained(base.model).image_processor.size
+
+
+@pytest.mark.slow
+def test_every_parameter_of_qwen3_vl_4b_fits_a_free_colab_with_nothing_on_disk(forecast_here):
+    estimate = forecast_here(Recipe("qwen3-vl-4b", options={"image_size": 1024}), "t4").estimate
+    assert estimate.fits and estimate.recipe.offload != "disk"
+    assert estimate.trainable_parameters == catalog.models()["qwen3-vl-4b"][1].parameters

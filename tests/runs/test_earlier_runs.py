@@ -1,10 +1,14 @@
 """A run is a valid `model`: the next run starts from its result, and remembers where that came from."""
 
+import json
+
 import pytest
 
 from nbmem import InputError, Recipe
 from nbmem.api.model_card import model_card
+from nbmem.models.family import load_family
 from nbmem.runs.base_pin import BasePin
+from nbmem.runs.folder import Export
 
 
 def test_a_run_starts_from_the_result_of_another_and_keeps_the_lineage(small, start, tmp_path):
@@ -37,3 +41,15 @@ def test_a_recipe_finds_the_run_beside_it_and_never_takes_one_for_a_catalog_name
     for written, meant in [("runs/first", str(tmp_path / "runs/first")), ("whisper-tiny", "whisper-tiny")]:
         (tmp_path / "recipe.yaml").write_text(f"model: {written}")
         assert Recipe.load(tmp_path / "recipe.yaml").model == meant
+
+
+def test_a_run_keeps_its_weights_and_its_catalog_models_learning_rate(small, start, tmp_path):
+    first = start(small, tmp_path / "first")
+    with pytest.raises(InputError, match="would drop all"):
+        start(small.replace(model=first, random_weights=True), tmp_path / "second")
+    record = first.model / Export.NAME
+    values = json.loads(record.read_text())
+    record.write_text(json.dumps(values | {"base": values["base"] | {"root": "openai/whisper-tiny"}}))
+    recipes = small, small.replace(model=first), Recipe("whisper-tiny")
+    own, inherited, listed = (load_family(recipe).default_lr(recipe) for recipe in recipes)
+    assert own != inherited == listed
