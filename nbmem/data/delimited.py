@@ -20,6 +20,9 @@ SEPARATORS = ",;\t|"
 TOP_ROWS = 50  # How far down the header may be.
 MOST_LINES_IN_A_ROW = 2000  # In a file with stray quotes. It keeps the search for a closing quote linear.
 MOST_CELL_CHARACTERS = 2**31 - 1
+FEWEST_ROWS_TO_COMPARE = 6  # To tell a header by the cells under it.
+ROWS_PER_CLASS = 3
+_NUMBER_OR_DATE = re.compile(r"[-+#]?\d[-+/.,:\dT ]*(?:[AP]M)? ?(?:Z|GMT[-+\d:]*)?|#VALUE!")
 
 Cells = list[str]
 IsFile = Callable[[str], bool]
@@ -302,9 +305,10 @@ def _first_with_file(top: dict[int, Cells]) -> int | None:
 
 
 def _is_like_a_header(cells: Cells) -> bool:
-    """Return whether every cell could be a name: short, and neither a sentence nor a number."""
-    for cell in cells:
-        if len(cell) > 40 or len(cell.split()) > 3 or re.search(r"[.?!。？！]\s*$|^\s*\d+\s*$", cell):
+    """Return whether every cell could be a name: short, and no sentence, number or date."""
+    for cell in map(str.strip, cells):
+        is_sentence = len(cell) > 40 or len(cell.split()) > 3 or cell.endswith(tuple(".?!。？！"))
+        if is_sentence or _NUMBER_OR_DATE.fullmatch(cell):
             return False
     return True
 
@@ -356,7 +360,19 @@ def _header_above_texts(top: dict[int, Cells], clues: Clues) -> int | None:
             named.append(number)
     if named:
         return max(named, key=lambda number: clues.count_known(top[number]))
-    first = top[wide[0]]
+    first, *rest = (top[number] for number in wide)
     if _is_like_a_header(first) or clues.count_known(first) > 1:
         return wide[0]
-    return None
+    # A name may be a whole question, as in a survey. It then shows by being unlike the cells under it.
+    columns = ([cell.strip() for cell in column] for column in zip(first, *rest, strict=False))
+    return wide[0] if any(_is_unlike(name, cells) for name, *cells in columns) else None
+
+
+def _is_unlike(name: str, cells: Cells) -> bool:
+    """Return whether words stand above nothing but numbers or dates, or above a few classes of which they are none."""
+    counts = Counter(filter(None, cells))
+    is_worded = re.search(r"[^\W\d_]{2}", name) and not _NUMBER_OR_DATE.fullmatch(name)
+    if counts.total() < FEWEST_ROWS_TO_COMPARE or name in counts or not is_worded:
+        return False
+    are_numbers = all(_NUMBER_OR_DATE.fullmatch(cell) for cell in counts)
+    return are_numbers or min(counts.values()) >= ROWS_PER_CLASS

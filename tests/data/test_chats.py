@@ -485,3 +485,20 @@ def test_real_data_is_read_whole(shared, name, prompt, answer):
     with file.open(encoding="utf-8") as stream:
         rows = list(csv.DictReader(stream) if file.suffix == ".csv" else map(json.loads, stream))
     assert rows and said(read_chats(str(file))) == [(row[prompt], row[answer]) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        ("Ticket #,What the tenant said to us,Trade", "{id},Tap {id} keeps dripping.,Trade {id}"),
+        ("Timestamp,What the tenant said to us,Trade", "1/{day}/2024 9:30:00 AM,Tap {id} keeps dripping.,Trade {id}"),
+        ("What the tenant said to us,Trade", "Tap {id} keeps dripping.,{trade}"),
+    ],
+)
+def test_a_header_of_long_names_is_told_by_the_cells_under_it(read, header, row):
+    rows = [row.format(id=1001 + at, day=1 + at, trade=("Pipes", "Wires")[at % 2]) for at in range(8)]
+    with pytest.raises(InputError, match=r"it has .*What the tenant said to us, Trade"):
+        read("\n".join([header, *rows]), "a.csv")
+    last = header.count(",") + 1
+    without_header = read("\n".join(rows), "b.csv", f"column {last - 1}=prompt,column {last}=answer,*=ignore")
+    assert len(without_header.examples) == 8
