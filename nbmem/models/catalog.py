@@ -60,6 +60,8 @@ class FamilySpec:
     open_file: Callable[[Source], Source | None] | None = None
     # Returns how many bytes of a model's `download_bytes` are not needed under the given options.
     spared_download_bytes: Callable[[Mapping[str, Any]], int] = lambda _: 0
+    # Python that loads an exported model without nbmem, with FOLDER in place of its path. The panel shows it.
+    loading_code: str = ""
     # What `sample` takes, as the label of the box in which the model is tried.
     tried_on: str = "A prompt"
     # The endings of the files that `sample` takes in place of a prompt. The panel then offers to pick one.

@@ -156,7 +156,8 @@ class Choices:
             replace_children(self.widget, ())
 
     def _choice(self, setting: str, value: str, meaning: str) -> HBox:
-        text = HTML(f"{plain(in_panel_words(meaning))} {quiet(f'{label_of(setting)}: {value}')}", layout={"flex": "1"})
+        effect = quiet(f"· It sets “{label_of(setting)}” to {value}")
+        text = HTML(f"{plain(in_panel_words(meaning))} {effect}", layout={"flex": "1"})
         return row(button("Choose", lambda: self._set_value(setting, value)), text)
 
 

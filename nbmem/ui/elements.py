@@ -6,6 +6,7 @@ whatever has a colour or a length is a picture, and whatever has columns is a re
 
 import functools
 import io
+import re
 from base64 import b64encode
 from collections.abc import Iterable, Mapping, Sequence
 from html import escape
@@ -39,6 +40,11 @@ def rank_colour(rank: int) -> str:
 def plain(text: object) -> str:
     """Escape text for HTML. Bytes of a file's name that are not UTF-8 are escaped too."""
     return escape(printable(str(text)))
+
+
+def with_code(text: str) -> str:
+    """Escape a sentence of nbmem's own, and set what it has in backticks as code."""
+    return re.sub("`([^`]+)`", r"<code>\1</code>", plain(text))
 
 
 def div(kind: str, *html: str) -> str:

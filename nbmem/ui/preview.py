@@ -18,6 +18,7 @@ from nbmem.units import format_seconds
 SHOWN_SKIPS = 1000
 SHOWN_LEAD_IN_CHARACTERS = 120  # Of a long text before the first trained token.
 SHORTEST_CUT_CHARACTERS = 30
+TURN_LINES = 3  # A user's turn takes so many in most templates, up to the answer's first word.
 
 
 def preview_html(listing: Listing, validation: Listing | None) -> str:
@@ -72,7 +73,9 @@ def _tokenized_html(example: Preview) -> str:
     if len(lead_in) <= SHOWN_LEAD_IN_CHARACTERS + SHORTEST_CUT_CHARACTERS or not rest:
         return f"<div>{quiet(title)}{pictures}{_marked_html(pieces)}</div>"
     # A long system prompt is the same in every example, and would push the question and its answer out of sight.
-    ending = [("…" + lead_in[-SHOWN_LEAD_IN_CHARACTERS:], False), *rest]
+    lines = lead_in[-SHOWN_LEAD_IN_CHARACTERS:].splitlines(keepends=True)
+    whole_lines = lines[1:] if len(lines) > TURN_LINES else lines
+    ending = [("…" + "".join(whole_lines), False), *rest]
     return f"<div>{quiet(title)}{pictures}{_marked_html(ending)}{folded('From its start', _marked_html(pieces))}</div>"
 
 

@@ -37,7 +37,7 @@ PAGE_STYLE = """<style>
 .nbmem-pair > * { flex-basis: 130px; }
 .nbmem-help { font-size: 11px; line-height: 1.3; opacity: .75; }
 .nbmem-examples { display: flex; gap: 4px 16px; flex-wrap: wrap; font-size: 12px; }
-.nbmem-examples > * { flex: 1 1 140px; min-width: 0; max-height: 150px; overflow: auto; overflow-wrap: anywhere; }
+.nbmem-examples > * { flex: 1 1 140px; min-width: 0; max-height: 240px; overflow: auto; overflow-wrap: anywhere; }
 .nbmem.nbmem .nbmem-examples img { float: left; margin-right: 8px; max-height: 64px; }
 .nbmem-metrics { max-width: 560px; }
 .nbmem-narrow { max-width: 720px; }
@@ -56,7 +56,7 @@ PAGE_STYLE = """<style>
 .nbmem.nbmem img.nbmem-key { display: inline; border-radius: 2px; }
 .nbmem audio { height: 30px; width: 240px; max-width: 100%; display: block; }
 .nbmem.nbmem pre { background: var(--surface); padding: 10px; margin: 0; border-radius: 5px; white-space: pre-wrap;
-  overflow-wrap: anywhere; font: 12px/1.5 var(--jp-code-font-family, monospace); color: inherit; }
+  overflow-wrap: anywhere; word-break: normal; font: 12px/1.5 var(--jp-code-font-family, monospace); color: inherit; }
 /* Where a notebook is opened without its kernel, JupyterLab puts an error in the place of each widget. */
 .jp-OutputArea:has(.nbmem) .jp-OutputArea-output.jupyter-widgets:not(:has(*)) { font-size: 0; }
 .jp-OutputArea:has(.nbmem) .jp-OutputArea-output.jupyter-widgets:not(:has(*))::after {

@@ -3,6 +3,7 @@
 It is drawn from the run's folder alone, so it is the same in every cell, page and session.
 """
 
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ SHOWN_ANSWERS = 5
 SHOWN_GENERAL_ANSWERS = 3
 BASE = "Base model"
 RESULT = "Result"
+ONWARD = "Under this report you can try the model on inputs of your own, and export it."
 
 
 def summary_html(run: RunRecord, in_panel: bool = False) -> str:
@@ -31,7 +33,7 @@ def summary_html(run: RunRecord, in_panel: bool = False) -> str:
     worded = in_panel_words if in_panel else str
     parts = [
         title(nearby(run.folder), plain(_account(run))),
-        div("leading", _outcome_html(run, in_panel)),
+        div("leading", _outcome_html(run, in_panel)) + (explanation(ONWARD) if in_panel and history.saved_step else ""),
         *_warnings_html(run, worded),
         scores_html(run),
         examples_html(run),
@@ -80,7 +82,8 @@ def scores_html(run: RunRecord) -> str:
     before, after, judgement = run.before, run.after, run.judgement
     if before and after and judgement:
         verdicts_metric_first = sorted(before.items(), key=lambda score: score[0] != judgement.metric)
-        return metrics_table({BASE: dict(verdicts_metric_first), RESULT: after})
+        guessing = _guessing_html(run.answers) if judgement.metric == "exact" else ""
+        return metrics_table({BASE: dict(verdicts_metric_first), RESULT: after}) + guessing
     history = run.history
     steps = _first_and_last(history.scores, history)
     if not steps:
@@ -89,17 +92,27 @@ def scores_html(run: RunRecord) -> str:
     return metrics_table(columns, [history.scored_examples.get(step) for step in steps])
 
 
+def _guessing_html(answers: Sequence[Mapping[str, Any]]) -> str:
+    """Say what guessing would score. A base model that has never met the labels is a far lower bar."""
+    for label, count in Counter(answer["label"] for answer in answers).most_common(1):
+        if count > 1:
+            return explanation(f"Always answering “{label}” would get about {count / len(answers):.0%} right.")
+    return ""
+
+
 def examples_html(run: RunRecord) -> str:
     """Return what the base and the result make of the same inputs, beside the expected answer where there is one."""
     answers = run.answers
     parts = []
     if answers:
-        count = quiet(f"{min(SHOWN_ANSWERS, len(answers))} that were kept out of training")
+        count = quiet(f"{min(SHOWN_ANSWERS, len(answers))} of those that were scored, and that it never trained on")
         parts += [heading("Examples", count), answers_table(answers[:SHOWN_ANSWERS])]
     if not answers or run.recipe.options.get("sample_prompts"):  # Default samples would only repeat the answers.
         parts.append(_samples_html(run))
     if run.worst:
-        hint = explanation("Some may just be hard. Where the expected answer is wrong, correct it in your data.")
+        hint = explanation(
+            "Some may just be hard, and some right but unsure. Where the expected answer is wrong, correct your data."
+        )
         parts.append(folded("The examples that it does worst on", hint + worst_table(run.worst)))
     return div("stack nbmem-samples", *parts) if any(parts) else ""
 
@@ -118,7 +131,8 @@ def _forgetting_html(forgetting: Mapping[str, Any] | None) -> str:
     if not forgetting:
         return ""
     answers = forgetting.get("answers", [])
-    parts = [heading("What it forgot"), f"<div>{plain(drift_text(forgetting['drift']))}</div>"]
+    hint = explanation("This matters only if you will also use the model for other things than your task.")
+    parts = [heading("What it forgot"), f"<div>{plain(drift_text(forgetting['drift']))}{hint}</div>"]
     if answers:
         parts.append(answers_table(answers[:SHOWN_GENERAL_ANSWERS]))
     if answers[SHOWN_GENERAL_ANSWERS:]:

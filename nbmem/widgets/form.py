@@ -203,7 +203,8 @@ class Form:
         """Show on the first screen whatever is set under “More settings”, so that nothing acts unseen."""
         with self._filling():
             self.method.value = bool(self.text_of("lora"))
-        stated = [f"{field.label}: {field.text[:40]}" for field in self._folded_fields() if field.text.strip()]
+        filled = [field for field in self._folded_fields() if field.text.strip()]
+        stated = [f"{field.label}: {field.text[:80]}{'…' if field.text[80:] else ''}" for field in filled]
         self._folded_summary.value = explanation(f"Under More settings — {' · '.join(stated)}") if stated else ""
 
 

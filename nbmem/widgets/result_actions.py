@@ -6,11 +6,12 @@ from pathlib import Path
 from nbmem.api.run import Run
 from nbmem.data import suffixes
 from nbmem.errors import InputError
+from nbmem.models import catalog
 from nbmem.runs import checkpoints
 from nbmem.runs.folder import Extraction, RunFolder, read_record
 from nbmem.training.formats import default_file_name
 from nbmem.ui.controls import OneAtATime, button, named, read_from, row, set_visible, write_into
-from nbmem.ui.elements import explanation, heading, note, plain, quiet
+from nbmem.ui.elements import explanation, heading, note, plain, quiet, with_code
 from nbmem.ui.file_browser import InputPicker
 from nbmem.ui.lean import HTML, Dropdown, FloatSlider, HBox, Text, VBox
 from nbmem.ui.paths import nearby
@@ -120,7 +121,7 @@ class _Export:
         pressed = button(
             f"Export as {name}", lambda: self._jobs.do(export, self._outcome), layout={"min_width": "170px"}
         )
-        return row(pressed, HTML(plain(help), layout={"flex": "1"}))
+        return row(pressed, HTML(with_code(help), layout={"flex": "1"}))
 
     def _export(self, format: str) -> None:
         run = self._run
@@ -134,7 +135,8 @@ class _Export:
         if not (path and path.exists()):
             self._outcome.value = quiet(f"Exporting {nearby(run.folder)} as {format}…")
             path = run.export(to, save=save, format=format, strength=strength)
-        self._outcome.value = note(_exported_text(run, path), "good")
+        loading = _loading_html(run, path) if format == "model" else ""
+        self._outcome.value = note(_exported_text(run, path), "good") + loading
 
 
 def _steps_to_export(run: Run) -> dict[str, int]:
@@ -145,6 +147,18 @@ def _steps_to_export(run: Run) -> dict[str, int]:
         if step and step not in steps.values():
             steps[save] = step
     return steps
+
+
+def _loading_html(run: Run, model_folder: Path) -> str:
+    """Return the code that loads an exported model, where its family has any."""
+    try:
+        spec, _ = catalog.find(run.recipe.model, run.recipe.random_weights)
+    except InputError:  # The base model is gone.
+        return ""
+    if not spec.loading_code:
+        return ""
+    code = spec.loading_code.replace("FOLDER", repr(nearby(model_folder)))
+    return explanation("To load it in Python, here or on a machine without nbmem:") + f"<pre>{plain(code)}</pre>"
 
 
 def _exported_text(run: Run, path: Path) -> str:

@@ -1,7 +1,9 @@
 """The panel's list of runs, and the run on screen."""
 
 import contextlib
+import html
 import json
+import re
 import shutil
 import threading
 from pathlib import Path
@@ -62,6 +64,9 @@ def test_a_new_panel_opens_compares_and_uses_finished_runs(open_panel, tiny, tra
     screen.part("strength").value = 0.5
     screen.press("Export as model")
     assert screen.text("exported").startswith("runs/<adapted> is exported to runs/<adapted>/model-strength-0.5.")
+    loaded = {}
+    exec(html.unescape(re.search("<pre>(.*)print", screen.part("exported").value, re.DOTALL)[1]), loaded)
+    assert loaded["transcribe"].model.name_or_path == "runs/<adapted>/model-strength-0.5"
     assert (adapted.folder / "model-strength-0.5/model.safetensors").exists()
     screen.press("Evaluate")
     assert screen.text("applied").startswith("runs/<adapted> on the examples") and "Word error" in screen.text(

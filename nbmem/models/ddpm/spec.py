@@ -7,6 +7,7 @@ from nbmem import settings
 from nbmem.data.images import read_images
 from nbmem.data.kinds import Kind
 from nbmem.models.catalog import FamilySpec
+from nbmem.models.diffusion import spec as diffusion
 from nbmem.models.source import ModelSpec, Source
 from nbmem.settings import Setting, Trait
 
@@ -69,6 +70,7 @@ SPEC = FamilySpec(
     name="ddpm",
     title="Unconditional diffusion",
     learns_from=Kind.PICTURES,
+    loading_code=diffusion.LOADING_CODE,
     purpose="draws tiny pictures, with no prompt",
     data_help="It is a folder of images.",
     tried_on="Any seed, such as 7, or nothing",

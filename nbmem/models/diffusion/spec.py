@@ -13,6 +13,10 @@ from nbmem.models.single_file import Layout, tensors_in
 from nbmem.models.source import ModelSpec, Source
 
 PICTURES_HELP = "Pictures, each with its caption in a .txt file of the same name. With `prompt`, none needs a caption."
+LOADING_CODE = """\
+from diffusers import DiffusionPipeline
+
+pipeline = DiffusionPipeline.from_pretrained(FOLDER)"""
 FileOpener = Callable[[Source], Source | None]
 
 

@@ -52,6 +52,7 @@ SPEC = FamilySpec(
     name="hunyuandit",
     title="HunyuanDiT",
     learns_from=Kind.PICTURES,
+    loading_code=diffusion.LOADING_CODE,
     purpose="draws from a Chinese or English prompt",
     data_help=f"{diffusion.PICTURES_HELP} Captions may be Chinese or English.",
     read_data=diffusion.read_pictures,

@@ -96,6 +96,7 @@ SPEC = FamilySpec(
     name="klein",
     title="FLUX.2 klein",
     learns_from=Kind.PICTURES,
+    loading_code=diffusion.LOADING_CODE,
     purpose="draws or edits from a prompt",
     data_help=f"{diffusion.PICTURES_HELP} For an edit, `control` has the pictures before it.",
     tried_on="A prompt",

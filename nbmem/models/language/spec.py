@@ -51,6 +51,13 @@ def _parse_tokens(value: Any) -> tuple[str, ...]:
 
 _OF_TEXT = Trait.FROZEN | Trait.DATA
 
+_LOADING_CODE = """\
+from transformers import pipeline
+
+model = pipeline("text-generation", FOLDER)
+chat = [{"role": "user", "content": "Your text"}]  # Begin with your data's system prompt, if it had one.
+print(model(chat, do_sample=False)[0]["generated_text"][-1]["content"])"""
+
 _FOR_TEXT = FamilySpec(
     name="language",
     title="Language model",
@@ -95,6 +102,7 @@ _FOR_TEXT = FamilySpec(
         "sample_tokens": Setting(128, "The longest answer of a sample, in tokens.", parse.count, traits=Trait.NONE),
     },
     splits={"attention": ("*attn.*", "*attention.*"), "mlp": ("*.mlp", "*.feed_forward")},
+    loading_code=_LOADING_CODE,
     has_tokens=True,
     read_replay_data=lambda source: _read_data(source, {}),
     writes_replay_data=True,

@@ -113,6 +113,7 @@ SPEC = FamilySpec(
     name="sd",
     title="Stable Diffusion 1.5",
     learns_from=Kind.PICTURES,
+    loading_code=diffusion.LOADING_CODE,
     purpose="draws from a prompt",
     data_help=diffusion.PICTURES_HELP,
     read_data=diffusion.read_pictures,

@@ -70,6 +70,7 @@ SPEC = FamilySpec(
     name="svd",
     title="Stable Video Diffusion",
     learns_from=Kind.VIDEOS,
+    loading_code=diffusion.LOADING_CODE,
     purpose="sets a picture in motion",
     data_help="Video files, or folders that each hold one video's frames. A long video gives several clips.",
     tried_on="A picture",

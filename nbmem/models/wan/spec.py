@@ -109,6 +109,7 @@ SPEC = FamilySpec(
     name="wan",
     title="Wan",
     learns_from=Kind.VIDEOS,
+    loading_code=diffusion.LOADING_CODE,
     purpose="makes a video from a prompt",
     data_help="Videos or pictures, each with its caption in a .txt file of the same name. Or give one `prompt`.",
     read_data=_read_clips_and_pictures,

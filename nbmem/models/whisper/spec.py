@@ -75,10 +75,17 @@ def _parameter_names(source: Source) -> list[str]:
     return [f"{module}.{kind}" for module in modules for kind in ("weight", "bias")]
 
 
+_LOADING_CODE = """\
+from transformers import pipeline
+
+transcribe = pipeline("automatic-speech-recognition", FOLDER)
+print(transcribe("clip.wav")["text"])"""
+
 SPEC = FamilySpec(
     name="whisper",
     title="Whisper",
     learns_from=Kind.SPEECH,
+    loading_code=_LOADING_CODE,
     purpose="writes down or translates speech",
     data_help="It is a folder of audio clips, with a metadata.csv that has the columns file_name and transcription.",
     tried_on="A sound file",

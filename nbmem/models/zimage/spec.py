@@ -60,6 +60,7 @@ SPEC = FamilySpec(
     name="zimage",
     title="Z-Image",
     learns_from=Kind.PICTURES,
+    loading_code=diffusion.LOADING_CODE,
     purpose="draws from a prompt",
     data_help=diffusion.PICTURES_HELP,
     read_data=diffusion.read_pictures,

@@ -26,7 +26,7 @@ def write(file: Path, family: "Family", weights: "SavedWeights") -> None:
 
 FORMAT = ExportFormat(
     name="delta",
-    help="The change from the base model in 4 bits, as one file. `nbmem merge` makes the model of it.",
+    help="One small file to keep or send: the change from the base model. `nbmem merge` makes the model of it.",
     write=write,
     suffix=".safetensors",
     suits=lambda recipe, source: not recipe.lora,

@@ -31,7 +31,7 @@ def write(folder: Path, family: "Family", weights: "SavedWeights", file_name: st
 
 FORMAT = ExportFormat(
     name="gguf",
-    help="One file in Q8_0 for llama.cpp and LM Studio, with a Modelfile for Ollama.",
+    help="One file of 8 bits a weight, for the apps Ollama, LM Studio and llama.cpp.",
     write=write,
     main_file=FILE_NAME,
     families=("language",),

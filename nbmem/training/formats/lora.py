@@ -49,7 +49,7 @@ def _extract(family: "Family", weights: "SavedWeights", rank: int) -> "Adapter":
 
 FORMAT = ExportFormat(
     name="lora",
-    help="A LoRA adapter, as a folder that peft or diffusers loads. Of a full fine-tune, the nearest one.",
+    help="A small add-on to the base model, which peft or diffusers loads. It only approximates a full fine-tune.",
     write=write,
     options=("rank",),
 )

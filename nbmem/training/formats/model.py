@@ -30,4 +30,8 @@ def _copy_files_beside_adapter(adapter_folder: Path, folder: Path) -> None:
             shutil.copyfile(file, folder / file.name)
 
 
-FORMAT = ExportFormat(name="model", help="The whole model, as a folder that its own library loads.", write=write)
+FORMAT = ExportFormat(
+    name="model",
+    help="The usual choice: the whole model, as a folder that transformers, diffusers or the model's own code loads.",
+    write=write,
+)

@@ -29,7 +29,7 @@ def write(file: Path, family: "Family", weights: "SavedWeights") -> None:
 
 FORMAT = ExportFormat(
     name="trained",
-    help="The trained tensors alone, as one file. `nbmem merge` makes the model of it.",
+    help="One file with only the parts that trained. `nbmem merge` makes the model of it.",
     write=write,
     suffix=".safetensors",
     suits=lambda recipe, source: not recipe.lora,

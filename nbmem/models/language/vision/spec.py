@@ -104,6 +104,12 @@ def _parse_image_size(value: Any) -> int:
     return pixels
 
 
+_LOADING_CODE = """\
+from transformers import AutoModelForImageTextToText, AutoProcessor
+
+model = AutoModelForImageTextToText.from_pretrained(FOLDER)
+processor = AutoProcessor.from_pretrained(FOLDER)"""
+
 _OF_DATA = Trait.FROZEN | Trait.DATA
 _OPTIONS = {
     "image_size": Setting(
@@ -140,6 +146,7 @@ def with_vision(text: FamilySpec) -> FamilySpec:
         options={**text.options, **_OPTIONS},
         splits={**_SPLITS, **text.splits},
         tried_on="A picture's file, or a prompt",
+        loading_code=_LOADING_CODE,
         purpose="reads text and pictures",
     )
     return replace(text, variant=variant, takes_variant=reads_pictures)
