@@ -1,30 +1,26 @@
-"""What a fine-tune forgets, with replay and without, beside TRL's full fine-tune and its LoRA. Released weights.
+"""What SmolLM2-135M forgets, with replay and without, beside TRL's full fine-tune and its LoRA.
 
-python -m benchmarks.forgetting [label] [json] [time] [whisper] [--seeds 0 1 2] [--sides default replay=0 trl trl-lora]
+python -m benchmarks.forgetting [label] [json] [time] [--seeds 0 1 2] [--sides default replay=0 trl trl-lora]
 
-Plain transformers judges every side. The TRL sides need `pip install trl peft`, and `whisper` the reference data.
+Plain transformers judges every side. The TRL sides need `pip install trl peft`.
 """
 
 import argparse
-import csv
 import json
 import os
 import resource
-import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import nbmem
 from benchmarks import harness, trl_runs
 from benchmarks.forgetting_data import QUESTIONS, Row, is_right, json_rows, label_rows
-from nbmem.data.sound import audio_example, load_audio
 from nbmem.models.dataset import Dataset
-from nbmem.models.recognition import error_rates
 from nbmem.runs.folder import RunFolder
 from nbmem.training.general_set import GeneralSet
 
@@ -158,51 +154,15 @@ def added_time(folder: Path) -> None:
     harness.print_table([f"CPU-seconds of {TIMED_STEPS} steps, replay=0", "default", "added"], [row])
 
 
-def word_error_rate(model: str | Path, clips: Sequence[tuple[Path, str]]) -> float:
-    transcriber = pipeline("automatic-speech-recognition", str(model), device="cpu")
-    sounds = [load_audio(audio_example(str(file)), 16_000) for file, _ in clips]
-    heard = transcriber(sounds, generate_kwargs={"language": "en", "num_beams": 1, "max_new_tokens": 64})
-    return error_rates([text for _, text in clips], [one["text"] for one in heard])["wer"]
-
-
-def whisper(folder: Path, seeds: Sequence[int], sides: Sequence[str], steps: int | None) -> None:
-    """Train whisper-tiny on digits. Half of LJ Speech's sentences are replayed, and the other half are the test."""
-    speech, digits = harness.shared("data/ljspeech"), harness.shared("data/fsdd")
-    with (speech / "metadata.csv").open(encoding="utf-8") as file:
-        lines = list(csv.reader(file, delimiter="|", quoting=csv.QUOTE_NONE))
-    sentences = [(speech / f"wavs/{name}.wav", text) for name, _, text in lines]
-    (folder / "general").mkdir()
-    for file, _ in sentences[1::2]:
-        shutil.copy(file, folder / "general")
-    with (digits / "test/metadata.csv").open(encoding="utf-8") as file:
-        spoken = [(digits / "test" / row["file_name"], row["transcription"]) for row in csv.DictReader(file)][::10]
-
-    def rates(model: str | Path) -> list[str]:
-        return [f"{word_error_rate(model, clips):.1%}" for clips in (spoken, sentences[::2])]
-
-    def table_rows() -> Iterator[list[Any]]:
-        yield ["the base", "", *rates("openai/whisper-tiny")]
-        for seed in seeds:
-            for side in (side for side in sides if not side.startswith("trl")):
-                general = folder / "general" if side == "default" else None
-                recipe = nbmem.Recipe("whisper-tiny", data=digits / "train", replay_data=general, sample_share=0)
-                run = nbmem.train(recipe.replace(seed=seed, steps=steps, eval_every=steps), folder / f"{side}-{seed}")
-                yield ["with replay_data" if general else "without", seed, *rates(run.model)]
-
-    harness.print_table(["whisper-tiny", "seed", "WER on digits", "WER on other sentences"], table_rows())
-
-
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(usage=__doc__)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=SIDES)
-    parser.add_argument("--whisper-steps", type=int, help="In place of the default length.")
     asked = parser.parse_args()
     parts: dict[str, Callable[[Path], None]] = {
         "label": lambda folder: language("label", folder, asked.seeds, asked.sides),
         "json": lambda folder: language("json", folder, asked.seeds, asked.sides),
-        "whisper": lambda folder: whisper(folder, asked.seeds, asked.sides, asked.whisper_steps),
         "time": added_time,
     }
     for name in asked.parts or parts:
