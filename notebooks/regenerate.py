@@ -12,7 +12,7 @@ from nbmem.errors import suggest
 from nbmem.tutorials.packing import tutorials
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
-PANEL_PICTURE = Path(__file__).parents[1] / "docs/panel.png"
+PANEL_PICTURE = Path(__file__).parents[1] / "docs/quickstart-panel.png"
 MOST_BYTES = 500_000
 
 

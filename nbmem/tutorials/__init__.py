@@ -77,7 +77,9 @@ def for_this_machine(recipe: Recipe, folder: str | Path = TINY_MODELS, **on_a_cp
         return recipe.replace(gpus=1, engine="auto")
     if on_a_cpu:
         print(f"There is no GPU here, so this trains the released {on_a_cpu['model']} in place of {recipe.model}.")
-        return recipe.replace(**on_a_cpu)
+        # The place of the backup stays free for the real model's run, on a later day with a GPU.
+        backup = f"{recipe.backup_place.rstrip('/')}-cpu" if recipe.backup_place else recipe.backup
+        return recipe.replace(backup=backup, **on_a_cpu)
     tiny = _tiny_recipe(recipe, Path(folder))
     print(
         f"There is no GPU here, so a tiny model with random weights stands in for {recipe.model}, on made-up data. "

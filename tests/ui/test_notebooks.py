@@ -108,6 +108,9 @@ def test_the_memory_tutorial_survives_run_all(run_all):
         ("whisper", "<audio"),
         ("your-own-model", "After training: The Mill is a"),
         ("language", "name["),
+        ("documents", "<img"),
+        ("tool-calls", "save_restaurant"),
+        ("preferences", "Describe this restaurant"),
     ],
 )
 def test_every_other_tutorial_survives_run_all(run_all, name, result):
