@@ -12,7 +12,7 @@ from nbmem.data.clips import Clip
 from nbmem.data.examples import Example
 from nbmem.memory.torch_compat import on_host
 from nbmem.models.model import LoadedModel, Tensors
-from nbmem.models.replay import MOST_HELD_OUT, Replay, empty_recording, likeliest, recording
+from nbmem.models.replay import DEFAULT_SHARE, MOST_HELD_OUT, Replay, empty_recording, likeliest, recording
 from nbmem.models.whisper import decoding
 from nbmem.models.whisper.files import WhisperFiles
 from nbmem.models.whisper.task import DECODED_AT_ONCE, WhisperTask
@@ -32,6 +32,10 @@ class SpeechReplay(Replay):
     def __init__(self, files: WhisperFiles, task: WhisperTask) -> None:
         self._files = files
         self._task = task
+
+    def default_share(self, training: Sequence[Any]) -> float:
+        """Return the usual share of a batch's clips. A general row has one, and a packed row of the task several."""
+        return min(1.0, round(DEFAULT_SHARE * self._task.clips_in_a_row(training), 2))
 
     def held_out(self, given: Sequence[Example]) -> list[Example]:
         return list(given[: _held_out_count(given)])

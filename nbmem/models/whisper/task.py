@@ -293,10 +293,12 @@ class WhisperTask(RecognitionTask):
 
     def default_batch_size(self, examples: Sequence[Clip], family_default: int) -> int:
         """Return so many windows that a step has no more clips than without packing, and a run no fewer steps."""
+        return max(1, int(family_default / self.clips_in_a_row(examples)))
+
+    def clips_in_a_row(self, examples: Sequence[Clip]) -> float:
+        """Return about how many of these training clips one row of a batch holds. Without packing that is 1."""
         sharing = clips_per_window(examples, self._files.window_s)
-        if sharing is None or not self._packs(examples):
-            return family_default
-        return max(1, int(family_default / sharing))
+        return sharing if sharing and self._packs(examples) else 1
 
     def batches(self, examples: Sequence[Clip], batch_size: int, rng: random.Random) -> list[list[Clip]]:
         if not self._packs(examples):
