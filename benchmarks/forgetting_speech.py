@@ -2,8 +2,8 @@
 
 python -m benchmarks.forgetting_speech [--seeds 0 1 2] [--steps N] [--sides replayed plain]
 
-The reference data has only eight recorded sentences, so Piper (`pip install piper-tts`) speaks more. No sentence that is
-scored is replayed. Plain transformers judges every side, after Whisper's own normalizer, which makes "two" a 2.
+The reference data has only eight recorded sentences, so Piper (`pip install piper-tts`) speaks more. No sentence that
+is scored is replayed. Plain transformers judges every side, after Whisper's own normalizer, which makes "two" a 2.
 """
 
 import argparse
