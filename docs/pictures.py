@@ -29,12 +29,12 @@ with tempfile.TemporaryDirectory() as folder:
         save(cell.locator(".nbmem.widget-box"), "panel.png")
 
         notebook.choose("model", "whisper-tiny")
-        notebook.choose("train", "decoder")
+        notebook.choose("train", "only its decoder")
         expect(notebook.part("details")).to_contain_text("whisper-tiny")
         expect(notebook.part("costs")).to_contain_text(re.compile(r"LoRA\d"))
         save(cell.locator(".nbmem.widget-box"), "quickstart-panel.png")
 
-        notebook.choose("train", "all")
+        notebook.choose("train", "the whole model")
         notebook.choose("pack", "true")
         for name, value in {"steps": 30, "batch_size": 1, "lr": 5e-5}.items():
             notebook.type(name, value)
