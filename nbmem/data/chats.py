@@ -10,6 +10,7 @@ from pathlib import Path
 
 from nbmem.data import suffixes
 from nbmem.data.cells import BadRow, clean
+from nbmem.data.class_labels import unify_spellings
 from nbmem.data.conversations import Conversation, Passage, TextExample
 from nbmem.data.decoding import TextFile
 from nbmem.data.examples import Listing, Skipped, UnusableError, usable
@@ -52,6 +53,8 @@ def _list_chats(found: Path, reading: Reading, named: NamedColumns) -> Listing:
             if len(files) == 1:
                 raise
             listing.skipped.append(error.skipped)
+    if not reading.is_legacy:
+        unify_spellings(listing)
     return listing
 
 

@@ -362,6 +362,8 @@ def _no_layout_error(
     free = [one.name for one in _columns_without_role(table, known, stated) if one.values]
     free = [name for name in free if not is_split_column(table.columns[name])]
     content = [name for name in free if is_content(table.columns[name], table)]
+    if len(content) > len(missing):  # Sentences come first, before such as names and addresses.
+        content.sort(key=lambda name: not any(len(str(value).split()) > 2 for value in table.columns[name].values))
     content.sort(key=lambda name: not re.search(r"[^\W\d_]", str(table.columns[name].values[0])))  # Numbers last.
     offered = content
     if len(content) < len(missing):

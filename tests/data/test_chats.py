@@ -502,3 +502,24 @@ def test_a_header_of_long_names_is_told_by_the_cells_under_it(read, header, row)
     last = header.count(",") + 1
     without_header = read("\n".join(rows), "b.csv", f"column {last - 1}=prompt,column {last}=answer,*=ignore")
     assert len(without_header.examples) == 8
+
+
+@pytest.mark.parametrize(
+    ("answers", "meant"),
+    [
+        (6 * ["Heating"] + ["heating", "Heating ", "Pipes"], 8 * ["Heating"] + ["Pipes"]),
+        (6 * ["US", "us"], 6 * ["US", "us"]),
+        ([*"aaabcdef", "A"], [*"aaabcdef", "A"]),
+    ],
+)
+def test_a_slip_in_the_spelling_of_a_class_is_that_class(read, answers, meant):
+    listing = read([{"prompt": f"Case {at}", "answer": answer} for at, answer in enumerate(answers)])
+    assert [example.turns[-1].text for example in listing.examples] == meant
+    assert ("'heating' as 'Heating'" in str(listing.notices)) == (answers != meant)
+
+
+def test_a_column_of_sentences_is_offered_first_as_the_prompt(read):
+    rows = [f"ann{at}@example.org,The tap {at} drips,Trade{at % 2}" for at in range(6)]
+    with pytest.raises(InputError) as raised:
+        read("\n".join(["Sender,Trouble,Trade", *rows]), "a.csv")
+    assert list(raised.value.choices)[:2] == ["Trouble=prompt,Sender=answer", "Trouble=prompt,Trade=answer"]

@@ -116,7 +116,7 @@ import datasets
 from nbmem.data.audio import read_audio
 from nbmem.data.chats import read_chats
 datasets.config.USE_PARQUET_EXPORT = False
-print(*(text for _, text, _ in read_chats("ann/digits:chats").examples[0].turns))
+print(*(turn.text for turn in read_chats("ann/digits:chats").examples[0].turns))
 for name in [":clean:train.100", ":train.100", ":en-US", ":clean:train.360", ""]:
     try:
         print(*(clip.text for clip in read_audio("ann/digits" + name, min_s=0, max_s=9).examples))
