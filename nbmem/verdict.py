@@ -93,7 +93,7 @@ def judge(
     elif np.array_equal(base_tallies, result_tallies):
         evidence = "The two score the same on every one."
     elif outcome != "cannot tell" and interval[0] == interval[1]:  # As an interval, that would read as a certainty.
-        evidence = "Every one changed alike, which is unlikely to be chance."
+        evidence = f"It is {outcome} on every one, which is unlikely to be chance."
     else:
         low, high = (_format_change(metric, end) for end in interval)
         evidence = f"The 95% interval of the change is {low} to {high}{' points' if metric.is_share else ''}."

@@ -18,6 +18,10 @@ from nbmem.units import format_seconds
 SHOWN_SKIPS = 1000
 SHOWN_LEAD_IN_CHARACTERS = 120  # Of a long text before the first trained token.
 SHORTEST_CUT_CHARACTERS = 30
+TOKENS_HELP = (
+    "The model learns to write the part that is marked. It reads in tokens, which are pieces of words, and has signs "
+    "of its own for who speaks."
+)
 TURN_LINES = 3  # A user's turn takes so many in most templates, up to the answer's first word.
 
 
@@ -41,7 +45,7 @@ def _listing_html(listing: Listing, noun: str, shows_examples: bool = True) -> s
 
     sentences = list(listing.notices)
     if spread and isinstance(spread[0], Preview):
-        sentences.insert(0, f"{tokens_text(examples)} The trained part is marked.")
+        sentences.insert(0, f"{TOKENS_HELP} {tokens_text(examples)}")
     return (
         heading(f"{len(examples):,} {noun}", length)
         + div("examples", *map(_example_html, spread))

@@ -96,7 +96,8 @@ def _guessing_html(answers: Sequence[Mapping[str, Any]]) -> str:
     """Say what guessing would score. A base model that has never met the labels is a far lower bar."""
     for label, count in Counter(answer["label"] for answer in answers).most_common(1):
         if count > 1:
-            return explanation(f"Always answering “{label}” would get about {count / len(answers):.0%} right.")
+            guessed = f"For comparison, always answering “{label}” would get about {count / len(answers):.0%} right."
+            return f"<div>{plain(guessed)}</div>"
     return ""
 
 

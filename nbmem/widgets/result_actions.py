@@ -22,6 +22,7 @@ _OTHER_DATA_HELP = (
     "“Evaluate” scores the base model and the result on data that has the expected answers, laid out like the training "
     "data. “Predict” writes the result's answer for each row of a table, or each file of a folder, into a new file."
 )
+_LOADING_HELP = "To load it in Python, you need torch and the library in the first line, but not nbmem:"
 _STRENGTH_HELP = (
     "How much of what it learned is used by “Try the model”, “Predict” and “Export”. "
     "At 1 it is the result. Lower is nearer to the base model, and forgets less."
@@ -158,7 +159,7 @@ def _loading_html(run: Run, model_folder: Path) -> str:
     if not spec.loading_code:
         return ""
     code = spec.loading_code.replace("FOLDER", repr(nearby(model_folder)))
-    return explanation("To load it in Python, here or on a machine without nbmem:") + f"<pre>{plain(code)}</pre>"
+    return explanation(_LOADING_HELP) + f"<pre>{plain(code)}</pre>"
 
 
 def _exported_text(run: Run, path: Path) -> str:

@@ -55,7 +55,7 @@ _LOADING_CODE = """\
 from transformers import pipeline
 
 model = pipeline("text-generation", FOLDER)
-chat = [{"role": "user", "content": "Your text"}]  # Begin with your data's system prompt, if it had one.
+chat = [{"role": "user", "content": "Your text"}]  # If your data has a system message, put that first.
 print(model(chat, do_sample=False)[0]["generated_text"][-1]["content"])"""
 
 _FOR_TEXT = FamilySpec(
