@@ -5,7 +5,7 @@ from pathlib import Path
 from nbmem.data.clips import Clip
 from nbmem.data.conversations import Preview
 from nbmem.data.examples import Example, Listing
-from nbmem.data.illustrated import IllustratedPreview
+from nbmem.data.illustrated import Illustrated, IllustratedPreview, pictures_of
 from nbmem.data.pictures import Edit, Picture
 from nbmem.data.split import hold_out
 from nbmem.places import cache_home
@@ -59,7 +59,8 @@ def _example_html(example: Example) -> str:
         return f"<div>{_media_html(example)}{plain(example.text)} {quiet(_short(example.file))}</div>"
     if isinstance(example, Preview):
         return _tokenized_html(example)
-    return f"<div>{quiet(_short(example.place))}<pre>{plain(example.text)}</pre></div>"
+    pictures = "".join(map(input_html, pictures_of(example.turns))) if isinstance(example, Illustrated) else ""
+    return f"<div>{quiet(_short(example.place))}{pictures}<pre>{plain(example.text)}</pre></div>"
 
 
 def _media_html(example: Clip | Picture) -> str:

@@ -13,7 +13,7 @@ from nbmem.errors import InputError
 from nbmem.forecast.trace import Tracer
 from nbmem.memory.device import Device
 from nbmem.models import catalog
-from nbmem.models.dataset import Dataset
+from nbmem.models.dataset import Dataset, read_sides
 from nbmem.models.family import load_family
 from nbmem.models.language import tiny_types
 from nbmem.models.language.generation import answer_all
@@ -301,6 +301,7 @@ def test_a_typed_picture_token_is_text(recipe_of, tmp_path):
 
 
 def test_the_preview_shows_each_picture_and_counts_its_tokens(recipe_of):
+    assert "<img" in preview_html(*read_sides(recipe_of("idefics3")))  # Before any tokenizer is there.
     from nbmem.data.examples import Listing
 
     page = preview_html(Listing.from_dict(jobs.tokenized(recipe_of("idefics3"))[0]), None)
