@@ -36,6 +36,9 @@ _MEANINGS = {
     "exact": "The share of answers that equal the expected one.",
     "json": "The share of the expected fields that are right.",
     "chrf": "How much of their wording the answers share with the expected ones, up to 100.",
+    "calls": "The share of answers with the expected function and exactly the expected arguments.",
+    "functions": "The share of answers that call the expected function.",
+    "arguments": "The share of the expected arguments that are right.",
     "preferred": "How often the chosen answer is ranked above the rejected one.",
     "drift": "How far its predictions on general inputs have moved from the base model's.",
 }

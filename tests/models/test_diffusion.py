@@ -58,7 +58,8 @@ def test_the_catalog_states_the_released_architectures(model, shared):
         vae = family.model.vae
         classes = {name: family.model.pipeline.index[name] for name in family.model.pipeline.components}
         facts = [vae.scale, vae.shift, vae.config.get("latents_mean"), vae.config.get("latents_std")]
-        facts += [[part.fp32_layers for part in parts], classes]
+        # Only the catalog's own SD 1.5 is trusted to have a VAE that stays within fp16.
+        facts += [[part.fp32_layers for part in parts if model != "sd-1.5" or "vae" not in part.name], classes]
         return modules, [*map(repr, modules), *facts], {key: scheduler[key] for key in scheduler if key[0] != "_"}
 
     modules, ours, our_scheduler = describe(load_family(Recipe(model)))
