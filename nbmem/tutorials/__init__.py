@@ -83,8 +83,8 @@ def for_this_machine(recipe: Recipe, folder: str | Path = TINY_MODELS, **on_a_cp
     tiny = _tiny_recipe(recipe, Path(folder))
     print(
         f"There is no GPU here, so a tiny model with random weights stands in for {recipe.model}, on made-up data. "
-        "The code and the plots are the real ones. It could only make noise, so it makes no samples, and its sizes "
-        "and its verdict say nothing about the real model."
+        "The code and the plots are the real ones. It could only make noise, so it makes no samples, and its sizes, "
+        "its notes and its verdict say nothing about the real model."
     )
     if "prompt" in catalog.find(recipe.model, recipe.random_weights)[0].options:
         tiny = tiny.replace(options={**tiny.options, "prompt": "red"})  # Its tokenizers know only a few letters.
