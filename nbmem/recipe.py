@@ -15,7 +15,7 @@ from typing import Any
 from nbmem import migrations, recipe_file, recipe_rules
 from nbmem.errors import InputError, suggest
 from nbmem.hardware import Hardware
-from nbmem.recipe_fields import RecipeFields
+from nbmem.recipe_fields import RecipeFields, WithoutAuto
 from nbmem.settings import Setting, Trait
 
 
@@ -117,7 +117,7 @@ class Recipe(RecipeFields):
         return {name: value for name, value in self.to_dict().items() if name == "model" or value != defaults[name]}
 
 
-class Decided(Recipe):
+class Decided(Recipe, WithoutAuto):
     """The recipe that a run is handed.
 
     `auto` is left only where it means no clipping, and for `objective`, which the task settles.

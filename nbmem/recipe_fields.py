@@ -11,9 +11,6 @@ from nbmem import data_sets
 from nbmem import settings as parse
 from nbmem.settings import Setting, Trait
 
-if TYPE_CHECKING:
-    from nbmem.recipe import Decided, Recipe
-
 T = TypeVar("T")
 AUTO = ("auto",)
 # Parts of the reasons that the planner gives for its choices.
@@ -24,16 +21,20 @@ _TECHNIQUE = Trait.TRACED | Trait.PREPARE
 _MAIN_TECHNIQUE = _TECHNIQUE | Trait.PLANNED | Trait.COMMON
 
 
+class WithoutAuto:
+    """Marks a recipe in which every `auto` is decided."""
+
+
 class Auto(Generic[T]):
     """The type of a setting that is a T or "auto" in a `Recipe`, and always a T in a `Decided`. Only mypy uses it."""
 
     if TYPE_CHECKING:
 
         @overload
-        def __get__(self, recipe: "Decided", owner: type) -> T: ...
+        def __get__(self, recipe: WithoutAuto, owner: type) -> T: ...
         @overload
-        def __get__(self, recipe: "Recipe", owner: type) -> T | Literal["auto"]: ...
-        def __get__(self, recipe: "Recipe", owner: type) -> Any: ...
+        def __get__(self, recipe: "RecipeFields", owner: type) -> T | Literal["auto"]: ...
+        def __get__(self, recipe: "RecipeFields", owner: type) -> Any: ...
 
 
 def _setting(

@@ -149,7 +149,9 @@ def test_a_deepspeed_config_decides_autos_and_may_not_contradict(tmp_path):
             applied(changes, **settings)
 
 
-def test_auto_shards_only_when_the_whole_model_does_not_fit(tiny, forecast_here):
+def test_auto_shards_only_when_the_whole_model_does_not_fit(tiny, forecast_here, monkeypatch):
+    # Each rank is taken to be as large as this process, which grows with the tests that it has run.
+    monkeypatch.setattr("nbmem.forecast.cost_model.resident_bytes", lambda: 400 * 2**20)
     recipe = tiny("whisper").replace(gpus=4, checkpointing="deep", step_in_backward=False)
     whole = forecast_here(recipe, "2080ti").estimate
     alone = forecast_here(recipe.replace(gpus=1), "2080ti").estimate
