@@ -30,7 +30,7 @@ with tempfile.TemporaryDirectory() as folder:
 
         notebook.choose("model", "whisper-tiny")
         notebook.choose("train", "only its decoder")
-        expect(notebook.part("details")).to_contain_text("whisper-tiny")
+        expect(notebook.part("details")).to_contain_text("of 37.8 M")
         expect(notebook.part("costs")).to_contain_text(re.compile(r"LoRA\d"))
         save(cell.locator(".nbmem.widget-box"), "quickstart-panel.png")
 

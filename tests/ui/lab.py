@@ -165,7 +165,8 @@ class Notebook:
     def choose(self, setting, choice):
         """`choice` is how the entry of the list begins."""
         choices = self.field(setting).locator("select")
-        entry = choices.locator("option", has_text=re.compile(rf"^{re.escape(choice)}(\W|$)")).first
+        words = r"\s".join(map(re.escape, choice.split()))  # A list's spaces are no-break ones.
+        entry = choices.locator("option", has_text=re.compile(rf"^{words}(\W|$)")).first
         choices.select_option(label=entry.text_content())
 
     def type(self, setting, text):
