@@ -106,6 +106,7 @@ def test_a_default_run_packs_as_it_was_forecast_to_and_resumes_so(short, train_h
 
 def test_the_forecast_suggests_it_for_short_clips_only(short, tiny, forecast_here):
     assert "With `pack`, about 4 of them" in str(forecast_here(short).advised().advice)
+    assert "`pack`" not in str(forecast_here(short.replace(train="decoder")).advised().advice)
     assert (
         forecast_here(short.replace(**PACKED)).advised().advice == forecast_here(tiny("whisper")).advised().advice == []
     )

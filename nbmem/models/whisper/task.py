@@ -60,6 +60,7 @@ class WhisperTask(RecognitionTask):
         self._task_option = task
         self._pack_option = pack
         self._auto_may_pack = False
+        self._caches_encoder = False
         self._spec_augment_option = spec_augment
         self._is_new_run = False
         self._clips: Sequence[Clip] = [NAMELESS_CLIP]
@@ -79,9 +80,11 @@ class WhisperTask(RecognitionTask):
     def configure(self, recipe: Recipe) -> None:
         super().configure(recipe)
         self._auto_may_pack = _suits_packing(recipe)
+        self._caches_encoder = _caches_encoder(recipe)
 
     def is_configured_for(self, recipe: Recipe) -> bool:
-        return self._pack_option != "auto" or self._auto_may_pack == _suits_packing(recipe)
+        as_configured = self._auto_may_pack, self._caches_encoder
+        return self._pack_option != "auto" or as_configured == (_suits_packing(recipe), _caches_encoder(recipe))
 
     def setup(self, examples: Sequence[Clip]) -> None:
         self._files.download()
@@ -223,7 +226,7 @@ class WhisperTask(RecognitionTask):
         """Suggest `pack` for short clips, if a batch size of the user's is what keeps `auto` from packing them."""
         window_s = self._files.window_s
         sharing = clips_per_window(examples, window_s)
-        if sharing is None or self._pack_option != "auto" or self._packs(examples):
+        if sharing is None or self._pack_option != "auto" or self._caches_encoder or self._packs(examples):
             return []
         return [
             f"Whisper pads each of these short clips to {window_s} s. With `pack`, about {sharing:.0f} of them share "
@@ -388,4 +391,9 @@ def _suits_packing(recipe: Recipe) -> bool:
     cached, which packing would prevent.
     """
     has_default_batch = recipe.batch_size == "auto" and recipe.micro_batch_size == "auto"
-    return has_default_batch and recipe.train in ("all", "encoder", "attention") and recipe.encoders != "cache"
+    return has_default_batch and not _caches_encoder(recipe)
+
+
+def _caches_encoder(recipe: Recipe) -> bool:
+    """Return whether the encoder may be frozen, and its outputs therefore cached."""
+    return recipe.train not in ("all", "encoder", "attention") or recipe.encoders == "cache"
