@@ -1,22 +1,19 @@
 """Language models: SmolLM2 beside TRL, and Qwen3-4B at full size.
 
-python -m benchmarks.language [quality|speed|full-size]
+python -m benchmarks.language [quality|full-size]
 
-`quality` and `speed` need `pip install trl`.
+`quality` needs `pip install trl`.
 """
 
 import csv
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import nbmem
 from benchmarks import harness
-from benchmarks.turns import in_turns
 from benchmarks.whisper_large import LEANEST
 from nbmem.models import catalog
-from nbmem.units import format_bytes
 
 RATES = 1e-4, 3e-4, 1e-3
 PLAIN = {"precision": "fp32", "optimizer": "adamw", "step_in_backward": False, "checkpointing": "off"}
@@ -68,22 +65,6 @@ def quality(folder: Path) -> None:
     print(f"\nFrom {before:.4f}, nbmem's best has {ours / theirs:.1%} of the gain of TRL's best.")
 
 
-def speed(folder: Path) -> None:
-    """Compare the speed and the memory of the same plain steps in nbmem and in TRL."""
-    recipe = restaurants(steps=13, **PLAIN)
-    theirs, ours = in_turns(partial(trl, recipe, folder), partial(harness.train, recipe))
-    timed = len(theirs["steps_s"])
-
-    def row(name: str, result: dict) -> list[str]:
-        # Each side had the machine for half of the time on its clock.
-        rate = sum(theirs["answer_tokens"][-timed:]) / (sum(result["steps_s"][-timed:]) / 2)
-        return [name, f"{result['losses'][0]:.6f}", f"{rate:.1f}", format_bytes(result["host_peak_bytes"])]
-
-    harness.print_table(
-        ["", "first loss", "answer tokens/s", "whole process"], [row("TRL", theirs), row("nbmem", ours)]
-    )
-
-
 def full_size(folder: Path) -> None:
     """Step Qwen3-4B with random weights. Those come with no tokenizer, so each byte is a token."""
     answers = harness.shared("data/text/gsm8k/train.jsonl").read_text(encoding="utf-8")
@@ -98,7 +79,7 @@ def full_size(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    benchmarks = {"quality": quality, "speed": speed, "full-size": full_size}
+    benchmarks = {"quality": quality, "full-size": full_size}
     for name in sys.argv[1:] or benchmarks:
         with tempfile.TemporaryDirectory() as folder:
             benchmarks[name](Path(folder))

@@ -37,7 +37,6 @@ def main(recipe: nbmem.Recipe, out: str, how: list[str]) -> None:
     model = AutoModelForCausalLM.from_pretrained(family.source.hub_id, dtype=torch.float32)
     trainer = SFTTrainer(model, arguments, None, Rows.from_list(rows), processing_class=tokenizer)
     figures = trl_runs.train(trainer)
-    figures["answer_tokens"] = [sum(example.trained_tokens for example in step) for step in steps]
     trainer.save_model()
     print(json.dumps(figures))
 
