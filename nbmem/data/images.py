@@ -66,7 +66,7 @@ def read_images_or_edits(source: DataSource, *, captions: bool, caption_lines: s
 
 
 def _own_control(source: DataSource, control: str) -> str:
-    """Among several sets, prefer the folder of `control`'s name beside each: val/before for val/after."""
+    """Return `control` or, in a run of several sets, its namesake beside this one: val/before for val/after."""
     beside = Path(source.path).expanduser().absolute().with_name(Path(control).name)
     return str(beside) if source.shares_options and beside.is_dir() else control
 

@@ -63,6 +63,7 @@ def read_sets(recipe: Recipe, is_legacy: bool = False) -> tuple[list[Listing], L
     refusals: dict[str, list[InputError]] = defaultdict(list)  # By option, from each set that has no use for it.
 
     def read(path: str, is_for_validation: bool = False) -> Listing:
+        """Read one set, without each of `LAYOUT_OPTIONS` that it refuses. Raise if all of `data` refuses one."""
         shares_options = is_for_validation or len(paths) > 1
         source = DataSource(path, recipe.encoding, columns, is_legacy, is_for_validation, shares_options=shares_options)
         own_options = dict(options)

@@ -112,16 +112,6 @@ class GeneralSet:
             content = cls(*parts, base_answers, data.general_fingerprint())._to_bytes(data)
         return cls._from_bytes(_from_main_rank(base.ranks, content), data)
 
-    @classmethod
-    def of_run(cls, folder: RunFolder, base: Trainer, data: Dataset) -> "GeneralSet":
-        """Return a run's set. For a run that has none, let `base`, which holds its base, record one to measure by."""
-        if not has_general_inputs(base.family, base.recipe):
-            raise InputError(
-                "`drift` needs general inputs, which only a pretrained language model, or Whisper with `replay_data`, "
-                "has. Choose another metric."
-            )
-        return cls.read(folder, data) or cls.record(base, data)
-
     # Its file.
 
     @classmethod

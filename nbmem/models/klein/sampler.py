@@ -89,7 +89,7 @@ class EditPredictor(Predictor):
 def _only_instruction(examples: Sequence[Picture]) -> str:
     """Return the instruction that several examples all have, or "" if there is none such."""
     texts = {example.text for example in examples}
-    return texts.pop() if len(texts) == 1 < len(examples) else ""
+    return texts.pop() if len(examples) > 1 and len(texts) == 1 else ""
 
 
 def _has_expected_result(request: Edit) -> bool:

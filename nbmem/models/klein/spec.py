@@ -99,7 +99,6 @@ SPEC = FamilySpec(
     loading_code=diffusion.LOADING_CODE,
     purpose="draws or edits from a prompt",
     data_help=f"{diffusion.PICTURES_HELP} For an edit, `control` has the pictures before it.",
-    tried_on="A prompt",
     read_data=_read_pictures_or_edits,
     recognises=diffusion.is_pipeline("Flux2KleinPipeline"),
     models=(_MODEL,),

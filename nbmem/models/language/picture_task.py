@@ -101,7 +101,8 @@ class PictureTask(SupervisedTask):
 
     @property
     def _never_skips_tower(self) -> bool:
-        """Ranks must run the same layers in the same order, and a backward pass needs a weight that trains."""
+        """Whether every row passes through the vision tower, even one without pictures."""
+        # Ranks must run the same layers in the same order, and a backward pass needs a weight that trains.
         return dist.is_initialized() or self.model.may_freeze_language
 
     # The forecast.

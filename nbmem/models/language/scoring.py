@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from nbmem.call_scores import calls_in
+from nbmem.data.class_labels import EXAMPLES_PER_CLASS
 from nbmem.data.conversations import Conversation, has_reasoning
 from nbmem.data.examples import Example
 from nbmem.data.illustrated import pictures_of
@@ -23,7 +24,6 @@ TYPICAL_SHARE = 0.8  # So many of the labels must be of one kind for that kind's
 SHORT_WORDS = 3
 SHORT_CHARACTERS = 40
 CLASS_CHARACTERS = 100  # The name of a class may be this long. It is told from free text by being repeated.
-EXAMPLES_PER_CLASS = 3
 FEWEST_ANSWER_TOKENS = 16
 BATCH_TOKENS = 3 * DEFAULT_PROMPT_TOKENS  # About the KV cache that the forecast allows the default samples.
 SIZED_LABELS = 64  # The forecast takes the lengths of so many to stand for all.
@@ -61,7 +61,7 @@ class ScoredTask(LanguageTask):
         return [without_reasoning(answer.text) for answer in answers]
 
     def answering_passes(self, examples: Sequence[Example]) -> tuple[int, int]:
-        """Take a batch to last as long as its longest answer, and the base model to write until it is cut off."""
+        """Return the passes of the base, which writes until it is cut off, and of a model that writes the labels."""
         labels = [label for label in map(self.label, examples[:SIZED_LABELS]) if label]
         if not labels:
             return 0, 0

@@ -68,7 +68,7 @@ class PictureProcessor:
 
     def keep_size(self, image_size: int | str) -> None:
         """Take the size that a run was trained at, unless another was asked for."""
-        if self._image_size == "auto" != image_size:
+        if self._image_size == "auto" and image_size != "auto":
             self._image_size = image_size
             self._forget()
 
