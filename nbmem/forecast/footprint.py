@@ -110,6 +110,8 @@ class Footprint:
         size_bytes = self.resting_bytes
         if not recipe.step_in_backward or micro_batches_per_step(recipe) > 1:
             size_bytes += self.gradient_bytes
+        else:
+            size_bytes += self.largest_gradient_bytes
         is_sharded = recipe.engine != "ddp"
         return size_bytes // recipe.gpus if is_sharded else size_bytes
 

@@ -13,6 +13,8 @@ Method. Three nested choices, of which the outermost matters most to the trainin
    (`_fastest_without_offload`). Memory falls almost linearly with either, so a few traces find it (`_first_fit`).
 If nothing fits on the last rung, offload as little as will do. If that would spill to disk, try frozen weights of 8
 bits and trained ones of 12 (`_offloading_plan`). Without the first, training a part would be slower than training all.
+A plan is not traced if a lower bound rules it out: its weights and their state, with its gradients or with the forward
+pass of an earlier trace (`_least_excess_bytes`).
 
 Invariants.
 - A setting that the user gave is never changed: every choice goes through `_candidates`.
@@ -23,13 +25,13 @@ Invariants.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 from nbmem.forecast.cost_model import CostModel
 from nbmem.forecast.disk import DiskModel
-from nbmem.forecast.trace import Trace
+from nbmem.forecast.trace import Trace, forward_pass_key
 from nbmem.recipe import Recipe, allows, examples_per_rank
 from nbmem.run_plan import Plan
 from nbmem.techniques.quantization import quantizable
@@ -64,7 +66,10 @@ class _Search:
         self._asked = asked
         self._costs = costs
         self._disk = disk
-        self._trace = trace
+        self._trace_of = trace
+        # Only this search's own traces bound other plans, so that its answer does not depend on what was asked before.
+        self._traced: list[Plan] = []
+        self._by_forward_pass: dict[Hashable, Trace] = {}
         self._micro_batch_sizes = self._candidates("micro_batch_size", _even_splits(examples_per_rank(asked)))
 
     def run(self) -> Plan:
@@ -221,7 +226,7 @@ class _Search:
     def _largest_micro_batch(self, variant: Recipe, sizes: list[int], level: Any) -> Plan | None:
         def freed_bytes(first: Trace) -> list[int]:
             """Each example fewer frees its equal share of the activations."""
-            example_bytes = max(1, first.peak["activations"] // sizes[0])
+            example_bytes = max(1, max(first.peak["activations"], first.forward_bytes) // sizes[0])
             return [example_bytes * (sizes[0] - size) for size in sizes]
 
         return self._first_fit([_plan_with(variant, size, level) for size in sizes], freed_bytes)
@@ -237,7 +242,7 @@ class _Search:
             return plans[0]
         if self._least_excess_bytes(plans[-1]) > 0:
             return None
-        guessed_bytes = guess_freed_bytes(self._trace(plans[0]))
+        guessed_bytes = guess_freed_bytes(self._similar_trace(plans[0]) or self._trace(plans[0]))
         too_large = 0  # The index of the last plan that is known not to fit.
         fitting = len(plans)  # The index of the first that is known to fit, or one past the end while there is none.
         slope = 1.0  # The bytes that are really freed, for each byte that is guessed.
@@ -246,7 +251,7 @@ class _Search:
             return slope * (guessed_bytes[leaner] - guessed_bytes[hungrier])
 
         while fitting - too_large > 1:
-            excess_bytes = self._traced_excess_bytes(plans[too_large])
+            excess_bytes = self._excess_bytes(plans[too_large])
             promising = [
                 index for index in range(too_large + 1, fitting) if freed_bytes(too_large, index) >= excess_bytes
             ]
@@ -265,7 +270,8 @@ class _Search:
             if tried_excess_bytes <= 0:
                 fitting = tried
             else:
-                slope = (excess_bytes - tried_excess_bytes) / (guessed_bytes[tried] - guessed_bytes[too_large])
+                if plans[too_large] in self._traced and plans[tried] in self._traced:  # Else one is only a bound.
+                    slope = (excess_bytes - tried_excess_bytes) / (guessed_bytes[tried] - guessed_bytes[too_large])
                 too_large = tried
         return plans[fitting] if fitting < len(plans) else None
 
@@ -350,6 +356,16 @@ class _Search:
 
     # What a plan costs.
 
+    def _trace(self, plan: Plan) -> Trace:
+        trace = self._trace_of(plan)
+        self._traced.append(plan)
+        self._by_forward_pass.setdefault(forward_pass_key(plan), trace)
+        return trace
+
+    def _similar_trace(self, plan: Plan) -> Trace | None:
+        """Return the trace of a plan that differs from this one at most in how it updates the weights."""
+        return self._by_forward_pass.get(forward_pass_key(plan))
+
     def _fits(self, plan: Plan) -> bool:
         return self._excess_bytes(plan) <= 0
 
@@ -358,14 +374,18 @@ class _Search:
 
     def _excess_bytes(self, plan: Plan) -> int:
         """Return by how much a plan misses the GPU's memory. It is traced only if its lower bound would fit."""
-        if not plan.offload_bytes:
+        if not plan.offload_bytes and plan not in self._traced:
             least_excess_bytes = self._least_excess_bytes(plan)
             if least_excess_bytes > 0:
                 return least_excess_bytes
         return self._traced_excess_bytes(plan)
 
     def _least_excess_bytes(self, plan: Plan) -> int:
-        least_peak_bytes = self._costs.footprint(plan.recipe).least_peak_bytes(plan.recipe)
+        footprint = self._costs.footprint(plan.recipe)
+        least_peak_bytes = footprint.least_peak_bytes(plan.recipe)
+        similar = self._similar_trace(plan)
+        if similar and plan.recipe.engine == "ddp":  # The other engines hold only a shard.
+            least_peak_bytes = max(least_peak_bytes, footprint.resting_bytes + similar.forward_bytes)
         return self._costs.excess_bytes(least_peak_bytes, plan.recipe)
 
     def _traced_excess_bytes(self, plan: Plan) -> int:

@@ -22,7 +22,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from nbmem.errors import RunError
 from nbmem.forecast.footprint import Footprint, reading_bytes
@@ -32,6 +32,7 @@ from nbmem.memory.device import Device
 from nbmem.memory.dry_tracker import DryTracker
 from nbmem.memory.process_group import ProcessGroup
 from nbmem.memory.torch_compat import on_host
+from nbmem.memory.tracker import tensors_in
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import Family
 from nbmem.models.model import Tensors
@@ -43,11 +44,12 @@ from nbmem.training.encoding import LoadedEncoder
 from nbmem.training.general_set import has_general_inputs
 from nbmem.training.loader import Collator, for_encoder, size_of, split
 from nbmem.training.replay import ReplaySchedule
-from nbmem.training.trainer import Trainer
+from nbmem.training.trainer import Loss, Trainer
 from nbmem.units import CATEGORIES, Breakdown, total_bytes
 
 T = TypeVar("T")
 TIMELINE_POINTS = 160
+_ONLY_FOR_THE_UPDATE = "optimizer", "step_in_backward", "clipping"
 
 
 @dataclass(frozen=True)
@@ -57,7 +59,8 @@ class Trace:
     peaks: dict[str, Breakdown]  # By phase, such as "loading" or "training".
     compute_s: float
     timeline: list[Breakdown]
-    block_bytes: list[int]  # The activations that each block left alive, summed over the traced micro-batches.
+    block_bytes: list[int]  # What each block kept for the backward pass, summed over the traced micro-batches.
+    forward_bytes: int  # The most that the first forward pass added to what the GPU holds between steps.
     batch_bytes: int
     offloaded_bytes: int  # What is kept off the GPU.
     moved_bytes: int  # What is copied between the GPU and where it is kept.
@@ -91,15 +94,26 @@ class _UniformBatch(NamedTuple):
     row: Tensors
 
 
+class _Moment(NamedTuple):
+    """A moment of a dry run."""
+
+    seconds: float
+    live: Breakdown
+    timeline_index: int
+
+
 class _TimedTrainer(Trainer):
-    """A trainer that calls `on_micro_batch` as each micro-batch begins, so that one can be timed on its own."""
+    """A trainer that calls `around_forward` before and after each forward pass, so that one can be measured alone."""
 
-    on_micro_batch: Callable[[], None] | None = None
+    around_forward: Callable[[], None] | None = None
 
-    def on_device(self, host_batch: Tensors) -> Tensors:
-        if self.on_micro_batch:
-            self.on_micro_batch()
-        return super().on_device(host_batch)
+    def _loss_of_host_batch(self, loss: Loss, host_batch: Tensors) -> tuple[Tensor, Tensor]:
+        if self.around_forward:
+            self.around_forward()
+        result = super()._loss_of_host_batch(loss, host_batch)
+        if self.around_forward:
+            self.around_forward()
+        return result
 
 
 @dataclass
@@ -303,6 +317,12 @@ def _trace_key(plan: Plan) -> tuple:
     return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in settings_with(Trait.TRACED))
 
 
+def forward_pass_key(plan: Plan) -> tuple:
+    """Return all of a plan that its forward pass depends on."""
+    names = [name for name in settings_with(Trait.TRACED) if name not in _ONLY_FOR_THE_UPDATE]
+    return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in names)
+
+
 def _budgets(recipe: Recipe) -> Hashable:
     """Return the settings that decide whether an encoder is loaded whole, or runs block by block."""
     return recipe.gpu_memory, recipe.host_memory
@@ -327,31 +347,34 @@ def _trace_step(
     micro_batch_size = trainer.batch_size
     with on_host():  # Cutting the batch is no work of the GPU's.
         traced_batch = {name: tensor[: 2 * micro_batch_size] for name, tensor in batch.items()}
-    starts: list[tuple[float, int]] = []  # For each micro-batch: the time, and the bytes of gradients, as it begins.
-    trainer.on_micro_batch = lambda: starts.append((tracker.seconds, tracker.live["gradients"]))
+    timeline: list[tuple[int, ...]] = []
+    moments: list[_Moment] = []  # The start and the end of each forward pass.
+    trainer.around_forward = lambda: moments.append(_Moment(tracker.seconds, dict(tracker.live), len(timeline)))
     block_bytes = _watch_block_activations(trainer.engine.layout.blocks, tracker)
     tiers = trainer.engine.tiers
     tiers.moved_bytes = 0
     tracker.seconds = 0.0
-    tracker.timeline = []
+    tracker.timeline = timeline
 
     take_step(1, traced_batch, lr=1e-5)
 
-    timeline = tracker.timeline
     tracker.timeline = None
-    trainer.on_micro_batch = None
+    trainer.around_forward = None
+    first_start, first_end, *later = moments
     compute_s = tracker.seconds
     untraced_micro_batches = (size_of(batch) - size_of(traced_batch)) / micro_batch_size
     if untraced_micro_batches:
-        (first_start_s, _), (second_start_s, gradient_bytes) = starts
-        adding_s = 3 * gradient_bytes / tracker.hardware.memory_bytes_per_s  # Two are read, and one is written.
-        compute_s += untraced_micro_batches * (second_start_s - first_start_s + adding_s)
+        second_start = later[0]
+        # Two gradients are read, and one is written.
+        adding_s = 3 * second_start.live["gradients"] / tracker.hardware.memory_bytes_per_s
+        compute_s += untraced_micro_batches * (second_start.seconds - first_start.seconds + adding_s)
     micro_batches = math.ceil(size_of(batch) / micro_batch_size)
     return Trace(
         peaks={"training": tracker.take_peak()},
         compute_s=compute_s,
         timeline=_thin_out(timeline),
         block_bytes=list(block_bytes),
+        forward_bytes=max(map(sum, timeline[: first_end.timeline_index])) - total_bytes(first_start.live),
         batch_bytes=sum(tensor.nbytes for tensor in batch.values()),
         offloaded_bytes=tiers.disk_bytes,
         # This is an upper bound, because the optimizer's state travels only once.
@@ -361,16 +384,16 @@ def _trace_step(
 
 
 def _watch_block_activations(blocks: Sequence[nn.Module], tracker: DryTracker) -> list[int]:
-    """Return a list that fills, as the model runs, with the activations that each block's forward pass leaves alive."""
+    """Return a list that fills, as the model runs, with what each block's forward pass leaves alive but its output."""
     block_bytes = [0] * len(blocks)
 
     def before_block(index: int, *_: Any) -> None:
         if torch.is_grad_enabled():
             block_bytes[index] -= tracker.live["activations"]
 
-    def after_block(index: int, *_: Any) -> None:
+    def after_block(index: int, _block: nn.Module, _inputs: Any, output: Any) -> None:
         if torch.is_grad_enabled():
-            block_bytes[index] += tracker.live["activations"]
+            block_bytes[index] += tracker.live["activations"] - sum(tensor.nbytes for tensor in tensors_in(output))
 
     for index, block in enumerate(blocks):
         block.register_forward_pre_hook(functools.partial(before_block, index))

@@ -14,7 +14,8 @@ from nbmem.models import catalog
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.recipe import MEMORY_SETTINGS
-from nbmem.units import GIB, MIB, format_bytes
+from nbmem.run_plan import Plan
+from nbmem.units import GIB, MIB, format_bytes, total_bytes
 from nbmem.worker.jobs import forecast
 
 pytest_plugins = ["tests.services"]
@@ -196,3 +197,27 @@ def test_a_large_weight_is_loaded_and_checkpointed_in_slices_and_its_adamw_state
     for recipe, expected_bytes in cases:
         costs = cost_model.CostModel(tracer, recipe, Budget.of(recipe, t4))
         assert costs._host_use_bytes(recipe, None) == expected_bytes + 1
+
+
+@pytest.mark.parametrize("family", ["whisper", "language", "flux"])
+def test_the_bounds_that_spare_a_dry_run_are_below_its_peak(tiny, forecast_here, family):
+    answer = forecast_here(tiny(family).replace(precision="fp16-mixed", optimizer="adamw", checkpointing="off"), "t4")
+    first = answer.plan.recipe.replace(step_in_backward=False, clipping="global")
+    other = first.replace(optimizer="adafactor", step_in_backward=True, clipping="previous")
+    traces = [answer.tracer.step(Plan(recipe.decided())) for recipe in (first, other)]
+    assert traces[0].forward_bytes == traces[1].forward_bytes > 0
+    for recipe, trace in zip((first, other), traces, strict=True):
+        footprint, peak_bytes = answer.costs.footprint(recipe), total_bytes(trace.peak)
+        assert footprint.resting_bytes + trace.forward_bytes <= peak_bytes
+        assert footprint.resting_bytes < footprint.least_peak_bytes(recipe) <= peak_bytes
+
+
+def test_a_forward_pass_that_was_too_large_is_not_traced_again_with_another_optimizer(tiny, forecast_here, monkeypatch):
+    recipe = tiny("whisper").replace(precision="fp32", micro_batch_size=4, checkpointing="off", offload="off")
+    roomy = forecast_here(recipe)
+    forward_bytes = roomy.tracer.step(roomy.plan).forward_bytes
+    traced = []
+    step = Tracer.step
+    monkeypatch.setattr(Tracer, "step", lambda self, plan: traced.append(plan.recipe.optimizer) or step(self, plan))
+    assert not forecast_here(recipe.replace(gpu_memory=forward_bytes)).estimate.fits
+    assert "adamw" in traced and "adamw-8bit" not in traced
