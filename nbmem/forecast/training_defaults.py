@@ -47,7 +47,8 @@ def with_training_defaults(recipe: Recipe, family: Family, examples: Sequence[Ex
         methods = ["DPO"] if family.task.reference else []
         if recipe.lora:
             methods.append("LoRA")
-        chosen["lr"], why = _choose_lr(family.default_lr(recipe), overtraining, " with ".join(methods))
+        default_lr = family.default_lr(recipe.replace(**chosen))
+        chosen["lr"], why = _choose_lr(default_lr, overtraining, " with ".join(methods))
         reasons.insert(0, f"`lr={chosen['lr']:g}`: {why}.")
     return recipe.replace(**chosen), reasons
 

@@ -51,6 +51,8 @@ class Family:
         lr = entry.lr if entry and entry.lr else self.spec.lr
         if recipe.lora:
             lr = min(max(LORA_LR_FACTOR * lr, LOWEST_LORA_LR), HIGHEST_LORA_LR)
+        else:
+            lr = min(lr, self.task.highest_default_lr(recipe))
         return float(f"{self.task.lr_share * lr:.3g}")
 
     def pin(self) -> BasePin:

@@ -1,5 +1,6 @@
 """The second part of a family: what the model learns. It turns examples into batches, a loss and metrics."""
 
+import math
 import random
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -134,6 +135,10 @@ class Task(ABC, Generic[E]):
     def decided_options(self, examples: Sequence[E]) -> dict[str, Any]:
         """Return the options left at `auto` whose value a decided recipe must state, to train the same way again."""
         return {}
+
+    def highest_default_lr(self, recipe: Recipe) -> float:
+        """Return a limit on a full fine-tune's default learning rate. The recipe has the `decided_options`."""
+        return math.inf
 
     def default_batch_size(self, examples: Sequence[E], family_default: int) -> int:
         """Return the batch size for `auto`. A task may depart from its family's default to suit the data."""

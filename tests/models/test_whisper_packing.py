@@ -12,6 +12,7 @@ from nbmem.api import checks
 from nbmem.data.audio import load_audio
 from nbmem.data.clips import Clip
 from nbmem.data.keypad import write_keypad_clips
+from nbmem.forecast.training_defaults import with_training_defaults
 from nbmem.models.dataset import Dataset
 from nbmem.models.family import load_family
 from nbmem.models.whisper.windows import GAP_S, Window, load_window
@@ -89,6 +90,26 @@ def test_by_default_short_clips_are_packed_unless_the_batch_is_set_or_the_encode
     assert batch_and_steps(12) == batch_and_steps(0.5, batch_size=8) == batch_and_steps(0.5, train="decoder") == padded
     # A run from before `auto` goes on as it began: padded, or with as many clips in a window as fit.
     assert batch_and_steps(0.5, stored={}) == padded and batch_and_steps(0.5, stored={}, **PACKED) == (1, 8)
+
+
+@pytest.mark.parametrize(
+    ("model", "seconds", "settings", "lr"),
+    [
+        ("whisper-tiny", 12, {}, 5e-5),
+        ("whisper-tiny", 1, {}, 2e-5),
+        ("whisper-tiny", 1, {"batch_size": 8}, 5e-5),
+        ("whisper-tiny", 1, {"lora": 8}, 5e-4),
+        ("whisper-tiny", 1, {"lr": 1e-4}, 1e-4),
+        ("whisper-tiny", 12, {"replay_data": "podcasts"}, 2e-5),
+        ("whisper-tiny", 12, {"replay_data": "podcasts", "replay": 0}, 5e-5),
+        ("whisper-small", 1, {}, 1e-5),
+    ],
+)
+def test_packing_and_replay_limit_the_default_learning_rate(model, seconds, settings, lr):
+    recipe = Recipe(model, **settings)
+    clips = [Clip(str(at), "a", duration_s=seconds) for at in range(240)]
+    decided, _ = with_training_defaults(recipe, load_family(recipe), clips)
+    assert decided.lr == lr
 
 
 def test_a_default_run_packs_as_it_was_forecast_to_and_resumes_so(short, train_here, forecast_here, tmp_path):

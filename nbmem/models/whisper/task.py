@@ -14,6 +14,7 @@ A run records its choices in `from_data`, so that a resume, the other ranks, the
 
 import functools
 import itertools
+import math
 import random
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
@@ -40,6 +41,7 @@ from nbmem.models.whisper.windows import ROUNDING_S, log_mel_features, with_mask
 from nbmem.recipe import Recipe
 
 IGNORED = -100  # The label that cross-entropy skips.
+GENTLE_LR = 2e-5  # Chosen on whisper-tiny. From whisper-small on, the default is lower anyway.
 DECODED_AT_ONCE = 4  # So few, because each clip caches keys and values for 1,500 frames in every layer.
 LONGEST_GAP_S = 2.0  # Between two clips of one recording. A longer gap may hold speech that has no text.
 FULL_WINDOW = 1  # The `variant` of a clip that is extended to the end of its window.
@@ -293,6 +295,11 @@ class WhisperTask(RecognitionTask):
     def decided_options(self, examples: Sequence[Clip]) -> dict[str, Any]:
         """State `pack`, because the batch size that is decided counts windows, and would turn `auto` off."""
         return {"pack": True} if self._pack_option == "auto" and self._packs(examples) else {}
+
+    def highest_default_lr(self, recipe: Recipe) -> float:
+        """Be gentle where a step has few windows, whose gradient is noisy, and where general speech is to be kept."""
+        is_replayed = recipe.replay_data and recipe.replay != 0
+        return GENTLE_LR if recipe.options.get("pack") is True or is_replayed else math.inf
 
     def default_batch_size(self, examples: Sequence[Clip], family_default: int) -> int:
         """Return so many windows that a step has no more clips than without packing, and a run no fewer steps."""
