@@ -298,8 +298,7 @@ class WhisperTask(RecognitionTask):
 
     def highest_default_lr(self, recipe: Recipe) -> float:
         """Be gentle where a step has few windows, whose gradient is noisy, and where general speech is to be kept."""
-        is_replayed = recipe.replay_data and recipe.replay != 0
-        return GENTLE_LR if recipe.options.get("pack") is True or is_replayed else math.inf
+        return GENTLE_LR if recipe.options.get("pack") is True or recipe.replay_data else math.inf
 
     def default_batch_size(self, examples: Sequence[Clip], family_default: int) -> int:
         """Return so many windows that a step has no more clips than without packing, and a run no fewer steps."""
