@@ -14,7 +14,7 @@ from nbmem.data.conventions import prior_folders
 from nbmem.data.examples import UnusableError
 from nbmem.data.files import fold, walk
 from nbmem.data.layouts import is_ignored
-from nbmem.data.picture_pairs import Side, find_sides, unnumbered, without_sides
+from nbmem.data.picture_pairs import Side, find_sides, find_sides_near_list, unnumbered, without_sides
 from nbmem.data.pictures import Edit, Picture
 from nbmem.data.pixels import image_example
 from nbmem.data.rows import Row
@@ -35,7 +35,12 @@ def with_controls(
     """
     if control and not data.is_relative_to(control):
         rows = [row for row in rows if not Path(row.file).is_relative_to(control)]
-    sides = find_sides(rows, reading, needs_captions) if data.is_dir() else []
+    if data.is_dir():
+        sides = find_sides(rows, reading, needs_captions)
+    elif control or any(row.controls for row in rows):
+        sides = []
+    else:
+        sides = find_sides_near_list(rows, reading, needs_captions)
     rows = without_sides(rows, sides)
     controls = _controls_in_sides([side for side in sides if not is_ignored(side.name, reading)], control)
     has_own = bool(controls) or any(row.controls for row in rows)

@@ -20,11 +20,13 @@ from nbmem.data.media_layouts import CANNOT_EDIT
 from nbmem.data.rows import Row
 from nbmem.data.sidecars import Sidecars
 from nbmem.data.source import Reading
+from nbmem.data.suffixes import IMAGES
 from nbmem.errors import InputError
 
 _CONTROL = "control|controlnet|ctrl|cond|condition|conditioning|canny|hint"
 # These may be plain subjects or stages of work too, so they need a second sign to be taken for one side of a pair.
 _SOURCE = "source|src|input|original|reference|ref|start|guide|depth|pose|train_a"
+_INPUT = f"{_CONTROL}|before|{_SOURCE}"
 _RESULT = "target|tgt|output|edit|edited|result|after|end|gt|train_b"
 _FOLDER_ENDING = r"s?(?:[-_ ]?(?:images?|imgs?|videos?|maps?|directory|dir|folder|data|path|\d+))*"
 _RESULT_ENDINGS = {"before": "after", "start": "end", "input": "output|target", "source": "target", "src": "tgt|dst"}
@@ -52,17 +54,38 @@ def find_sides(rows: list[Row], reading: Reading, needs_captions: bool) -> list[
     return [*_sides_by_folder(paths, captioned, needs_captions), *_sides_by_ending(paths, captioned)]
 
 
+def find_sides_near_list(rows: list[Row], reading: Reading, needs_captions: bool) -> list[Side]:
+    """Return the control pictures that a list does not name: beside its pictures, or in a folder named for them."""
+    if any(row.other_files for row in rows):  # The list has a column for them, which `columns` has set aside.
+        return []
+    listed = {Path(row.file) for row in rows}
+    homes = {Path(row.file).parent for row in rows if not row.problem}
+    parents = {home.parent for home in homes}
+    near = [folder for parent in homes | parents for folder in parent.glob("*/")]
+    folders = homes | {folder for folder in near if _is_named(folder, _INPUT)}
+    reading.folders.update(map(str, folders | parents))
+    unlisted = sorted({path for folder in folders for path in folder.iterdir()} - listed)
+    others = [Row(str(path)) for path in unlisted if path.name.lower().endswith(IMAGES)]
+    sides = []
+    for side in find_sides(rows + others, reading, needs_captions):
+        pairs = {control: results for control, results in side.results.items() if listed.intersection(results)}
+        if pairs and side.is_named:
+            sides.append(side._replace(results=pairs))
+    return sides
+
+
 def without_sides(rows: list[Row], sides: list[Side]) -> list[Row]:
     """Return the rows without those of the control pictures."""
     controls = {control for side in sides for control in side.results}
     return [row for row in rows if Path(row.file) not in controls]
 
 
-def without_controls(rows: list[Row], reading: Reading, needs_captions: bool) -> list[Row]:
-    """Raise if a folder's rows have control pictures. If `columns` ignores those, return the rows without them."""
+def without_controls(rows: list[Row], data: Path, reading: Reading, needs_captions: bool) -> list[Row]:
+    """Raise if the rows have control pictures. If `columns` ignores those, return the rows without them."""
     if reading.is_legacy:
         return rows
-    sides = find_sides(rows, reading, needs_captions)
+    find = find_sides if data.is_dir() else find_sides_near_list
+    sides = find(rows, reading, needs_captions)
     for side in sides:
         if not is_ignored(side.name, reading):
             ignoring = with_roles(reading, {side.name: IGNORE})
@@ -103,7 +126,7 @@ def _sides_by_folder(paths: list[Path], captioned: set[Path], needs_captions: bo
         # In a small folder, captions may just have been forgotten.
         has_no_captions = len(own) > max(1, len(paths) / 5) and captioned.isdisjoint(own)
         lacks_captions = needs_captions and has_no_captions and not _explains_no_captions(folder)
-        is_named = _is_named(folder, f"{_CONTROL}|before|{_SOURCE}")
+        is_named = _is_named(folder, _INPUT)
         if not lacks_captions and not is_named:
             continue
         pairs = {path: results for path in own if (results := results_of(path))}

@@ -91,6 +91,31 @@ def test_each_layout_of_lists_gives_the_same_edits(tmp_path, after, before, text
     assert pairs(read(tmp_path, prompt="blue", **settings), tmp_path) == [(one, "blue") for one in files]
 
 
+@pytest.mark.parametrize("data", [".", "metadata.csv"])
+@pytest.mark.parametrize(
+    "files", [("after/{}.png", "before/{}.png"), ("{}.png", "control/{}.png"), ("{}_after.png", "{}_before.png")]
+)
+def test_a_list_that_names_only_the_results_still_gives_edits(tmp_path, files, data):
+    write(tmp_path, files)
+    lines = [f"{files[0].format(stem)},paint it blue" for stem in STEMS]
+    (tmp_path / "metadata.csv").write_text("\n".join(["file_name,text", *lines]))
+    expected = [([name.format(stem) for name in files], "paint it blue") for stem in STEMS]
+    assert pairs(read(tmp_path / data), tmp_path) == expected
+    with pytest.raises(InputError, match="before and after an edit") as raised:
+        read(tmp_path / data, "sdxl")
+    (ignoring,) = raised.value.choices
+    assert [one.kind for one in read(tmp_path / data, "sdxl", ignoring).examples] == ["picture"] * 2
+
+
+@pytest.mark.parametrize("data", [".", "metadata.csv"])
+@pytest.mark.parametrize("model", ["flux.2-klein-4b", "sdxl"])
+def test_an_ignored_column_of_controls_is_not_found_again_as_a_folder(tmp_path, model, data):
+    write(tmp_path, ["after/{}.png", "before/{}.png"])
+    lines = [f"after/{stem}.png,before/{stem}.png,blue" for stem in STEMS]
+    (tmp_path / "metadata.csv").write_text("\n".join(["file_name,input_image,text", *lines]))
+    assert [one.kind for one in read(tmp_path / data, model, "input_image=ignore").examples] == ["picture"] * 2
+
+
 def test_sets_that_number_their_pairs_alike_are_not_mixed(tmp_path):
     write(tmp_path, ["{}/before/1.png", "{}/after/1.png"], ["{}/after/1.txt"])
     assert [files for files, _ in pairs(read(tmp_path), tmp_path)] == [
