@@ -28,8 +28,9 @@ from nbmem.units import format_bytes
 
 # The steps before the stop, and again after the resume. Without a fast GPU they are fewer, and the batch is smaller.
 STEPS, SLOW_STEPS, SLOW_BATCH_SIZE = 5, 2, 2
-# The run is started with this length, so that it cannot finish before it is stopped.
-OPEN_ENDED_STEPS = 1000
+# The run is started with this length, so that it cannot finish before it is stopped. A longer one would have
+# the base write more rows for replay.
+OPEN_ENDED_STEPS = 300
 # So few steps may leave a held-out loss about where it was, above all a diffusion model's. A larger rise is a fault.
 MOST_LOSS_RISE = 0.05
 TABLE_ROWS = 100
