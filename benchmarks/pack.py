@@ -3,8 +3,8 @@
 python -m benchmarks.pack [--seeds 0 1 2] [--clips 160] [--choosing] [--sides Trainer nbmem padded]
 
 The clips are recordings of the Free Spoken Digit Dataset, strung together by speaker. Every side takes 3 epochs at
-5e-5. One judge scores them all, on clips that are never packed. A time is that of the steps, with their audio loading
-and features. `padded` is nbmem with `pack=false`.
+its default rate. One judge scores them all, on clips that are never packed. A time is that of the steps, with their
+audio loading and features. `padded` is nbmem with `pack=false`.
 
 Settings are chosen with --choosing, which scores on recordings that are neither trained on nor ever reported.
 """

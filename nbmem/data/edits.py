@@ -37,10 +37,10 @@ def with_controls(
         rows = [row for row in rows if not Path(row.file).is_relative_to(control)]
     if data.is_dir():
         sides = find_sides(rows, reading, needs_captions)
-    elif control or any(row.controls for row in rows):
+    elif control or data.name.lower().endswith(IMAGES) or any(row.controls for row in rows):
         sides = []
     else:
-        sides = find_sides_near_list(rows, reading, needs_captions)
+        sides = find_sides_near_list(rows, data, reading, needs_captions)
     rows = without_sides(rows, sides)
     controls = _controls_in_sides([side for side in sides if not is_ignored(side.name, reading)], control)
     has_own = bool(controls) or any(row.controls for row in rows)

@@ -87,7 +87,8 @@ def _pictures_in(row: Row) -> list[Picture]:
 def find_picture_rows(found: Path, reading: Reading, wanted: Wanted) -> list[Row]:
     """Return the rows of the pictures or videos to train on, for a model that cannot edit."""
     rows = find_rows(found, reading, wanted)
-    rows = without_controls(rows, found, reading, needs_captions=wanted.uses("text"))
+    if found.is_dir():
+        rows = without_controls(rows, reading, needs_captions=wanted.uses("text"))
     return _to_train(rows, found, reading)
 
 

@@ -7,13 +7,15 @@ A control picture changes what the caption means: "make it blue" describes neith
 refuses a folder that has them.
 """
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Iterator
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import NamedTuple
 
 from nbmem.data.conventions import KOHYA_FOLDER, PRIOR_FOLDER
+from nbmem.data.files import visible
 from nbmem.data.layouts import IGNORE, is_ignored, with_roles
 from nbmem.data.masks import OVERLAY
 from nbmem.data.media_layouts import CANNOT_EDIT
@@ -54,24 +56,38 @@ def find_sides(rows: list[Row], reading: Reading, needs_captions: bool) -> list[
     return [*_sides_by_folder(paths, captioned, needs_captions), *_sides_by_ending(paths, captioned)]
 
 
-def find_sides_near_list(rows: list[Row], reading: Reading, needs_captions: bool) -> list[Side]:
-    """Return the control pictures that a list does not name: beside its pictures, or in a folder named for them."""
-    if any(row.other_files for row in rows):  # The list has a column for them, which `columns` has set aside.
-        return []
-    listed = {Path(row.file) for row in rows}
-    homes = {Path(row.file).parent for row in rows if not row.problem}
-    parents = {home.parent for home in homes}
-    near = [folder for parent in homes | parents for folder in parent.glob("*/")]
-    folders = homes | {folder for folder in near if _is_named(folder, _INPUT)}
-    reading.folders.update(map(str, folders | parents))
-    unlisted = sorted({path for folder in folders for path in folder.iterdir()} - listed)
-    others = [Row(str(path)) for path in unlisted if path.name.lower().endswith(IMAGES)]
+def find_sides_near_list(rows: list[Row], file: Path, reading: Reading, needs_captions: bool) -> list[Side]:
+    """Return the control pictures that the list in `file` does not name, if most of its pictures have one."""
+    listed = {Path(row.file) for row in rows if not row.problem}
+    others = [Row(str(path)) for path in _unlisted_near(rows, file.parent, reading)]
     sides = []
     for side in find_sides(rows + others, reading, needs_captions):
-        pairs = {control: results for control, results in side.results.items() if listed.intersection(results)}
-        if pairs and side.is_named:
+        pairs = {one: found for one, found in side.results.items() if one not in listed and listed.intersection(found)}
+        edited = listed.intersection(itertools.chain(*pairs.values()))
+        if side.is_named and len(edited) > len(listed) / 2:
             sides.append(side._replace(results=pairs))
     return sides
+
+
+def _unlisted_near(rows: list[Row], root: Path, reading: Reading) -> list[Path]:
+    """Return the pictures below `root` that may be controls: beside the rows' own, or namesakes in a folder of such."""
+    listed = {Path(row.file) for row in rows}
+    stems = {path.stem for path in listed}
+    homes = {path.parent for path in listed if path.is_relative_to(root)}
+    parents = homes | {home.parent for home in homes if home != root}
+    folders = {folder for parent in parents for folder in parent.glob("*/") if _is_named(folder, _INPUT)}
+    reading.folders.update(map(str, parents | folders))
+    # A column that `columns` has set aside must not come back as a folder.
+    set_aside = {PureWindowsPath(name).parts[-2:] for row in rows for name in row.other_files}
+    return [
+        path
+        for folder in sorted(homes | folders)
+        for path in (folder / name for name in visible(one.name for one in folder.glob("*")))
+        if path.name.lower().endswith(IMAGES)
+        and path not in listed
+        and set_aside.isdisjoint([path.parts[-2:], path.parts[-1:]])
+        and (folder in homes or not stems.isdisjoint([path.stem, unnumbered(path.stem)]))
+    ]
 
 
 def without_sides(rows: list[Row], sides: list[Side]) -> list[Row]:
@@ -80,12 +96,11 @@ def without_sides(rows: list[Row], sides: list[Side]) -> list[Row]:
     return [row for row in rows if Path(row.file) not in controls]
 
 
-def without_controls(rows: list[Row], data: Path, reading: Reading, needs_captions: bool) -> list[Row]:
-    """Raise if the rows have control pictures. If `columns` ignores those, return the rows without them."""
+def without_controls(rows: list[Row], reading: Reading, needs_captions: bool) -> list[Row]:
+    """Raise if a folder's rows have control pictures. If `columns` ignores those, return the rows without them."""
     if reading.is_legacy:
         return rows
-    find = find_sides if data.is_dir() else find_sides_near_list
-    sides = find(rows, reading, needs_captions)
+    sides = find_sides(rows, reading, needs_captions)
     for side in sides:
         if not is_ignored(side.name, reading):
             ignoring = with_roles(reading, {side.name: IGNORE})

@@ -101,10 +101,19 @@ def test_a_list_that_names_only_the_results_still_gives_edits(tmp_path, files, d
     (tmp_path / "metadata.csv").write_text("\n".join(["file_name,text", *lines]))
     expected = [([name.format(stem) for name in files], "paint it blue") for stem in STEMS]
     assert pairs(read(tmp_path / data), tmp_path) == expected
-    with pytest.raises(InputError, match="before and after an edit") as raised:
-        read(tmp_path / data, "sdxl")
-    (ignoring,) = raised.value.choices
-    assert [one.kind for one in read(tmp_path / data, "sdxl", ignoring).examples] == ["picture"] * 2
+
+
+def test_a_list_of_a_few_results_gives_edits_whatever_its_other_columns(tmp_path):
+    write(tmp_path, ["images/{}.png", "source/{}.png", "source/._{}.png"], stems=range(9))
+    (tmp_path / "val.csv").write_text("file_name,text,taken_as\nimages/1.png,blue,a.jpg\nimages/2.png,red,b.jpg")
+    files = [files for files, _ in pairs(read(tmp_path / "val.csv", columns="taken_as=ignore"), tmp_path)]
+    assert files == [[f"images/{stem}.png", f"source/{stem}.png"] for stem in (1, 2)]
+
+
+def test_originals_outside_the_folder_of_a_list_are_no_controls(tmp_path):
+    write(tmp_path, ["cropped/{}.png", "originals/{}.jpg"])
+    (tmp_path / "cropped/metadata.csv").write_text("file_name,text\ncat.png,a cat\ndog.png,a dog")
+    assert [one.kind for one in read(tmp_path / "cropped/metadata.csv").examples] == ["picture"] * 2
 
 
 @pytest.mark.parametrize("data", [".", "metadata.csv"])

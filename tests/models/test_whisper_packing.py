@@ -98,6 +98,7 @@ def test_by_default_short_clips_are_packed_unless_the_batch_is_set_or_the_encode
         ("whisper-tiny", 12, {}, 5e-5),
         ("whisper-tiny", 1, {}, 2e-5),
         ("whisper-tiny", 1, {"batch_size": 8}, 5e-5),
+        ("whisper-tiny", 1, {"batch_size": 2, "options": {"pack": "true"}}, 2e-5),
         ("whisper-tiny", 1, {"lora": 8}, 5e-4),
         ("whisper-tiny", 1, {"lr": 1e-4}, 1e-4),
         ("whisper-tiny", 12, {"replay_data": "podcasts"}, 2e-5),

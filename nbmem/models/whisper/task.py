@@ -298,7 +298,8 @@ class WhisperTask(RecognitionTask):
 
     def highest_default_lr(self, recipe: Recipe) -> float:
         """Be gentle where a step has few windows, whose gradient is noisy, and where general speech is to be kept."""
-        return GENTLE_LR if recipe.options.get("pack") is True or recipe.replay_data else math.inf
+        is_packed = self._pack_option is True or recipe.options.get("pack") is True  # By the user, or as decided.
+        return GENTLE_LR if is_packed or recipe.replay_data else math.inf
 
     def default_batch_size(self, examples: Sequence[Clip], family_default: int) -> int:
         """Return so many windows that a step has no more clips than without packing, and a run no fewer steps."""
