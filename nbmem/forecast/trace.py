@@ -384,7 +384,7 @@ def _trace_step(
 
 
 def _watch_block_activations(blocks: Sequence[nn.Module], tracker: DryTracker) -> list[int]:
-    """Return a list that fills, as the model runs, with what each block's forward pass leaves alive but its output."""
+    """Return a list that fills, as the model runs, with what each block keeps for the backward pass."""
     block_bytes = [0] * len(blocks)
 
     def before_block(index: int, *_: Any) -> None:
@@ -393,7 +393,9 @@ def _watch_block_activations(blocks: Sequence[nn.Module], tracker: DryTracker) -
 
     def after_block(index: int, _block: nn.Module, _inputs: Any, output: Any) -> None:
         if torch.is_grad_enabled():
-            block_bytes[index] += tracker.live["activations"] - sum(tensor.nbytes for tensor in tensors_in(output))
+            block_bytes[index] += tracker.live["activations"]
+            # Before the first trained weight, a block's output is gone as soon as the next block has run.
+            block_bytes[index] -= sum(tensor.nbytes for tensor in tensors_in(output) if not tensor.requires_grad)
 
     for index, block in enumerate(blocks):
         block.register_forward_pre_hook(functools.partial(before_block, index))
