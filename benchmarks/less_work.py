@@ -4,6 +4,7 @@ Each catalog model is forecast for a free Colab in full, and then with each chan
 the forecast time of a step and, in brackets, the processor seconds that the forecast took.
 """
 
+import gc
 import sys
 import time
 from typing import Any
@@ -12,6 +13,7 @@ from benchmarks import harness
 from benchmarks.catalog import SAME_AS_A_SIBLING
 from nbmem import Recipe, hardware
 from nbmem.errors import InputError
+from nbmem.memory.patches import without_hub_kernels
 from nbmem.models import catalog
 from nbmem.runs.estimate import Estimate
 from nbmem.worker.jobs import forecast
@@ -47,5 +49,7 @@ def label(change: dict[str, Any]) -> str:
 
 
 if __name__ == "__main__":
+    gc.set_threshold(200_000)  # As in nbmem's worker.
     names = sys.argv[1:] or [name for name in catalog.models() if not SAME_AS_A_SIBLING.match(name)]
-    harness.print_table(["Model", "In full", *map(label, CHANGES), "Slower than in full"], map(row, names))
+    with without_hub_kernels():
+        harness.print_table(["Model", "In full", *map(label, CHANGES), "Slower than in full"], map(row, names))
