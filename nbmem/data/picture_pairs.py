@@ -70,7 +70,10 @@ def find_sides_near_list(rows: list[Row], file: Path, reading: Reading, needs_ca
 
 
 def _unlisted_near(rows: list[Row], root: Path, reading: Reading) -> list[Path]:
-    """Return the pictures below `root` that may be controls: beside the rows' own, or namesakes in a folder of such."""
+    """Return the pictures below `root` that no row names, and that may be control pictures.
+
+    They are those in the rows' own folders, and the rows' namesakes in a nearby folder such as before/ or control/.
+    """
     listed = {Path(row.file) for row in rows}
     stems = {path.stem for path in listed}
     homes = {path.parent for path in listed if path.is_relative_to(root)}
@@ -79,15 +82,17 @@ def _unlisted_near(rows: list[Row], root: Path, reading: Reading) -> list[Path]:
     reading.folders.update(map(str, parents | folders))
     # A column that `columns` has set aside must not come back as a folder.
     set_aside = {PureWindowsPath(name).parts[-2:] for row in rows for name in row.other_files}
-    return [
-        path
-        for folder in sorted(homes | folders)
-        for path in (folder / name for name in visible(one.name for one in folder.glob("*")))
-        if path.name.lower().endswith(IMAGES)
-        and path not in listed
-        and set_aside.isdisjoint([path.parts[-2:], path.parts[-1:]])
-        and (folder in homes or not stems.isdisjoint([path.stem, unnumbered(path.stem)]))
-    ]
+    candidates = []
+    for folder in sorted(homes | folders):
+        for name in visible(one.name for one in folder.glob("*")):
+            path = folder / name
+            is_set_aside = path.parts[-2:] in set_aside or (name,) in set_aside
+            if path in listed or is_set_aside or not name.lower().endswith(IMAGES):
+                continue
+            is_namesake = path.stem in stems or unnumbered(path.stem) in stems
+            if folder in homes or is_namesake:
+                candidates.append(path)
+    return candidates
 
 
 def without_sides(rows: list[Row], sides: list[Side]) -> list[Row]:

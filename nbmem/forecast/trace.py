@@ -312,15 +312,15 @@ class Tracer:
         return {name: torch.empty(batch.rows, *one.shape, dtype=one.dtype, device="meta") for name, one in row.items()}
 
 
-def _trace_key(plan: Plan) -> tuple:
-    """Return all of a plan that a traced step depends on."""
-    return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in settings_with(Trait.TRACED))
+def _trace_key(plan: Plan, without: Sequence[str] = ()) -> tuple:
+    """Return all of a plan that a traced step depends on, but for the settings named in `without`."""
+    names = [name for name in settings_with(Trait.TRACED) if name not in without]
+    return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in names)
 
 
 def forward_pass_key(plan: Plan) -> tuple:
     """Return all of a plan that its forward pass depends on."""
-    names = [name for name in settings_with(Trait.TRACED) if name not in _ONLY_FOR_THE_UPDATE]
-    return plan.offload_bytes, *(str(getattr(plan.recipe, name)) for name in names)
+    return _trace_key(plan, without=_ONLY_FOR_THE_UPDATE)
 
 
 def _budgets(recipe: Recipe) -> Hashable:

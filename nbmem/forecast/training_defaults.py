@@ -47,8 +47,9 @@ def with_training_defaults(recipe: Recipe, family: Family, examples: Sequence[Ex
         methods = ["DPO"] if family.task.reference else []
         if recipe.lora:
             methods.append("LoRA")
-        default_lr = family.default_lr(recipe.replace(**chosen))
-        if default_lr == family.task.highest_default_lr(recipe.replace(**chosen)):
+        decided_so_far = recipe.replace(**chosen)
+        default_lr = family.default_lr(decided_so_far)
+        if default_lr == family.task.highest_default_lr(decided_so_far):
             methods.append("replay" if recipe.replay_data else "packed examples")
         chosen["lr"], why = _choose_lr(default_lr, overtraining, " with ".join(methods))
         reasons.insert(0, f"`lr={chosen['lr']:g}`: {why}.")

@@ -297,7 +297,10 @@ class WhisperTask(RecognitionTask):
         return {"pack": True} if self._pack_option == "auto" and self._packs(examples) else {}
 
     def highest_default_lr(self, recipe: Recipe) -> float:
-        """Be gentle where a step has few windows, whose gradient is noisy, and where general speech is to be kept."""
+        """Return GENTLE_LR with packing or replay, and else no limit.
+
+        A packed step has few windows, so its gradient is noisy. And at a higher rate, replay keeps less.
+        """
         is_packed = self._pack_option is True or recipe.options.get("pack") is True  # By the user, or as decided.
         return GENTLE_LR if is_packed or recipe.replay_data else math.inf
 
